@@ -1,0 +1,3 @@
+"""Jiuzhang: a glass-box inference engine."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from jiuzhang_cli.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Ponds, steps and the scheduler. Nothing here knows a model or a modality."""

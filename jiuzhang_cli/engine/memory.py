@@ -1,0 +1,65 @@
+"""The memory planner: lays ponds out in one arena, so that only ponds never live together overlap."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from jiuzhang_cli.engine.plan import Plan, Role
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+@dataclass(frozen=True)
+class Arena:
+    offsets: dict[str, int]
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weight_bytes: int
+    cache_bytes: int
+    arena_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.arena_bytes
+
+
+def lifetimes(plan: Plan) -> dict[str, tuple[int, int]]:
+    """The first and last step during which each arena pond holds water.
+
+    Inputs and outputs last throughout, so one run's output can be the next run's input.
+    """
+    spans = {pond.name: (0, len(plan.steps)) for pond in plan.ponds if pond.role in ("input", "output")}
+    for index, step in enumerate(plan.steps):
+        for name in (*step.reads, step.write):
+            if plan.pond[name].role == "scratch":
+                spans[name] = (spans.get(name, (index,))[0], index)
+    return spans
+
+
+def lay_out(plan: Plan) -> Arena:
+    """Each pond, as it is born, takes the lowest gap that holds it."""
+    offsets, top = {}, 0
+    live: list[tuple[int, int, int]] = []  # start, end, last step
+    for name, (first, last) in lifetimes(plan).items():
+        size = -(-plan.pond[name].spec.nbytes // ALIGNMENT) * ALIGNMENT
+        live = sorted(block for block in live if block[2] >= first)
+        offset = 0
+        for start, end, _ in live:
+            if start - offset >= size:
+                break
+            offset = end
+        live.append((offset, offset + size, last))
+        offsets[name], top = offset, max(top, offset + size)
+    return Arena(offsets, top)
+
+
+def footprint(plans: Iterable[Plan]) -> Footprint:
+    """The memory that these plans need when loaded together. They share weights and caches by name."""
+    plans = list(plans)
+
+    def shared_bytes(role: Role) -> int:
+        return sum({(plan.domain, p.name): p.spec.nbytes for plan in plans for p in plan.having(role)}.values())
+
+    return Footprint(shared_bytes("weight"), shared_bytes("cache"), sum(lay_out(plan).nbytes for plan in plans))

@@ -1,0 +1,141 @@
+"""The one scheduler. It runs any plan, on any backend, and tells an observer of every step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from jiuzhang_cli.engine.caches import Caches, CacheUse, cache_uses
+from jiuzhang_cli.engine.levels import survey
+from jiuzhang_cli.engine.memory import lay_out
+from jiuzhang_cli.engine.plan import Plan, PlanError, Spec, Step
+from jiuzhang_cli.engine.verifier import verify
+
+Launch = Callable[[], object]
+
+
+class Backend(Protocol):
+    def lower(self, plan: Plan) -> Plan:
+        """An equivalent plan that this backend runs faster."""
+
+    def bind(self, plan: Plan, tensors: Mapping[str, Tensor], stepwise: bool) -> Sequence[Launch]:
+        """Calls that run the plan on these tensors, in place. If `stepwise`, exactly one call per step."""
+
+
+class Weights(Protocol):
+    domain: str
+
+    def spec(self, name: str) -> Spec: ...
+
+    def tensor(self, name: str, dtype: str) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Event:
+    """A step has just run. `tensors` are the ponds themselves: copy what you keep."""
+
+    plan: Plan
+    iteration: int
+    step: Step
+    tensors: Mapping[str, Tensor]
+    level: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A plan made ready for one set of input shapes."""
+
+    tensors: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    launches: Sequence[Launch]
+    cache_uses: list[CacheUse]
+    row_inputs: set[str]
+
+
+@dataclass
+class Stage:
+    """A lowered plan with its memory. Dropping it releases the arena."""
+
+    plan: Plan
+    storage: dict[str, Tensor]
+    caches: Caches
+    bindings: dict[object, Binding] = field(default_factory=dict)
+    iteration: int = 0
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """A `dry` scheduler applies only the level rules: its ponds have shapes and no memory."""
+
+    backend: Backend
+    observer: Callable[[Event], None] | None = None
+    dry: bool = False
+
+    def load(self, plan: Plan, weights: Weights, caches: Caches | None = None) -> Stage:
+        for pond in plan.having("weight"):
+            if pond.domain != weights.domain:
+                raise PlanError(f"Weight {pond.name} of domain {pond.domain} cannot be bound from {weights.domain}.")
+            if weights.spec(pond.name).shape != pond.shape:
+                raise PlanError(f"Weight {pond.name} is {list(weights.spec(pond.name).shape)}, not {list(pond.shape)}.")
+        stored = {pond.name: weights.spec(pond.name).dtype for pond in plan.having("weight")}
+        plan = verify(self.backend.lower(verify(plan.with_dtypes(stored))))
+        device, caches, layout = "meta" if self.dry else "cpu", caches or Caches(), lay_out(plan)
+        arena = torch.empty(layout.nbytes, dtype=torch.uint8, device=device)
+        storage = {}
+        for pond in plan.ponds:
+            dtype = getattr(torch, pond.dtype)
+            if pond.role == "cache":
+                storage[pond.name] = caches.tensor(pond, device)
+            elif pond.name in layout.offsets:
+                storage[pond.name] = arena.narrow(0, layout.offsets[pond.name], pond.spec.nbytes).view(dtype)
+            elif self.dry:
+                storage[pond.name] = torch.empty(pond.shape, dtype=dtype, device=device)
+            else:
+                storage[pond.name] = weights.tensor(pond.name, pond.dtype)
+        return Stage(plan, storage, caches)
+
+    def run(self, stage: Stage, **inputs: Tensor) -> Mapping[str, Tensor]:
+        """The output ponds, which the stage's next run overwrites."""
+        binding = self.prepare(stage, **inputs)
+        stage.caches.admit(binding.cache_uses, {name: inputs[name].tolist() for name in binding.row_inputs})
+        for name, tensor in inputs.items():
+            binding.tensors[name].copy_(tensor)
+        if self.observer:
+            for step, launch in zip(stage.plan.steps, binding.launches, strict=True):
+                start = perf_counter()
+                launch()
+                seconds = perf_counter() - start
+                appends = step.action == "update_cache"
+                level = stage.caches.level(step.write) if appends else binding.tensors[step.write].numel()
+                self.observer(Event(stage.plan, stage.iteration, step, binding.tensors, level, seconds))
+        else:
+            for launch in binding.launches:
+                launch()
+        stage.iteration += 1
+        return binding.outputs
+
+    def prepare(self, stage: Stage, **inputs: Tensor) -> Binding:
+        """Check the levels and bind the kernels for inputs shaped like these, once."""
+        shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in inputs.items())
+        if shapes not in stage.bindings:
+            plan = stage.plan
+            specs = survey(plan, {name: spec_of(tensor) for name, tensor in inputs.items()})
+            tensors = {name: _filled(stage.storage[name], spec) for name, spec in specs.items()}
+            idle: list[Launch] = [lambda: None] * len(plan.steps)
+            launches = idle if self.dry else self.backend.bind(plan, tensors, stepwise=self.observer is not None)
+            outputs = {pond.name: tensors[pond.name] for pond in plan.having("output")}
+            uses = cache_uses(plan, specs)
+            stage.bindings[shapes] = Binding(tensors, outputs, launches, uses, {use.rows for use in uses})
+        return stage.bindings[shapes]
+
+
+def _filled(storage: Tensor, spec: Spec) -> Tensor:
+    return storage if storage.shape == spec.shape else storage[: spec.level].view(spec.shape)

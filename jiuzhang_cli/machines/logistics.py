@@ -1,0 +1,77 @@
+"""Steps that move values and compute nothing."""
+
+import torch
+from torch import Tensor
+
+from jiuzhang_cli.engine.machine import machine, require
+from jiuzhang_cli.engine.plan import Shape, Spec
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    sizes = list(shape)
+    sizes[axis] = size
+    return tuple(sizes)
+
+
+def take_rule(x: Spec, *, axis: int, start: int, end: int | None) -> Spec:
+    size = len(range(x.shape[axis])[start:end])
+    require(size > 0 and (end or 0) <= x.shape[axis], "the range lies outside the pond")
+    return Spec(resized(x.shape, axis, size), x.dtype)
+
+
+@machine(take_rule, traffic=lambda out, x, **_: 2 * out.nbytes, action="copy")
+def take(x: Tensor, *, axis: int, start: int, end: int | None) -> Tensor:
+    """`x[start:end]` along one axis."""
+    span = range(x.shape[axis])[start:end]
+    return x.narrow(axis, span.start, len(span))
+
+
+def concat_rule(*parts: Spec, axis: int) -> Spec:
+    require(len({(resized(part.shape, axis, 0), part.dtype) for part in parts}) == 1, "the other axes differ")
+    return Spec(resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype)
+
+
+@machine(concat_rule, action="concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return torch.cat(parts, dim=axis)
+
+
+def spread_rule(x: Spec, *, factor: int, sources: tuple[int, ...] | None = None) -> Spec:
+    require(len(x.shape) == 4, "it takes [batch, height, width, channels]")
+    batch, height, width, channels = x.shape
+    if sources is not None:
+        require(len(sources) % factor**2 == 0 and 0 <= min(sources) <= max(sources) < channels, "bad source channels")
+        channels = len(sources) // factor**2
+    return Spec((batch, height * factor, width * factor, channels))
+
+
+@machine(spread_rule, action="copy")
+def spread(x: Tensor, *, factor: int, sources: tuple[int, ...] | None = None) -> Tensor:
+    """Grow each pixel into a square of them.
+
+    `sources` gives the input channel for each (row, column, channel) of the square. Without it, each pixel repeats.
+    """
+    batch, height, width, _ = x.shape
+    squares = x.repeat(1, 1, 1, factor**2) if sources is None else x[..., list(sources)]
+    squares = squares.view(batch, height, width, factor, factor, -1).transpose(2, 3)
+    return squares.reshape(batch, height * factor, width * factor, -1)
+
+
+def check_cache(cache: Spec, x: Spec, rows: Spec) -> None:
+    require(len(cache.shape) == 4 and len(x.shape) == 3, "it takes a cache and [rows, tokens, channels]")
+    require(rows == Spec((x.shape[0], 2), "int64"), "each row needs a slot and a length")
+
+
+def update_cache_rule(cache: Spec, new: Spec, rows: Spec) -> Spec:
+    check_cache(cache, new, rows)
+    require(new.shape[2] == cache.shape[1] * cache.shape[3], "the heads do not fit the cache")
+    return cache
+
+
+@machine(update_cache_rule, traffic=lambda out, cache, new, rows: 2 * new.nbytes, action="update_cache")
+def update_cache(cache: Tensor, new: Tensor, rows: Tensor) -> Tensor:
+    """Write each row's tokens, in place, as the last ones of its slot's `length`."""
+    _, heads, _, head_width = cache.shape
+    for tokens, (slot, length) in zip(new, rows.tolist(), strict=True):
+        cache[slot, :, length - len(tokens) : length] = tokens.view(-1, heads, head_width).transpose(0, 1)
+    return cache

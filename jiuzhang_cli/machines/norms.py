@@ -1,0 +1,31 @@
+"""Normalisations over the channels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from jiuzhang_cli.engine.machine import machine, per_element, require
+from jiuzhang_cli.engine.plan import Spec
+
+
+def rms_norm_rule(x: Spec, weight: Spec, *, eps: float) -> Spec:
+    require(x.shape[-1] % weight.level == 0, "the weight does not divide the width")
+    return Spec(x.shape)
+
+
+@machine(rms_norm_rule, per_element(4))
+def rms_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+    """A weight narrower than `x` normalises each run of that many channels, such as a head, by itself."""
+    groups = x.unflatten(-1, (-1, weight.numel()))
+    return (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps) * weight.flatten().float()).flatten(-2)
+
+
+def layer_norm_rule(x: Spec, *weight_and_bias: Spec, eps: float) -> Spec:
+    require(all(spec.shape == x.shape[-1:] for spec in weight_and_bias), "the weight is not as wide as the input")
+    return Spec(x.shape)
+
+
+@machine(layer_norm_rule, per_element(6))
+def layer_norm(x: Tensor, *weight_and_bias: Tensor, eps: float) -> Tensor:
+    weight, bias = [tensor.float() for tensor in weight_and_bias] or (None, None)
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
