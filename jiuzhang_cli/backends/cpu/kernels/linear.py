@@ -1,0 +1,41 @@
+"""Matrix products with few rows, with a bias, a SwiGLU gate or a residual applied on the way out."""
+
+from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16, MAX_LINEAR_ROWS, OUTPUT_BLOCK
+from jiuzhang_cli.backends.cpu.kernels.dots import TILE_ROWS, bfloat16_dots, float16_dots, float32_dots
+from jiuzhang_cli.backends.cpu.kernels.scalars import stack_floats, word
+from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, exp, kernel, load, splat, store
+
+block_of_sums = stack_floats((MAX_LINEAR_ROWS + TILE_ROWS) * OUTPUT_BLOCK)
+
+
+@kernel
+def block_dots(kind: int, out: int, x: int, rows: int, weight: int, first: int, count: int, width: int) -> None:
+    if kind == BFLOAT16:
+        bfloat16_dots(out, x, rows, weight + 2 * first * width, count, width)
+    elif kind == FLOAT16:
+        float16_dots(out, x, rows, weight + 2 * first * width, count, width)
+    else:
+        float32_dots(out, x, rows, weight + 4 * first * width, count, width)
+
+
+@kernel
+def linear(start: int, end: int, at: int) -> None:
+    out, x, weight, bias, up, residual = word(at, 0), word(at, 1), word(at, 2), word(at, 3), word(at, 4), word(at, 5)
+    kind, rows, width, outputs = word(at, 6), word(at, 7), word(at, 8), word(at, 9)
+    sums, ups = block_of_sums(), block_of_sums()
+    for first in range(start * OUTPUT_BLOCK, end * OUTPUT_BLOCK, OUTPUT_BLOCK):
+        count = min(OUTPUT_BLOCK, outputs - first)
+        block_dots(kind, sums, x, rows, weight, first, count, width)
+        if up:
+            block_dots(kind, ups, x, rows, up, first, count, width)
+        for row in range(rows):
+            for lane in range(0, count, LANES):
+                source, target, left = row * OUTPUT_BLOCK + lane, row * outputs + first + lane, count - lane
+                y = load(sums, source, left)
+                if bias:
+                    y = y + load(bias, first + lane, left)
+                if up:
+                    y = y / (splat(1.0) + exp(splat(0.0) - y)) * load(ups, source, left)
+                if residual:
+                    y = y + load(residual, target, left)
+                store(out, target, left, y)

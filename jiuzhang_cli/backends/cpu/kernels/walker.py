@@ -1,0 +1,46 @@
+"""The loop that every thread runs over a program's matrix. `program.py` describes the matrix."""
+
+from jiuzhang_cli.backends.cpu.encoding import Opcode
+from jiuzhang_cli.backends.cpu.kernels import rowwise
+from jiuzhang_cli.backends.cpu.kernels.attention import cached_attention
+from jiuzhang_cli.backends.cpu.kernels.linear import linear
+from jiuzhang_cli.backends.cpu.kernels.scalars import increment, pause, shared_word, word, yield_core
+from jiuzhang_cli.backends.cpu.program import DONE, DRAWN, HEADER_WORDS, ROW_WORDS, TOTAL
+
+# A wait longer than this means that the awaited thread has lost its core, perhaps to this one.
+SPINS = 2000
+
+
+def walk(program: int) -> None:
+    row = program + 8 * HEADER_WORDS
+    while True:
+        chunk = increment(program, DRAWN)
+        if chunk >= word(program, TOTAL):
+            return
+        while chunk >= word(row, 2) + word(row, 3):
+            row += 8 * ROW_WORDS
+        opcode, items, first, chunks, needed = word(row, 0), word(row, 1), word(row, 2), word(row, 3), word(row, 4)
+        start, end, arguments = items * (chunk - first) // chunks, items * (chunk - first + 1) // chunks, row + 8 * 5
+        spins = 0
+        while shared_word(program, DONE) < needed:
+            spins += 1
+            pause()
+            if spins > SPINS:
+                yield_core()
+        if opcode == Opcode.LINEAR:
+            linear(start, end, arguments)
+        elif opcode == Opcode.ATTENTION:
+            cached_attention(start, end, arguments)
+        elif opcode == Opcode.RMS_NORM:
+            rowwise.rms_norm(start, end, arguments)
+        elif opcode == Opcode.ROPE:
+            rowwise.rope(start, end, arguments)
+        elif opcode == Opcode.UPDATE_CACHE:
+            rowwise.update_cache(start, end, arguments)
+        elif opcode == Opcode.EMBEDDING:
+            rowwise.embedding(start, end, arguments)
+        elif opcode == Opcode.SINUSOIDS:
+            rowwise.sinusoids(start, end, arguments)
+        else:
+            rowwise.copy(start, end, arguments)
+        increment(program, DONE)
