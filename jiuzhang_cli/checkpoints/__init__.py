@@ -1,0 +1,1 @@
+"""Finding, downloading and reading configs, weights and tokenizers."""

@@ -1,0 +1,114 @@
+"""Models on the Hugging Face hub. A cached model runs with no network, and all its files come from one commit."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache, utils
+
+from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.errors import ModelError, RunError
+from jiuzhang_cli.units import format_bytes
+
+TIMEOUT_SECONDS = 15
+
+
+class Unreachable(ModelError):
+    pass
+
+
+class HubSource(Source):
+    def __init__(
+        self, name: str, repository: str, revision: str | None, variant: str | None, note: Callable[[str], None]
+    ) -> None:
+        super().__init__(name, Path(), variant)
+        self.repository, self.revision, self.note = repository, revision, note
+        self.pinned = self.offline = False
+        utils.logging.set_verbosity_error()
+
+    def find(self, file: str) -> Path | None:
+        cached = self._cached(file)
+        if cached is None and self.has(file):
+            with utils.disable_progress_bars():
+                cached = self._download(file)
+        return self._pin(file, cached) if isinstance(cached, str) else None
+
+    def has(self, file: str) -> bool:
+        if (cached := self._cached(file)) is not None or self.offline:
+            return isinstance(cached, str)
+        try:
+            if file not in self._sizes:
+                self._download(file)  # fails, and the cache then remembers the absence for runs with no network
+            return file in self._sizes
+        except Unreachable:
+            # Another program may have filled the cache without asking for this file.
+            self.offline = self.pinned or any(
+                isinstance(self._cached(f), str) for f in ("config.json", "model_index.json")
+            )
+            if not self.offline:
+                raise
+            return False
+
+    def fetch(self, files: Sequence[str]) -> list[Path]:
+        if missing := [file for file in files if not isinstance(self._cached(file), str)]:
+            size = sum(self._sizes.get(file, 0) for file in missing)
+            self.note(f"Downloading {format_bytes(size)} from {self.repository}.")
+            for file in missing:
+                self._download(file)
+        return super().fetch(files)
+
+    def need(self, file: str) -> Path:
+        if self.offline and not self.find(file):
+            raise Unreachable(f"{self.name}/{file} is not in the cache, and the hub cannot be reached.")
+        return super().need(file)
+
+    def _cached(self, file: str) -> object:
+        """The file's path, a marker if it is known to be absent, or None if the hub has not been asked."""
+        with self._explained():
+            return try_to_load_from_cache(self.repository, file, revision=self.revision)
+
+    def _pin(self, file: str, path: str) -> Path:
+        self.revision, self.pinned = Path(path).parents[file.count("/")].name, True
+        return Path(path)
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        """Asked for before any download, because this call fails at once where a download would keep retrying."""
+        from huggingface_hub import model_info
+
+        with self._explained():
+            info = model_info(self.repository, revision=self.revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
+        return {file.rfilename: file.size or 0 for file in info.siblings or ()}
+
+    def _download(self, file: str) -> str | None:
+        with self._explained():
+            try:
+                return hf_hub_download(self.repository, file, revision=self.revision)
+            except errors.RemoteEntryNotFoundError:
+                return None
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise ModelError(f"{self.repository} is gated. Accept its terms on the hub and set HF_TOKEN.") from error
+        except errors.RevisionNotFoundError as error:
+            raise ModelError(f"{self.repository} has no revision {self.revision!r}.") from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise ModelError(
+                f"{self.repository} is neither a folder here nor a model that you can read on the hub."
+            ) from error
+        except errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            advice = (
+                "Try again later" if status == 429 or status >= 500 else "Check the name, and HF_TOKEN if it is private"
+            )
+            raise Unreachable(f"The hub answered {status} for {self.repository}. {advice}.") from error
+        except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
+            raise Unreachable(
+                f"{self.repository} is not in the cache, and the hub cannot be reached: {error}"
+            ) from error
+        except OSError as error:
+            raise RunError(f"Cannot store {self.repository} in the hub cache: {error}. HF_HOME moves it.") from error

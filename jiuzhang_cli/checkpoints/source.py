@@ -1,0 +1,87 @@
+"""Where a model's files come from."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.models.config import Config
+
+BUNDLED = Path(__file__).parent.parent / "assets"
+ALIASES: dict[str, str | Path] = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "sticker": BUNDLED / "sticker",
+    "qwen-image": "Qwen/Qwen-Image-2.1",
+}
+
+
+@dataclass
+class Source:
+    """A folder of files. `name` is what the user called it."""
+
+    name: str
+    folder: Path
+    variant: str | None = None
+    checkpoint: Path | None = None  # the one weight file that the user named
+
+    def find(self, file: str) -> Path | None:
+        """A small file, or None if the model has none of that name."""
+        path = self.folder / file
+        return path if path.is_file() else None
+
+    def has(self, file: str) -> bool:
+        """Like `find`, for a file too large to fetch just to ask."""
+        return self.find(file) is not None
+
+    def fetch(self, files: Sequence[str]) -> list[Path]:
+        return [self.need(file) for file in files]
+
+    def need(self, file: str) -> Path:
+        if path := self.find(file):
+            return path
+        raise ModelError(f"{self.name} has no {file}. Check that the model is complete.")
+
+    def text(self, file: str) -> str:
+        try:
+            return self.need(file).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise ModelError(f"Cannot read {self.name}/{file}: {error}.") from error
+
+    def config(self, file: str, optional: bool = False) -> Config:
+        origin = f"{self.name}/{file}"
+        if optional and not self.find(file):
+            return Config({}, origin)
+        try:
+            values = json.loads(self.text(file))
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{origin} is not valid JSON ({error}). Fetch it again.") from error
+        if not isinstance(values, dict):
+            raise ModelError(f"{origin} should hold a JSON object.")
+        return Config(values, origin)
+
+
+def locate(model: str, revision: str | None, variant: str | None, note: Callable[[str], None]) -> Source:
+    """An alias comes first, then a path that exists, then a hub id."""
+    target = ALIASES.get(model, model)
+    path = Path(target).expanduser()
+    if model and (isinstance(target, Path) or (model not in ALIASES and path.exists())):
+        if revision:
+            raise UsageError(f"--revision applies to hub models, and {model} is on this machine.")
+        if path.is_dir():
+            return Source(model, path, variant)
+        if path.suffix != ".safetensors" or not (path.parent / "config.json").is_file():
+            raise ModelError(
+                f"{model} is not a .safetensors file with a config.json beside it. Name the model's folder."
+            )
+        if variant:
+            raise UsageError(f"--variant chooses among a model's files, and {model} is one file.")
+        return Source(str(Path(model).parent), path.parent, checkpoint=path)
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(target), re.ASCII):
+        raise ModelError(
+            f"There is no model {model!r}. Give a folder, a hub id (owner/name) or one of: {', '.join(ALIASES)}."
+        )
+    from jiuzhang_cli.checkpoints.hub import HubSource
+
+    return HubSource(model, str(target), revision, variant, note)

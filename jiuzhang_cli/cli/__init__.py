@@ -1,0 +1,1 @@
+"""One small file per subcommand: parse, call, print. Heavy imports wait inside the commands."""

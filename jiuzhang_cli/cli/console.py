@@ -1,0 +1,73 @@
+"""Results go to stdout and everything else to stderr. Users' and models' text is never read as markup."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from jiuzhang_cli.errors import RunError
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class ReaderGone(Exception):
+    """Stands in for BrokenPipeError, which Typer would turn into exit 1."""
+
+
+def _harmless(text: str, stream: TextIO) -> str:
+    return CONTROL_CHARACTERS.sub("", text) if stream.isatty() else text
+
+
+def write(result: str | bytes) -> None:
+    data = result if isinstance(result, bytes) else _harmless(result, sys.stdout).encode(errors="surrogateescape")
+    try:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError as error:
+        raise ReaderGone from error
+    except OSError as error:
+        raise RunError(f"Cannot write to stdout: {error.strerror}.") from error
+
+
+def as_json(result: dict[str, Any]) -> str:
+    return json.dumps(result, ensure_ascii=False) + "\n"
+
+
+def tell(message: str) -> None:
+    print(_harmless(message, sys.stderr), file=sys.stderr, flush=True)
+
+
+@dataclass(frozen=True)
+class Console:
+    quiet: bool
+
+    def __post_init__(self) -> None:
+        if not self.shows_progress:
+            os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+    @property
+    def shows_progress(self) -> bool:
+        return not self.quiet and sys.stderr.isatty()
+
+    def note(self, message: str) -> None:
+        if not self.quiet:
+            tell(message)
+
+    @contextmanager
+    def progress(self, label: str, total: int, wanted: bool = True) -> Iterator[Callable[[], None]]:
+        """Gives a call that advances a bar with the time left."""
+        if not (wanted and self.shows_progress):
+            yield lambda: None
+            return
+        from rich.console import Console as Terminal
+        from rich.progress import Progress
+
+        with Progress(
+            console=Terminal(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4
+        ) as bar:
+            task = bar.add_task(label, total=total)
+            yield lambda: bar.advance(task)

@@ -1,0 +1,119 @@
+"""jz gen-image"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from jiuzhang_cli.cli import options, prompts
+from jiuzhang_cli.cli.console import Console, as_json, write
+from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.pipelines.files import check_writable, write_whole
+
+EXAMPLES = (
+    'jz gen-image "a red apple" -o out.png',
+    'jz gen-image "一只可爱的猫" --seed 7 -o cat.webp',
+    'jz gen-image "a lighthouse at dusk" -m qwen-image --size 1024x768',
+)
+STDOUT = Path("-")
+
+
+def gen_image(
+    prompt: Annotated[str, Argument(help="What to draw. - reads it from stdin.")],
+    model: options.Model = None,
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="FILE", help="A .png, .jpg or .webp file, or - for PNG on stdout."),
+    ] = None,
+    size: options.Size = None,
+    steps: options.Steps = None,
+    guidance: Annotated[
+        float | None, Option(metavar="G", callback=options.within(0, 100), help="Above 1, follow the prompt harder.")
+    ] = None,
+    negative: Annotated[str | None, Option(metavar="TEXT", help="What guidance steers away from.")] = None,
+    count: Annotated[
+        int | None, Option(min=1, max=10_000, metavar="N", help="Picture i has seed + i and is named out-i.png.")
+    ] = None,
+    sampler: Annotated[str | None, Option(metavar="NAME", help="Default: the model's own.")] = None,
+    seed: options.Seed = None,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+    revision: options.Revision = None,
+    variant: options.Variant = None,
+    random_weights: options.RandomWeights = False,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    backend: options.Backend = "tuned",
+    quant: options.Quant = "none",
+    max_memory: options.MaxMemory = None,
+) -> None:
+    """Draw a picture from a prompt, and print its path."""
+    from jiuzhang_cli.checkpoints.source import locate
+    from jiuzhang_cli.pipelines import image_files
+
+    prompt, wanted_size = prompts.read_prompt(prompt), options.parse_size(size)
+    if not prompt.strip():
+        raise UsageError("The prompt is empty. Say what to draw.")
+    negative = negative and prompts.checked_text(negative, "--negative")
+    format = "PNG" if output in (None, STDOUT) else image_files.format_of(output or STDOUT)
+    paths = planned_paths(output, count, json)
+
+    console, name, seed = Console(quiet), options.chosen_model(model, "image"), options.chosen_seed(seed)
+    source = locate(name, revision, variant, console.note)
+    runtime = options.make_runtime(console, device, backend, threads, max_memory, random_weights)
+    from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
+
+    painter = open_image_model(source, runtime).painter(
+        ImageRequest(prompt, negative, wanted_size, steps, guidance, sampler)
+    )
+    settings, images = painter.settings, []
+    if model is None and not os.environ.get("JZ_IMAGE_MODEL"):
+        console.note(
+            "Using the small bundled sticker model. For a full-size one, pass -m qwen-image (a 33 GB download)."
+        )
+    for warning in settings.warnings:
+        console.note(warning)
+    # A picture gets shared, so it records a local model's name and not where that lives.
+    label = (Path(name).resolve().name if Path(name).exists() else name) + (
+        " (random weights)" if random_weights else ""
+    )
+
+    for image_seed, planned in enumerate(paths, seed):
+        with console.progress("Drawing", settings.steps) as advance:
+            pixels = painter.paint(image_seed, advance)
+        content = image_files.encoded(pixels, format, image_files.parameters(settings, label, image_seed))
+        path = planned or image_files.free_name(prompt, image_seed)
+        if path == STDOUT:
+            write(content)
+        else:
+            write_whole(path, content)
+            write("" if json else f"{path}\n")
+        images.append({"path": str(path), "seed": image_seed, "width": settings.size[0], "height": settings.size[1]})
+    if json:
+        fields = {"model": name, "images": images, "steps": settings.steps, "sampler": settings.sampler}
+        write(
+            as_json(
+                fields | {"timings": painter.timings, "warnings": settings.warnings, "random_weights": random_weights}
+            )
+        )
+    else:
+        console.note(f"Seed: {seed}")
+
+
+def planned_paths(output: Path | None, count: int | None, json: bool) -> list[Path | None]:
+    """One per picture, checked now. None stands for a name to be picked when the picture is ready."""
+    if output is None:
+        check_writable(Path("a new picture"))
+        return [None] * (count or 1)
+    if output == STDOUT:
+        if json or (count or 1) > 1:
+            raise UsageError("-o - fills stdout with one PNG, so it cannot go with --json or --count.")
+        if sys.stdout.isatty():
+            raise UsageError("-o - would write a PNG to the terminal. Redirect it, or give a file name.")
+        return [output]
+    paths = [output.with_stem(f"{output.stem}-{index}") for index in range(count)] if count else [output]
+    for path in paths:
+        check_writable(path)
+    return list(paths)

@@ -1,0 +1,66 @@
+"""The `jz` command: its subcommands, and the one place where failures become messages and exit codes."""
+
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from jiuzhang_cli import __version__
+from jiuzhang_cli.cli import bench, gen_image, gen_text
+from jiuzhang_cli.cli.console import ReaderGone, tell, write
+from jiuzhang_cli.errors import JzError, RunError, UsageError
+
+COMMANDS = {
+    "gen-text": (gen_text.gen_text, gen_text.EXAMPLES),
+    "gen-image": (gen_image.gen_image, gen_image.EXAMPLES),
+    "bench": (bench.bench, bench.EXAMPLES),
+}
+
+app = typer.Typer(name="jz", context_settings={"help_option_names": ["-h", "--help"]}, pretty_exceptions_enable=False)
+for _name, (_command, _examples) in COMMANDS.items():
+    app.command(_name, epilog="\n\n".join(["Examples:", *_examples]))(_command)
+
+
+@app.callback(invoke_without_command=True)
+def jz(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Jiuzhang, a glass-box inference engine for text and image models."""
+    if version:
+        write(f"jz {__version__}\n")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        raise UsageError(f"Name a command: {', '.join(COMMANDS)}. `jz --help` describes them.")
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        return int(app(arguments, prog_name="jz", standalone_mode=False) or 0)
+    except ReaderGone:
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if os.environ.get("JZ_DEBUG") == "1":
+            raise
+        failure = explained(error)
+        tell(f"jz: {failure}")
+        return failure.exit_code
+
+
+def explained(error: Exception) -> JzError:
+    if isinstance(error, JzError):
+        return error
+    if isinstance(error, typer.TyperException):
+        return UsageError(error.format_message())
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return RunError("Out of memory. Ask for less, or choose a smaller model.")
+    return RunError(f"Unexpected {type(error).__name__}: {error}\nJZ_DEBUG=1 shows where.")
+
+
+def main() -> NoReturn:
+    # As an exception, a termination unwinds through the code that removes partial files.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    sys.exit(run(sys.argv[1:]))

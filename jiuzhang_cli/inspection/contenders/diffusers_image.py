@@ -1,0 +1,55 @@
+import json
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from jiuzhang_cli.inspection.workload import IMAGE_PROMPT, Figures, Workload, milliseconds
+
+
+class StillsProcessor(transformers.Qwen3VLProcessor):  # type: ignore[misc]
+    """The stock processor without its video half, which would need torchvision."""
+
+    def check_argument_for_proper_class(self, argument_name: str, argument: Any) -> None:
+        pass
+
+
+def qwen_image_pipeline(folder: Path) -> Any:
+    processor = StillsProcessor(
+        image_processor=transformers.Qwen2VLImageProcessorPil.from_pretrained(folder / "processor"),
+        tokenizer=transformers.AutoTokenizer.from_pretrained(folder / "processor", trust_remote_code=False),
+        chat_template=(folder / "processor/chat_template.jinja").read_text(encoding="utf-8"),
+    )
+    encoder = transformers.Qwen3VLForConditionalGeneration.from_pretrained(folder / "text_encoder", dtype=torch.float32)
+    pipeline = diffusers.QwenImage21Pipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(folder / "scheduler"),
+        vae=diffusers.AutoencoderKLQwenImage21.from_pretrained(folder / "vae").float(),
+        transformer=diffusers.QwenImage21Transformer2DModel.from_pretrained(folder / "transformer").float(),
+        text_encoder=encoder,
+        processor=processor,
+        sample_sigmas=json.loads((folder / "model_index.json").read_bytes()).get("sample_sigmas"),
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+class Contender:
+    def __init__(self, workload: Workload) -> None:
+        torch.set_num_threads(workload.threads)
+        self.workload, self.pipeline = workload, qwen_image_pipeline(Path(workload.folder))
+        if workload.steps:
+            self.pipeline.register_to_config(sample_sigmas=None)
+
+    def paint(self) -> Any:
+        assert self.workload.size
+        settings = dict(zip(("width", "height"), self.workload.size, strict=True))
+        settings |= {"num_inference_steps": self.workload.steps} if self.workload.steps else {}
+        return self.pipeline(IMAGE_PROMPT, generator=torch.Generator().manual_seed(0), **settings).images[0]
+
+    def measure(self) -> Figures:
+        return {"picture": [milliseconds(self.paint)]}
+
+    def whole_command(self) -> None:
+        self.paint().save(Path(self.workload.scratch, "diffusers.png"))

@@ -1,0 +1,27 @@
+from collections.abc import Callable
+from itertools import pairwise
+from time import perf_counter
+
+from jiuzhang_cli.inspection.contenders.jz_text import opened
+from jiuzhang_cli.inspection.workload import IMAGE_PROMPT, Figures, Workload
+from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
+
+
+class Contender:
+    def __init__(self, workload: Workload, note: Callable[[str], None]) -> None:
+        source, runtime = opened(workload, note)
+        self.model = open_image_model(source, runtime)
+        self.request = ImageRequest(IMAGE_PROMPT, size=workload.size, steps=workload.steps)
+        settings = self.model.painter(self.request).settings
+        resolved = {"threads": runtime.threads, "size": settings.size}
+        self.conditions = {"folder": str(source.need("model_index.json").parent), "resolved": resolved}
+        self.conditions |= {"steps": settings.steps, "guidance": settings.guidance, "arithmetic": "float32"}  # type: ignore[dict-item]
+
+    def measure(self) -> Figures:
+        start, step_ends = perf_counter(), []
+        painter = self.model.painter(self.request)
+        painter.paint(0, lambda: step_ends.append(perf_counter()))
+        figures = {"picture": [1000 * (perf_counter() - start)]}
+        figures |= {stage: [1000 * seconds] for stage, seconds in painter.timings.items() if stage != "load"}
+        edges = [step_ends[-1] - painter.timings["denoise"], *step_ends]
+        return figures | {"step": [1000 * (end - begin) for begin, end in pairwise(edges)]}

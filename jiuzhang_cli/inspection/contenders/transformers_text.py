@@ -1,0 +1,31 @@
+from typing import Any
+
+import torch
+import transformers
+
+from jiuzhang_cli.inspection.workload import COMMAND_TOKENS, TEXT_PROMPT, Figures, Workload
+
+
+class Contender:
+    def __init__(self, workload: Workload) -> None:
+        torch.set_num_threads(workload.threads)
+        self.workload, self.cache = workload, None
+        load: Any = transformers.AutoModelForCausalLM.from_pretrained
+        self.model = load(workload.folder, dtype=torch.float32, trust_remote_code=False)
+
+    def measure(self) -> Figures:
+        return self.workload.time_text(lambda: setattr(self, "cache", None), self.feed)
+
+    @torch.inference_mode()
+    def feed(self, ids: list[int]) -> None:
+        self.cache = self.model(torch.tensor([ids]), past_key_values=self.cache, logits_to_keep=1).past_key_values
+
+    def whole_command(self) -> None:
+        settings = {"do_sample": False, "min_new_tokens": COMMAND_TOKENS, "max_new_tokens": COMMAND_TOKENS}
+        if not self.workload.has_chat:
+            print(self.model.generate(torch.tensor([self.workload.token_ids(8)]), **settings))
+            return
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.workload.folder, trust_remote_code=False)
+        messages = [{"role": "user", "content": TEXT_PROMPT}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        print(tokenizer.decode(self.model.generate(**inputs, **settings)[0]))

@@ -1,0 +1,47 @@
+"""One contender's process. It replies with a JSON line when ready, and then with one for each line that it is sent."""
+
+import json
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from jiuzhang_cli.errors import JzError
+from jiuzhang_cli.inspection.workload import Workload
+
+
+def peak_megabytes() -> float:
+    """Where the system keeps no high-water mark for this process alone, its present size stands in."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    return psutil.Process().memory_info().rss / 1e6
+
+
+def serve(contender: str, workload: Workload, once: bool) -> None:
+    # Peers print as they please, so replies get stdout to themselves.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def reply(values: dict[str, Any]) -> None:
+        print(json.dumps(values), file=replies, flush=True)
+
+    module, *variant = contender.split(":")
+    extras = [lambda message: reply({"note": message})] if module.startswith("jz_") else variant
+    try:
+        engine = import_module(f"jiuzhang_cli.inspection.contenders.{module}").Contender(workload, *extras)
+        if once:
+            engine.whole_command()
+            return
+        reply(getattr(engine, "conditions", {}))
+        for _ in sys.stdin:
+            reply(engine.measure() | {"peak memory": [peak_megabytes()]})
+    except JzError as error:
+        reply({"error": str(error), "exit_code": error.exit_code})
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], Workload(**json.loads(sys.argv[2])), once="--once" in sys.argv[3:])

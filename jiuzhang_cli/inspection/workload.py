@@ -1,0 +1,81 @@
+"""What every contender in a benchmark is asked to do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+# As in llama-bench: a prompt into an empty cache, and single tokens from an empty cache.
+PREFILL_TOKENS = 512
+DECODE_TOKENS = 128
+COMMAND_TOKENS = 16
+TEXT_PROMPT = "Why do ponds freeze from the top?"
+IMAGE_PROMPT = "a red apple"
+
+Figures = dict[str, list[float]]
+
+
+def milliseconds(work: Callable[..., object], *arguments: Any) -> float:
+    start = perf_counter()
+    work(*arguments)
+    return 1000 * (perf_counter() - start)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The first contender, ours, resolves the fields from `folder` on, so that the peers do the same work."""
+
+    kind: str
+    model: str
+    revision: str | None
+    variant: str | None
+    random_weights: bool
+    backend: str
+    max_memory: int | None
+    scratch: str = ""
+    folder: str = ""
+    threads: int = 0
+    size: tuple[int, int] | None = None
+    steps: int | None = None
+    vocabulary: int = 0
+    prefill_tokens: int = PREFILL_TOKENS
+    decode_tokens: int = DECODE_TOKENS
+    has_chat: bool = True
+
+    def token_ids(self, count: int) -> list[int]:
+        return [(100 + index) % self.vocabulary for index in range(count)]
+
+    def time_text(self, reset: Callable[[], object], feed: Callable[[list[int]], object]) -> Figures:
+        """`feed` runs the model on more tokens, as far as the logits after the last."""
+        reset()
+        prefill = milliseconds(feed, self.token_ids(self.prefill_tokens)) / self.prefill_tokens
+        reset()
+        return {
+            "prefill": [prefill],
+            "decode": [milliseconds(feed, [token]) for token in self.token_ids(self.decode_tokens)],
+        }
+
+    def command_line(self) -> list[str]:
+        """The whole `jz` run that is timed from outside, imports and all."""
+        if self.kind == "text":
+            prompt = [TEXT_PROMPT] if self.has_chat else ["--ids", ",".join(map(str, self.token_ids(8)))]
+            words = ["gen-text", *prompt, f"--max-tokens={COMMAND_TOKENS}", "--ignore-eos", "--temperature=0"]
+        else:
+            assert self.size
+            words = [
+                "gen-image",
+                IMAGE_PROMPT,
+                "--size={}x{}".format(*self.size),
+                f"--output={Path(self.scratch, 'jz.png')}",
+            ]
+        settings = {
+            name: getattr(self, name) for name in ("model", "revision", "variant", "backend", "threads", "steps")
+        }
+        words += [f"--{name}={value}" for name, value in settings.items() if value]
+        return words + ["--random-weights"] * self.random_weights
+
+    def conditions(self) -> dict[str, Any]:
+        sizes = ("prefill_tokens", "decode_tokens") if self.kind == "text" else ("size",)
+        names = ("kind", "model", "random_weights", "backend", "threads", *sizes)
+        return {name: getattr(self, name) for name in names} | {"device": "cpu", "batch": 1}

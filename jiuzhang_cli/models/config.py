@@ -1,0 +1,73 @@
+"""Typed reading of a publisher's JSON, in which every fault names its file and key."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from jiuzhang_cli.errors import ModelError
+
+T = TypeVar("T")
+
+LARGEST_SIZE = 1 << 24
+MOST_LAYERS = 1024
+
+
+@dataclass(frozen=True)
+class Config:
+    """A null counts as absent. With no default, an absent key is an error."""
+
+    values: Mapping[str, Any]
+    origin: str
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def fault(self, problem: str) -> ModelError:
+        return ModelError(f"{self.origin}: {problem}.")
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self.values[key] if key in self else default
+        if value is None:
+            raise self.fault(f"{key} is missing")
+        return self._checked(key, kind, value)
+
+    def items(self, key: str, kind: type[T], default: tuple[T, ...] | None = None) -> tuple[T, ...]:
+        """A list, or a lone value as a list of one."""
+        if key in self and not isinstance(self.values[key], list):
+            return (self.get(key, kind),)
+        values = self.get(key, list, None if default is None else list(default))
+        return tuple(self._checked(key, kind, value) for value in values)
+
+    def size(self, key: str, default: int | None = None, most: int = LARGEST_SIZE) -> int:
+        value = self.get(key, int, default)
+        if not 1 <= value <= most:
+            raise self.fault(f"{key} is {value}, outside 1 to {most}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, float, default)
+        if value <= 0:
+            raise self.fault(f"{key} is {value}, and must be above 0")
+        return value
+
+    def section(self, key: str) -> "Config":
+        return Config(self.get(key, dict, {}), self.origin)
+
+    def insist(self, **supported: Any) -> None:
+        """Refuse a feature that is switched on and not implemented, rather than give a wrong answer."""
+        for key, value in supported.items():
+            if key in self and self.values[key] != value:
+                raise self.fault(f"{key} = {self.values[key]!r} is not supported")
+
+    def _checked(self, key: str, kind: type[T], value: Any) -> T:
+        value = float(value) if kind is float and type(value) is int else value
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
+            raise self.fault(f"{key} should hold {kind.__name__}, not {str(value)[:40]!r}")
+        return value
+
+
+def stored_dtype(config: Config, default: str = "float32") -> str:
+    """The type that the config claims for its weights, for sizing. The files themselves have the last word."""
+    claimed = config.get("dtype", str, config.get("torch_dtype", str, default))
+    return claimed if claimed in ("bfloat16", "float16", "float32") else default

@@ -1,0 +1,1 @@
+"""The parts of Qwen-Image-2.1."""

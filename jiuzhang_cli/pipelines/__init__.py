@@ -1,0 +1,1 @@
+"""The loops around plans: sampling, denoising, and files in and out."""

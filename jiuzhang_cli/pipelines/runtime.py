@@ -1,0 +1,110 @@
+"""How and where plans run: the options that every pipeline shares."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+from pathlib import Path
+from time import perf_counter
+
+import psutil
+import torch
+from torch import Tensor
+
+from jiuzhang_cli.backends.cpu.tuned import Tuned
+from jiuzhang_cli.backends.reference import Reference
+from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.checkpoints.weights import RandomWeights, StoredWeights, manifest, weight_files
+from jiuzhang_cli.engine.memory import footprint
+from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.engine.scheduler import Event, Scheduler, Weights
+from jiuzhang_cli.errors import RunError
+from jiuzhang_cli.units import format_bytes
+
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def usable_cores() -> int:
+    """Torch counts the cores in this process's affinity mask, but not a container's quota."""
+    quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "1")
+    return torch.get_num_threads() if quota == "max" else min(torch.get_num_threads(), ceil(int(quota) / int(period)))
+
+
+@dataclass(frozen=True)
+class Part:
+    """One set of weight files, and every plan that reads them."""
+
+    stem: str
+    plans: Sequence[Plan]
+    unread: Sequence[str]
+
+
+@dataclass
+class Runtime:
+    backend: str = "tuned"
+    threads: int = 0  # 0 stands for every usable core
+    max_memory: int | None = None
+    random_weights: bool = False
+    note: Callable[[str], None] = lambda message: None
+    observer: Callable[[Event], None] | None = None
+    dry: bool = False
+
+    def __post_init__(self) -> None:
+        self.threads = self.threads or usable_cores()
+        torch.set_num_threads(self.threads)
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        return Scheduler(
+            Tuned(self.threads, self.note) if self.backend == "tuned" else Reference(), self.observer, self.dry
+        )
+
+    def check_memory(self, parts: Sequence[Part], advice: str) -> None:
+        """Mapped weights can be paged out, so only --max-memory, which caps resident memory, counts them."""
+        need = footprint(plan for part in parts for plan in part.plans)
+        if self.max_memory:
+            needed, budget = need.total_bytes + psutil.Process().memory_info().rss, self.max_memory
+        elif self.dry:
+            return
+        else:
+            needed = need.total_bytes - (0 if self.random_weights else need.weight_bytes)
+            budget = psutil.virtual_memory().available
+        if needed > budget:
+            limit = "--max-memory allows" if self.max_memory else "this machine has"
+            raise RunError(
+                f"This run needs {format_bytes(needed)} of memory, and {limit} {format_bytes(budget)}. {advice}"
+            )
+
+    def weights(self, source: Source, parts: Sequence[Part]) -> list[Weights]:
+        """Downloads what is missing, then checks every part's files against its plans before any is read."""
+        if self.random_weights or self.dry:
+            return [RandomWeights(part.plans[0].domain, manifest(part.plans)) for part in parts]
+        files = [weight_files(source, part.stem) for part in parts]
+        paths = iter(source.fetch([file for group in files for file in group]))
+        opened: list[Weights] = []
+        for part, group in zip(parts, files, strict=True):
+            origin = "/".join([source.name, *part.stem.split("/")[:-1]])
+            weights = StoredWeights(part.plans[0].domain, origin, [next(paths) for _ in group])
+            weights.check(manifest(part.plans), part.unread)
+            opened.append(weights)
+        return opened
+
+
+def check_finite(values: Tensor, stage: str) -> None:
+    if not values.is_meta and not values.isfinite().all():
+        raise not_finite(stage)
+
+
+def not_finite(stage: str) -> RunError:
+    return RunError(f"The {stage} stage produced NaN or infinity. The weights may be damaged: fetch them again.")
+
+
+class Timings(dict[str, float]):
+    """Seconds by stage."""
+
+    @contextmanager
+    def of(self, stage: str) -> Iterator[None]:
+        start = perf_counter()
+        yield
+        self[stage] = self.get(stage, 0.0) + perf_counter() - start

@@ -1,0 +1,21 @@
+"""Byte counts as people write them."""
+
+import re
+
+from jiuzhang_cli.errors import UsageError
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.{0 if count >= 100 * size else 1}f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+def parse_bytes(text: str) -> int:
+    """8GiB and 8G are powers of two, as in Docker; 8GB is a power of ten."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) *(?:([kmgt])(ib?|b)?|b)", text.strip().lower())
+    if not match or float(match[1]) == 0:
+        raise UsageError(f"{text!r} is not an amount of memory. Write it like 8GiB or 500MB.")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
