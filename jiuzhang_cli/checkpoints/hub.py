@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache, utils
+from httpx2 import HTTPError
+from huggingface_hub import errors, hf_hub_download, logging, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.errors import ModelError, RunError
@@ -25,12 +27,12 @@ class HubSource(Source):
         super().__init__(name, Path(), variant)
         self.repository, self.revision, self.note = repository, revision, note
         self.pinned = self.offline = False
-        utils.logging.set_verbosity_error()
+        logging.set_verbosity_error()
 
     def find(self, file: str) -> Path | None:
         cached = self._cached(file)
         if cached is None and self.has(file):
-            with utils.disable_progress_bars():
+            with disable_progress_bars():
                 cached = self._download(file)
         return self._pin(file, cached) if isinstance(cached, str) else None
 
@@ -106,7 +108,7 @@ class HubSource(Source):
                 "Try again later" if status == 429 or status >= 500 else "Check the name, and HF_TOKEN if it is private"
             )
             raise Unreachable(f"The hub answered {status} for {self.repository}. {advice}.") from error
-        except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
+        except (HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
             raise Unreachable(
                 f"{self.repository} is not in the cache, and the hub cannot be reached: {error}"
             ) from error

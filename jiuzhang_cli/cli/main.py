@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated, NoReturn
 
 import typer
@@ -12,7 +13,7 @@ from jiuzhang_cli.cli import bench, gen_image, gen_text
 from jiuzhang_cli.cli.console import ReaderGone, tell, write
 from jiuzhang_cli.errors import JzError, RunError, UsageError
 
-COMMANDS = {
+COMMANDS: dict[str, tuple[Callable[..., None], tuple[str, ...]]] = {
     "gen-text": (gen_text.gen_text, gen_text.EXAMPLES),
     "gen-image": (gen_image.gen_image, gen_image.EXAMPLES),
     "bench": (bench.bench, bench.EXAMPLES),

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
@@ -31,8 +31,8 @@ def within(low: float, high: float, above: bool = False) -> Callable[[float | No
     return check
 
 
-def engine_option(*names: str, help: str, **settings: object) -> object:
-    return Option(*names, help=help, rich_help_panel="Engine", **settings)  # type: ignore[call-overload]
+def engine_option(*names: str, help: str, **settings: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Engine", **settings)
 
 
 Model = Annotated[

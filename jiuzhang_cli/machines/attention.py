@@ -25,6 +25,11 @@ def split_heads(x: Tensor, head_width: int) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     """All are [rows, heads, tokens, head width]. If `causal`, the queries are the last of the keys."""
+    # Torch's fused kernel can take a row of NaN scores for a masked one and give zeros, hiding a damaged model.
+    return _fused(q, k, v, causal) + 0 * (q.sum() + k.sum())
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     queries, earlier = q.shape[2], k.shape[2] - q.shape[2]
     if not causal or queries == 1 or earlier == 0:
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal and queries > 1, enable_gqa=True)
@@ -32,8 +37,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     for start in range(0, queries, MASK_ROWS):
         end = min(start + MASK_ROWS, queries)
         mask = torch.ones(end - start, earlier + end, dtype=torch.bool, device=q.device).tril(earlier + start)
-        seen = (x[:, :, : earlier + end] for x in (k, v))
-        parts.append(F.scaled_dot_product_attention(q[:, :, start:end], *seen, attn_mask=mask, enable_gqa=True))
+        keys, values = k[:, :, : earlier + end], v[:, :, : earlier + end]
+        parts.append(F.scaled_dot_product_attention(q[:, :, start:end], keys, values, mask, enable_gqa=True))
     return torch.cat(parts, dim=2)
 
 

@@ -16,7 +16,7 @@ def rms_norm_rule(x: Spec, weight: Spec, *, eps: float) -> Spec:
 @machine(rms_norm_rule, per_element(4))
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
     """A weight narrower than `x` normalises each run of that many channels, such as a head, by itself."""
-    groups = x.unflatten(-1, (-1, weight.numel()))
+    groups = x.reshape(*x.shape[:-1], -1, weight.numel())
     return (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps) * weight.flatten().float()).flatten(-2)
 
 

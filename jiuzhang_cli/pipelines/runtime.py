@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from math import ceil
 from pathlib import Path
 from time import perf_counter
@@ -25,6 +25,7 @@ from jiuzhang_cli.units import format_bytes
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
+@cache
 def usable_cores() -> int:
     """Torch counts the cores in this process's affinity mask, but not a container's quota."""
     quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "1")
@@ -51,7 +52,8 @@ class Runtime:
     dry: bool = False
 
     def __post_init__(self) -> None:
-        self.threads = self.threads or usable_cores()
+        cores = usable_cores()  # asked first, as setting the threads changes what Torch reports
+        self.threads = self.threads or cores
         torch.set_num_threads(self.threads)
 
     @cached_property

@@ -62,6 +62,10 @@ def product(
     return Op(Opcode.LINEAR, -(-outputs // OUTPUT_BLOCK), arguments, weight.nbytes * (1 if up is None else 2))
 
 
+def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Op | None:
+    return product(out, x, weight, bias, None, None)
+
+
 def cached_attention(out: Tensor, q: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Op | None:
     (batch, tokens, width), (_, key_heads, positions, head_width) = q.shape, keys.shape
     if tokens > MAX_ATTENTION_TOKENS:
@@ -106,7 +110,7 @@ def take(out: Tensor, x: Tensor, *, axis: int, start: int, end: int | None) -> O
 
 
 ENCODERS: dict[str, Callable[..., Op | None]] = {
-    "linear": lambda out, x, weight, bias=None: product(out, x, weight, bias, None, None),
+    "linear": linear,
     "gated_linear": lambda out, x, gate, up: product(out, x, gate, None, up, None),
     "linear_add": lambda out, x, weight, residual: product(out, x, weight, None, None, residual),
 } | {

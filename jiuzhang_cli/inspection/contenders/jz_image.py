@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from itertools import pairwise
 from time import perf_counter
+from typing import Any
 
 from jiuzhang_cli.inspection.contenders.jz_text import opened
 from jiuzhang_cli.inspection.workload import IMAGE_PROMPT, Figures, Workload
@@ -14,8 +15,8 @@ class Contender:
         self.request = ImageRequest(IMAGE_PROMPT, size=workload.size, steps=workload.steps)
         settings = self.model.painter(self.request).settings
         resolved = {"threads": runtime.threads, "size": settings.size}
-        self.conditions = {"folder": str(source.need("model_index.json").parent), "resolved": resolved}
-        self.conditions |= {"steps": settings.steps, "guidance": settings.guidance, "arithmetic": "float32"}  # type: ignore[dict-item]
+        self.conditions: dict[str, Any] = {"folder": str(source.need("model_index.json").parent), "resolved": resolved}
+        self.conditions |= {"steps": settings.steps, "guidance": settings.guidance, "arithmetic": "float32"}
 
     def measure(self) -> Figures:
         start, step_ends = perf_counter(), []

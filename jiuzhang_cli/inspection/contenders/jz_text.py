@@ -1,4 +1,6 @@
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from jiuzhang_cli.checkpoints.source import Source, locate
 from jiuzhang_cli.checkpoints.tokenizer import chat_template
@@ -21,10 +23,10 @@ class Contender:
             min(n, model.architecture.context) for n in (workload.prefill_tokens, workload.decode_tokens)
         )
         self.decoding, self.sampler = model.start(prefill, max(prefill, decode)), Sampler(Sampling(), 0, ())
-        resolved = {"threads": runtime.threads, "vocabulary": model.architecture.vocabulary}
+        resolved: dict[str, Any] = {"threads": runtime.threads, "vocabulary": model.architecture.vocabulary}
         resolved |= {"prefill_tokens": prefill, "decode_tokens": decode}
         resolved |= {"has_chat": model.has_tokenizer and chat_template(source) is not None}
-        self.workload = Workload(**vars(workload) | resolved)
+        self.workload = replace(workload, **resolved)
         dtype = max(self.decoding.stage.plan.having("weight"), key=lambda pond: pond.capacity).dtype
         self.conditions = {"folder": str(source.need("config.json").parent), "resolved": resolved}
         self.conditions |= {"weights": dtype, "arithmetic": "float32", "cache": "float32"}
