@@ -1,0 +1,116 @@
+"""One resumable training loop for every stage: Muon for matrices, AdamW for the rest."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+SAVE_EVERY_SECONDS = 60
+
+
+def newton_schulz_factor(gram: Tensor) -> Tensor:
+    factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    factor.diagonal(dim1=1, dim2=2).add_(3.4445)
+    return factor
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """Newton-Schulz iteration on a stack of wide matrices. Float32, as bf16 products crawl on most CPUs."""
+    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    if x.shape[2] < 2 * x.shape[1]:
+        for _ in range(5):
+            x = newton_schulz_factor(x @ x.mT) @ x
+        return x
+    # For a wide matrix it is cheaper to iterate on the small Gram matrix, and apply all the factors at once.
+    gram = x @ x.mT
+    factor = product = newton_schulz_factor(gram)
+    for _ in range(4):
+        gram = factor @ gram @ factor
+        factor = newton_schulz_factor(gram)
+        product = factor @ product
+    return product @ x
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, matrices: Iterable[Tensor], weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": 0.0, "momentum": 0.92, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:
+        (group,) = self.param_groups
+        by_shape = defaultdict(list)
+        for weight in group["params"]:
+            if weight.grad is not None:
+                average = self.state[weight].setdefault("average", torch.zeros_like(weight))
+                average.lerp_(weight.grad, 1 - group["momentum"])
+                update = weight.grad.lerp(average, group["momentum"]).flatten(1)
+                by_shape[update.shape].append((weight, update))
+        for (rows, columns), pairs in by_shape.items():
+            stack = torch.stack([update for _, update in pairs])
+            stack = orthogonalised(stack.mT).mT if rows > columns else orthogonalised(stack)
+            for (weight, _), update in zip(pairs, stack, strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * 0.2 * max(rows, columns) ** 0.5)
+
+
+def train(
+    model: nn.Module,
+    loss_at: Callable[[int], dict[str, Tensor]],
+    checkpoint: Path,
+    steps: int,
+    rate: float,
+    weight_decay: float = 0.01,
+) -> None:
+    """Minimise `loss_at(step)["loss"]` and log every entry. The rate falls linearly over the last 60% of the steps."""
+    matrices, others = [], []
+    for name, weight in model.named_parameters():
+        is_table = name.endswith(("_table", "embed_tokens.weight"))
+        (matrices if weight.squeeze().ndim > 1 and not is_table else others).append(weight)
+    optimisers = [
+        Muon(matrices, weight_decay),
+        torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0, fused=True),
+    ]
+    first = 0
+    if checkpoint.exists():
+        saved = torch.load(checkpoint, weights_only=True)
+        first = saved["step"]
+        model.load_state_dict(saved["model"])
+        for optimiser, state in zip(optimisers, saved["optimisers"], strict=True):
+            optimiser.load_state_dict(state)
+
+    history: dict[str, list[float]] = defaultdict(list)
+    last_save = time.monotonic()
+    for step in range(first, steps):
+        torch.manual_seed(step)
+        figures = loss_at(step)
+        figures["loss"].backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 50, 1, (1 - step / steps) / 0.6)
+            optimiser.step()
+            optimiser.zero_grad()
+        for name, value in figures.items():
+            history[name].append(value.item())
+        if time.monotonic() - last_save > SAVE_EVERY_SECONDS or step == steps - 1:
+            means = "  ".join(f"{name} {sum(values) / len(values):.4f}" for name, values in history.items())
+            print(f"{time.strftime('%X')} {checkpoint.stem} {step + 1}/{steps}  {means}", flush=True)
+            states = [optimiser.state_dict() for optimiser in optimisers]
+            torch.save({"step": step + 1, "model": model.state_dict(), "optimisers": states}, f"{checkpoint}.part")
+            Path(f"{checkpoint}.part").replace(checkpoint)
+            history.clear()
+            last_save = time.monotonic()
+
+
+def restored(model: nn.Module, checkpoint: Path) -> nn.Module:
+    model.load_state_dict(torch.load(checkpoint, weights_only=True)["model"])
+    return model
+
+
+def epoch_batch(step: int, size: int, population: int) -> Tensor:
+    """Batch `step` of an endless run of shuffled epochs, so that every subject is seen equally often."""
+    epoch, offset = divmod(step * size, population)
+    orders = [torch.randperm(population, generator=torch.Generator().manual_seed(e)) for e in (epoch, epoch + 1)]
+    return torch.cat(orders)[offset : offset + size]
