@@ -1,0 +1,201 @@
+"""One table of generated inputs for every machine. The rule, statelessness and kernel tests all draw from it."""
+
+import random
+from dataclasses import dataclass, field
+
+import torch
+
+from jiuzhang_cli.backends import fusion as fusion  # registers the fused machines
+
+WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@dataclass
+class Case:
+    reads: list
+    attributes: dict = field(default_factory=dict)
+
+
+class Draw(random.Random):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.weight_type = self.choice(WEIGHT_TYPES)
+
+    def size(self, most=70):
+        return self.choice([self.randint(1, min(most, 5)), self.randint(1, most), min(most, self.choice([8, 16, 64]))])
+
+    def floats(self, *shape):
+        return torch.randn(shape, generator=self.generator)
+
+    def tokens(self, width=None):
+        return self.floats(self.size(3), self.size(16), width or self.size())
+
+    def weight(self, *shape):
+        return (self.floats(*shape) / shape[1] ** 0.5).to(self.weight_type)
+
+    def broadcasting(self, x):
+        return self.floats(*(self.choice([1, size]) for size in x.shape))
+
+    def cache(self):
+        """Queries, new keys, a cache with NaN past each row's length, and the rows."""
+        batch, tokens, heads, width = self.size(3), self.size(9), self.size(3), self.size(40)
+        positions = tokens + self.size(150)
+        rows = [[slot, self.randint(tokens, positions)] for slot in self.sample(range(batch + 1), batch)]
+        caches = [torch.full((batch + 1, heads, positions, width), torch.nan) for _ in range(2)]
+        for cache in caches:
+            for slot, length in rows:
+                cache[slot, :, :length] = self.floats(heads, length, width)
+        q, new = self.floats(batch, tokens, heads * self.size(7) * width), self.floats(batch, tokens, heads * width)
+        return 2 * q, new, caches, torch.tensor(rows)
+
+    def segments(self, length):
+        cuts = sorted({0, length, *(self.randint(0, length) for _ in range(5))})
+        spans = zip(cuts, cuts[1:], strict=False)
+        return tuple((a, b, self.randint(-1, 2), self.random() < 0.8) for a, b in spans if self.random() < 0.7)
+
+
+def unary(d):
+    return Case([d.tokens()])
+
+
+def binary(d):
+    x = d.tokens()
+    return Case([x, d.broadcasting(x)])
+
+
+def linear(d):
+    x, outputs = d.tokens(d.size(200)), d.size(200)
+    return Case([x, d.weight(outputs, x.shape[-1]), *[d.floats(outputs)] * d.randint(0, 1)])
+
+
+def gated_linear(d):
+    x, weight, *_ = linear(d).reads
+    return Case([x * d.choice([1, 100]), weight, d.weight(*weight.shape)])
+
+
+def linear_add(d):
+    x, weight, *_ = linear(d).reads
+    residual = d.floats(*x.shape[:-1], len(weight))
+    return Case([x, weight, d.choice([residual, residual, d.broadcasting(residual)])])
+
+
+def gated_add(d):
+    x = d.tokens()
+    return Case([x, d.broadcasting(x), d.floats(*x.shape)])
+
+
+def rms_norm(d):
+    width = d.size()
+    return Case([d.tokens(width * d.size(3)), d.floats(width)], {"eps": d.choice([1e-6, 0.1])})
+
+
+def layer_norm(d):
+    x = d.tokens()
+    return Case([x, *[d.floats(x.shape[-1]) for _ in range(d.choice([0, 2]))]], {"eps": 1e-5})
+
+
+def affine(d):
+    x = d.tokens()
+    return Case([x], {"scale": tuple(d.floats(x.shape[-1]).tolist()), "shift": (0.5,)})
+
+
+def embedding(d):
+    table = d.weight(d.size(), d.size())
+    return Case([torch.randint(len(table), (d.size(3), d.size(9)), generator=d.generator), table])
+
+
+def conv2d(d):
+    x, outputs = d.floats(d.size(2), 2 + d.size(12), 2 + d.size(12), d.size(20)), d.size(20)
+    options = d.choice(
+        [{"stride": 1, "padding": (1, 1)}, {"stride": 2, "padding": (0, 1)}, {"stride": 2, "padding": (1, 1)}]
+    )
+    return Case([x, d.weight(outputs, x.shape[-1], 3, 3), d.floats(outputs)], options)
+
+
+def sinusoids(d):
+    count, axes = d.size(), d.choice([1, 3])
+    positions = torch.randint(-50, 9000, (d.size(3), d.size(9), axes), generator=d.generator)
+    frequencies = tuple(d.floats(count).sigmoid().tolist())
+    return Case([positions], {"frequencies": frequencies, "axes": tuple(d.randrange(axes) for _ in range(count))})
+
+
+def rope(d):
+    table = d.tokens(2 * d.size(40))
+    x = d.floats(*table.shape[:2], table.shape[2] * d.size(4))
+    return Case([x, table], {"pairing": d.choice(["halves", "neighbours"])})
+
+
+def take(d):
+    x, axis = d.tokens(), d.randint(-3, 2)
+    start = d.randrange(x.shape[axis])
+    end = d.choice([None, d.randint(start + 1, x.shape[axis])])
+    return Case([x], {"axis": axis, "start": d.choice([start, start - x.shape[axis]]), "end": end})
+
+
+def concat(d):
+    return Case([d.floats(2, d.size(), 3) for _ in range(d.size(3))], {"axis": 1})
+
+
+def spread(d):
+    x, factor = d.floats(d.size(2), d.size(5), d.size(5), d.size(9)), d.randint(2, 4)
+    sources = tuple(d.randrange(x.shape[3]) for _ in range(factor**2 * d.size(5)))
+    return Case([x], {"factor": factor, "sources": d.choice([None, sources])})
+
+
+def update_cache(d):
+    _, new, (cache, _), rows = d.cache()
+    return Case([cache, new, rows])
+
+
+def cached_attention(d):
+    q, _, caches, rows = d.cache()
+    return Case([q, *caches, rows])
+
+
+def prefixed_attention(d):
+    q, new, caches, rows = d.cache()
+    return Case([q, new, d.floats(*new.shape), *caches, rows])
+
+
+def attention(d):
+    width = d.size(20)
+    k = d.tokens(width * d.size(3))
+    reads = [d.floats(*k.shape[:2], k.shape[2] * d.size(3)), k, d.floats(*k.shape)]
+    return Case(reads, {"head_width": width, "segments": None if d.random() < 0.2 else d.segments(k.shape[1])})
+
+
+def euler(d):
+    x = d.tokens()
+    return Case([x, d.floats(*x.shape), d.floats(2)])
+
+
+CASES = {
+    **dict.fromkeys(["silu", "tanh"], unary),
+    **dict.fromkeys(["add", "multiply"], binary),
+    "gelu": lambda d: Case([d.tokens()], {"approximate": d.choice(["tanh", "none"])}),
+    "guide": lambda d: Case([d.floats(2, d.size(), d.size()), d.floats(1)]),
+    "norm_silu": rms_norm,
+} | {
+    make.__name__: make
+    for make in (
+        *(
+            linear,
+            gated_linear,
+            linear_add,
+            gated_add,
+            rms_norm,
+            layer_norm,
+            affine,
+            embedding,
+            conv2d,
+            sinusoids,
+            rope,
+        ),
+        *(take, concat, spread, update_cache, cached_attention, prefixed_attention, attention, euler),
+    )
+}
+
+
+def cases(machine, count=25):
+    return (CASES[machine](Draw(seed)) for seed in range(count))

@@ -1,0 +1,112 @@
+"""Small random-weight checkpoints in the layouts that publishers ship, made by the reference libraries."""
+
+import json
+
+import diffusers
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content if m.content is string else m.content[0].text }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% if hurry %}Quick: {% endif %}{% endif %}"
+)
+SPECIALS = [
+    f"<|{name}|>"
+    for name in ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
+]
+VOCABULARY = 320
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def write_tokenizer(folder):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
+    )
+    corpus = "system user assistant Comprehend and analyze the provided prompt. "
+    corpus += "Why do ponds freeze from the top? a red apple"
+    tokenizer.train_from_iterator([corpus] * 2, trainer)
+    assert tokenizer.get_vocab_size() == VOCABULARY
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+
+
+@torch.no_grad()
+def randomised(model):
+    """Norm weights and biases too: at their initial values they would hide a misplaced norm."""
+    for weight in model.parameters():
+        if weight.squeeze().ndim <= 1:
+            weight.add_(0.2 * torch.randn_like(weight))
+        else:
+            weight.normal_(0, weight[0].numel() ** -0.5)
+    return model.eval()
+
+
+def llama(folder, dtype=torch.bfloat16, shard_size="1GB", **changes):
+    """Its sizes are odd on purpose, so that every kernel meets its edges."""
+    torch.manual_seed(0)
+    settings = {"vocab_size": VOCABULARY, "hidden_size": 72, "intermediate_size": 150, "num_hidden_layers": 2}
+    settings |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 20, "max_position_embeddings": 1200}
+    settings |= {"eos_token_id": 2, "rope_theta": 50000.0, "rms_norm_eps": 1e-5}
+    model = randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | changes)))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def qwen_image(folder):
+    """The published structure at a small width: five VAE levels, a sharded bf16 encoder, a dynamic shift."""
+    torch.manual_seed(0)
+    text = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 48,
+        "intermediate_size": 96,
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+    }
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 5e6, "max_position_embeddings": 4096}
+    text |= {"rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [6, 5, 5]}}
+    vision = {"depth": 3, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 48}
+    vision |= {"num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1]}
+    ids = {"vision_start_token_id": 3, "vision_end_token_id": 4, "image_token_id": 5, "video_token_id": 6}
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
+    encoder = randomised(transformers.Qwen3VLForConditionalGeneration(config)).bfloat16()
+    encoder.save_pretrained(folder / "text_encoder", max_shard_size="200KB")
+
+    sizes = {"in_channels": 16, "out_channels": 16, "num_layers": 3, "num_attention_heads": 3, "attention_head_dim": 32}
+    transformer = randomised(
+        diffusers.QwenImage21Transformer2DModel(**sizes, context_in_dim=48, axes_dims_rope=(8, 12, 12))
+    )
+    for name, weight in transformer.state_dict().items():  # louder attention, so that the prefix shows in the picture
+        if any(part in name for part in ("modulation", "norm_q", "to_out", "txt_in.out_layer")):
+            weight.mul_(3)
+    transformer.bfloat16().save_pretrained(folder / "transformer")
+
+    statistics = {"latents_mean": torch.randn(16).tolist(), "latents_std": (2 + torch.rand(16)).tolist()}
+    vae = diffusers.AutoencoderKLQwenImage21(base_dim=4, decoder_base_dim=6, z_dim=16, **statistics)
+    randomised(vae).save_pretrained(folder / "vae")
+    shift = {"use_dynamic_shifting": True, "max_image_seq_len": 8192, "max_shift": 0.9, "shift_terminal": 0.02}
+    diffusers.FlowMatchEulerDiscreteScheduler(**shift).save_pretrained(folder / "scheduler")
+
+    write_tokenizer(folder / "processor")
+    patches = {
+        "patch_size": 16,
+        "merge_size": 2,
+        "temporal_patch_size": 2,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
+    patches |= {"size": {"shortest_edge": 1024, "longest_edge": 1 << 24}}
+    (folder / "processor/preprocessor_config.json").write_text(json.dumps(patches))
+    (folder / "model_index.json").write_text(json.dumps({"_class_name": "QwenImage21Pipeline"}))
+    return folder

@@ -1,0 +1,76 @@
+import io
+import json
+import shutil
+import sys
+from dataclasses import dataclass
+
+import checkpoints
+import pytest
+from hypothesis import settings
+
+from jiuzhang_cli.cli.main import run
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Outcome:
+    code: int
+    stdout: bytes
+    stderr: str
+
+    @property
+    def text(self):
+        assert self.code == 0, self.stderr
+        return self.stdout.decode()
+
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+    def refuses(self, code, *words):
+        """A failure is one short message that names its cause, and no result."""
+        assert (self.code, self.stdout) == (code, b""), self.stderr
+        message = self.stderr[self.stderr.index("jz: ") :]
+        assert message.count("\n") <= 2 and "Unexpected" not in message, message
+        assert all(word in message for word in words), message
+
+
+@pytest.fixture
+def jz(capsysbinary, monkeypatch, tmp_path):
+    """Runs the command in this process, in an empty folder."""
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+    for name in ("JZ_TEXT_MODEL", "JZ_IMAGE_MODEL", "JZ_DEBUG"):
+        monkeypatch.delenv(name, raising=False)
+
+    def invoke(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        capsysbinary.readouterr()
+        code = run([str(argument) for argument in arguments])
+        stdout, stderr = capsysbinary.readouterr()
+        return Outcome(code, stdout, stderr.decode())
+
+    return invoke
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return checkpoints.llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    return checkpoints.qwen_image(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture
+def own_llama(llama, tmp_path):
+    """A copy to damage."""
+    return shutil.copytree(llama, tmp_path / "my llama")
+
+
+@pytest.fixture
+def own_qwen(qwen, tmp_path):
+    return shutil.copytree(qwen, tmp_path / "my qwen")

@@ -1,0 +1,37 @@
+"""Segmented attention against the rule written out densely."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import cases
+
+from jiuzhang_cli.attention.rule import filled, sights
+from jiuzhang_cli.machines import attention as machines
+
+
+def dense_mask(segments, length):
+    ids, valid = torch.full((length,), -1), torch.ones(length, dtype=torch.bool)
+    for start, end, image_id, is_valid in segments:
+        ids[start:end], valid[start:end] = image_id, is_valid
+    causal = torch.ones(length, length, dtype=torch.bool).tril()
+    return (causal | (ids[:, None] == ids) & (ids >= 0)) & valid
+
+
+@pytest.mark.parametrize("mask_rows", [3, 256])
+def test_segments_equal_the_dense_mask(mask_rows, monkeypatch):
+    monkeypatch.setattr(machines, "MASK_ROWS", mask_rows)
+    for case in cases("attention", 200):
+        length, segments = case.reads[0].shape[1], case.attributes["segments"]
+        mask = None if segments is None else dense_mask(segments, length)
+        q, k, v = (machines.split_heads(x, case.attributes["head_width"]) for x in case.reads)
+        expected = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).flatten(2)
+        torch.testing.assert_close(machines.attention(*case.reads, **case.attributes), expected.nan_to_num())
+        assert segments is None or sum(sight.cells for sight in sights(filled(segments, length))) == mask.sum()
+
+
+@pytest.mark.parametrize("name", ["attention", "cached_attention", "prefixed_attention"])
+def test_nan_in_a_query_is_not_mistaken_for_a_masked_row(name):
+    for case in cases(name):
+        if not case.attributes.get("segments"):
+            case.reads[0].view(-1)[0] = torch.nan
+            assert getattr(machines, name)(*case.reads, **case.attributes).isnan().any()

@@ -1,0 +1,238 @@
+"""Each fault gets a short message, its exit code, and no partial file."""
+
+import errno
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from checkpoints import edit_json
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from jiuzhang_cli.cli.options import parse_size
+from jiuzhang_cli.cli.prompts import parse_ids
+from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.units import parse_bytes
+
+SMALL_PICTURE = ["--size", "32x32", "--steps", 2, "-o", "out.png"]
+
+
+def edit_weights(file, change):
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(weights)
+    save_file(weights, file)
+
+
+@pytest.mark.parametrize(
+    ("options", "word"),
+    [
+        (["hi", "-n", 0], "--max-tokens"),
+        (["hi", "--temperature", "nan"], "--temperature"),
+        (["hi", "--temperature", -1], "--temperature"),
+        (["hi", "--top-p", 0], "--top-p"),
+        (["hi", "--repetition-penalty", "inf"], "--repetition-penalty"),
+        (["hi", "--temperature", 0, "--top-k", 3], "--top-k"),
+        (["hi", "--seed", -1], "--seed"),
+        (["hi", "--threads", 0], "--threads"),
+        (["hi", "--device", "tpu"], "--device"),
+        (["hi", "--backend", "fast"], "--backend"),
+        (["hi", "--max-memory", "lots"], "8GiB"),
+        (["hi", "--revision", "main"], "--revision"),
+        (["hi", "--logprobs", 2], "--json"),
+        (["hi", "--logprobs", 999, "--json"], "vocabulary"),
+        (["hi", "--raw", "--system", "x"], "--system"),
+        (["hi", "--ids", "1"], "--ids"),
+        (["hi", "--stop", ""], "--stop"),
+        (["hi", "--template-arg", "unused=1"], "unused"),
+        (["hi", "--template-arg", "novalue"], "KEY=VALUE"),
+        (["hi", "--nonsense"], "--nonsense"),
+        (["hi", "-o", "absent/out.txt"], "absent"),
+        (["hi", "-o", "."], "folder"),
+        (["--ids", "1,x"], "--ids"),
+        (["--ids", "320"], "vocabulary"),
+        (["--messages", "absent.json"], "absent.json"),
+        ([" "], "empty"),
+        ([], "empty"),
+        (["caf\udce9"], "UTF-8"),
+    ],
+)
+def test_bad_text_options(jz, llama, options, word):
+    jz("gen-text", "-m", llama, *options).refuses(2, word)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_another_encoding_is_named_not_misread(jz, llama, encoding):
+    jz("gen-text", "-m", llama, stdin="café".encode(encoding)).refuses(2, "UTF-8")
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[", "[]", "{}", "[1]", '[{"role": "user"}]', '[{"role": "user", "content": [{}]}]']
+)
+def test_bad_messages(jz, llama, text):
+    Path("chat.json").write_text(text)
+    jz("gen-text", "-m", llama, "--messages", "chat.json").refuses(2, "chat.json")
+
+
+@pytest.mark.parametrize(
+    ("options", "word"),
+    [
+        (["--size", "256x256"], "128x128"),
+        (["--size", "big"], "WIDTHxHEIGHT"),
+        (["--size", "0x0"], "WIDTHxHEIGHT"),
+        (["--steps", 0], "--steps"),
+        (["--guidance", "nan"], "--guidance"),
+        (["--negative", "blur"], "--guidance"),
+        (["--sampler", "ddim"], "euler"),
+        (["-o", "out.gif"], ".png"),
+        (["-o", "absent/out.png"], "absent"),
+        (["-o", "x" * 300 + ".png"], "too long"),
+        (["-o", "-", "--json"], "--json"),
+        (["--guidance", 2, "--negative", "frog " * 200], "tokens"),
+    ],
+)
+def test_bad_image_options(jz, options, word):
+    jz("gen-image", "a frog", *options).refuses(2, word)
+    assert not list(Path().iterdir())
+
+
+def test_checks_come_before_the_weights(jz, own_qwen):
+    for file in own_qwen.rglob("*.safetensors"):
+        file.unlink()
+    jz("gen-image", "x", "-m", own_qwen, "--size", "100x250").refuses(2, "96x256")
+    jz("gen-image", "x", "-m", own_qwen, "--max-memory", "1MB").refuses(4, "needs", "1.0 MB")
+    jz("gen-image", "x", "-m", own_qwen, *SMALL_PICTURE).refuses(3, "safetensors")
+
+
+@pytest.mark.parametrize(
+    ("changes", "word"),
+    [
+        ({"model_type": "mamba"}, "mamba"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"hidden_size": -1}, "hidden_size"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"num_key_value_heads": 4}, "heads"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"num_hidden_layers": 3}, "missing"),
+        ({"num_hidden_layers": 1}, "unknown"),
+        ({"intermediate_size": 151}, "misshapen"),
+    ],
+)
+def test_bad_configs(jz, own_llama, changes, word):
+    edit_json(own_llama / "config.json", **changes)
+    jz("gen-text", "hi", "-m", own_llama).refuses(3, word)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "word"),
+    [
+        ("model.safetensors", lambda data: data[:-100], "cut short"),
+        ("model.safetensors", lambda data: b"", "damaged"),
+        ("model.safetensors", lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        ("config.json", lambda data: data[:50], "config.json"),
+        ("config.json", lambda data: b"[]", "config.json"),
+        ("tokenizer.json", lambda data: data[:50], "tokenizer.json"),
+        ("chat_template.jinja", lambda data: b"{% if %}", "template"),
+        ("chat_template.jinja", lambda data: b"{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
+    ],
+)
+def test_damaged_files(jz, own_llama, file, damage, word):
+    (own_llama / file).write_bytes(damage((own_llama / file).read_bytes()))
+    jz("gen-text", "hi", "-m", own_llama).refuses(3, word)
+
+
+def test_an_unsupported_weight_type(jz, own_llama):
+    edit_weights(own_llama / "model.safetensors", lambda w: w.update({"lm_head.weight": w["lm_head.weight"].char()}))
+    jz("gen-text", "hi", "-m", own_llama).refuses(3, "I8")
+
+
+def test_shards_must_exist_and_stay_in_their_folder(jz, own_qwen):
+    index = own_qwen / "text_encoder/model.safetensors.index.json"
+    shards = json.loads(index.read_text())["weight_map"]
+    for shard, word in [
+        ("absent.safetensors", "absent"),
+        ("../vae/diffusion_pytorch_model.safetensors", "same folder"),
+    ]:
+        edit_json(index, weight_map=shards | {"lm_head.weight": shard})
+        jz("gen-image", "x", "-m", own_qwen, *SMALL_PICTURE).refuses(3, word)
+
+
+def test_missing_models_and_the_wrong_kind(jz, llama, qwen, own_qwen):
+    for name in ("nonesuch", "./no/such/folder", ""):
+        jz("gen-text", "hi", "-m", name).refuses(3, "no model")
+    jz("gen-text", "hi", "-m", ".").refuses(3, "config.json")
+    jz("gen-text", "hi", "-m", qwen).refuses(3, "gen-image")
+    jz("gen-image", "hi", "-m", llama).refuses(3, "gen-text")
+    edit_json(own_qwen / "model_index.json", _class_name="FluxPipeline")
+    jz("gen-image", "hi", "-m", own_qwen).refuses(3, "FluxPipeline")
+
+
+@pytest.mark.parametrize("backend", ["tuned", "reference"])
+@pytest.mark.parametrize(
+    "part", ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "input_layernorm"]
+)
+@pytest.mark.parametrize("prompt", ["hi", "a longer prompt " * 9])
+def test_nan_is_never_text(jz, own_llama, backend, part, prompt):
+    edit_weights(
+        own_llama / "model.safetensors", lambda w: w[f"model.layers.0.{part}.weight"].view(-1)[:1].fill_(torch.nan)
+    )
+    jz("gen-text", prompt, "-m", own_llama, "--backend", backend).refuses(4, "NaN")
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    ("part", "name", "stage"),
+    [
+        ("transformer", "transformer_blocks.0.attn.to_q.weight", "denoise"),
+        ("transformer", "txt_in.in_layer.weight", "denoise"),
+        ("vae", "decoder.conv_out.bias", "VAE"),
+    ],
+)
+def test_nan_is_never_a_picture(jz, own_qwen, poison, part, name, stage):
+    edit_weights(own_qwen / part / "diffusion_pytorch_model.safetensors", lambda w: w[name].view(-1)[:1].fill_(poison))
+    jz("gen-image", "x", "-m", own_qwen, *SMALL_PICTURE).refuses(4, "NaN", stage)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"), [(OSError(errno.ENOSPC, "No space left on device"), 4), (KeyboardInterrupt(), 130)]
+)
+def test_a_failed_write_leaves_the_earlier_file_whole(jz, qwen, monkeypatch, fault, code):
+    def fail(descriptor):
+        raise fault
+
+    Path("out.png").write_text("earlier")
+    monkeypatch.setattr(os, "fsync", fail)
+    assert jz("gen-image", "x", "-m", qwen, *SMALL_PICTURE).code == code
+    assert [path.read_text() for path in Path().iterdir()] == ["earlier"]
+
+
+def test_links_devices_and_permissions_survive_a_write(jz, llama):
+    Path("real.txt").touch(mode=0o600)
+    Path("link.txt").symlink_to("real.txt")
+    for target in ("link.txt", os.devnull):
+        assert jz("gen-text", "hi", "-m", llama, "-n", 3, "-o", target).code == 0
+    assert Path("link.txt").is_symlink() and Path(os.devnull).is_char_device()
+    assert Path("real.txt").read_bytes() and Path("real.txt").stat().st_mode & 0o777 == 0o600
+
+
+@given(st.text("0123456789xX ,.-GiBkm²", max_size=12))
+def test_parsers_give_a_value_or_a_usage_error(text):
+    for parse in (parse_size, parse_ids, parse_bytes):
+        try:
+            assert parse(text) is not None
+        except UsageError as error:
+            assert str(error).endswith(".")
+
+
+def test_parsers_read_what_people_type():
+    assert parse_size(" 512 X 768") == parse_size("512×768") == (512, 768)
+    assert parse_ids("[1, 2, 3]") == parse_ids("1,2,3,") == [1, 2, 3]
+    assert [parse_bytes(text) for text in ("8GiB", "8g", "1.5 MB")] == [8 << 30, 8 << 30, 1_500_000]

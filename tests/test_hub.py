@@ -1,0 +1,88 @@
+"""Downloads, through a mock of the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = self.path.partition("?")[0], self.server.files
+        self.server.requests.append((self.command, path))
+        status, headers, body = *self.server.refusal, b""
+        if status == 200 and path.startswith("/api/models/"):
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            body = json.dumps({"id": "some/model", "sha": COMMIT, "siblings": siblings}).encode()
+        elif status == 200 and (name := path.split("/", 5)[-1]) in files:
+            body = files[name]
+            headers = {"ETag": hashlib.sha256(body).hexdigest()}
+        elif status == 200:
+            status, headers = 404, {"X-Error-Code": "EntryNotFound"}
+        self.send_response(status)
+        for key, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": str(len(body))}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(llama, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.files = {file.name: file.read_bytes() for file in llama.iterdir()} | {"pytorch_model.bin": b"unwanted"}
+    server.requests, server.refusal = [], (200, {})
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+    environment |= {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, "-m", "jiuzhang_cli", "gen-text", "hi", "-n", "4", "-m", "some/model"]
+    server.jz = lambda *more: subprocess.run(
+        [*command, *more], env=environment, capture_output=True, text=True, timeout=90
+    )
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_checks_come_first_then_the_size_then_a_cached_model_needs_no_hub(hub):
+    assert hub.jz("--max-memory", "1MB").returncode == 4
+    assert not any(path.endswith("safetensors") for _, path in hub.requests)
+    first = hub.jz()
+    assert first.returncode == 0 and f"Downloading {len(hub.files['model.safetensors']) / 1000:.0f} kB" in first.stderr
+    assert ("GET", f"/some/model/resolve/{COMMIT}/model.safetensors") in hub.requests
+    assert not any(path.endswith(".bin") for _, path in hub.requests)
+    hub.requests.clear()
+    assert hub.jz().stdout == first.stdout and not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("refusal", "word"),
+    [
+        ((404, {"X-Error-Code": "RepoNotFound"}), "neither a folder"),
+        ((403, {"X-Error-Code": "GatedRepo"}), "gated"),
+        ((429, {}), "429"),
+    ],
+)
+def test_refusals(hub, refusal, word):
+    hub.refusal = refusal
+    finished = hub.jz()
+    assert finished.returncode == 3 and word in finished.stderr and finished.stderr.count("\n") == 1
+
+
+def test_an_unreachable_hub(hub):
+    hub.shutdown()
+    hub.server_close()
+    finished = hub.jz()
+    assert finished.returncode == 3 and "cannot be reached" in finished.stderr
