@@ -1,8 +1,10 @@
-"""Byte counts as people write them."""
+"""Byte counts and picture sizes as people write them."""
 
 import re
 
 from jiuzhang_cli.errors import UsageError
+
+LARGEST_SIDE = 8192
 
 
 def format_bytes(count: float) -> str:
@@ -19,3 +21,12 @@ def parse_bytes(text: str) -> int:
         raise UsageError(f"{text!r} is not an amount of memory. Write it like 8GiB or 500MB.")
     power = " kmgt".index(match[2] or " ")
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
+
+
+def parse_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX×*]\s*([0-9]{1,9})\s*", text)
+    if not match or not all(1 <= int(side) <= LARGEST_SIDE for side in match.groups()):
+        raise UsageError(f"--size takes WIDTHxHEIGHT, such as 512x768, with sides up to {LARGEST_SIDE}, not {text!r}.")
+    return int(match[1]), int(match[2])

@@ -143,6 +143,22 @@ def spread(d):
     return Case([x], {"factor": factor, "sources": d.choice([None, sources])})
 
 
+def pool(d):
+    factor, channels = d.randint(1, 3), d.size(5)
+    x = d.floats(d.size(2), factor * d.size(4), factor * d.size(4), d.size(9))
+    sources = tuple(d.randrange(-1, factor**2 * x.shape[3]) for _ in range(channels * d.size(4)))
+    return Case([x], {"factor": factor, "sources": sources, "channels": channels})
+
+
+def merge_tokens(d):
+    return Case([d.floats(d.size(2), 4 * d.size(9), d.size())], {"count": 4})
+
+
+def grid_sample(d):
+    side = d.size(7)
+    return Case([d.floats(1, d.size(), 2).sigmoid() * (side - 1), d.weight(side**2, d.size())])
+
+
 def update_cache(d):
     _, new, (cache, _), rows = d.cache()
     return Case([cache, new, rows])
@@ -192,6 +208,7 @@ CASES = {
             sinusoids,
             rope,
         ),
+        *(pool, merge_tokens, grid_sample),
         *(take, concat, spread, update_cache, cached_attention, prefixed_attention, attention, euler),
     )
 }

@@ -1,6 +1,11 @@
-"""Small random-weight checkpoints in the layouts that publishers ship, made by the reference libraries."""
+"""Small random-weight checkpoints in the layouts that publishers ship, made by the reference libraries.
+
+As a script, it writes the benchmark checkpoint of docs/performance.md to the folder given.
+"""
 
 import json
+import sys
+from pathlib import Path
 
 import diffusers
 import torch
@@ -64,7 +69,7 @@ def llama(folder, dtype=torch.bfloat16, shard_size="1GB", **changes):
     return folder
 
 
-def qwen_image(folder):
+def qwen_image(folder, **changes):
     """The published structure at a small width: five VAE levels, a sharded bf16 encoder, a dynamic shift."""
     torch.manual_seed(0)
     text = {
@@ -84,9 +89,8 @@ def qwen_image(folder):
     encoder.save_pretrained(folder / "text_encoder", max_shard_size="200KB")
 
     sizes = {"in_channels": 16, "out_channels": 16, "num_layers": 3, "num_attention_heads": 3, "attention_head_dim": 32}
-    transformer = randomised(
-        diffusers.QwenImage21Transformer2DModel(**sizes, context_in_dim=48, axes_dims_rope=(8, 12, 12))
-    )
+    sizes |= {"context_in_dim": 48, "axes_dims_rope": (8, 12, 12)} | changes
+    transformer = randomised(diffusers.QwenImage21Transformer2DModel(**sizes))
     for name, weight in transformer.state_dict().items():  # louder attention, so that the prefix shows in the picture
         if any(part in name for part in ("modulation", "norm_q", "to_out", "txt_in.out_layer")):
             weight.mul_(3)
@@ -110,3 +114,8 @@ def qwen_image(folder):
     (folder / "processor/preprocessor_config.json").write_text(json.dumps(patches))
     (folder / "model_index.json").write_text(json.dumps({"_class_name": "QwenImage21Pipeline"}))
     return folder
+
+
+if __name__ == "__main__":
+    real_width = {"num_attention_heads": 32, "attention_head_dim": 128, "axes_dims_rope": (16, 56, 56)}
+    qwen_image(Path(sys.argv[1]), num_layers=2, **real_width)

@@ -12,10 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from jiuzhang_cli.cli.options import parse_size
 from jiuzhang_cli.cli.prompts import parse_ids
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.units import parse_bytes
+from jiuzhang_cli.units import parse_bytes, parse_size
 
 SMALL_PICTURE = ["--size", "32x32", "--steps", 2, "-o", "out.png"]
 

@@ -1,6 +1,7 @@
 """The reports' contents. No test here judges a speed."""
 
 import pytest
+from PIL import Image
 
 from jiuzhang_cli.cli.bench import as_table
 from jiuzhang_cli.inspection import bench
@@ -25,6 +26,16 @@ def test_text_beside_a_peer(jz, llama):
 def test_the_bare_command_times_the_bundled_model(jz):
     results = by_name(jz("bench", "--runs", 2, "--json").json)
     assert (results["step", "jz"]["samples"], results["vae", "jz"]["samples"]) == (16, 2)
+
+
+def test_references_are_timed_with_and_without_the_cache(jz, qwen):
+    Image.new("RGB", (40, 40)).save("a.png")
+    options = ["--image", "a.png", "--image-size", 64, "--steps", 2, "--runs", 1, "--against", "diffusers", "--json"]
+    results = by_name(jz("bench", "image", "-m", qwen, *options).json)
+    assert (
+        results["prefix and denoise", "jz --no-prefix-cache"]["ratio"]
+        and results["prefix and denoise", "diffusers"]["ratio"]
+    )
 
 
 def test_percentiles():

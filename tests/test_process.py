@@ -66,6 +66,8 @@ def test_text_cannot_steer_a_terminal(monkeypatch, capsys):
     ("arguments", "unwanted"),
     [
         (["gen-text", "--help"], {"torch", "numba", "numpy"}),
+        (["mask", "--segments", "text,img0,target", "-o", "mask.safetensors"], {"torch", "numba", "matplotlib"}),
+        (["mask", "--segments", "text,img0,target", "-o", "mask.svg"], {"torch", "numba"}),
         (["gen-image", "a frog"], {"transformers", "diffusers", "huggingface_hub", "numba"}),
     ],
 )

@@ -7,7 +7,7 @@ from typer import Argument, Option
 from jiuzhang_cli.cli import options
 from jiuzhang_cli.cli.console import Console, as_json, write
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.units import parse_bytes
+from jiuzhang_cli.units import parse_bytes, parse_size
 
 EXAMPLES = ("jz bench", "jz bench text --against llama.cpp,transformers", "jz bench image --runs 10 --json")
 
@@ -23,6 +23,8 @@ def bench(
     ] = None,
     size: options.Size = None,
     steps: options.Steps = None,
+    images: options.Images = None,
+    image_size: options.ImageSize = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
     revision: options.Revision = None,
@@ -37,9 +39,10 @@ def bench(
     """Time a model on this machine, beside other engines if asked."""
     if kind is None and model is not None:
         raise UsageError("Say what the model is: `jz bench text` or `jz bench image`.")
-    if kind == "text" and (size or steps):
-        raise UsageError("--size and --steps apply only to `jz bench image`.")
+    if kind == "text" and (size or steps or images):
+        raise UsageError("--size, --steps and --image apply only to `jz bench image`.")
     options.check_device(device)
+    options.read_references(images, image_size)
     from jiuzhang_cli.inspection.bench import benchmark
     from jiuzhang_cli.inspection.workload import Workload
 
@@ -47,7 +50,8 @@ def bench(
         options.chosen_model(model, kind) if kind else "sticker",
         parse_bytes(max_memory) if max_memory else None,
     )
-    sizes: dict[str, Any] = {"threads": threads or 0, "size": options.parse_size(size), "steps": steps}
+    sizes: dict[str, Any] = {"threads": threads or 0, "size": parse_size(size), "steps": steps}
+    sizes |= {"images": tuple(map(str, images or ())), "image_size": image_size}
     workload = Workload(kind or "image", name, revision, variant, random_weights, backend, budget, **sizes)
     peers = [] if against is None else [peer.strip().lower() for peer in against.split(",")]
     console = Console(quiet)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TextIO
@@ -31,6 +31,17 @@ def write(result: str | bytes) -> None:
         raise ReaderGone from error
     except OSError as error:
         raise RunError(f"Cannot write to stdout: {error.strerror}.") from error
+
+
+def write_coloured(pieces: Sequence[tuple[str, str]]) -> None:
+    """Each piece is our own text and its colour, which shows only on a terminal."""
+    if not sys.stdout.isatty():
+        write("".join(text for text, _ in pieces))
+        return
+    from rich.console import Console as Terminal
+    from rich.text import Text
+
+    Terminal().print(Text.assemble(*pieces), end="", soft_wrap=True)
 
 
 def as_json(result: dict[str, Any]) -> str:

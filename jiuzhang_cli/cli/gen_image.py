@@ -11,11 +11,13 @@ from jiuzhang_cli.cli import options, prompts
 from jiuzhang_cli.cli.console import Console, as_json, write
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.pipelines.files import check_writable, write_whole
+from jiuzhang_cli.units import parse_size
 
 EXAMPLES = (
     'jz gen-image "a red apple" -o out.png',
     'jz gen-image "一只可爱的猫" --seed 7 -o cat.webp',
     'jz gen-image "a lighthouse at dusk" -m qwen-image --size 1024x768',
+    'jz gen-image "put the cat on the sofa" --image cat.png --image sofa.jpg -m qwen-image',
 )
 STDOUT = Path("-")
 
@@ -37,6 +39,11 @@ def gen_image(
         int | None, Option(min=1, max=10_000, metavar="N", help="Picture i has seed + i and is named out-i.png.")
     ] = None,
     sampler: Annotated[str | None, Option(metavar="NAME", help="Default: the model's own.")] = None,
+    images: options.Images = None,
+    image_size: options.ImageSize = None,
+    no_prefix_cache: Annotated[
+        bool, Option("--no-prefix-cache", help="Recompute the prompt and references at every step, for comparison.")
+    ] = False,
     seed: options.Seed = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
@@ -53,22 +60,28 @@ def gen_image(
     from jiuzhang_cli.checkpoints.source import locate
     from jiuzhang_cli.pipelines import image_files
 
-    prompt, wanted_size = prompts.read_prompt(prompt), options.parse_size(size)
+    prompt, wanted_size = prompts.read_prompt(prompt), parse_size(size)
     if not prompt.strip():
         raise UsageError("The prompt is empty. Say what to draw.")
     negative = negative and prompts.checked_text(negative, "--negative")
     format = "PNG" if output in (None, STDOUT) else image_files.format_of(output or STDOUT)
     paths = planned_paths(output, count, json)
+    references = options.read_references(images, image_size)
 
     console, name, seed = Console(quiet), options.chosen_model(model, "image"), options.chosen_seed(seed)
     source = locate(name, revision, variant, console.note)
     runtime = options.make_runtime(console, device, backend, threads, max_memory, random_weights)
     from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
 
-    painter = open_image_model(source, runtime).painter(
-        ImageRequest(prompt, negative, wanted_size, steps, guidance, sampler)
+    request = ImageRequest(
+        prompt, negative, wanted_size, steps, guidance, sampler, references, image_size, not no_prefix_cache
     )
-    settings, images = painter.settings, []
+    painter = open_image_model(source, runtime).painter(request)
+    settings, written = painter.settings, []
+    for file, origin in zip(images or (), map(image_files.made_with, references), strict=True):
+        if origin and origin[1] == settings.size and seed <= origin[0] < seed + len(paths):
+            advice = "Editing with the same seed and size gives an over-sharpened near-copy: choose another --seed."
+            settings.warnings.append(f"{file} was made with seed {origin[0]} at this size. {advice}")
     if model is None and not os.environ.get("JZ_IMAGE_MODEL"):
         console.note(
             "Using the small bundled sticker model. For a full-size one, pass -m qwen-image (a 33 GB download)."
@@ -90,9 +103,9 @@ def gen_image(
         else:
             write_whole(path, content)
             write("" if json else f"{path}\n")
-        images.append({"path": str(path), "seed": image_seed, "width": settings.size[0], "height": settings.size[1]})
+        written.append({"path": str(path), "seed": image_seed, "width": settings.size[0], "height": settings.size[1]})
     if json:
-        fields = {"model": name, "images": images, "steps": settings.steps, "sampler": settings.sampler}
+        fields = {"model": name, "images": written, "steps": settings.steps, "sampler": settings.sampler}
         write(
             as_json(
                 fields | {"timings": painter.timings, "warnings": settings.warnings, "random_weights": random_weights}

@@ -1,5 +1,6 @@
 """The `jz` command: its subcommands, and the one place where failures become messages and exit codes."""
 
+import gc
 import os
 import signal
 import sys
@@ -9,13 +10,14 @@ from typing import Annotated, NoReturn
 import typer
 
 from jiuzhang_cli import __version__
-from jiuzhang_cli.cli import bench, gen_image, gen_text
+from jiuzhang_cli.cli import bench, gen_image, gen_text, mask
 from jiuzhang_cli.cli.console import ReaderGone, tell, write
 from jiuzhang_cli.errors import JzError, RunError, UsageError
 
 COMMANDS: dict[str, tuple[Callable[..., None], tuple[str, ...]]] = {
     "gen-text": (gen_text.gen_text, gen_text.EXAMPLES),
     "gen-image": (gen_image.gen_image, gen_image.EXAMPLES),
+    "mask": (mask.mask, mask.EXAMPLES),
     "bench": (bench.bench, bench.EXAMPLES),
 }
 
@@ -64,4 +66,8 @@ def explained(error: Exception) -> JzError:
 def main() -> NoReturn:
     # As an exception, a termination unwinds through the code that removes partial files.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    sys.exit(run(sys.argv[1:]))
+    # Importing Torch makes a million lasting objects, and sweeping them on the way in and out would cost half a second.
+    gc.set_threshold(200_000)
+    code = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)

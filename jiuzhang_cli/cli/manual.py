@@ -11,6 +11,7 @@ from jiuzhang_cli.cli.main import COMMANDS, app
 
 EXIT_STATUS = {
     "0": "Done.",
+    "1": "A check failed.",
     "2": "Bad usage or input.",
     "3": "The model is missing, damaged, unsupported or of the wrong kind.",
     "4": "The run failed: not enough memory, NaN or infinity, or a failed write.",

@@ -2,22 +2,23 @@
 
 import math
 import os
-import re
 import secrets
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
 from jiuzhang_cli.cli.console import Console
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.units import parse_bytes
+from jiuzhang_cli.units import LARGEST_SIDE, parse_bytes
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from jiuzhang_cli.pipelines.runtime import Runtime
 
 DEFAULT_MODELS = {"text": "smollm2", "image": "sticker"}
-LARGEST_SIDE = 8192
 
 
 def within(low: float, high: float, above: bool = False) -> Callable[[float | None], float | None]:
@@ -53,6 +54,11 @@ MaxMemory = Annotated[str | None, engine_option(metavar="SIZE", help="Refuse a r
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, metavar="N", help="Default: random, and reported.")]
 Size = Annotated[str | None, Option(metavar="WxH", help="Default: the model's own.")]
 Steps = Annotated[int | None, Option(min=1, max=1000, metavar="N", help="Denoising steps. Default: the model's own.")]
+Images = Annotated[list[Path] | None, Option("--image", metavar="FILE", help="A reference picture. Repeatable.")]
+ImageSize = Annotated[
+    int | None,
+    Option(min=32, max=LARGEST_SIDE, metavar="N", help="Scale references to about N x N pixels. Default: 1024."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Quiet = Annotated[bool, Option("-q", "--quiet", help="Print only errors on stderr.")]
 
@@ -65,13 +71,12 @@ def chosen_seed(seed: int | None) -> int:
     return secrets.randbits(32) if seed is None else seed
 
 
-def parse_size(text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX×*]\s*([0-9]{1,9})\s*", text)
-    if not match or not all(1 <= int(side) <= LARGEST_SIDE for side in match.groups()):
-        raise UsageError(f"--size takes WIDTHxHEIGHT, such as 512x768, with sides up to {LARGEST_SIDE}, not {text!r}.")
-    return int(match[1]), int(match[2])
+def read_references(paths: list[Path] | None, side: int | None) -> list["Image"]:
+    if side and not paths:
+        raise UsageError("--image-size cannot take effect without --image.")
+    from jiuzhang_cli.pipelines.image_loader import load_picture
+
+    return [load_picture(path) for path in paths or ()]
 
 
 def check_device(device: str) -> None:

@@ -1,1 +1,1 @@
-"""Looking at runs: benchmarks."""
+"""Looking inside: masks and benchmarks."""

@@ -112,6 +112,9 @@ def benchmark(
         ours = Worker(OURS, worker_command(f"jz_{workload.kind}", workload), stack, note)
         workload = replace(workload, folder=ours.conditions.pop("folder"), **ours.conditions.pop("resolved"))
         workers, commands = [ours], {OURS: [sys.executable, "-m", "jiuzhang_cli", *workload.command_line()]}
+        if workload.images:
+            label = f"{OURS} --no-prefix-cache"
+            workers.append(Worker(label, worker_command("jz_image:uncached", workload), stack, note))
         for peer in peers:
             for label, contender in peer.contenders.items():
                 workers.append(Worker(label, worker_command(contender, workload), stack, note))

@@ -30,7 +30,7 @@ def serve(contender: str, workload: Workload, once: bool) -> None:
         print(json.dumps(values), file=replies, flush=True)
 
     module, *variant = contender.split(":")
-    extras = [lambda message: reply({"note": message})] if module.startswith("jz_") else variant
+    extras = [lambda message: reply({"note": message}), *variant] if module.startswith("jz_") else variant
     try:
         engine = import_module(f"jiuzhang_cli.inspection.contenders.{module}").Contender(workload, *extras)
         if once:

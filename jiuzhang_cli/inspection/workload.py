@@ -38,6 +38,8 @@ class Workload:
     threads: int = 0
     size: tuple[int, int] | None = None
     steps: int | None = None
+    images: tuple[str, ...] = ()
+    image_size: int | None = None
     vocabulary: int = 0
     prefill_tokens: int = PREFILL_TOKENS
     decode_tokens: int = DECODE_TOKENS
@@ -69,6 +71,9 @@ class Workload:
                 "--size={}x{}".format(*self.size),
                 f"--output={Path(self.scratch, 'jz.png')}",
             ]
+        words += [f"--image={file}" for file in self.images] + [f"--image-size={self.image_size}"] * bool(
+            self.image_size
+        )
         settings = {
             name: getattr(self, name) for name in ("model", "revision", "variant", "backend", "threads", "steps")
         }
@@ -76,6 +81,6 @@ class Workload:
         return words + ["--random-weights"] * self.random_weights
 
     def conditions(self) -> dict[str, Any]:
-        sizes = ("prefill_tokens", "decode_tokens") if self.kind == "text" else ("size",)
+        sizes = ("prefill_tokens", "decode_tokens") if self.kind == "text" else ("size", "images", "image_size")
         names = ("kind", "model", "random_weights", "backend", "threads", *sizes)
         return {name: getattr(self, name) for name in names} | {"device": "cpu", "batch": 1}

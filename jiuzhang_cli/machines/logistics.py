@@ -1,6 +1,7 @@
-"""Steps that move values and compute nothing."""
+"""Machines that move and rearrange values."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from jiuzhang_cli.engine.machine import machine, require
@@ -55,6 +56,35 @@ def spread(x: Tensor, *, factor: int, sources: tuple[int, ...] | None = None) ->
     squares = x.repeat(1, 1, 1, factor**2) if sources is None else x[..., list(sources)]
     squares = squares.view(batch, height, width, factor, factor, -1).transpose(2, 3)
     return squares.reshape(batch, height * factor, width * factor, -1)
+
+
+def pool_rule(x: Spec, *, factor: int, sources: tuple[int, ...], channels: int) -> Spec:
+    require(
+        len(x.shape) == 4 and x.shape[1] % factor == x.shape[2] % factor == 0, "the squares do not tile the picture"
+    )
+    require(len(sources) % channels == 0 and -1 <= min(sources) <= max(sources) < factor**2 * x.shape[3], "bad sources")
+    return Spec((x.shape[0], x.shape[1] // factor, x.shape[2] // factor, channels))
+
+
+@machine(pool_rule, lambda out, x, **_: x.level)
+def pool(x: Tensor, *, factor: int, sources: tuple[int, ...], channels: int) -> Tensor:
+    """Shrink each square of pixels to one, whose channels are the means of equal runs of `sources`.
+
+    A source counts through the square's (row, column, channel); -1 is a zero.
+    """
+    batch, height, width, _ = x.shape
+    squares = x.view(batch, height // factor, factor, width // factor, -1).transpose(2, 3).flatten(3)
+    return F.pad(squares, (0, 1))[..., list(sources)].view(*squares.shape[:3], channels, -1).mean(-1)
+
+
+def merge_tokens_rule(x: Spec, *, count: int) -> Spec:
+    require(len(x.shape) == 3 and x.shape[1] % count == 0, f"the tokens do not come in groups of {count}")
+    return Spec((x.shape[0], x.shape[1] // count, x.shape[2] * count))
+
+
+@machine(merge_tokens_rule, action="copy")
+def merge_tokens(x: Tensor, *, count: int) -> Tensor:
+    return x.reshape(len(x), -1, x.shape[2] * count)
 
 
 def check_cache(cache: Spec, x: Spec, rows: Spec) -> None:

@@ -1,11 +1,13 @@
 """Machines that multiply by, or look up in, a weight matrix."""
 
+from math import isqrt
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jiuzhang_cli.engine.machine import machine, require
+from jiuzhang_cli.engine.machine import machine, per_element, require
 from jiuzhang_cli.engine.plan import Spec
 
 
@@ -17,6 +19,25 @@ def embedding_rule(ids: Spec, table: Spec) -> Spec:
 @machine(embedding_rule, traffic=lambda out, ids, table: out.nbytes + Spec(out.shape, table.dtype).nbytes)
 def embedding(ids: Tensor, table: Tensor) -> Tensor:
     return F.embedding(ids, table).float()
+
+
+def grid_sample_rule(places: Spec, table: Spec) -> Spec:
+    require(len(places.shape) == 3 and places.shape[2] == 2, "each place needs a row and a column")
+    require(len(table.shape) == 2 and isqrt(table.shape[0]) ** 2 == table.shape[0], "the table is not a square grid")
+    return Spec((*places.shape[:2], table.shape[1]))
+
+
+@machine(grid_sample_rule, per_element(8))
+def grid_sample(places: Tensor, table: Tensor) -> Tensor:
+    """Look up fractional (row, column) places in a square grid of embeddings, blending the four around each."""
+    side = isqrt(len(table))
+    before, after = places.floor().long().clamp(0, side - 1), places.ceil().long().clamp(0, side - 1)
+    down, right = (places - before).split(1, dim=-1)
+    upper, lower = (
+        torch.lerp(embedding(row * side + before[..., 1], table), embedding(row * side + after[..., 1], table), right)
+        for row in (before[..., 0], after[..., 0])
+    )
+    return torch.lerp(upper, lower, down)
 
 
 def product_flops(out: Spec, x: Spec, weight: Spec, *_: Spec, **__: Any) -> int:

@@ -29,6 +29,10 @@ def rms_norm(w: Scope, x: Value, eps: float, width: int | None = None) -> Value:
     return call("rms_norm", x, w.weight(width or x.width), at=w, eps=eps)
 
 
+def layer_norm(w: Scope, x: Value, eps: float) -> Value:
+    return call("layer_norm", x, w.weight(x.width), w.bias(x.width), at=w, eps=eps)
+
+
 def silu(x: Value) -> Value:
     return call("silu", x)
 

@@ -41,6 +41,16 @@ def parameters(settings: "Settings", model: str, seed: int) -> str:
     return "\n".join([settings.prompt, *negative, ", ".join(f"{k}: {v}" for k, v in zip(fields, quoted, strict=True))])
 
 
+def made_with(picture: Image.Image) -> tuple[int, tuple[int, int]] | None:
+    """The seed and size in a picture's recorded settings, if it has them."""
+    settings = str(picture.info.get("parameters", "")).strip().rpartition("\n")[2]
+    seed, size = (
+        re.search(r"(?:^|, )Seed: (\d{1,20})", settings),
+        re.search(r"(?:^|, )Size: (\d{1,9})x(\d{1,9})", settings),
+    )
+    return (int(seed[1]), (int(size[1]), int(size[2]))) if seed and size else None
+
+
 def on_white(picture: Image.Image) -> Image.Image:
     white = Image.new("RGB", picture.size, "white")
     white.paste(picture, mask=picture.convert("RGBA").getchannel("A"))

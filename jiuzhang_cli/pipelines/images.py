@@ -1,14 +1,16 @@
 """What every image pipeline takes and gives, and which one a checkpoint needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
 from jiuzhang_cli.pipelines.runtime import Runtime, Timings, check_finite
 
 Size = tuple[int, int]  # width, height
@@ -24,6 +26,9 @@ class ImageRequest:
     steps: int | None = None
     guidance: float | None = None
     sampler: str | None = None
+    references: Sequence[Image.Image] = ()  # RGBA
+    reference_side: int | None = None
+    prefix_cache: bool = True
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Painter(Protocol):
 
     settings: Settings
     timings: Timings
+    layout: TokenSequence  # of the denoiser's attention, with the target last
+    cache_bytes: int
 
     def paint(self, seed: int, on_step: Callable[[], None]) -> np.ndarray:
         """Bytes, [height, width, channels]."""
@@ -60,7 +67,7 @@ def open_image_model(source: Source, runtime: Runtime) -> ImageModel:
     index = source.config("model_index.json")
     kind = index.get("_class_name", str)
     if kind == "QwenImage21Pipeline":
-        from jiuzhang_cli.pipelines.qwen_image import QwenImage
+        from jiuzhang_cli.pipelines.qwen_image.model import QwenImage
 
         return QwenImage(source, runtime)
     raise index.fault(f"the pipeline {kind!r} is not supported. Supported: QwenImage21Pipeline")

@@ -40,6 +40,10 @@ class Part:
     plans: Sequence[Plan]
     unread: Sequence[str]
 
+    def with_optional(self, plans: Sequence[Plan], tensors: Sequence[str]) -> "Part":
+        """For `tensors` that only some requests need: they count as unread unless there are `plans` for them."""
+        return Part(self.stem, [*self.plans, *plans], [*self.unread, *(() if plans else tensors)])
+
 
 @dataclass
 class Runtime:
@@ -55,6 +59,9 @@ class Runtime:
         cores = usable_cores()  # asked first, as setting the threads changes what Torch reports
         self.threads = self.threads or cores
         torch.set_num_threads(self.threads)
+        self.resting_bytes = psutil.Process().memory_info().rss
+        self.opened: dict[tuple[str, str], StoredWeights] = {}
+        self.invented: dict[tuple[str, str], RandomWeights] = {}
 
     @cached_property
     def scheduler(self) -> Scheduler:
@@ -66,7 +73,7 @@ class Runtime:
         """Mapped weights can be paged out, so only --max-memory, which caps resident memory, counts them."""
         need = footprint(plan for part in parts for plan in part.plans)
         if self.max_memory:
-            needed, budget = need.total_bytes + psutil.Process().memory_info().rss, self.max_memory
+            needed, budget = need.total_bytes + self.resting_bytes, self.max_memory
         elif self.dry:
             return
         else:
@@ -81,16 +88,24 @@ class Runtime:
     def weights(self, source: Source, parts: Sequence[Part]) -> list[Weights]:
         """Downloads what is missing, then checks every part's files against its plans before any is read."""
         if self.random_weights or self.dry:
-            return [RandomWeights(part.plans[0].domain, manifest(part.plans)) for part in parts]
-        files = [weight_files(source, part.stem) for part in parts]
-        paths = iter(source.fetch([file for group in files for file in group]))
-        opened: list[Weights] = []
-        for part, group in zip(parts, files, strict=True):
+            return [self._invented(source, part) for part in parts]
+        unopened = [
+            (part, weight_files(source, part.stem)) for part in parts if (source.name, part.stem) not in self.opened
+        ]
+        paths = iter(source.fetch([file for _, files in unopened for file in files]))
+        for part, files in unopened:
             origin = "/".join([source.name, *part.stem.split("/")[:-1]])
-            weights = StoredWeights(part.plans[0].domain, origin, [next(paths) for _ in group])
-            weights.check(manifest(part.plans), part.unread)
-            opened.append(weights)
-        return opened
+            self.opened[source.name, part.stem] = StoredWeights(
+                part.plans[0].domain, origin, [next(paths) for _ in files]
+            )
+        for part in parts:
+            self.opened[source.name, part.stem].check(manifest(part.plans), part.unread)
+        return [self.opened[source.name, part.stem] for part in parts]
+
+    def _invented(self, source: Source, part: Part) -> RandomWeights:
+        weights = self.invented.setdefault((source.name, part.stem), RandomWeights(part.plans[0].domain, {}))
+        weights.wanted |= manifest(part.plans)
+        return weights
 
 
 def check_finite(values: Tensor, stage: str) -> None:

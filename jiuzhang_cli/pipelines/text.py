@@ -10,7 +10,7 @@ import torch
 
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.tokenizer import chat_template, read_tokenizer, render_chat, special_tokens
-from jiuzhang_cli.engine.scheduler import Scheduler, Stage, Weights
+from jiuzhang_cli.engine.scheduler import Scheduler, Stage
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.registry import text_architecture
 from jiuzhang_cli.pipelines.runtime import Part, Runtime, Timings
@@ -74,7 +74,6 @@ class TextModel:
         self.config = source.config("config.json")
         self.architecture = text_architecture(self.config)
         self.generation_config = source.config("generation_config.json", optional=True)
-        self.weights: Weights | None = None
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -107,11 +106,10 @@ class TextModel:
 
     def start(self, prompt_length: int, positions: int) -> Decoding:
         plan = self.architecture.plan(min(prompt_length, PREFILL_CHUNK), positions)
-        if self.weights is None:
-            parts = [Part("model", [plan], self.architecture.unread)]
-            self.runtime.check_memory(parts, "Lower -n, shorten the prompt or choose a smaller model.")
-            (self.weights,) = self.runtime.weights(self.source, parts)
-        return Decoding(self.runtime.scheduler, self.runtime.scheduler.load(plan, self.weights))
+        parts = [Part("model", [plan], self.architecture.unread)]
+        self.runtime.check_memory(parts, "Lower -n, shorten the prompt or choose a smaller model.")
+        (weights,) = self.runtime.weights(self.source, parts)
+        return Decoding(self.runtime.scheduler, self.runtime.scheduler.load(plan, weights))
 
     def generate(self, request: TextRequest, emit: Callable[[str], None] = lambda text: None) -> Completion:
         """`emit` is called once per token with the text that became certain, which may be none."""

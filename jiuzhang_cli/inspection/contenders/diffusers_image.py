@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import diffusers
@@ -7,6 +8,7 @@ import torch
 import transformers
 
 from jiuzhang_cli.inspection.workload import IMAGE_PROMPT, Figures, Workload, milliseconds
+from jiuzhang_cli.pipelines.image_loader import load_picture
 
 
 class StillsProcessor(transformers.Qwen3VLProcessor):  # type: ignore[misc]
@@ -41,15 +43,22 @@ class Contender:
         self.workload, self.pipeline = workload, qwen_image_pipeline(Path(workload.folder))
         if workload.steps:
             self.pipeline.register_to_config(sample_sigmas=None)
+        self.references = [load_picture(Path(file)) for file in workload.images]
+        self.marks: list[float] = []
+        self.pipeline.transformer.register_forward_pre_hook(lambda *_: self.marks.append(perf_counter()))
+        self.pipeline.transformer.register_forward_hook(lambda *_: self.marks.append(perf_counter()))
 
     def paint(self) -> Any:
         assert self.workload.size
-        settings = dict(zip(("width", "height"), self.workload.size, strict=True))
+        settings: dict[str, Any] = dict(zip(("width", "height"), self.workload.size, strict=True))
         settings |= {"num_inference_steps": self.workload.steps} if self.workload.steps else {}
+        settings |= {"image": self.references or None, "output_resolution": self.workload.image_size or 1024}
         return self.pipeline(IMAGE_PROMPT, generator=torch.Generator().manual_seed(0), **settings).images[0]
 
     def measure(self) -> Figures:
-        return {"picture": [milliseconds(self.paint)]}
+        self.marks.clear()
+        picture = milliseconds(self.paint)
+        return {"picture": [picture], "prefix and denoise": [1000 * (self.marks[-1] - self.marks[0])]}
 
     def whole_command(self) -> None:
         self.paint().save(Path(self.workload.scratch, "diffusers.png"))

@@ -1,18 +1,27 @@
 from collections.abc import Callable
 from itertools import pairwise
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from jiuzhang_cli.inspection.contenders.jz_text import opened
 from jiuzhang_cli.inspection.workload import IMAGE_PROMPT, Figures, Workload
+from jiuzhang_cli.pipelines.image_loader import load_picture
 from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
 
 
 class Contender:
-    def __init__(self, workload: Workload, note: Callable[[str], None]) -> None:
+    def __init__(self, workload: Workload, note: Callable[[str], None], variant: str = "") -> None:
         source, runtime = opened(workload, note)
         self.model = open_image_model(source, runtime)
-        self.request = ImageRequest(IMAGE_PROMPT, size=workload.size, steps=workload.steps)
+        self.request = ImageRequest(
+            IMAGE_PROMPT,
+            size=workload.size,
+            steps=workload.steps,
+            references=[load_picture(Path(file)) for file in workload.images],
+            reference_side=workload.image_size,
+            prefix_cache=variant != "uncached",
+        )
         settings = self.model.painter(self.request).settings
         resolved = {"threads": runtime.threads, "size": settings.size}
         self.conditions: dict[str, Any] = {"folder": str(source.need("model_index.json").parent), "resolved": resolved}
@@ -24,5 +33,6 @@ class Contender:
         painter.paint(0, lambda: step_ends.append(perf_counter()))
         figures = {"picture": [1000 * (perf_counter() - start)]}
         figures |= {stage: [1000 * seconds] for stage, seconds in painter.timings.items() if stage != "load"}
+        figures["prefix and denoise"] = [1000 * (painter.timings["prefix"] + painter.timings["denoise"])]
         edges = [step_ends[-1] - painter.timings["denoise"], *step_ends]
         return figures | {"step": [1000 * (end - begin) for begin, end in pairwise(edges)]}

@@ -5,28 +5,43 @@ from dataclasses import dataclass
 from jiuzhang_cli.engine.builder import Builder
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.decoder import Decoder, block, embed, rotary
+from jiuzhang_cli.models.decoder import Decoder, block, embed, rope_section, rotary
+from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
 
 
 @dataclass(frozen=True)
 class TextEncoder:
     decoder: Decoder
+    axes: tuple[int, ...]  # of the three position axes, the one that turns each frequency
 
     # The features are the last layer's output, before the final norm.
-    unread = ("lm_head.weight", "model.language_model.norm.weight", "model.visual.*")
+    unread = ("lm_head.weight", "model.language_model.norm.weight")
 
     @classmethod
     def read(cls, config: Config) -> "TextEncoder":
         config.insist(model_type="qwen3_vl", quantization_config=None)
-        return cls(Decoder.read(config.section("text_config"), qk_norm=True))
+        text = config.section("text_config")
+        decoder, rope = Decoder.read(text, qk_norm=True), rope_section(text)
+        rope.insist(mrope_interleaved=True)
+        shares = rope.items("mrope_section", int, (24, 20, 20))
+        if len(shares) != 3:
+            raise rope.fault("mrope_section must hold three numbers")
+        return cls(decoder, tuple(i % 3 if i // 3 < shares[i % 3] else 0 for i in range(len(decoder.frequencies))))
 
-    def plan(self, tokens: int) -> Plan:
-        """For text alone the three rotary axes agree, so one stands for them."""
+    def plan(self, sequence: TokenSequence, deepstack: int) -> Plan:
+        """The vision tower's features stand in for each picture's slots.
+
+        Its `deepstack` earlier features, zero at the text, are added after as many of the first layers.
+        """
         c = self.decoder
-        plan = Builder("text_encoder", "text_encoder", c.dtype, tokens=tokens)
+        plan = Builder("text_encoder", "text_encoder", c.dtype)
         w = plan.root.model.language_model
-        x = embed(w, plan.input("ids", 1, "tokens", dtype="int64"), c)
-        angles = rotary(w, plan.input("positions", 1, "tokens", 1, dtype="int64"), c)
+        x = embed(w, plan.input("ids", 1, sequence.text_tokens, dtype="int64"), c)
+        if sequence.grids:
+            x = sequence.interleaved(w.sequence, x, plan.input("images", 1, sequence.image_tokens, c.width))
+        angles = rotary(w, plan.input("positions", 1, len(sequence), 3, dtype="int64"), c, self.axes)
         for layer in range(c.layers):
             x = block(w.layers[layer], x, angles, None, c)
+            if layer < deepstack:
+                x = x + plan.input(f"deepstack.{layer}", 1, len(sequence), c.width)
         return plan.finish(features=x)

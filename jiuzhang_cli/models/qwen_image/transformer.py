@@ -1,7 +1,7 @@
-"""The single-stream transformer, as two plans over the same blocks.
+"""The single-stream transformer, as three plans over the same blocks.
 
-The prefix cannot see the target and is modulated at t = 0, so `prefix_plan` caches its keys and values once, and
-`step_plan` runs only the target. A guided request has two rows, each with its own cache slot.
+The prefix cannot see the target and is modulated at t = 0. So `prefix_plan` caches its keys and values once, and
+`step_plan` runs only the target, with one row and cache slot per guidance branch. `whole_plan` runs both together.
 """
 
 import math
@@ -25,6 +25,7 @@ from jiuzhang_cli.models.layers import (
     split,
     swiglu,
 )
+from jiuzhang_cli.models.qwen_image.sequence import Grid, TokenSequence
 
 TIME_FREQUENCIES = 128
 
@@ -51,8 +52,6 @@ class Transformer:
     eps: float
     dtype: str
 
-    unread = ()
-
     @classmethod
     def read(cls, config: Config) -> "Transformer":
         channels, head_width = config.size("in_channels", 64), config.size("attention_head_dim", 128, 4096)
@@ -76,37 +75,54 @@ class Transformer:
     def width(self) -> int:
         return self.heads * self.head_width
 
-    def prefix_plan(self, tokens: int, branches: int) -> Plan:
-        plan = Builder("prefix", "transformer", self.dtype, tokens=tokens, slots=branches, positions=tokens)
+    def prefix_plan(self, prefix: TokenSequence, slots: int, positions: int) -> Plan:
+        plan = Builder("prefix", "transformer", self.dtype, slots=slots, positions=positions)
         w, rows = plan.root, plan.input("rows", 1, 2, dtype="int64")
 
         def mix(at: Scope, q: Value, k: Value, v: Value) -> Value:
             appended(kv_cache(at, rows, self.heads, self.head_width), k, v)
-            return call("attention", q, k, v, at=at, head_width=self.head_width, segments=())
+            return call("attention", q, k, v, at=at, head_width=self.head_width, segments=prefix.images)
 
-        x = project_text(w.txt_in, plan.input("features", 1, "tokens", self.feature_width), self)
-        time = embed_time(w.time_text_embed, plan.input("time", 1, 1, 1), self)
-        blocks(w, x, time, plan.input("positions", 1, "tokens", 3, dtype="int64"), mix, self)
+        x, time = self._embed_prefix(plan, prefix), embed_time(w.time_text_embed, plan.input("time", 1, 1), self)
+        blocks(w, x, modulate(w, time, self), plan.input("positions", 1, len(prefix), 3, dtype="int64"), mix, self)
         return plan.finish()
 
-    def step_plan(self, tokens: int, prefix: int, branches: int) -> Plan:
-        """One Euler step of the latents, from `sigmas[0]` to `sigmas[1]`."""
-        plan = Builder("denoise", "transformer", self.dtype, slots=branches, positions=prefix)
-        w, rows = plan.root, plan.input("rows", branches, 2, dtype="int64")
+    def step_plan(self, tokens: int, slots: int, positions: int) -> Plan:
+        plan = Builder("denoise", "transformer", self.dtype, slots=slots, positions=positions)
+        w, rows = plan.root, plan.input("rows", slots, 2, dtype="int64")
 
         def mix(at: Scope, q: Value, k: Value, v: Value) -> Value:
             return call("prefixed_attention", q, k, v, *kv_cache(at, rows, self.heads, self.head_width), at=at)
 
-        latents = plan.input("latents", 1, tokens, self.channels)
-        x = linear(w.img_in, latents, self.width)
-        x = call("concat", x, x, axis=0) if branches == 2 else x
-        time = embed_time(w.time_text_embed, plan.input("time", 1, 1, 1), self)
-        x = blocks(w, x, time, plan.input("positions", branches, tokens, 3, dtype="int64"), mix, self)
-        scale = one_plus(linear(w.norm_out.linear, time, self.width))
-        velocity = linear(w.proj_out, modulated(w.norm_out, x, scale, self), self.channels)
-        if branches == 2:
-            velocity = call("guide", velocity, plan.input("guidance", 1), at=w.guidance_mix)
-        return plan.finish(next_latents=call("euler", latents, velocity, plan.input("sigmas", 2)))
+        x = linear(w.img_in, plan.input("latents", 1, tokens, self.channels), self.width)
+        x = call("concat", *[x] * slots, axis=0) if slots > 1 else x
+        time = embed_time(w.time_text_embed, plan.input("time", 1, 1), self)
+        x = blocks(w, x, modulate(w, time, self), plan.input("positions", slots, tokens, 3, dtype="int64"), mix, self)
+        return plan.finish(velocity=project_out(w, x, time, self))
+
+    def whole_plan(self, prefix: TokenSequence, target: Grid) -> Plan:
+        """`time` has a row for the prefix and a row for the target, and `is_target` picks one for each token."""
+        plan, whole = Builder("denoise", "transformer", self.dtype), prefix.then(target)
+        w, is_target = plan.root, plan.input("is_target", 1, len(whole), dtype="int64")
+
+        def mix(at: Scope, q: Value, k: Value, v: Value) -> Value:
+            return call("attention", q, k, v, at=at, head_width=self.head_width, segments=whole.images)
+
+        latents = linear(w.img_in, plan.input("latents", 1, len(whole) - len(prefix), self.channels), self.width)
+        x = call("concat", self._embed_prefix(plan, prefix), latents, at=w.whole_sequence, axis=1)
+        times = embed_time(w.time_text_embed, plan.input("time", 2, 1), self)
+        modulation = Modulation(*(call("embedding", is_target, rows) for rows in modulate(w, times, self)))
+        x = blocks(w, x, modulation, plan.input("positions", 1, len(whole), 3, dtype="int64"), mix, self)
+        x, time = call("take", x, axis=1, start=len(prefix), end=None), call("take", times, axis=0, start=1, end=None)
+        return plan.finish(velocity=project_out(w, x, time, self))
+
+    def _embed_prefix(self, plan: Builder, prefix: TokenSequence) -> Value:
+        w = plan.root
+        text = project_text(w.txt_in, plan.input("features", 1, prefix.text_tokens, self.feature_width), self)
+        if not prefix.grids:
+            return text
+        images = linear(w.img_in, plan.input("references", 1, prefix.image_tokens, self.channels), self.width)
+        return prefix.interleaved(w.sequence, text, images)
 
 
 def project_text(w: Scope, x: Value, c: Transformer) -> Value:
@@ -124,12 +140,16 @@ def embed_time(w: Scope, timestep: Value, c: Transformer) -> Value:
     return silu(linear(w.timestep_embedder.linear_2, x, c.width))
 
 
-def blocks(w: Scope, x: Value, time: Value, positions: Value, mix: Mix, c: Transformer) -> Value:
+def modulate(w: Scope, time: Value, c: Transformer) -> Modulation:
+    """One projection serves every layer."""
+    scale1, gate1, scale2, gate2 = split(linear(w.modulation[1], time, 4 * c.width), 4)
+    return Modulation(one_plus(scale1), call("tanh", gate1), one_plus(scale2), call("tanh", gate2))
+
+
+def blocks(w: Scope, x: Value, modulation: Modulation, positions: Value, mix: Mix, c: Transformer) -> Value:
     frequencies = tuple(frequency for width in c.rope_widths for frequency in rope_frequencies(10000, width))
     axes = tuple(axis for axis, width in enumerate(c.rope_widths) for _ in range(width // 2))
     angles = call("sinusoids", positions, at=w.pos_embed, frequencies=frequencies, axes=axes)
-    scale1, gate1, scale2, gate2 = split(linear(w.modulation[1], time, 4 * c.width), 4)
-    modulation = Modulation(one_plus(scale1), call("tanh", gate1), one_plus(scale2), call("tanh", gate2))
     for layer in range(c.layers):
         x = block(w.transformer_blocks[layer], x, angles, modulation, mix, c)
     return x
@@ -152,3 +172,9 @@ def attention(w: Scope, x: Value, angles: Value, mix: Mix, c: Transformer) -> Va
 
 def mlp(w: Scope, x: Value, c: Transformer) -> Value:
     return swiglu(w.gate_layer, w.proj, w.out, x, c.mlp_ratio * c.width)
+
+
+def project_out(w: Scope, x: Value, time: Value, c: Transformer) -> Value:
+    return linear(
+        w.proj_out, modulated(w.norm_out, x, one_plus(linear(w.norm_out.linear, time, c.width)), c), c.channels
+    )

@@ -1,0 +1,1 @@
+"""Showing, explaining and comparing attention masks."""

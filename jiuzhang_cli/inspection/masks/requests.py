@@ -1,0 +1,23 @@
+"""The layout of a real request, from a model's config and tokenizer alone. This one module needs Torch."""
+
+from jiuzhang_cli.attention.layout import Layout
+from jiuzhang_cli.attention.rule import filled
+from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.engine.memory import footprint
+from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
+from jiuzhang_cli.pipelines.runtime import Runtime
+from jiuzhang_cli.pipelines.text import TextModel
+
+
+def request_layout(source: Source, request: ImageRequest) -> tuple[Layout, int]:
+    """The layout, and the bytes of cache that its prefix fills."""
+    if source.find("model_index.json") or not source.find("config.json"):
+        painter = open_image_model(source, Runtime(dry=True)).painter(request)
+        images = painter.layout.images
+        return Layout.of(filled(images, len(painter.layout)), images[-1].image_id), painter.cache_bytes
+    if request.references or request.size:
+        raise UsageError(f"--image and --size cannot take effect: {source.name} is a text model.")
+    model = TextModel(source, Runtime(dry=True))
+    length = len(model.encode_chat([{"role": "user", "content": request.prompt}], {}))
+    return Layout.of(filled((), length), None), footprint([model.architecture.plan(1, length)]).cache_bytes
