@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from jiuzhang_cli.backends import fusion as fusion  # registers the fused machines
+from jiuzhang_cli.engine.machine import MACHINES
 
 WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -106,9 +107,9 @@ def embedding(d):
 
 
 def conv2d(d):
-    x, outputs = d.floats(d.size(2), 2 + d.size(12), 2 + d.size(12), d.size(20)), d.size(20)
+    x, outputs = d.floats(d.size(2), 2 + d.size(40), 2 + d.size(40), d.size(80)), d.size(80)
     options = d.choice(
-        [{"stride": 1, "padding": (1, 1)}, {"stride": 2, "padding": (0, 1)}, {"stride": 2, "padding": (1, 1)}]
+        [*[{"stride": 1, "padding": (1, 1)}] * 3, {"stride": 2, "padding": (0, 1)}, {"stride": 2, "padding": (1, 1)}]
     )
     return Case([x, d.weight(outputs, x.shape[-1], 3, 3), d.floats(outputs)], options)
 
@@ -140,7 +141,50 @@ def concat(d):
 def spread(d):
     x, factor = d.floats(d.size(2), d.size(5), d.size(5), d.size(9)), d.randint(2, 4)
     sources = tuple(d.randrange(x.shape[3]) for _ in range(factor**2 * d.size(5)))
-    return Case([x], {"factor": factor, "sources": d.choice([None, sources])})
+    return Case([x], {"factor": factor, "sources": sources})
+
+
+def upsample(d):
+    x = d.floats(d.size(2), d.size(9), d.size(9), d.size(20))
+    return Case([x], {"height": 2 * x.shape[1] - (d.random() < 0.3), "width": 2 * x.shape[2] - (d.random() < 0.3)})
+
+
+def upsampled_conv2d(d):
+    case, outputs = upsample(d), d.size()
+    reads = [*case.reads, d.weight(outputs, case.reads[0].shape[3], 3, 3), d.floats(outputs)]
+    return Case(reads, case.attributes | {"stride": 1, "padding": (1, 1)})
+
+
+def conv2d_add(d):
+    case = conv2d(d)
+    shape = MACHINES["conv2d"].compute(*case.reads, **case.attributes).shape
+    return Case([*case.reads, d.floats(*d.choice([shape, (1, 1, 1, shape[3]), (shape[0], 1, 1, 1)]))], case.attributes)
+
+
+def biased_linear_add(d):
+    x, weight, residual = linear_add(d).reads
+    return Case([x, weight, d.floats(len(weight)), residual])
+
+
+def geglu_linear(d):
+    x, outputs = d.tokens(), 2 * d.size(100)
+    return Case([x, d.weight(outputs, x.shape[-1]), d.floats(outputs)])
+
+
+def group_norm(d):
+    groups, width = d.size(8), 1 + d.size(9)
+    x = d.floats(d.size(2), 1 + d.size(30), 1 + d.size(30), groups * width) + d.choice([0, 10])
+    return Case([x, d.floats(groups * width), d.floats(groups * width)], {"groups": groups, "eps": 1e-5})
+
+
+def weighted_sum(d):
+    x, count = d.tokens(), d.size(4)
+    return Case([d.floats(count), *(d.floats(*x.shape) for _ in range(count))])
+
+
+def gaussian(d):
+    noise = d.tokens()
+    return Case([d.floats(*noise.shape[:2], 2 * noise.shape[2]), noise])
 
 
 def pool(d):
@@ -177,8 +221,8 @@ def prefixed_attention(d):
 def attention(d):
     width = d.size(20)
     k = d.tokens(width * d.size(3))
-    reads = [d.floats(*k.shape[:2], k.shape[2] * d.size(3)), k, d.floats(*k.shape)]
-    return Case(reads, {"head_width": width, "segments": None if d.random() < 0.2 else d.segments(k.shape[1])})
+    reads = [d.floats(*k.shape[:2], k.shape[2] * d.choice([1, 1, 2, 3])), k, d.floats(*k.shape)]
+    return Case(reads, {"head_width": width, "segments": None if d.random() < 0.4 else d.segments(k.shape[1])})
 
 
 def euler(d):
@@ -187,11 +231,13 @@ def euler(d):
 
 
 CASES = {
-    **dict.fromkeys(["silu", "tanh"], unary),
+    **dict.fromkeys(["silu", "tanh", "quick_gelu"], unary),
     **dict.fromkeys(["add", "multiply"], binary),
     "gelu": lambda d: Case([d.tokens()], {"approximate": d.choice(["tanh", "none"])}),
     "guide": lambda d: Case([d.floats(2, d.size(), d.size()), d.floats(1)]),
     "norm_silu": rms_norm,
+    "group_norm_silu": group_norm,
+    "geglu": lambda d: Case([d.tokens(2 * d.size())]),
 } | {
     make.__name__: make
     for make in (
@@ -208,6 +254,7 @@ CASES = {
             sinusoids,
             rope,
         ),
+        *(upsample, upsampled_conv2d, conv2d_add, biased_linear_add, geglu_linear, group_norm, weighted_sum, gaussian),
         *(pool, merge_tokens, grid_sample),
         *(take, concat, spread, update_cache, cached_attention, prefixed_attention, attention, euler),
     )

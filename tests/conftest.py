@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import checkpoints
 import pytest
+import sd_checkpoints
 from hypothesis import settings
 
 from jiuzhang_cli.cli.main import run
@@ -63,6 +64,11 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def qwen(tmp_path_factory):
     return checkpoints.qwen_image(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def sd(tmp_path_factory):
+    return sd_checkpoints.stable_diffusion(tmp_path_factory.mktemp("sd"))
 
 
 @pytest.fixture

@@ -149,7 +149,7 @@ def test_damaged_files(jz, own_llama, file, damage, word):
 
 def test_an_unsupported_weight_type(jz, own_llama):
     edit_weights(own_llama / "model.safetensors", lambda w: w.update({"lm_head.weight": w["lm_head.weight"].char()}))
-    jz("gen-text", "hi", "-m", own_llama).refuses(3, "I8")
+    jz("gen-text", "hi", "-m", own_llama).refuses(3, "int8")
 
 
 def test_shards_must_exist_and_stay_in_their_folder(jz, own_qwen):

@@ -46,9 +46,13 @@ def hub(llama, tmp_path):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
     environment |= {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    command = [sys.executable, "-m", "jiuzhang_cli", "gen-text", "hi", "-n", "4", "-m", "some/model"]
+    server.command = ["gen-text", "hi", "-n", "4", "-m", "some/model"]
     server.jz = lambda *more: subprocess.run(
-        [*command, *more], env=environment, capture_output=True, text=True, timeout=90
+        [sys.executable, "-m", "jiuzhang_cli", *server.command, *more],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=90,
     )
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
@@ -65,6 +69,35 @@ def test_checks_come_first_then_the_size_then_a_cached_model_needs_no_hub(hub):
     assert not any(path.endswith(".bin") for _, path in hub.requests)
     hub.requests.clear()
     assert hub.jz().stdout == first.stdout and not hub.requests
+
+
+# The weight files of the SD 1.5 repository, less their extension or extensions.
+SD15_STEMS = {
+    "safety_checker/model safety_checker/model.fp16 text_encoder/model text_encoder/model.fp16": ["safetensors"],
+    "safety_checker/pytorch_model safety_checker/pytorch_model.fp16": ["bin"],
+    "text_encoder/pytorch_model text_encoder/pytorch_model.fp16": ["bin"],
+    "unet/{0} unet/{0}.fp16 unet/{0}.non_ema vae/{0} vae/{0}.fp16": ["bin", "safetensors"],
+    "v1-5-pruned v1-5-pruned-emaonly": ["ckpt", "safetensors"],
+}
+
+
+@pytest.mark.parametrize("variant", ["", ".fp16"])
+def test_one_variant_of_each_needed_part_is_fetched(hub, sd, tmp_path, variant):
+    stems = [
+        (stem, ends) for text, ends in SD15_STEMS.items() for stem in text.format("diffusion_pytorch_model").split()
+    ]
+    unwanted = {f"{stem}.{end}": b"unwanted" for stem, ends in stems for end in ends}
+    own = {str(file.relative_to(sd)): file.read_bytes() for file in sd.rglob("*.*")}
+    wanted = {name.replace(".safetensors", f"{variant}.safetensors"): data for name, data in own.items()}
+    hub.files = unwanted | wanted
+    hub.command = ["gen-image", "x", "-m", "sd15", "--steps", "1", "-o", str(tmp_path / "out.png")]
+    hub.command += ["--variant", "fp16"] if variant else []
+    first = hub.jz()
+    assert len(unwanted) == 22 and first.returncode == 0 and first.stderr.count("Downloading") == 1
+    fetched = {path.split("/", 5)[-1] for method, path in hub.requests if method == "GET" and "/resolve/" in path}
+    assert fetched == set(wanted)
+    hub.requests.clear()
+    assert hub.jz().returncode == 0 and not hub.requests
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from cases import CASES, Case, Draw, cases
 
 from jiuzhang_cli.backends.cpu import program, torch_kernels
 from jiuzhang_cli.backends.cpu.encoding import ENCODERS, encode
+from jiuzhang_cli.backends.cpu.picture_encoding import PICTURE_MACHINES, PictureEncoder
 from jiuzhang_cli.backends.cpu.program import Program
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.engine.machine import MACHINES
@@ -47,9 +48,9 @@ def compiled(name, case, threads=2):
     return tensors["out"]
 
 
-def assert_agrees(actual, expected):
+def assert_agrees(actual, expected, tolerance=3e-6):
     scale = expected.nan_to_num().abs().max().item()
-    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=3e-6 * max(scale, 1), equal_nan=True)
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=tolerance * max(scale, 1), equal_nan=True)
 
 
 @pytest.mark.parametrize("name", sorted(ENCODERS))
@@ -63,6 +64,32 @@ def test_compiled_kernel(name, monkeypatch):
             assert_agrees(tensors["out"], expected)
             ran += 1
     assert ran >= 15
+
+
+@pytest.mark.parametrize("name", PICTURE_MACHINES)
+def test_compiled_picture_kernel(name):
+    ran, space = 0, torch_kernels.Workspace()
+    for index, case in enumerate(cases(name, 60)):
+        step, tensors, expected = staged(name, case)
+        if ops := PictureEncoder(space, 1 + index % 3).encode(step, tensors):
+            for buffer in (*space.buffers.values(), program.scratch(1 + index % 3).view(torch.float32)):
+                buffer[: 1 << 20].fill_(torch.nan)  # what a kernel finds in its scratch must not matter
+            Program(ops, 1 + index % 3, print)()
+            assert_agrees(tensors["out"], expected, 2e-5 if "conv" in name else 3e-6)
+            ran += 1
+    assert ran >= 8
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(300, 77, 40), (33, 500, 160), (1, 1, 1), (64, 97, 7)])
+def test_compiled_attention_across_blocks(queries, keys, width):
+    reads = [3 * Draw(0).floats(2, queries, 3 * width), *Draw(1).floats(2, 2, keys, 3 * width)]
+    step, tensors, expected = staged("attention", Case(reads, {"head_width": width, "segments": None}))
+    launch = Program(PictureEncoder(torch_kernels.Workspace(), 2).encode(step, tensors), 2, print)
+    launch()
+    assert_agrees(tensors["out"], expected)
+    tensors["1"][0, 0, 0] = torch.nan
+    launch()
+    assert tensors["out"].isnan().any()
 
 
 @pytest.mark.parametrize("name", sorted(CASES))

@@ -216,6 +216,19 @@ class TestMatrixDriven:
         alone = torch.cat([decode(scheduler, stage, 1, [row]) for row in ([1, 3], [0, 6])])
         torch.testing.assert_close(decode(scheduler, stage, 1, [[1, 3], [0, 6]]), alone)
 
+    def test_hoisted_steps_rerun_whenever_a_steady_input_changes(self):
+        builder = Builder("demo", "unet")
+        keys = silu(linear(builder.root.to_k, builder.input("context", 1, 4, steady=True), 4))
+        plan = builder.finish(y=silu(silu(silu(builder.input("x", 1, 4)) * keys)))
+        (reference, plain, _), (scheduler, stage, events) = loaded(plan), loaded(plan, BACKENDS[1])
+        context = torch.randn(1, 4)
+        for change in (lambda: context, lambda: context, lambda: context.add_(1), lambda: context + 1):
+            inputs = {"context": change(), "x": torch.randn(1, 4)}
+            torch.testing.assert_close(scheduler.run(stage, **inputs)["y"], reference.run(plain, **inputs)["y"])
+        assert [event.iteration for event in events if event.step.write == "to_k"] == [0, 2, 3]
+        with pytest.raises(PlanError, match="changes from run to run"):
+            verify(replace(stage.plan, prologue=3))
+
     def test_the_backends_traces_line_up(self):
         traces = []
         for backend in BACKENDS:

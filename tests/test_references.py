@@ -87,7 +87,7 @@ def last_layer(qwen, seed, references):
         if event.step.write.startswith("transformer_blocks.2.img_mlp.out") and event.step.write.endswith(".add"):
             seen.append(event.tensors[event.step.write][0].clone())
 
-    request = ImageRequest("x", steps=2, references=references, reference_side=64, prefix_cache=False)
+    request = ImageRequest("x", steps=2, references=references, reference_side=64, no_prefix_cache=True)
     painter = open_image_model(Source("qwen", qwen), Runtime(observer=observe)).painter(request)
     painter.paint(seed, lambda: None)
     return seen, painter.layout.images

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from inspect import getfullargspec
 from typing import Any, TypeAlias
 
 from jiuzhang_cli import machines as machines  # registers the plain machines
@@ -17,8 +19,17 @@ FUSIONS: dict[str, Tree] = {
     "linear_add": ("add", 2, ("linear", 0, 1)),
     "gated_add": ("add", 0, ("multiply", 1, 2)),
     "norm_silu": ("silu", ("rms_norm", 0, 1)),
+    "group_norm_silu": ("silu", ("group_norm", 0, 1, 2)),
+    "biased_linear_add": ("add", 3, ("linear", 0, 1, 2)),
+    "geglu_linear": ("geglu", ("linear", 0, 1, 2)),
+    "conv2d_add": ("add", 3, ("conv2d", 0, 1, 2)),
+    "upsampled_conv2d": ("conv2d", ("upsample", 0), 1, 2),
 }
-TAKES_ATTRIBUTES = {"rms_norm"}
+
+
+@cache
+def _attribute_names(machine: str) -> list[str]:
+    return getfullargspec(MACHINES[machine].compute).kwonlyargs
 
 
 def _evaluate(tree: Tree, reads: tuple[Any, ...], attributes: dict[str, Any], apply: Callable[..., Any]) -> Any:
@@ -26,7 +37,7 @@ def _evaluate(tree: Tree, reads: tuple[Any, ...], attributes: dict[str, Any], ap
         return reads[tree]
     name, *branches = tree
     operands = [_evaluate(branch, reads, attributes, apply) for branch in branches]
-    return apply(MACHINES[name], operands, attributes if name in TAKES_ATTRIBUTES else {})
+    return apply(MACHINES[name], operands, {key: attributes[key] for key in _attribute_names(name)})
 
 
 def _fused_machine(name: str, tree: Tree) -> Machine:

@@ -46,7 +46,7 @@ class HubSource(Source):
         except Unreachable:
             # Another program may have filled the cache without asking for this file.
             self.offline = self.pinned or any(
-                isinstance(self._cached(f), str) for f in ("config.json", "model_index.json")
+                isinstance(self._cached(f), str) for f in ("config.json", "model_index.json", "tokenizer/vocab.json")
             )
             if not self.offline:
                 raise

@@ -5,14 +5,19 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.config import Config
+
+if TYPE_CHECKING:
+    from jiuzhang_cli.checkpoints.tensor_files import Tensors
 
 BUNDLED = Path(__file__).parent.parent / "assets"
 ALIASES: dict[str, str | Path] = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "sticker": BUNDLED / "sticker",
+    "sd15": "stable-diffusion-v1-5/stable-diffusion-v1-5",
     "qwen-image": "Qwen/Qwen-Image-2.1",
 }
 
@@ -38,6 +43,10 @@ class Source:
     def fetch(self, files: Sequence[str]) -> list[Path]:
         return [self.need(file) for file in files]
 
+    def unpacked(self, stem: str) -> "Tensors | None":
+        """A part's tensors, from a source that does not keep the part in files of its own."""
+        return None
+
     def need(self, file: str) -> Path:
         if path := self.find(file):
             return path
@@ -62,22 +71,28 @@ class Source:
         return Config(values, origin)
 
 
-def locate(model: str, revision: str | None, variant: str | None, note: Callable[[str], None]) -> Source:
-    """An alias comes first, then a path that exists, then a hub id."""
+def locate(
+    model: str, revision: str | None, variant: str | None, note: Callable[[str], None], configs: str | None = None
+) -> Source:
+    """An alias comes first, then a path that exists, then a hub id. A single file may borrow `configs`."""
     target = ALIASES.get(model, model)
     path = Path(target).expanduser()
-    if model and (isinstance(target, Path) or (model not in ALIASES and path.exists())):
+    is_local = bool(model) and (isinstance(target, Path) or (model not in ALIASES and path.exists()))
+    is_whole_file = is_local and path.is_file() and (configs is not None or not (path.parent / "config.json").is_file())
+    if configs is not None and not is_whole_file:
+        raise UsageError(f"--config goes with a single-file Stable Diffusion model, and {model} is not one.")
+    if is_local:
         if revision:
             raise UsageError(f"--revision applies to hub models, and {model} is on this machine.")
         if path.is_dir():
             return Source(model, path, variant)
-        if path.suffix != ".safetensors" or not (path.parent / "config.json").is_file():
-            raise ModelError(
-                f"{model} is not a .safetensors file with a config.json beside it. Name the model's folder."
-            )
         if variant:
             raise UsageError(f"--variant chooses among a model's files, and {model} is one file.")
-        return Source(str(Path(model).parent), path.parent, checkpoint=path)
+        if not is_whole_file:
+            return Source(str(Path(model).parent), path.parent, checkpoint=path)
+        from jiuzhang_cli.checkpoints.single_file import SingleFile
+
+        return SingleFile(model, path, lambda: locate(configs or "sd15", None, None, note), configs is not None)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(target), re.ASCII):
         raise ModelError(
             f"There is no model {model!r}. Give a folder, a hub id (owner/name) or one of: {', '.join(ALIASES)}."

@@ -23,9 +23,9 @@ def read_tokenizer(source: Source, file: str = "tokenizer.json") -> Any:
     return tokenizer
 
 
-def special_tokens(source: Source) -> dict[str, str]:
+def special_tokens(source: Source, file: str = "tokenizer_config.json") -> dict[str, str]:
     """`bos_token` and the like, which publishers give as strings or as objects."""
-    settings = source.config("tokenizer_config.json", optional=True).values
+    settings = source.config(file, optional=True).values
     tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
     return {key: value for key, value in tokens.items() if key.endswith("_token") and isinstance(value, str)}
 

@@ -1,20 +1,20 @@
-"""Weights for one domain: memory-mapped from safetensors and checked strictly against the plans, or random."""
+"""Weights for one domain: memory-mapped and checked strictly against the plans, or random."""
 
 import zlib
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.checkpoints.tensor_files import Tensors, open_tensors
 from jiuzhang_cli.engine.plan import Plan, Spec
+from jiuzhang_cli.engine.scheduler import spec_of
 from jiuzhang_cli.errors import ModelError
 
-STORED_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+STORED_TYPES = ("float32", "bfloat16", "float16")
 
 
 def manifest(plans: Iterable[Plan]) -> dict[str, Spec]:
@@ -27,8 +27,11 @@ def weight_files(source: Source, stem: str) -> list[str]:
         return [source.checkpoint.name]
     variant = f".{source.variant}" if source.variant else ""
     single, index = f"{stem}{variant}.safetensors", f"{stem}.safetensors.index{variant}.json"
-    if source.has(single) or not source.find(index):
+    if source.has(single):
         return [single]
+    if not source.find(index):
+        pickled = f"{stem}{variant}.bin".replace("/model.", "/pytorch_model.")
+        return [pickled if source.has(pickled) else single]
     shards = source.config(index).section("weight_map")
     names = sorted({shards.get(tensor, str) for tensor in shards.values})
     if not names or any(Path(name).name != name or "\\" in name for name in names):
@@ -36,50 +39,56 @@ def weight_files(source: Source, stem: str) -> list[str]:
     return [str(PurePosixPath(stem).with_name(name)) for name in names]
 
 
+def read_parts(source: Source, stems: Sequence[str]) -> list[Tensors]:
+    """Every part's files are fetched together, so that a download states its whole size once."""
+    files = [weight_files(source, stem) if source.unpacked(stem) is None else [] for stem in stems]
+    paths, parts = iter(source.fetch([file for group in files for file in group])), []
+    for stem, group in zip(stems, files, strict=True):
+        tensors = dict(source.unpacked(stem) or {})
+        for shard in (open_tensors(next(paths)).tensors for _ in group):
+            if twice := [name for name in shard if name in tensors]:
+                raise ModelError(f"{source.name}: these tensors are in two shards: {listed(twice)}.")
+            tensors |= shard
+        parts.append(tensors)
+    return parts
+
+
+def listed(names: Sequence[str]) -> str:
+    return "; ".join(names[:3]) + (f"; and {len(names) - 3} more" if len(names) > 3 else "")
+
+
 class StoredWeights:
-    def __init__(self, domain: str, origin: str, paths: Sequence[Path]) -> None:
-        self.domain, self.origin = domain, origin
-        self.files: dict[str, Any] = {}
-        self.loaded: dict[tuple[str, str], Tensor] = {}
-        for path in paths:
-            file = _opened(path)
-            self._refuse("are in two shards", [name for name in file.keys() if name in self.files])  # noqa: SIM118
-            self.files |= dict.fromkeys(file.keys(), file)
+    def __init__(self, domain: str, origin: str, tensors: Tensors) -> None:
+        self.domain, self.origin, self.tensors = domain, origin, tensors
+        self.loaded: dict[tuple[str, str | None], Tensor] = {}
 
     def spec(self, name: str) -> Spec:
-        stored = self.files[name].get_slice(name)
-        if stored.get_dtype() not in STORED_TYPES:
-            raise ModelError(f"{self.origin}: {name} is {stored.get_dtype()}. Only F32, BF16 and F16 are supported.")
-        return Spec(tuple(stored.get_shape()), STORED_TYPES[stored.get_dtype()])
+        spec = spec_of(self._stored(name))
+        if spec.dtype not in STORED_TYPES:
+            raise ModelError(f"{self.origin}: {name} is {spec.dtype}. Supported: {', '.join(STORED_TYPES)}.")
+        return spec
 
     def tensor(self, name: str, dtype: str) -> Tensor:
         if (name, dtype) not in self.loaded:
-            self.loaded[name, dtype] = self.files[name].get_tensor(name).to(getattr(torch, dtype))
+            # A pickle may hold any strides, and the compiled kernels assume none.
+            self.loaded[name, dtype] = self._stored(name).to(getattr(torch, dtype)).contiguous()
         return self.loaded[name, dtype]
 
     def check(self, wanted: dict[str, Spec], unread: Sequence[str]) -> None:
-        self._refuse("are missing", [name for name in wanted if name not in self.files])
-        extra = (name for name in self.files if name not in wanted)
+        self._refuse("are missing", [name for name in wanted if name not in self.tensors])
+        extra = (name for name in self.tensors if name not in wanted)
         self._refuse("are unknown", [name for name in extra if not any(fnmatchcase(name, p) for p in unread)])
         shapes = ((name, list(self.spec(name).shape), list(spec.shape)) for name, spec in wanted.items())
         self._refuse("are misshapen", [f"{name} is {got}, not {want}" for name, got, want in shapes if got != want])
 
+    def _stored(self, name: str) -> Tensor:
+        if (name, None) not in self.loaded:
+            self.loaded[name, None] = self.tensors[name]()
+        return self.loaded[name, None]
+
     def _refuse(self, problem: str, names: list[str]) -> None:
         if names:
-            listed = "; ".join(names[:3]) + (f"; and {len(names) - 3} more" if len(names) > 3 else "")
-            raise ModelError(f"{self.origin}: the weights do not match the config. These {problem}: {listed}.")
-
-
-def _opened(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except SafetensorError as error:
-        with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
-                raise ModelError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
-        raise ModelError(f"{path} is damaged or cut short ({error}). Fetch it again.") from error
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error}.") from error
+            raise ModelError(f"{self.origin}: the weights do not match the config. These {problem}: {listed(names)}.")
 
 
 class RandomWeights:

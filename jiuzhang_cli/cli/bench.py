@@ -73,6 +73,8 @@ def as_table(report: dict[str, Any]) -> str:
     lines = [
         "  ".join(f"{cell:{'<' if i < 3 else '>'}{widths[i]}}" for i, cell in enumerate(row)).rstrip() for row in rows
     ]
+    for label, levels in report.get("largest_pixel_difference", {}).items():
+        lines.append(f"The picture from {label} differs from ours by at most {levels}/255.")
     conditions = dict(report["conditions"])
     conditions["versions"] = ", ".join(f"{package} {number}" for package, number in conditions["versions"].items())
     return "\n".join([*lines, "", *(f"{key}: {value}" for key, value in conditions.items())]) + "\n"

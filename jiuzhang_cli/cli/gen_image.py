@@ -1,9 +1,11 @@
 """jz gen-image"""
 
+import math
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -16,7 +18,7 @@ from jiuzhang_cli.units import parse_size
 EXAMPLES = (
     'jz gen-image "a red apple" -o out.png',
     'jz gen-image "一只可爱的猫" --seed 7 -o cat.webp',
-    'jz gen-image "a lighthouse at dusk" -m qwen-image --size 1024x768',
+    'jz gen-image "a lighthouse at dusk" -m sd15 --sampler dpmpp-2m-karras --steps 20',
     'jz gen-image "put the cat on the sofa" --image cat.png --image sofa.jpg -m qwen-image',
 )
 STDOUT = Path("-")
@@ -38,12 +40,26 @@ def gen_image(
     count: Annotated[
         int | None, Option(min=1, max=10_000, metavar="N", help="Picture i has seed + i and is named out-i.png.")
     ] = None,
-    sampler: Annotated[str | None, Option(metavar="NAME", help="Default: the model's own.")] = None,
+    sampler: Annotated[
+        str | None, Option(metavar="NAME", help="For SD: ddim, euler, euler-a, dpmpp-2m, dpmpp-2m-karras or lcm.")
+    ] = None,
     images: options.Images = None,
     image_size: options.ImageSize = None,
     no_prefix_cache: Annotated[
         bool, Option("--no-prefix-cache", help="Recompute the prompt and references at every step, for comparison.")
     ] = False,
+    init: Annotated[Path | None, Option(metavar="FILE", help="Start from this picture, not from noise.")] = None,
+    strength: Annotated[
+        float | None,
+        Option(metavar="S", callback=options.within(0, 1, True), help="How far to move from --init. Default: 0.8."),
+    ] = None,
+    lora: Annotated[list[str] | None, Option(metavar="FILE[:WEIGHT]", help="A LoRA to merge in. Repeatable.")] = None,
+    prediction_type: Annotated[
+        Literal["epsilon", "v_prediction", "v"] | None, Option(help="What the UNet predicts, if its file does not say.")
+    ] = None,
+    config: Annotated[
+        str | None, Option(metavar="MODEL", help="For a single file: a model whose configs and tokenizer it uses.")
+    ] = None,
     seed: options.Seed = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
@@ -59,6 +75,7 @@ def gen_image(
     """Draw a picture from a prompt, and print its path."""
     from jiuzhang_cli.checkpoints.source import locate
     from jiuzhang_cli.pipelines import image_files
+    from jiuzhang_cli.pipelines.image_loader import load_picture
 
     prompt, wanted_size = prompts.read_prompt(prompt), parse_size(size)
     if not prompt.strip():
@@ -66,15 +83,25 @@ def gen_image(
     negative = negative and prompts.checked_text(negative, "--negative")
     format = "PNG" if output in (None, STDOUT) else image_files.format_of(output or STDOUT)
     paths = planned_paths(output, count, json)
-    references = options.read_references(images, image_size)
+    references, loras = options.read_references(images, image_size), [parse_lora(text) for text in lora or ()]
+    if strength and not init:
+        raise UsageError("--strength cannot take effect without --init.")
+    first_picture = load_picture(init) if init else None
 
     console, name, seed = Console(quiet), options.chosen_model(model, "image"), options.chosen_seed(seed)
-    source = locate(name, revision, variant, console.note)
+    source = locate(name, revision, variant, console.note, config)
     runtime = options.make_runtime(console, device, backend, threads, max_memory, random_weights)
     from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
 
     request = ImageRequest(
-        prompt, negative, wanted_size, steps, guidance, sampler, references, image_size, not no_prefix_cache
+        *(prompt, negative, wanted_size, steps, guidance, sampler),
+        references=references,
+        reference_side=image_size,
+        no_prefix_cache=no_prefix_cache,
+        init=first_picture,
+        strength=strength,
+        loras=loras,
+        prediction="v_prediction" if prediction_type == "v" else prediction_type,
     )
     painter = open_image_model(source, runtime).painter(request)
     settings, written = painter.settings, []
@@ -84,7 +111,7 @@ def gen_image(
             settings.warnings.append(f"{file} was made with seed {origin[0]} at this size. {advice}")
     if model is None and not os.environ.get("JZ_IMAGE_MODEL"):
         console.note(
-            "Using the small bundled sticker model. For a full-size one, pass -m qwen-image (a 33 GB download)."
+            "Using the small bundled sticker model. For a full-size one: -m sd15 (4.3 GB) or -m qwen-image (33 GB)."
         )
     for warning in settings.warnings:
         console.note(warning)
@@ -94,7 +121,7 @@ def gen_image(
     )
 
     for image_seed, planned in enumerate(paths, seed):
-        with console.progress("Drawing", settings.steps) as advance:
+        with console.progress("Drawing", painter.step_count) as advance:
             pixels = painter.paint(image_seed, advance)
         content = image_files.encoded(pixels, format, image_files.parameters(settings, label, image_seed))
         path = planned or image_files.free_name(prompt, image_seed)
@@ -113,6 +140,19 @@ def gen_image(
         )
     else:
         console.note(f"Seed: {seed}")
+
+
+def parse_lora(text: str) -> tuple[Path, float]:
+    """A name that exists is taken whole, so a file may have a colon in it."""
+    name, colon, weight = text.rpartition(":")
+    if Path(text).is_file():
+        return Path(text), 1.0
+    if not (colon and Path(name).is_file()):
+        raise UsageError(f"--lora {text}: there is no such file.")
+    with suppress(ValueError):
+        if math.isfinite(float(weight)):
+            return Path(name), float(weight)
+    raise UsageError(f"--lora {text}: the weight after the colon should be a number, such as 0.8.")
 
 
 def planned_paths(output: Path | None, count: int | None, json: bool) -> list[Path | None]:

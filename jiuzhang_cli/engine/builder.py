@@ -70,10 +70,10 @@ class Builder:
             raise PlanError(f"Pond {pond.name} is declared twice, differently.")
         return Value(self, pond, path, len(self.steps))
 
-    def input(self, name: str, *dimensions: int | str, dtype: str = "float32") -> Value:
+    def input(self, name: str, *dimensions: int | str, dtype: str = "float32", steady: bool = False) -> Value:
         shape = tuple(self.limits[size] if isinstance(size, str) else size for size in dimensions)
         axes = tuple(size if isinstance(size, str) else None for size in dimensions)
-        return self.declare(Pond(name, "input", dtype, shape, axes=axes), name)
+        return self.declare(Pond(name, "input", dtype, shape, axes=axes, steady=steady), name)
 
     def cache(self, at: Scope, heads: int, head_width: int) -> Value:
         shape = (self.limits["slots"], heads, self.limits["positions"], head_width)

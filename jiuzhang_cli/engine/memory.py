@@ -3,6 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from jiuzhang_cli.engine.plan import Plan, Role
 
 ALIGNMENT = 64  # a cache line, and the widest vector
@@ -28,13 +32,15 @@ class Footprint:
 def lifetimes(plan: Plan) -> dict[str, tuple[int, int]]:
     """The first and last step during which each arena pond holds water.
 
-    Inputs and outputs last throughout, so one run's output can be the next run's input.
+    Inputs and outputs last throughout, so one run's output can be the next run's input. What the prologue leaves
+    for later steps lasts to the end, for the next run.
     """
     spans = {pond.name: (0, len(plan.steps)) for pond in plan.ponds if pond.role in ("input", "output")}
     for index, step in enumerate(plan.steps):
         for name in (*step.reads, step.write):
             if plan.pond[name].role == "scratch":
-                spans[name] = (spans.get(name, (index,))[0], index)
+                born = spans.get(name, (index,))[0]
+                spans[name] = (born, len(plan.steps) if born < plan.prologue <= index else index)
     return spans
 
 
@@ -53,6 +59,12 @@ def lay_out(plan: Plan) -> Arena:
         live.append((offset, offset + size, last))
         offsets[name], top = offset, max(top, offset + size)
     return Arena(offsets, top)
+
+
+def allocate(nbytes: int) -> Tensor:
+    """Aligned bytes. NumPy asks the system for huge pages, which spares a large arena many faults and TLB misses."""
+    memory = np.empty(nbytes + ALIGNMENT, dtype=np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % ALIGNMENT :][:nbytes])
 
 
 def footprint(plans: Iterable[Plan]) -> Footprint:

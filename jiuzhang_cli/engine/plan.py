@@ -40,7 +40,8 @@ class Spec(NamedTuple):
 class Pond:
     """A named home for one tensor. `shape` is the pond brim-full.
 
-    A weight has a `domain`. An input names in `axes` the dimensions along which a run may be smaller.
+    A weight has a `domain`. An input names in `axes` the dimensions along which a run may be smaller, and is
+    `steady` if it seldom changes from run to run.
     A cache is [slots, heads, positions, head width].
     """
 
@@ -50,6 +51,7 @@ class Pond:
     shape: Shape
     domain: str | None = None
     axes: tuple[str | None, ...] = ()
+    steady: bool = False
 
     @property
     def spec(self) -> Spec:
@@ -84,10 +86,13 @@ class Step:
 
 @dataclass(frozen=True)
 class Plan:
+    """The first `prologue` steps read only weights and steady inputs, so a run skips them while those stay the same."""
+
     stage: str
     domain: str
     ponds: tuple[Pond, ...]
     steps: tuple[Step, ...]
+    prologue: int = 0
 
     @cached_property
     def pond(self) -> Mapping[str, Pond]:
@@ -115,7 +120,7 @@ class Plan:
         data = json.loads(text)
         ponds = tuple(Pond(**{key: _frozen(value) for key, value in pond.items()}) for pond in data["ponds"])
         steps = tuple(Step(**{key: _frozen(value) for key, value in step.items()}) for step in data["steps"])
-        return cls(data["stage"], data["domain"], ponds, steps)
+        return cls(data["stage"], data["domain"], ponds, steps, data["prologue"])
 
 
 def _frozen(value: Any) -> Any:

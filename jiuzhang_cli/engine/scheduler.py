@@ -1,7 +1,7 @@
 """The one scheduler. It runs any plan, on any backend, and tells an observer of every step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Protocol
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jiuzhang_cli.engine.caches import Caches, CacheUse, cache_uses
 from jiuzhang_cli.engine.levels import survey
-from jiuzhang_cli.engine.memory import lay_out
+from jiuzhang_cli.engine.memory import allocate, lay_out
 from jiuzhang_cli.engine.plan import Plan, PlanError, Spec, Step
 from jiuzhang_cli.engine.verifier import verify
 
@@ -51,6 +51,7 @@ class Binding:
 
     tensors: dict[str, Tensor]
     outputs: dict[str, Tensor]
+    prologue: Sequence[Launch]
     launches: Sequence[Launch]
     cache_uses: list[CacheUse]
     row_inputs: set[str]
@@ -65,6 +66,8 @@ class Stage:
     caches: Caches
     bindings: dict[object, Binding] = field(default_factory=dict)
     iteration: int = 0
+    settled: tuple[object, ...] = ()  # what the prologue last ran on
+    steady_inputs: tuple[Tensor, ...] = ()  # held so that no other tensor can take over their ids
 
 
 def spec_of(tensor: Tensor) -> Spec:
@@ -88,7 +91,7 @@ class Scheduler:
         stored = {pond.name: weights.spec(pond.name).dtype for pond in plan.having("weight")}
         plan = verify(self.backend.lower(verify(plan.with_dtypes(stored))))
         device, caches, layout = "meta" if self.dry else "cpu", caches or Caches(), lay_out(plan)
-        arena = torch.empty(layout.nbytes, dtype=torch.uint8, device=device)
+        arena = torch.empty(layout.nbytes, dtype=torch.uint8, device=device) if self.dry else allocate(layout.nbytes)
         storage = {}
         for pond in plan.ponds:
             dtype = getattr(torch, pond.dtype)
@@ -108,8 +111,11 @@ class Scheduler:
         stage.caches.admit(binding.cache_uses, {name: inputs[name].tolist() for name in binding.row_inputs})
         for name, tensor in inputs.items():
             binding.tensors[name].copy_(tensor)
+        launches = (
+            [*binding.prologue, *binding.launches] if self._unsettled(stage, binding, inputs) else binding.launches
+        )
         if self.observer:
-            for step, launch in zip(stage.plan.steps, binding.launches, strict=True):
+            for step, launch in zip(stage.plan.steps[-len(launches) :], launches, strict=True):
                 start = perf_counter()
                 launch()
                 seconds = perf_counter() - start
@@ -117,10 +123,24 @@ class Scheduler:
                 level = stage.caches.level(step.write) if appends else binding.tensors[step.write].numel()
                 self.observer(Event(stage.plan, stage.iteration, step, binding.tensors, level, seconds))
         else:
-            for launch in binding.launches:
+            for launch in launches:
                 launch()
         stage.iteration += 1
         return binding.outputs
+
+    def _unsettled(self, stage: Stage, binding: Binding, inputs: Mapping[str, Tensor]) -> bool:
+        """Whether the prologue must run: it has not yet, or a steady input is another tensor or has been written to."""
+        if not stage.plan.prologue:
+            return False
+        steady = tuple(tensor for name, tensor in inputs.items() if stage.plan.pond[name].steady)
+        before, stage.steady_inputs = stage.settled, steady
+        stage.settled = (id(binding), *((id(tensor), tensor._version) for tensor in steady))
+        return stage.settled != before
+
+    def _bound(self, plan: Plan, steps: tuple[Step, ...], tensors: Mapping[str, Tensor]) -> Sequence[Launch]:
+        if self.dry:
+            return [lambda: None] * len(steps)
+        return self.backend.bind(replace(plan, steps=steps), tensors, stepwise=self.observer is not None)
 
     def prepare(self, stage: Stage, **inputs: Tensor) -> Binding:
         """Check the levels and bind the kernels for inputs shaped like these, once."""
@@ -129,11 +149,11 @@ class Scheduler:
             plan = stage.plan
             specs = survey(plan, {name: spec_of(tensor) for name, tensor in inputs.items()})
             tensors = {name: _filled(stage.storage[name], spec) for name, spec in specs.items()}
-            idle: list[Launch] = [lambda: None] * len(plan.steps)
-            launches = idle if self.dry else self.backend.bind(plan, tensors, stepwise=self.observer is not None)
+            prologue = self._bound(plan, plan.steps[: plan.prologue], tensors)
+            launches = self._bound(plan, plan.steps[plan.prologue :], tensors)
             outputs = {pond.name: tensors[pond.name] for pond in plan.having("output")}
             uses = cache_uses(plan, specs)
-            stage.bindings[shapes] = Binding(tensors, outputs, launches, uses, {use.rows for use in uses})
+            stage.bindings[shapes] = Binding(tensors, outputs, prologue, launches, uses, {use.rows for use in uses})
         return stage.bindings[shapes]
 
 

@@ -18,6 +18,11 @@ def verify(plan: Plan) -> Plan:
         if step.write in written:
             raise PlanError(f"{step} writes pond {step.write} a second time.")
         written.add(step.write)
+    settled = {pond.name for pond in plan.ponds if pond.steady or pond.role == "weight"}
+    for step in plan.steps[: plan.prologue]:
+        if not settled.issuperset(step.reads):
+            raise PlanError(f"{step} is in the prologue, but reads a pond that changes from run to run.")
+        settled.add(step.write)
     for pond in plan.having("output"):
         if pond.name not in written:
             raise PlanError(f"No step fills the output pond {pond.name}.")

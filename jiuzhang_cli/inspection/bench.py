@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
+from pathlib import Path
 from time import perf_counter, sleep
 from typing import Any
 
@@ -19,6 +20,8 @@ from jiuzhang_cli.inspection.workload import Workload
 UNITS = {"prefill": "ms/token", "decode": "ms/token", "peak memory": "MB"}
 # Long enough for the last contender's threads to stop spinning.
 SETTLE_SECONDS = 0.1
+# Where a warm-up alone takes longer than this, start-up is lost in the noise, and whole commands are not timed.
+LONG_SECONDS = 8
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,8 @@ def checked_peers(names: Sequence[str], workload: Workload) -> list[Peer]:
             raise UsageError(f"--against {name} is not a peer for {workload.kind}. Choose from: {known}.")
         if not all(map(find_spec, PEERS[name].packages)):
             raise UsageError(f"{name} is not installed. Run: pip install {' '.join(PEERS[name].packages.values())}")
-        if workload.random_weights or workload.variant:
-            raise UsageError("--against needs the model's default weight files, so that every engine reads the same.")
+        if workload.random_weights or workload.variant or Path(workload.model).is_file():
+            raise UsageError("--against needs a model folder's default weights, so that every engine reads the same.")
     return [PEERS[name] for name in dict.fromkeys(names)]
 
 
@@ -68,10 +71,10 @@ class Worker:
         stack.callback(self.process.kill)
         self.conditions = self._reply()
 
-    def measure(self) -> dict[str, list[float]]:
+    def measure(self, warm_up: bool = False) -> dict[str, list[float]]:
         assert self.process.stdin
         sleep(SETTLE_SECONDS)
-        self.process.stdin.write(b"\n")
+        self.process.stdin.write(b"warm up\n" if warm_up else b"\n")
         return self._reply()
 
     def _reply(self) -> dict[str, Any]:
@@ -120,12 +123,21 @@ def benchmark(
                 workers.append(Worker(label, worker_command(contender, workload), stack, note))
                 commands |= {label: worker_command(contender, workload, "--once")} if peer.has_command else {}
         commands["import torch, numba"] = [sys.executable, "-c", "import torch, numba"]
-        for run in range(runs + 1):
+        start = perf_counter()
+        ours.measure(warm_up=True)
+        commands = commands if perf_counter() - start < LONG_SECONDS else {}
+        for worker in workers[1:]:
+            worker.measure(warm_up=True)
+        for label, command in commands.items():
+            wall_time(label, command)
+        on_run()
+        for _ in range(runs):
             measured = [(name, worker.label, s) for worker in workers for name, s in worker.measure().items()]
             measured += [("whole command", label, wall_time(label, command)) for label, command in commands.items()]
-            for name, label, samples in measured if run else ():
+            for name, label, samples in measured:
                 figures[name][label].append(samples)
             on_run()
+        agreement = workload.picture_differences()
 
     results: list[Result] = []
     for name, engines in figures.items():
@@ -133,4 +145,5 @@ def benchmark(
         results += [own, *(summarise(name, label, own.unit, samples, own) for label, samples in engines.items())]
     conditions = machine_conditions([package for peer in peers for package in peer.packages.values()])
     conditions |= workload.conditions() | ours.conditions | {"runs": runs}
-    return {"format": FORMAT, "conditions": conditions, "results": [asdict(result) for result in results]}
+    report = {"format": FORMAT, "conditions": conditions, "results": [asdict(result) for result in results]}
+    return report | ({"largest_pixel_difference": agreement} if agreement else {})

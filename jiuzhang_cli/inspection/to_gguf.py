@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 
 from jiuzhang_cli.checkpoints.source import Source
-from jiuzhang_cli.checkpoints.weights import StoredWeights, manifest, weight_files
+from jiuzhang_cli.checkpoints.weights import StoredWeights, manifest, read_parts
 from jiuzhang_cli.models.decoder import Decoder
 
 
@@ -29,7 +29,7 @@ def convert(folder: Path, target: Path) -> None:
     out.add_tokenizer_model("none")
     out.add_vocab_size(c.vocabulary)
 
-    weights = StoredWeights("text", source.name, source.fetch(weight_files(source, "model")))
+    weights = StoredWeights("text", source.name, *read_parts(source, ["model"]))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, c.layers)
     for name, spec in manifest([c.plan(1, 1)]).items():
         weight = weights.tensor(name, "float16" if len(spec.shape) == 2 else "float32")

@@ -37,8 +37,9 @@ def serve(contender: str, workload: Workload, once: bool) -> None:
             engine.whole_command()
             return
         reply(getattr(engine, "conditions", {}))
-        for _ in sys.stdin:
-            reply(engine.measure() | {"peak memory": [peak_megabytes()]})
+        for line in sys.stdin:
+            work = getattr(engine, "warm_up", engine.measure) if line.strip() else engine.measure
+            reply(work() | {"peak memory": [peak_megabytes()]})
     except JzError as error:
         reply({"error": str(error), "exit_code": error.exit_code})
 

@@ -6,10 +6,13 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 # As in llama-bench: a prompt into an empty cache, and single tokens from an empty cache.
 PREFILL_TOKENS = 512
 DECODE_TOKENS = 128
 COMMAND_TOKENS = 16
+WARM_UP_STEPS = 2
 TEXT_PROMPT = "Why do ponds freeze from the top?"
 IMAGE_PROMPT = "a red apple"
 
@@ -38,6 +41,7 @@ class Workload:
     threads: int = 0
     size: tuple[int, int] | None = None
     steps: int | None = None
+    peer_steps: int = 0  # `steps`, or the model's own
     images: tuple[str, ...] = ()
     image_size: int | None = None
     vocabulary: int = 0
@@ -79,6 +83,16 @@ class Workload:
         }
         words += [f"--{name}={value}" for name, value in settings.items() if value]
         return words + ["--random-weights"] * self.random_weights
+
+    def keep_picture(self, label: str, pixels: np.ndarray) -> None:
+        np.save(Path(self.scratch, f"{label}.npy"), pixels)
+
+    def picture_differences(self) -> dict[str, int]:
+        """A faster wrong picture is no gain, so every other contender's is compared with ours."""
+        pictures = {file.stem: np.load(file).astype(int) for file in Path(self.scratch).glob("*.npy")}
+        return {
+            label: int(np.abs(pixels - pictures["jz"]).max()) for label, pixels in pictures.items() if label != "jz"
+        }
 
     def conditions(self) -> dict[str, Any]:
         sizes = ("prefill_tokens", "decode_tokens") if self.kind == "text" else ("size", "images", "image_size")

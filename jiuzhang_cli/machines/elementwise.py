@@ -51,6 +51,22 @@ def gelu(x: Tensor, *, approximate: str) -> Tensor:
     return F.gelu(x, approximate=approximate)
 
 
+@machine(same, per_element(5))
+def quick_gelu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(1.702 * x)
+
+
+def halved(x: Spec) -> Spec:
+    require(x.shape[-1] % 2 == 0, "the channels do not split in two")
+    return Spec((*x.shape[:-1], x.shape[-1] // 2))
+
+
+@machine(halved, per_element(9))
+def geglu(x: Tensor) -> Tensor:
+    values, gates = x.chunk(2, dim=-1)
+    return values * F.gelu(gates)
+
+
 @machine(same, per_element(4))
 def tanh(x: Tensor) -> Tensor:
     return torch.tanh(x)

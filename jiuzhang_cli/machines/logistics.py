@@ -37,24 +37,29 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
     return torch.cat(parts, dim=axis)
 
 
-def spread_rule(x: Spec, *, factor: int, sources: tuple[int, ...] | None = None) -> Spec:
+def upsample_rule(x: Spec, *, height: int, width: int) -> Spec:
+    require(len(x.shape) == 4 and x.shape[1:3] == ((height + 1) // 2, (width + 1) // 2), "that is not twice the size")
+    return Spec((x.shape[0], height, width, x.shape[3]))
+
+
+@machine(upsample_rule, action="copy")
+def upsample(x: Tensor, *, height: int, width: int) -> Tensor:
+    """Double every pixel. An odd size drops the last copy."""
+    doubled = x[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1).flatten(3, 4).flatten(1, 2)
+    return doubled[:, :height, :width]
+
+
+def spread_rule(x: Spec, *, factor: int, sources: tuple[int, ...]) -> Spec:
     require(len(x.shape) == 4, "it takes [batch, height, width, channels]")
-    batch, height, width, channels = x.shape
-    if sources is not None:
-        require(len(sources) % factor**2 == 0 and 0 <= min(sources) <= max(sources) < channels, "bad source channels")
-        channels = len(sources) // factor**2
-    return Spec((batch, height * factor, width * factor, channels))
+    require(len(sources) % factor**2 == 0 and 0 <= min(sources) <= max(sources) < x.shape[3], "bad source channels")
+    return Spec((x.shape[0], x.shape[1] * factor, x.shape[2] * factor, len(sources) // factor**2))
 
 
 @machine(spread_rule, action="copy")
-def spread(x: Tensor, *, factor: int, sources: tuple[int, ...] | None = None) -> Tensor:
-    """Grow each pixel into a square of them.
-
-    `sources` gives the input channel for each (row, column, channel) of the square. Without it, each pixel repeats.
-    """
+def spread(x: Tensor, *, factor: int, sources: tuple[int, ...]) -> Tensor:
+    """Grow each pixel into a square. `sources` gives the input channel for each (row, column, channel) of it."""
     batch, height, width, _ = x.shape
-    squares = x.repeat(1, 1, 1, factor**2) if sources is None else x[..., list(sources)]
-    squares = squares.view(batch, height, width, factor, factor, -1).transpose(2, 3)
+    squares = x[..., list(sources)].view(batch, height, width, factor, factor, -1).transpose(2, 3)
     return squares.reshape(batch, height * factor, width * factor, -1)
 
 

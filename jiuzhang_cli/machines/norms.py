@@ -29,3 +29,15 @@ def layer_norm_rule(x: Spec, *weight_and_bias: Spec, eps: float) -> Spec:
 def layer_norm(x: Tensor, *weight_and_bias: Tensor, eps: float) -> Tensor:
     weight, bias = [tensor.float() for tensor in weight_and_bias] or (None, None)
     return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def group_norm_rule(x: Spec, weight: Spec, bias: Spec, *, groups: int, eps: float) -> Spec:
+    require(len(x.shape) == 4 and x.shape[3] % groups == 0, f"the channels do not split into {groups} groups")
+    return layer_norm_rule(x, weight, bias, eps=eps)
+
+
+@machine(group_norm_rule, per_element(6))
+def group_norm(x: Tensor, weight: Tensor, bias: Tensor, *, groups: int, eps: float) -> Tensor:
+    # Channels first, because Torch's channels-last kernel loses the variance of a group whose mean is large.
+    planes = x.permute(0, 3, 1, 2).contiguous()
+    return torch.group_norm(planes, groups, weight.float(), bias.float(), eps).permute(0, 2, 3, 1)

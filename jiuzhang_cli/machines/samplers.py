@@ -1,9 +1,11 @@
 """The arithmetic of a denoising step."""
 
+import torch
 from torch import Tensor
 
 from jiuzhang_cli.engine.machine import machine, per_element, require
 from jiuzhang_cli.engine.plan import Spec
+from jiuzhang_cli.machines.elementwise import halved
 
 
 def guide_rule(predictions: Spec, scale: Spec) -> Spec:
@@ -26,3 +28,24 @@ def euler_rule(latents: Spec, velocity: Spec, sigmas: Spec) -> Spec:
 @machine(euler_rule, per_element(2))
 def euler(latents: Tensor, velocity: Tensor, sigmas: Tensor) -> Tensor:
     return latents + (sigmas[1] - sigmas[0]) * velocity
+
+
+def weighted_sum_rule(weights: Spec, *terms: Spec) -> Spec:
+    require(weights.shape == (len(terms),) and len(set(terms)) == 1, "it takes like terms, and a weight for each")
+    return Spec(terms[0].shape)
+
+
+@machine(weighted_sum_rule, lambda out, weights, *terms: 2 * out.level * len(terms))
+def weighted_sum(weights: Tensor, *terms: Tensor) -> Tensor:
+    return (torch.stack(terms, dim=-1) * weights).sum(-1)
+
+
+def gaussian_rule(moments: Spec, noise: Spec) -> Spec:
+    require(halved(moments) == noise, "each channel needs a mean, a log variance and noise")
+    return noise
+
+
+@machine(gaussian_rule, per_element(8))
+def gaussian(moments: Tensor, noise: Tensor) -> Tensor:
+    mean, log_variance = moments.chunk(2, dim=-1)
+    return mean + torch.exp(0.5 * log_variance.clamp(-30, 20)) * noise

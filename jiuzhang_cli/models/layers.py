@@ -1,5 +1,6 @@
 """The words that architectures are written in. Each declares its weights under the scope that it is given."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,16 @@ def conv(w: Scope, x: Value, outputs: int, size: int = 3, stride: int = 1, paddi
     if size == 1:
         return call("linear", x, *weights, at=w)
     return call("conv2d", x, *weights, at=w, stride=stride, padding=padding)
+
+
+def upsample(x: Value, size: tuple[int, ...] = ()) -> Value:
+    height, width = size or (2 * x.shape[1], 2 * x.shape[2])
+    return call("upsample", x, height=height, width=width)
+
+
+def timestep_embedding(w: Scope, timestep: Value, width: int) -> Value:
+    frequencies = torch.exp(-math.log(10000) * torch.arange(width // 2).float() / (width // 2))
+    return call("sinusoids", timestep, at=w, frequencies=tuple(frequencies.tolist()), axes=(0,) * (width // 2))
 
 
 def rms_norm(w: Scope, x: Value, eps: float, width: int | None = None) -> Value:

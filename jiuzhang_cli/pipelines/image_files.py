@@ -35,7 +35,12 @@ def free_name(prompt: str, seed: int) -> Path:
 def parameters(settings: "Settings", model: str, seed: int) -> str:
     """The text that Stable Diffusion web UIs write and read."""
     fields = {"Steps": settings.steps, "Sampler": settings.sampler, "CFG scale": f"{settings.guidance:g}", "Seed": seed}
-    fields |= {"Size": "{}x{}".format(*settings.size), "Model": model, "Version": f"jz {__version__}"}
+    fields |= {
+        "Size": "{}x{}".format(*settings.size),
+        "Model": model,
+        **settings.extras,
+        "Version": f"jz {__version__}",
+    }
     quoted = (json.dumps(v, ensure_ascii=False) if re.search(r'[,:\n"]', str(v)) else v for v in fields.values())
     negative = [f"Negative prompt: {settings.negative}"] if settings.negative else []
     return "\n".join([settings.prompt, *negative, ", ".join(f"{k}: {v}" for k, v in zip(fields, quoted, strict=True))])

@@ -2,18 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.errors import ModelError, UsageError
-from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
+from jiuzhang_cli.models.registry import TEXT_ARCHITECTURES
 from jiuzhang_cli.pipelines.runtime import Runtime, Timings, check_finite
 
 Size = tuple[int, int]  # width, height
+
+SUPPORTED = "Stable Diffusion 1.x and 2.x, and Qwen-Image-2.1"
+# The request's fields that only some models take: the option, and such a model.
+OPTIONS = {
+    "references": ("--image", "qwen-image"),
+    "no_prefix_cache": ("--no-prefix-cache", "qwen-image"),
+    "init": ("--init", "sd15"),
+    "loras": ("--lora", "sd15"),
+    "prediction": ("--prediction-type", "sd15"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +40,18 @@ class ImageRequest:
     sampler: str | None = None
     references: Sequence[Image.Image] = ()  # RGBA
     reference_side: int | None = None
-    prefix_cache: bool = True
+    no_prefix_cache: bool = False
+    init: Image.Image | None = None
+    strength: float | None = None
+    loras: Sequence[tuple[Path, float]] = ()
+    prediction: str | None = None
+
+    def refuse(self, model: str, *fields: str) -> None:
+        """For the fields that this kind of model has no use for."""
+        for name in fields:
+            if getattr(self, name):
+                option, example = OPTIONS[name]
+                raise UsageError(f"{model} does not take {option}. That needs a model such as -m {example}.")
 
 
 @dataclass(frozen=True)
@@ -42,6 +65,15 @@ class Settings:
     guidance: float
     sampler: str
     warnings: list[str] = field(default_factory=list)
+    extras: dict[str, str] = field(default_factory=dict)  # more for a PNG to record
+
+    @property
+    def branch_prompts(self) -> list[str]:
+        return [self.prompt] if self.negative is None else [self.prompt, self.negative]
+
+    @property
+    def guidance_input(self) -> dict[str, Tensor]:
+        return {} if self.negative is None else {"guidance": torch.tensor([float(self.guidance)])}
 
 
 class Painter(Protocol):
@@ -49,8 +81,7 @@ class Painter(Protocol):
 
     settings: Settings
     timings: Timings
-    layout: TokenSequence  # of the denoiser's attention, with the target last
-    cache_bytes: int
+    step_count: int  # fewer than the settings' when starting from a picture
 
     def paint(self, seed: int, on_step: Callable[[], None]) -> np.ndarray:
         """Bytes, [height, width, channels]."""
@@ -63,14 +94,19 @@ class ImageModel(Protocol):
 def open_image_model(source: Source, runtime: Runtime) -> ImageModel:
     if not source.find("model_index.json") and source.find("config.json"):
         kind = source.config("config.json").get("model_type", str, "unknown")
-        raise ModelError(f"{source.name} ({kind}) is not an image pipeline. A text model goes with `jz gen-text`.")
+        advice = "A text model goes with `jz gen-text`." if kind in TEXT_ARCHITECTURES else f"Supported: {SUPPORTED}."
+        raise ModelError(f"{source.name} ({kind}) is not a supported image pipeline. {advice}")
     index = source.config("model_index.json")
     kind = index.get("_class_name", str)
     if kind == "QwenImage21Pipeline":
         from jiuzhang_cli.pipelines.qwen_image.model import QwenImage
 
         return QwenImage(source, runtime)
-    raise index.fault(f"the pipeline {kind!r} is not supported. Supported: QwenImage21Pipeline")
+    if kind in ("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline"):
+        from jiuzhang_cli.pipelines.stable_diffusion.model import StableDiffusion
+
+        return StableDiffusion(source, runtime)
+    raise index.fault(f"the pipeline {kind!r} is not supported. Supported: {SUPPORTED}")
 
 
 def check_grid(size: Size, grid: int) -> None:
@@ -85,6 +121,10 @@ def negative_prompt(request: ImageRequest, guidance: float) -> str | None:
     if guidance <= 1 and request.negative is not None:
         raise UsageError("--negative cannot take effect without --guidance above 1.")
     return (request.negative or "") if guidance > 1 else None
+
+
+def fractions(picture: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(picture)) / 255
 
 
 def to_bytes(image: Tensor) -> np.ndarray:

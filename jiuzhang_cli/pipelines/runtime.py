@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import ceil
 from pathlib import Path
@@ -15,7 +15,7 @@ from torch import Tensor
 from jiuzhang_cli.backends.cpu.tuned import Tuned
 from jiuzhang_cli.backends.reference import Reference
 from jiuzhang_cli.checkpoints.source import Source
-from jiuzhang_cli.checkpoints.weights import RandomWeights, StoredWeights, manifest, weight_files
+from jiuzhang_cli.checkpoints.weights import RandomWeights, StoredWeights, manifest, read_parts
 from jiuzhang_cli.engine.memory import footprint
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Event, Scheduler, Weights
@@ -39,10 +39,11 @@ class Part:
     stem: str
     plans: Sequence[Plan]
     unread: Sequence[str]
+    rename: Callable[[str], str] = str  # from a name in the files to the plans' name
 
     def with_optional(self, plans: Sequence[Plan], tensors: Sequence[str]) -> "Part":
         """For `tensors` that only some requests need: they count as unread unless there are `plans` for them."""
-        return Part(self.stem, [*self.plans, *plans], [*self.unread, *(() if plans else tensors)])
+        return replace(self, plans=[*self.plans, *plans], unread=[*self.unread, *(() if plans else tensors)])
 
 
 @dataclass
@@ -89,15 +90,11 @@ class Runtime:
         """Downloads what is missing, then checks every part's files against its plans before any is read."""
         if self.random_weights or self.dry:
             return [self._invented(source, part) for part in parts]
-        unopened = [
-            (part, weight_files(source, part.stem)) for part in parts if (source.name, part.stem) not in self.opened
-        ]
-        paths = iter(source.fetch([file for _, files in unopened for file in files]))
-        for part, files in unopened:
+        unopened = [part for part in parts if (source.name, part.stem) not in self.opened]
+        for part, tensors in zip(unopened, read_parts(source, [part.stem for part in unopened]), strict=True):
             origin = "/".join([source.name, *part.stem.split("/")[:-1]])
-            self.opened[source.name, part.stem] = StoredWeights(
-                part.plans[0].domain, origin, [next(paths) for _ in files]
-            )
+            renamed = {part.rename(name): load for name, load in tensors.items()}
+            self.opened[source.name, part.stem] = StoredWeights(part.plans[0].domain, origin, renamed)
         for part in parts:
             self.opened[source.name, part.stem].check(manifest(part.plans), part.unread)
         return [self.opened[source.name, part.stem] for part in parts]

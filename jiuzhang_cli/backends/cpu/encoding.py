@@ -33,6 +33,13 @@ class Opcode(IntEnum):
     EMBEDDING = 5
     SINUSOIDS = 6
     COPY = 7
+    WINOGRAD_INPUT = 8
+    WINOGRAD_PRODUCT = 9
+    FULL_ATTENTION = 10
+    GROUP_MOMENTS = 11
+    GROUP_SCALES = 12
+    GROUP_APPLY = 13
+    LAYER_NORM = 14
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,9 @@ def cached_attention(out: Tensor, q: Tensor, keys: Tensor, values: Tensor, rows:
     return Op(Opcode.ATTENTION, items, arguments, work=1 << 24)  # it grows with the cache, so always share it finely
 
 
-def rms_norm(out: Tensor, x: Tensor, weight: Tensor, *, eps: float) -> Op:
+def rms_norm(out: Tensor, x: Tensor, weight: Tensor, *, eps: float) -> Op | None:
+    if weight.dtype != torch.float32:
+        return None
     return Op(Opcode.RMS_NORM, x.numel() // weight.numel(), (out, x, weight, weight.numel(), float_bits(eps)), x.nbytes)
 
 

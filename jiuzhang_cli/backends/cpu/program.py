@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from jiuzhang_cli.backends.cpu.encoding import Op
+from jiuzhang_cli.engine.memory import allocate
 
 # Words 0, 8 and 16 of the header sit on separate cache lines, as different threads hammer them.
-DRAWN, DONE, TOTAL, HEADER_WORDS = 0, 8, 16, 24
+DRAWN, DONE, TOTAL, JOINED, SCRATCH, HEADER_WORDS = 0, 8, 16, 1, 17, 24
+# Each thread that joins takes the next piece of the scratch memory.
+SCRATCH_BYTES = 1 << 20
 # A row is: opcode, items, first chunk, chunks, chunks that must be done first, then the arguments.
-ROW_WORDS = 16
+ROW_WORDS = 20
 # Less work than this is not worth handing to another core.
 SMALLEST_CHUNK = 32 << 10
 # Past this size, more chunks let a fast thread take over from a slow one.
@@ -76,14 +79,20 @@ def python_team(threads: int) -> Callable[[int, int], object]:
     return lambda function, argument: list(pool.map(callable_at(function), [argument] * threads))
 
 
+@cache
+def scratch(threads: int) -> Tensor:
+    return allocate(threads * SCRATCH_BYTES).zero_()
+
+
 class Program:
     def __init__(self, ops: Sequence[Op], threads: int, note: Callable[[str], None]) -> None:
         from jiuzhang_cli.backends.cpu.kernels import walker_address  # Numba is slow to import
 
         self.ops = ops  # keeps alive every tensor whose address is in the matrix
         self.words = matrix(ops, threads)
-        self.walk = partial(team(min(threads, int(self.words[TOTAL]))), walker_address(note), self.words.ctypes.data)
+        self.words[SCRATCH] = scratch(threads).data_ptr()
+        self.walk = partial(team(threads if self.words[TOTAL] > 1 else 1), walker_address(note), self.words.ctypes.data)
 
     def __call__(self) -> None:
-        self.words[DRAWN] = self.words[DONE] = 0
+        self.words[DRAWN] = self.words[DONE] = self.words[JOINED] = 0
         self.walk()

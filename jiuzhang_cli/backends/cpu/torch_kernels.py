@@ -1,6 +1,6 @@
 """Kernels for large shapes, on Torch's float32 routines. They write straight into their ponds."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -8,11 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jiuzhang_cli.backends.reference import plain_launch
+from jiuzhang_cli.engine.memory import allocate
 from jiuzhang_cli.engine.plan import Step
 from jiuzhang_cli.engine.scheduler import Launch
 
 # Torch's 16-bit products are many times slower than float32 on most CPUs, so weights are widened this many at a time.
 BLOCK_ELEMENTS = 1 << 21
+GATED_ROWS = 1024
+# Memory costs nothing until it is touched, and a buffer that regrows strands the old one with the ops bound to it.
+RESERVED_ELEMENTS = 1 << 24
 
 
 class Workspace:
@@ -23,36 +27,77 @@ class Workspace:
 
     def matrix(self, use: str, rows: int, columns: int) -> Tensor:
         if use not in self.buffers or len(self.buffers[use]) < rows * columns:
-            self.buffers[use] = torch.empty(rows * columns)
+            self.buffers[use] = allocate(4 * max(rows * columns, RESERVED_ELEMENTS)).view(torch.float32)
         return self.buffers[use][: rows * columns].view(rows, columns)
 
     def widened(self, block: Tensor) -> Tensor:
-        is_ready = block.dtype == torch.float32 and block.data_ptr() % 4 == 0
-        return block if is_ready else self.matrix("weight", *block.shape).copy_(block)
+        return block if is_ready(block) else self.matrix("weight", *block.shape).copy_(block)
 
 
-def blocks(weight: Tensor) -> Iterator[slice]:
-    """Even runs of a weight's rows."""
-    count = -(-weight.numel() // BLOCK_ELEMENTS)
-    size = -(-len(weight) // (16 * count)) * 16
-    return (slice(start, start + size) for start in range(0, len(weight), size))
+def is_ready(weight: Tensor) -> bool:
+    return weight.dtype == torch.float32 and weight.data_ptr() % 4 == 0
 
 
-def linear(space: Workspace, out: Tensor, x: Tensor, weight: Tensor, addend: Tensor | None = None) -> None:
-    """`addend` is a bias or a residual: anything that broadcasts to the output."""
+def blocks(count: int, row_elements: int, unit: int = 16) -> Iterator[slice]:
+    """Even runs of `count` rows."""
+    size = -(-count // (unit * -(-count * row_elements // BLOCK_ELEMENTS))) * unit
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+def linear(space: Workspace, out: Tensor, x: Tensor, weight: Tensor, *addends: Tensor) -> None:
+    """The `addends` are a bias, a residual or both: anything that broadcasts to the output."""
     rows, columns = x.flatten(0, -2), out.flatten(0, -2)
-    if addend is not None:
-        out.copy_(addend)
-    for block in blocks(weight):
-        columns[:, block].addmm_(rows, space.widened(weight.flatten(1)[block]).T, beta=int(addend is not None))
+    if len(addends) == 2:
+        torch.add(addends[1].expand_as(out), addends[0], out=out)
+    elif addends:
+        out.copy_(addends[0])
+    for block in [slice(None)] if is_ready(weight) else blocks(len(weight), rows.shape[1]):
+        columns[:, block].addmm_(rows, space.widened(weight.flatten(1)[block]).T, beta=int(bool(addends)))
+
+
+def gated(
+    space: Workspace,
+    out: Tensor,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    activate: Callable[..., object],
+) -> None:
+    """`weights` and any `biases` are the gate's, then the value's. Both products stay in the cache until they meet."""
+    rows, columns = x.flatten(0, -2), out.flatten(0, -2)
+    for block in blocks(len(weights[0]), rows.shape[1]):
+        for start in range(0, len(rows), GATED_ROWS):
+            target, products = columns[start : start + GATED_ROWS, block], []
+            for index, weight in enumerate(weights):
+                factors = rows[start : start + GATED_ROWS], space.widened(weight.flatten(1)[block]).T
+                product = space.matrix(f"product {index}", *target.shape)
+                products.append(
+                    torch.addmm(biases[index][block], *factors, out=product)
+                    if biases
+                    else torch.mm(*factors, out=product)
+                )
+            activate(products[0])
+            torch.mul(*products, out=target)
 
 
 def gated_linear(space: Workspace, out: Tensor, x: Tensor, gate: Tensor, up: Tensor) -> None:
-    rows, columns = x.flatten(0, -2), out.flatten(0, -2)
-    for block in blocks(gate):
-        gates = columns[:, block].addmm_(rows, space.widened(gate.flatten(1)[block]).T, beta=0)
-        ups = torch.mm(rows, space.widened(up.flatten(1)[block]).T, out=space.matrix("up", *gates.shape))
-        F.silu(gates, inplace=True).mul_(ups)
+    gated(space, out, x, (gate, up), (), partial(F.silu, inplace=True))
+
+
+def geglu_linear(space: Workspace, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> None:
+    gated(space, out, x, weight.chunk(2)[::-1], bias.chunk(2)[::-1], torch.ops.aten.gelu_)
+
+
+def strided_conv2d(
+    space: Workspace, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, padding: tuple[int, int]
+) -> None:
+    """As a product over gathered patches, which reads the weight where it lies. Torch's own copies it on every call."""
+    patches = F.pad(x, (0, 0, *padding, *padding)).unfold(1, weight.shape[2], 2).unfold(2, weight.shape[3], 2)
+    for picture in range(len(x)):
+        for rows in blocks(out.shape[1], patches[0, 0].numel(), unit=1):
+            gathered = space.matrix("patches", out[picture, rows].shape[:2].numel(), weight[0].numel())
+            gathered.view_as(patches[picture, rows]).copy_(patches[picture, rows])
+            linear(space, out[picture, rows], gathered, weight, bias)
 
 
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
@@ -69,10 +114,13 @@ WITH_WORKSPACE: dict[str, Callable[..., object]] = {
     "linear": linear,
     "gated_linear": gated_linear,
     "linear_add": linear,
+    "biased_linear_add": linear,
+    "geglu_linear": geglu_linear,
 }
 IN_PLACE: dict[str, Callable[..., object]] = {
     "rms_norm": rms_norm,
     "norm_silu": norm_silu,
+    "concat": lambda out, *parts, axis: torch.cat(parts, axis, out=out),
     "add": lambda out, a, b: torch.add(a.float(), b, out=out),
     "multiply": lambda out, a, b: torch.mul(a.float(), b, out=out),
     "gated_add": lambda out, x, gate, y: torch.addcmul(x.float(), gate, y, out=out),
@@ -81,8 +129,12 @@ IN_PLACE: dict[str, Callable[..., object]] = {
 
 def torch_launch(step: Step, tensors: Mapping[str, Tensor], space: Workspace) -> Launch:
     out, reads = tensors[step.write], [tensors[name] for name in step.reads]
-    if step.machine in WITH_WORKSPACE and out.shape == (*reads[0].shape[:-1], len(reads[1])) and out.ndim > 1:
-        return partial(WITH_WORKSPACE[step.machine], space, out, *reads)
+    if step.machine in WITH_WORKSPACE and out.ndim > 1 and out.shape[:-1] == reads[0].shape[:-1]:
+        is_broadcast = step.machine != "geglu_linear" and out.shape[-1] != len(reads[1])
+        if not is_broadcast:
+            return partial(WITH_WORKSPACE[step.machine], space, out, *reads)
+    if step.machine == "conv2d" and step.options["stride"] == 2:
+        return partial(strided_conv2d, space, out, reads[0], reads[1], reads[2], step.options["padding"])
     if step.machine in IN_PLACE:
         return partial(IN_PLACE[step.machine], out, *reads, **step.options)
     return plain_launch(step, tensors)

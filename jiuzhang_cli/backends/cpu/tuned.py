@@ -1,20 +1,28 @@
 """Chooses a kernel for each step of a lowered plan."""
 
 from collections.abc import Callable, Mapping
-from itertools import groupby
 
 from torch import Tensor
 
 from jiuzhang_cli.backends.cpu.encoding import Op, encode
+from jiuzhang_cli.backends.cpu.picture_encoding import PictureEncoder
 from jiuzhang_cli.backends.cpu.program import Program
 from jiuzhang_cli.backends.cpu.torch_kernels import Workspace, torch_launch
 from jiuzhang_cli.backends.fusion import fuse
-from jiuzhang_cli.backends.passes import drop_unread, widen_vectors
-from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.engine.scheduler import Launch
+from jiuzhang_cli.backends.passes import drop_unread, hoist, share_rows, widen_vectors
+from jiuzhang_cli.engine.machine import MACHINES
+from jiuzhang_cli.engine.plan import Plan, Step
+from jiuzhang_cli.engine.scheduler import Launch, spec_of
 from jiuzhang_cli.engine.verifier import verify
 
-PASSES = (drop_unread, fuse, widen_vectors)
+PASSES = (drop_unread, share_rows, fuse, widen_vectors, hoist)
+# Loading the compiled kernels takes most of a second. A plan earns that back if it decodes, or is this heavy.
+HEAVY_FLOPS = 2e10
+
+
+def flops(step: Step, tensors: Mapping[str, Tensor]) -> int:
+    reads = (spec_of(tensors[name]) for name in step.reads)
+    return MACHINES[step.machine].flops(spec_of(tensors[step.write]), *reads, **step.options)
 
 
 class Tuned:
@@ -23,18 +31,21 @@ class Tuned:
 
     def lower(self, plan: Plan) -> Plan:
         for rewrite in PASSES:
-            plan = verify(rewrite(plan))
+            rewritten = rewrite(plan)
+            plan = plan if rewritten == plan else verify(rewritten)
         return plan
 
     def bind(self, plan: Plan, tensors: Mapping[str, Tensor], stepwise: bool) -> list[Launch]:
-        # Only a plan that runs once per token earns back the time that loading the compiled kernels takes.
+        """Unless `stepwise`, each unbroken run of compiled steps becomes one program."""
         decodes = any(step.machine == "cached_attention" for step in plan.steps)
-        kernels = [
-            (decodes and encode(step, tensors)) or torch_launch(step, tensors, self.workspace) for step in plan.steps
-        ]
-        launches: list[Launch] = []
-        for _, group in groupby(kernels, key=lambda kernel: isinstance(kernel, Op) and not stepwise or id(kernel)):
-            run = list(group)
-            ops = [kernel for kernel in run if isinstance(kernel, Op)]
-            launches += [Program(ops, self.threads, self.note)] if ops else [k for k in run if not isinstance(k, Op)]
-        return launches
+        is_heavy = not decodes and sum(flops(step, tensors) for step in plan.steps) >= HEAVY_FLOPS
+        pictures, kernels = PictureEncoder(self.workspace, self.threads), list[list[Op] | Launch]()
+        for step in plan.steps:
+            ops = pictures.encode(step, tensors) if is_heavy else []
+            if not ops and (decodes or is_heavy) and (op := encode(step, tensors)):
+                ops = [op]
+            if ops and not stepwise and kernels and isinstance(kernels[-1], list):
+                kernels[-1] += ops
+            else:
+                kernels.append(ops or torch_launch(step, tensors, self.workspace))
+        return [Program(k, self.threads, self.note) if isinstance(k, list) else k for k in kernels]

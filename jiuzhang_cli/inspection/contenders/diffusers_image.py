@@ -4,10 +4,11 @@ from time import perf_counter
 from typing import Any
 
 import diffusers
+import numpy as np
 import torch
 import transformers
 
-from jiuzhang_cli.inspection.workload import IMAGE_PROMPT, Figures, Workload, milliseconds
+from jiuzhang_cli.inspection.workload import IMAGE_PROMPT, WARM_UP_STEPS, Figures, Workload
 from jiuzhang_cli.pipelines.image_loader import load_picture
 
 
@@ -37,28 +38,47 @@ def qwen_image_pipeline(folder: Path) -> Any:
     return pipeline
 
 
+def stable_diffusion_pipeline(folder: Path) -> Any:
+    unchecked = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+    pipeline = diffusers.StableDiffusionPipeline.from_pretrained(folder, dtype=torch.float32, **unchecked)
+    pipeline.scheduler = diffusers.DDIMScheduler.from_config(pipeline.scheduler.config)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
 class Contender:
     def __init__(self, workload: Workload) -> None:
         torch.set_num_threads(workload.threads)
-        self.workload, self.pipeline = workload, qwen_image_pipeline(Path(workload.folder))
-        if workload.steps:
-            self.pipeline.register_to_config(sample_sigmas=None)
-        self.references = [load_picture(Path(file)) for file in workload.images]
+        assert workload.size
+        self.workload, folder = workload, Path(workload.folder)
+        self.settings: dict[str, Any] = dict(zip(("width", "height"), workload.size, strict=True))
+        if (folder / "unet").exists():
+            self.pipeline = stable_diffusion_pipeline(folder)
+            denoiser = self.pipeline.unet
+        else:
+            self.pipeline = qwen_image_pipeline(folder)
+            denoiser, references = self.pipeline.transformer, [load_picture(Path(file)) for file in workload.images]
+            self.settings |= {"image": references or None, "output_resolution": workload.image_size or 1024}
+            if workload.steps:
+                self.pipeline.register_to_config(sample_sigmas=None)
         self.marks: list[float] = []
-        self.pipeline.transformer.register_forward_pre_hook(lambda *_: self.marks.append(perf_counter()))
-        self.pipeline.transformer.register_forward_hook(lambda *_: self.marks.append(perf_counter()))
+        denoiser.register_forward_pre_hook(lambda *_: self.marks.append(perf_counter()))
+        denoiser.register_forward_hook(lambda *_: self.marks.append(perf_counter()))
 
-    def paint(self) -> Any:
-        assert self.workload.size
-        settings: dict[str, Any] = dict(zip(("width", "height"), self.workload.size, strict=True))
-        settings |= {"num_inference_steps": self.workload.steps} if self.workload.steps else {}
-        settings |= {"image": self.references or None, "output_resolution": self.workload.image_size or 1024}
-        return self.pipeline(IMAGE_PROMPT, generator=torch.Generator().manual_seed(0), **settings).images[0]
+    def paint(self, steps: int) -> Any:
+        generator = torch.Generator().manual_seed(0)
+        return self.pipeline(IMAGE_PROMPT, generator=generator, num_inference_steps=steps, **self.settings).images[0]
+
+    def warm_up(self) -> Figures:
+        self.paint(WARM_UP_STEPS)
+        return {}
 
     def measure(self) -> Figures:
         self.marks.clear()
-        picture = milliseconds(self.paint)
-        return {"picture": [picture], "prefix and denoise": [1000 * (self.marks[-1] - self.marks[0])]}
+        start, picture = perf_counter(), self.paint(self.workload.peer_steps)
+        figures = {"picture": [1000 * (perf_counter() - start)]}
+        self.workload.keep_picture("diffusers", np.array(picture))
+        return figures | {"prefix and denoise": [1000 * (self.marks[-1] - self.marks[0])]}
 
     def whole_command(self) -> None:
-        self.paint().save(Path(self.workload.scratch, "diffusers.png"))
+        self.paint(self.workload.peer_steps).save(Path(self.workload.scratch, "diffusers.png"))

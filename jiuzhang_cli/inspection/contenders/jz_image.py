@@ -1,11 +1,12 @@
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from jiuzhang_cli.inspection.contenders.jz_text import opened
-from jiuzhang_cli.inspection.workload import IMAGE_PROMPT, Figures, Workload
+from jiuzhang_cli.inspection.workload import IMAGE_PROMPT, WARM_UP_STEPS, Figures, Workload
 from jiuzhang_cli.pipelines.image_loader import load_picture
 from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
 
@@ -13,6 +14,7 @@ from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
 class Contender:
     def __init__(self, workload: Workload, note: Callable[[str], None], variant: str = "") -> None:
         source, runtime = opened(workload, note)
+        self.workload, self.label = workload, "jz --no-prefix-cache" if variant else "jz"
         self.model = open_image_model(source, runtime)
         self.request = ImageRequest(
             IMAGE_PROMPT,
@@ -20,19 +22,24 @@ class Contender:
             steps=workload.steps,
             references=[load_picture(Path(file)) for file in workload.images],
             reference_side=workload.image_size,
-            prefix_cache=variant != "uncached",
+            no_prefix_cache=variant == "uncached",
         )
         settings = self.model.painter(self.request).settings
-        resolved = {"threads": runtime.threads, "size": settings.size}
+        resolved = {"threads": runtime.threads, "size": settings.size, "peer_steps": settings.steps}
         self.conditions: dict[str, Any] = {"folder": str(source.need("model_index.json").parent), "resolved": resolved}
         self.conditions |= {"steps": settings.steps, "guidance": settings.guidance, "arithmetic": "float32"}
+
+    def warm_up(self) -> Figures:
+        self.model.painter(replace(self.request, steps=WARM_UP_STEPS)).paint(0, lambda: None)
+        return {}
 
     def measure(self) -> Figures:
         start, step_ends = perf_counter(), []
         painter = self.model.painter(self.request)
-        painter.paint(0, lambda: step_ends.append(perf_counter()))
+        pixels = painter.paint(0, lambda: step_ends.append(perf_counter()))
         figures = {"picture": [1000 * (perf_counter() - start)]}
+        self.workload.keep_picture(self.label, pixels)
         figures |= {stage: [1000 * seconds] for stage, seconds in painter.timings.items() if stage != "load"}
-        figures["prefix and denoise"] = [1000 * (painter.timings["prefix"] + painter.timings["denoise"])]
+        figures["prefix and denoise"] = [1000 * (painter.timings.get("prefix", 0) + painter.timings["denoise"])]
         edges = [step_ends[-1] - painter.timings["denoise"], *step_ends]
         return figures | {"step": [1000 * (end - begin) for begin, end in pairwise(edges)]}

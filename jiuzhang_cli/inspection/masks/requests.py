@@ -4,8 +4,9 @@ from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.attention.rule import filled
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.engine.memory import footprint
-from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
+from jiuzhang_cli.pipelines.qwen_image.model import QwenImage
 from jiuzhang_cli.pipelines.runtime import Runtime
 from jiuzhang_cli.pipelines.text import TextModel
 
@@ -13,7 +14,10 @@ from jiuzhang_cli.pipelines.text import TextModel
 def request_layout(source: Source, request: ImageRequest) -> tuple[Layout, int]:
     """The layout, and the bytes of cache that its prefix fills."""
     if source.find("model_index.json") or not source.find("config.json"):
-        painter = open_image_model(source, Runtime(dry=True)).painter(request)
+        drawer = open_image_model(source, Runtime(dry=True))
+        if not isinstance(drawer, QwenImage):
+            raise ModelError(f"{source.name} has no block-causal mask: in a UNet, every pixel sees every other.")
+        painter = drawer.painter(request)
         images = painter.layout.images
         return Layout.of(filled(images, len(painter.layout)), images[-1].image_id), painter.cache_bytes
     if request.references or request.size:

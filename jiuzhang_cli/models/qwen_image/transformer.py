@@ -4,12 +4,9 @@ The prefix cannot see the target and is modulated at t = 0. So `prefix_plan` cac
 `step_plan` runs only the target, with one row and cache slot per guidance branch. `whole_plan` runs both together.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
-
-import torch
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
@@ -24,10 +21,11 @@ from jiuzhang_cli.models.layers import (
     silu,
     split,
     swiglu,
+    timestep_embedding,
 )
 from jiuzhang_cli.models.qwen_image.sequence import Grid, TokenSequence
 
-TIME_FREQUENCIES = 128
+TIME_WIDTH = 256
 
 # How a layer's queries, keys and values are mixed.
 Mix = Callable[[Scope, Value, Value, Value], Value]
@@ -132,10 +130,7 @@ def project_text(w: Scope, x: Value, c: Transformer) -> Value:
 
 def embed_time(w: Scope, timestep: Value, c: Transformer) -> Value:
     """`timestep` runs from 1000 to 0. Both readers of the embedding take it through SiLU, so that is done here."""
-    frequencies = torch.exp(-math.log(10000) * torch.arange(TIME_FREQUENCIES).float() / TIME_FREQUENCIES)
-    x = call(
-        "sinusoids", timestep, at=w.time_proj, frequencies=tuple(frequencies.tolist()), axes=(0,) * TIME_FREQUENCIES
-    )
+    x = timestep_embedding(w.time_proj, timestep, TIME_WIDTH)
     x = silu(linear(w.timestep_embedder.linear_1, x, c.width))
     return silu(linear(w.timestep_embedder.linear_2, x, c.width))
 

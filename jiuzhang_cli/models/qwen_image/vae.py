@@ -6,7 +6,7 @@ from itertools import product
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.layers import conv, silu, split
+from jiuzhang_cli.models.layers import conv, silu, split, upsample
 
 SCALE = 16  # image pixels along one side of a latent pixel
 RGBA = 4
@@ -86,8 +86,8 @@ def norm(w: Scope, x: Value, unit_axes: int = 3) -> Value:
 
 def residual(w: Scope, x: Value, channels: int) -> Value:
     y = conv(w.conv1, silu(norm(w.norm1, x)), channels)
-    y = conv(w.conv2, silu(norm(w.norm2, y)), channels)
-    return (x if x.width == channels else conv(w.conv_shortcut, x, channels, size=1)) + y
+    shortcut = x if x.width == channels else conv(w.conv_shortcut, x, channels, size=1)
+    return shortcut + conv(w.conv2, silu(norm(w.norm2, y)), channels)
 
 
 def attention(w: Scope, x: Value) -> Value:
@@ -121,7 +121,7 @@ def up_block(w: Scope, entry: Value, channels: int, resnets: int, frames: int) -
         x = residual(w.resnets[index], x, channels)
     if not frames:
         return x
-    x = conv(w.upsampler.resample[1], call("spread", x, at=w.upsampler.resample[0], factor=2), channels)
+    x = conv(w.upsampler.resample[1], upsample(x), channels)
     # The shortcut repeats the channels until they fill (channel, frame, row, column), and keeps the last frame.
     cells = channels * frames * 4
     sources = tuple(

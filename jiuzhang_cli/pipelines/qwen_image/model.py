@@ -50,6 +50,7 @@ class QwenImage:
         return VisionTower.read(self.encoder_config.section("vision_config"))
 
     def painter(self, request: ImageRequest) -> QwenPainter:
+        request.refuse(self.source.name, "init", "loras", "prediction")
         references = self._references(request)
         size = self._size(request, references)
         if request.sampler not in (None, "euler"):
@@ -64,7 +65,7 @@ class QwenImage:
         sigmas = flow_sigmas(self.scheduler_config, base, size[0] * size[1] // SCALE**2)
         negative, warnings = negative_prompt(request, guidance), self._warnings(request.prompt, guidance)
         settings = Settings(request.prompt, negative, size, steps, guidance, "euler", warnings)
-        return QwenPainter(self, settings, sigmas, references, request.prefix_cache)
+        return QwenPainter(self, settings, sigmas, references, not request.no_prefix_cache)
 
     def _references(self, request: ImageRequest) -> References | None:
         if not request.references:

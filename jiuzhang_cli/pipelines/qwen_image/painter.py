@@ -28,10 +28,10 @@ class QwenPainter:
         self, model: "QwenImage", settings: Settings, sigmas: list[float], references: References | None, cached: bool
     ) -> None:
         self.settings, self.sigmas, self.references = settings, sigmas, references
-        self.scheduler, self.timings = model.runtime.scheduler, Timings()
+        self.scheduler, self.timings, self.step_count = model.runtime.scheduler, Timings(), settings.steps
         self.system_length, self.channels = model.prompter.system_length, model.vae.channels
         self.target = height, width = settings.size[1] // SCALE, settings.size[0] // SCALE
-        texts = [text for text in (settings.prompt, settings.negative) if text is not None]
+        texts = settings.branch_prompts
         self.prompts = [model.prompter.prompt(text, references.grids if references else ()) for text in texts]
 
         self.deepstack = min(len(model.tower.deepstack), model.encoder.decoder.layers) if references else 0
@@ -86,7 +86,7 @@ class QwenPainter:
 
     def paint(self, seed: int, on_step: Callable[[], None]) -> np.ndarray:
         velocities, sampler = self.velocities, self.scheduler.load(self.sampler_plan, self.transformer_weights)
-        guided = {} if self.settings.negative is None else {"guidance": torch.tensor([float(self.settings.guidance)])}
+        guided = self.settings.guidance_input
         noise = torch.randn(1, self.channels, *self.target, generator=torch.Generator().manual_seed(seed))
         latents = noise.flatten(2).mT
         with self.timings.of("denoise"):

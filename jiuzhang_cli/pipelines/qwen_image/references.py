@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -12,7 +11,7 @@ from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
 from jiuzhang_cli.models.qwen_image.vision import FRAMES, MERGE, PATCH, VisionTower
 from jiuzhang_cli.pipelines.image_files import on_white
-from jiuzhang_cli.pipelines.images import Size
+from jiuzhang_cli.pipelines.images import Size, fractions
 from jiuzhang_cli.pipelines.runtime import check_finite
 
 
@@ -64,7 +63,3 @@ class References:
         positions = in_groups(torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).view(rows, columns, 2))
         places = positions * (self.tower.table_side - 1) / torch.tensor([rows - 1, columns - 1])
         return {"patches": in_groups(patches), "positions": positions, "places": places}
-
-
-def fractions(picture: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(picture)) / 255

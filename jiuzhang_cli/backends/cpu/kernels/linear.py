@@ -3,7 +3,7 @@
 from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16, MAX_LINEAR_ROWS, OUTPUT_BLOCK
 from jiuzhang_cli.backends.cpu.kernels.dots import TILE_ROWS, bfloat16_dots, float16_dots, float32_dots
 from jiuzhang_cli.backends.cpu.kernels.scalars import stack_floats, word
-from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, exp, kernel, load, splat, store
+from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, kernel, load, silu, store
 
 block_of_sums = stack_floats((MAX_LINEAR_ROWS + TILE_ROWS) * OUTPUT_BLOCK)
 
@@ -35,7 +35,7 @@ def linear(start: int, end: int, at: int) -> None:
                 if bias:
                     y = y + load(bias, first + lane, left)
                 if up:
-                    y = y / (splat(1.0) + exp(splat(0.0) - y)) * load(ups, source, left)
+                    y = silu(y) * load(ups, source, left)
                 if residual:
                     y = y + load(residual, target, left)
                 store(out, target, left, y)

@@ -22,9 +22,12 @@ CONVERTS_HALVES = "+f16c" in FEATURES or platform.machine().lower() in ("arm64",
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 ELEMENT_BYTES = {BFLOAT16: 2, FLOAT16: 2, FLOAT32: 4}
+# Least squares for the relative error of exp on [-ln(2) / 2, ln(2) / 2], highest power first.
+EXP_COEFFICIENTS = (0.0082917407, 0.0419152737, 0.16667664, 0.499988969, 0.999999665, 1.00000007)
 
 # No fast-math: NaN must survive, and sums must not depend on the optimiser's mood.
 kernel = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -122,11 +125,23 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     )
 
 
+def emit_store(builder: Any, address: Any, index: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(pointer(builder, address, F32, index), FLOATS.as_pointer()), align=4)
+
+
+def emit_larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
 def loader(kind: int) -> Any:
     return primitive(vector, types.int64, types.int64, types.int64)(lambda b, *values: emit_load(b, kind, *values))
 
 
 load, load_bfloat16, load_float16 = loader(FLOAT32), loader(BFLOAT16), loader(FLOAT16)
+# Whole vectors, for scratch memory that has room for them.
+get = primitive(vector, types.int64, types.int64)(lambda builder, *values: emit_load(builder, FLOAT32, *values))
+put = primitive(types.void, types.int64, types.int64, vector)(emit_store)
+larger = primitive(vector, vector, vector)(emit_larger)
 fma = primitive(vector, vector, vector, vector)(emit_fma)
 splat = primitive(vector, types.float32)(repeated)
 prefetch = primitive(types.void, types.int64)(emit_prefetch)
@@ -137,7 +152,7 @@ def store(builder: Any, address: Any, index: Any, count: Any, value: Any) -> Non
     target = builder.bitcast(pointer(builder, address, F32, index), FLOATS.as_pointer())
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, partial):
         with whole:
-            builder.store(value, target, align=4)
+            emit_store(builder, address, index, value)
         with partial:
             mask = first_lanes(builder, count)
             llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, target, I32(4), mask)
@@ -150,7 +165,7 @@ def total(builder: Any, value: Any) -> Any:
 
 @primitive(types.float32, vector)
 def largest(builder: Any, value: Any) -> Any:
-    return folded(builder, value, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+    return folded(builder, value, lambda a, b: emit_larger(builder, a, b))
 
 
 def folded(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -159,24 +174,36 @@ def folded(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
     return builder.extract_element(value, I32(0))
 
 
-@primitive(vector, vector)
-def exp(builder: Any, x: Any) -> Any:
-    """2^n times a Taylor series in the remainder: within 2 ulps, zero below -87, and NaN for NaN."""
+def floats(value: float) -> Any:
+    return FLOATS([value] * LANES)
 
-    def floats(value: float) -> Any:
-        return FLOATS([value] * LANES)
 
-    vanishes = builder.fcmp_ordered("<", x, floats(-87.0))
-    x = builder.select(builder.fcmp_ordered(">", x, floats(88.0)), floats(88.0), x)
-    rounder = floats(1.5 * 2**23)  # adding it rounds to an integer, which lands in the low bits
+def emit_exp(builder: Any, x: Any) -> Any:
+    """For x up to 88: 2^n times a polynomial in the remainder, within 3 ulps. NaN gives NaN.
+
+    Below -64 it stays at exp(-64), which is nothing beside a softmax's largest weight of 1, and keeps products with it
+    out of the subnormal range, where they are very slow.
+    """
+    x = emit_larger(builder, floats(-64.0), x)
+    rounder = floats(1.5 * 2**23 + 127)  # adding it rounds to an integer, which lands biased in the low bits
     shifted = emit_fma(builder, x, floats(1.4426950408889634), rounder)
     n = builder.fsub(shifted, rounder)
     remainder = emit_fma(builder, n, floats(2.12194440e-4), emit_fma(builder, n, floats(-0.693359375), x))
-    series = floats(1 / 5040)
-    for factorial in (720, 120, 24, 6, 2, 1, 1):
-        series = emit_fma(builder, series, remainder, floats(1 / factorial))
-    exponent = builder.add(builder.shl(builder.bitcast(shifted, INTS), INTS([23] * LANES)), INTS([127 << 23] * LANES))
-    return builder.select(vanishes, floats(0.0), builder.fmul(series, builder.bitcast(exponent, FLOATS)))
+    series = floats(EXP_COEFFICIENTS[0])
+    for coefficient in EXP_COEFFICIENTS[1:]:
+        series = emit_fma(builder, series, remainder, floats(coefficient))
+    return builder.fmul(
+        series, builder.bitcast(builder.shl(builder.bitcast(shifted, INTS), INTS([23] * LANES)), FLOATS)
+    )
+
+
+exp = primitive(vector, vector)(emit_exp)
+
+
+@primitive(vector, vector)
+def silu(builder: Any, x: Any) -> Any:
+    falling = builder.fneg(emit_larger(builder, floats(-64.0), x))
+    return builder.fdiv(x, builder.fadd(floats(1.0), emit_exp(builder, falling)))
 
 
 def define_operator(symbol: Any, instruction: str) -> None:

@@ -1,11 +1,22 @@
 """The loop that every thread runs over a program's matrix. `program.py` describes the matrix."""
 
 from jiuzhang_cli.backends.cpu.encoding import Opcode
-from jiuzhang_cli.backends.cpu.kernels import rowwise
+from jiuzhang_cli.backends.cpu.kernels import norms, rowwise
 from jiuzhang_cli.backends.cpu.kernels.attention import cached_attention
+from jiuzhang_cli.backends.cpu.kernels.full_attention import full_attention
 from jiuzhang_cli.backends.cpu.kernels.linear import linear
 from jiuzhang_cli.backends.cpu.kernels.scalars import increment, pause, shared_word, word, yield_core
-from jiuzhang_cli.backends.cpu.program import DONE, DRAWN, HEADER_WORDS, ROW_WORDS, TOTAL
+from jiuzhang_cli.backends.cpu.kernels.winograd import winograd_input, winograd_product
+from jiuzhang_cli.backends.cpu.program import (
+    DONE,
+    DRAWN,
+    HEADER_WORDS,
+    JOINED,
+    ROW_WORDS,
+    SCRATCH,
+    SCRATCH_BYTES,
+    TOTAL,
+)
 
 # A wait longer than this means that the awaited thread has lost its core, perhaps to this one.
 SPINS = 2000
@@ -13,6 +24,7 @@ SPINS = 2000
 
 def walk(program: int) -> None:
     row = program + 8 * HEADER_WORDS
+    scratch = word(program, SCRATCH) + increment(program, JOINED) * SCRATCH_BYTES
     while True:
         chunk = increment(program, DRAWN)
         if chunk >= word(program, TOTAL):
@@ -41,6 +53,20 @@ def walk(program: int) -> None:
             rowwise.embedding(start, end, arguments)
         elif opcode == Opcode.SINUSOIDS:
             rowwise.sinusoids(start, end, arguments)
+        elif opcode == Opcode.WINOGRAD_INPUT:
+            winograd_input(start, end, arguments)
+        elif opcode == Opcode.WINOGRAD_PRODUCT:
+            winograd_product(start, end, arguments, scratch)
+        elif opcode == Opcode.FULL_ATTENTION:
+            full_attention(start, end, arguments, scratch)
+        elif opcode == Opcode.GROUP_MOMENTS:
+            norms.group_moments(start, end, arguments)
+        elif opcode == Opcode.GROUP_SCALES:
+            norms.group_scales(start, end, arguments)
+        elif opcode == Opcode.GROUP_APPLY:
+            norms.group_apply(start, end, arguments)
+        elif opcode == Opcode.LAYER_NORM:
+            norms.layer_norm(start, end, arguments)
         else:
             rowwise.copy(start, end, arguments)
         increment(program, DONE)

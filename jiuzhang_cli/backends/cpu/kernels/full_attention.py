@@ -1,0 +1,77 @@
+"""Attention with no mask, for many queries and narrow heads.
+
+Queries lie along the vector lanes, so the running softmax needs no sum across lanes and a 40-wide head wastes none.
+"""
+
+import math
+
+from jiuzhang_cli.backends.cpu.kernels.panels import float32_panel, panel_product
+from jiuzhang_cli.backends.cpu.kernels.scalars import read, word, write
+from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, exp, fma, get, kernel, larger, load, put, splat
+from jiuzhang_cli.backends.cpu.picture_encoding import PANEL, QUERY_BLOCK, WIDEST_HEAD
+
+KEY_BLOCK = 96
+# One thread's scratch, in floats. Each panel of queries has: itself, its output, and its softmax's peaks and totals.
+PANEL_FLOATS = (2 * WIDEST_HEAD + 2) * PANEL
+MIXED_AT, PEAKS_AT, TOTALS_AT = WIDEST_HEAD * PANEL, 2 * WIDEST_HEAD * PANEL, (2 * WIDEST_HEAD + 1) * PANEL
+KEYS_AT = QUERY_BLOCK // PANEL * PANEL_FLOATS
+VALUES_AT, SCORES_AT = KEYS_AT + KEY_BLOCK * WIDEST_HEAD, KEYS_AT + 2 * KEY_BLOCK * WIDEST_HEAD
+
+score = panel_product(row_stride=WIDEST_HEAD, step=1, adds=False)
+mix = panel_product(row_stride=1, step=WIDEST_HEAD, adds=True)
+
+
+@kernel
+def soften_panel(panel: int, scores: int, keys: int, head_width: int) -> None:
+    """Turn the scores into weights, and shrink what earlier keys gave to match."""
+    for lane in range(0, PANEL, LANES):
+        earlier = peak = other_peak = get(panel, PEAKS_AT + lane)
+        for key in range(0, keys, 2):
+            peak = larger(get(scores, key * PANEL + lane), peak)
+            other_peak = larger(get(scores, min(key + 1, keys - 1) * PANEL + lane), other_peak)
+        peak, weights = larger(peak, other_peak), splat(0.0)
+        for index in range(lane, keys * PANEL, PANEL):
+            weight = exp(get(scores, index) - peak)
+            put(scores, index, weight)
+            weights = weights + weight
+        shrink = exp(earlier - peak)
+        put(panel, PEAKS_AT + lane, peak)
+        put(panel, TOTALS_AT + lane, fma(get(panel, TOTALS_AT + lane), shrink, weights))
+        for index in range(MIXED_AT + lane, MIXED_AT + head_width * PANEL, PANEL):
+            put(panel, index, get(panel, index) * shrink)
+
+
+@kernel
+def full_attention(start: int, end: int, at: int, scratch: int) -> None:
+    """An item is a block of one head's queries."""
+    out, q, k, v = word(at, 0), word(at, 1), word(at, 2), word(at, 3)
+    queries, keys, heads, head_width = word(at, 4), word(at, 5), word(at, 6), word(at, 7)
+    width, blocks, scale = heads * head_width, -(-queries // QUERY_BLOCK), splat(1 / math.sqrt(head_width))
+    for item in range(start, end):
+        first, head, row = item % blocks * QUERY_BLOCK, item // blocks % heads, item // blocks // heads
+        count, corner = min(QUERY_BLOCK, queries - first), (row * queries + first) * width + head * head_width
+        for query in range(0, count, PANEL):
+            panel = scratch + 4 * (query // PANEL * PANEL_FLOATS)
+            float32_panel(panel, q, corner + query * width, width, min(PANEL, count - query), head_width)
+            for index in range(0, (head_width + 3) // 4 * 4 * PANEL, LANES):
+                put(panel, MIXED_AT + index, splat(0.0))
+            for lane in range(0, PANEL, LANES):
+                put(panel, PEAKS_AT + lane, splat(-math.inf))
+                put(panel, TOTALS_AT + lane, splat(0.0))
+        for first_key in range(0, keys, KEY_BLOCK):
+            some_keys = min(KEY_BLOCK, keys - first_key)
+            for key in range(some_keys):
+                source = (row * keys + first_key + key) * width + head * head_width
+                for lane in range(0, head_width, LANES):
+                    put(scratch, KEYS_AT + key * WIDEST_HEAD + lane, load(k, source + lane, head_width - lane) * scale)
+                    put(scratch, VALUES_AT + key * WIDEST_HEAD + lane, load(v, source + lane, head_width - lane))
+            for query in range(0, count, PANEL):
+                panel, scores = scratch + 4 * (query // PANEL * PANEL_FLOATS), scratch + 4 * SCORES_AT
+                score(scores, scratch + 4 * KEYS_AT, panel, some_keys, head_width)
+                soften_panel(panel, scores, some_keys, head_width)
+                mix(panel + 4 * MIXED_AT, scratch + 4 * VALUES_AT, scores, head_width, some_keys)
+        for query in range(count):
+            column = scratch + 4 * (query // PANEL * PANEL_FLOATS + query % PANEL)
+            share = 1 / read(column, TOTALS_AT)
+            for channel in range(head_width):
+                write(out, corner + query * width + channel, read(column, MIXED_AT + channel * PANEL) * share)

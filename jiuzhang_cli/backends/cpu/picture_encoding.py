@@ -1,0 +1,121 @@
+"""Ops for the large steps of image models. One step may become several ops, which meet in a shared workspace."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch import Tensor
+
+from jiuzhang_cli.backends.cpu.encoding import KINDS, Op, Opcode, float_bits
+from jiuzhang_cli.backends.cpu.torch_kernels import Workspace
+from jiuzhang_cli.engine.plan import Step
+
+# Products are computed this many columns at a time: output channels in a convolution, queries in attention.
+PANEL = 32
+# Winograd F(4x4, 3x3) turns a 6x6 patch into 36 products. A block of tiles, with a block of input channels, fills L2.
+PLACES = 36
+TILE_BLOCK = 128
+CHANNEL_BLOCK = 64
+# Added to strides that would be powers of two, which map every place to the same cache set.
+SKEW = 16
+FEWEST_CHANNELS = 8
+QUERY_BLOCK = 8 * PANEL
+WIDEST_HEAD = 160  # Torch's own kernel is at full speed on wider ones
+PIXEL_BLOCK = 256
+# So that every item of a heavy op is shared out by itself.
+HEAVY = 1 << 40
+
+
+def ceil_divide(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@dataclass(frozen=True)
+class PictureEncoder:
+    """Each method is named after its machine, and gives no ops where the shapes do not suit the kernel."""
+
+    space: Workspace
+    threads: int
+
+    def encode(self, step: Step, tensors: Mapping[str, Tensor]) -> list[Op]:
+        if step.machine not in PICTURE_MACHINES:
+            return []
+        ops: list[Op] = getattr(self, step.machine)(tensors[step.write], *map(tensors.get, step.reads), **step.options)
+        return ops
+
+    def conv2d(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        addend: Tensor | None = None,
+        *,
+        stride: int,
+        padding: tuple[int, int],
+        **doubled: int,
+    ) -> list[Op]:
+        (batch, height, width, outputs), inputs = out.shape, x.shape[3]
+        if (stride, padding, weight.shape[2:]) != (1, (1, 1), (3, 3)) or min(inputs, len(weight)) < FEWEST_CHANNELS:
+            return []
+        if addend is not None and (addend.dtype != out.dtype or addend.shape not in (out.shape, (1, 1, 1, outputs))):
+            return []
+        if (batch, outputs) != (len(x), len(weight)):
+            return []
+        tiles, panels = batch * ceil_divide(height, 4) * ceil_divide(width, 4), ceil_divide(outputs, PANEL)
+        block = 4 * ceil_divide(tiles, 4 * ceil_divide(tiles, TILE_BLOCK))
+        blocks_at_once = min(ceil_divide(2 * self.threads, panels), ceil_divide(tiles, block))
+        places = blocks_at_once * ceil_divide(inputs, CHANNEL_BLOCK) * PLACES
+        patches = self.space.matrix("patches", places, block * CHANNEL_BLOCK + SKEW)
+        addend_stride = outputs if addend is not None and addend.shape == out.shape else 0
+        ops = []
+        for first in range(0, tiles, blocks_at_once * block):
+            count = min(blocks_at_once * block, tiles - first)
+            sizes = (first, count, block, height, width, inputs, int(bool(doubled)))
+            ops.append(Op(Opcode.WINOGRAD_INPUT, count, (patches, x, *sizes), 4 * count * inputs * PLACES))
+            arguments = (out, patches, *sizes, outputs, weight, KINDS[weight.dtype], bias, addend, addend_stride)
+            ops.append(Op(Opcode.WINOGRAD_PRODUCT, ceil_divide(count, block) * panels, arguments, HEAVY))
+        return ops
+
+    conv2d_add = upsampled_conv2d = conv2d
+
+    def attention(self, out: Tensor, q: Tensor, k: Tensor, v: Tensor, *, head_width: int, segments: object) -> list[Op]:
+        if segments is not None or head_width > WIDEST_HEAD or k.shape[-1] != q.shape[-1]:
+            return []
+        queries, keys, heads = prod(q.shape[1:-1]), prod(k.shape[1:-1]), q.shape[-1] // head_width
+        items = len(q) * heads * ceil_divide(queries, QUERY_BLOCK)
+        return [Op(Opcode.FULL_ATTENTION, items, (out, q, k, v, queries, keys, heads, head_width), HEAVY)]
+
+    def group_norm(
+        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, *, groups: int, eps: float, silu: bool = False
+    ) -> list[Op]:
+        batch, pixels, channels = len(x), x.shape[1] * x.shape[2], x.shape[3]
+        blocks = ceil_divide(pixels, PIXEL_BLOCK)
+        moments, scales = self.space.matrix("moments", batch * blocks, 3 * channels), torch.empty(batch, 2, channels)
+        combining = (scales, moments, weight, pixels, channels, groups, float_bits(eps))
+        return [
+            Op(Opcode.GROUP_MOMENTS, batch * blocks, (moments, x, pixels, channels), x.nbytes),
+            Op(Opcode.GROUP_SCALES, batch * groups, combining, 4 * moments.nbytes),
+            Op(Opcode.GROUP_APPLY, batch * pixels, (out, x, scales, bias, pixels, channels, int(silu)), x.nbytes),
+        ]
+
+    def group_norm_silu(
+        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, *, groups: int, eps: float
+    ) -> list[Op]:
+        return self.group_norm(out, x, weight, bias, groups=groups, eps=eps, silu=True)
+
+    def layer_norm(self, out: Tensor, x: Tensor, *weight_and_bias: Tensor, eps: float) -> list[Op]:
+        arguments = (out, x, *(weight_and_bias or (None, None)), x.shape[-1], float_bits(eps))
+        return [Op(Opcode.LAYER_NORM, x.numel() // x.shape[-1], arguments, x.nbytes)]
+
+
+PICTURE_MACHINES = (
+    "conv2d",
+    "conv2d_add",
+    "upsampled_conv2d",
+    "attention",
+    "group_norm",
+    "group_norm_silu",
+    "layer_norm",
+)

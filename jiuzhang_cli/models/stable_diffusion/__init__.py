@@ -1,0 +1,1 @@
+"""The parts of Stable Diffusion 1.x and 2.x."""

@@ -1,0 +1,111 @@
+"""One request: encode the prompt, denoise from noise or from a picture, decode."""
+
+from collections.abc import Callable
+from functools import cached_property
+from math import hypot
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from jiuzhang_cli.checkpoints.lora import Loras
+from jiuzhang_cli.checkpoints.spellings import current_clip_name, current_vae_name
+from jiuzhang_cli.models.samplers import linear_step_plan
+from jiuzhang_cli.models.stable_diffusion.vae import Vae
+from jiuzhang_cli.pipelines.image_files import on_white
+from jiuzhang_cli.pipelines.images import ImageRequest, Settings, fractions, to_bytes
+from jiuzhang_cli.pipelines.runtime import Part, Timings, check_finite
+from jiuzhang_cli.pipelines.stable_diffusion.schedules import SAMPLERS, Schedule, first_noise_scale
+
+if TYPE_CHECKING:
+    from jiuzhang_cli.pipelines.stable_diffusion.model import StableDiffusion
+
+
+class DiffusionPainter:
+    def __init__(
+        self, model: "StableDiffusion", request: ImageRequest, settings: Settings, schedule: Schedule, prediction: str
+    ) -> None:
+        self.settings, self.schedule, self.prediction = settings, schedule, prediction
+        self.scheduler, self.timings = model.runtime.scheduler, Timings()
+        self.moves = SAMPLERS[settings.sampler](schedule)
+        self.step_count = len(self.moves)
+        self.ids = torch.tensor(model.tokenizer.chunks(settings.branch_prompts))
+        self.init = request.init and on_white(request.init).resize(settings.size, Image.Resampling.LANCZOS)
+
+        (width, height), (branches, chunks, tokens) = (
+            (side // model.vae.scale for side in settings.size),
+            self.ids.shape,
+        )
+        self.noise_shape = (1, model.vae.channels, height, width)
+        self.clip_plan = model.clip.plan(branches * chunks)
+        self.unet_plan = model.unet.plan(height, width, branches, chunks * tokens)
+        self.sampler_plan = linear_step_plan("unet", (height, width, model.vae.channels), branches)
+        self.encode_plans = [model.vae.encode_plan(*settings.size[::-1])] if self.init else []
+        self.decode_plan = model.vae.decode_plan(height, width)
+        vae = Part("vae/diffusion_pytorch_model", [self.decode_plan], (), current_vae_name)
+        parts = [
+            Part("text_encoder/model", [self.clip_plan], model.clip.unread, current_clip_name),
+            Part("unet/diffusion_pytorch_model", [self.unet_plan, self.sampler_plan], ()),
+            vae.with_optional(self.encode_plans, Vae.encoder_weights),
+        ]
+        loras = Loras(request.loras, [self.clip_plan, self.unet_plan])
+        model.runtime.check_memory(parts, "Choose a smaller --size.")
+        with self.timings.of("load"):
+            self.clip_weights, self.unet_weights, self.vae_weights = map(
+                loras.merged, model.runtime.weights(model.source, parts)
+            )
+
+    @cached_property
+    def context(self) -> Tensor:
+        with self.timings.of("text_encoder"):
+            encoder = self.scheduler.load(self.clip_plan, self.clip_weights)
+            features = self.scheduler.run(encoder, ids=self.ids.flatten(0, 1))["features"]
+            check_finite(features, "text encoder")
+            return features.view(len(self.ids), -1, features.shape[2]).clone()
+
+    def paint(self, seed: int, on_step: Callable[[], None]) -> np.ndarray:
+        generator = torch.Generator().manual_seed(seed)
+
+        def draw() -> Tensor:
+            return torch.randn(self.noise_shape, generator=generator).permute(0, 2, 3, 1)
+
+        latents = self._denoised(self._first_latents(draw), draw, on_step)
+        with self.timings.of("vae"):
+            decoder = self.scheduler.load(self.decode_plan, self.vae_weights)
+            return to_bytes(self.scheduler.run(decoder, latents=latents)["image"])
+
+    def _first_latents(self, draw: Callable[[], Tensor]) -> Tensor:
+        sigma = self.moves[0].sigma
+        if not self.init:
+            return draw() * first_noise_scale(self.settings.sampler, self.schedule, sigma)
+        with self.timings.of("vae_encode"):
+            encoder = self.scheduler.load(self.encode_plans[0], self.vae_weights)
+            image, weights = 2 * fractions(self.init)[None] - 1, torch.tensor([1, sigma]) / hypot(1, sigma)
+            latents = self.scheduler.run(encoder, image=image, draw=draw(), noise=draw(), weights=weights)["latents"]
+            check_finite(latents, "VAE encoder")
+            return latents.clone()
+
+    def _denoised(self, latents: Tensor, draw: Callable[[], Tensor], on_step: Callable[[], None]) -> Tensor:
+        context, estimate = self.context, torch.zeros_like(latents)
+        with self.timings.of("denoise"):
+            unet, sampler = (
+                self.scheduler.load(plan, self.unet_weights) for plan in (self.unet_plan, self.sampler_plan)
+            )
+            for move in self.moves:
+                time = torch.full((1, 1, 1, 1), move.timestep)
+                outputs = self.scheduler.run(
+                    sampler,
+                    prediction=self.scheduler.run(unet, latents=latents, time=time, context=context)["prediction"],
+                    latents=latents,
+                    earlier_estimate=estimate,
+                    noise=draw() if move.noise else torch.zeros(latents.shape),
+                    estimate_weights=torch.tensor(move.estimate_weights(self.prediction)),
+                    update_weights=torch.tensor(move.update_weights()),
+                    **self.settings.guidance_input,
+                )
+                latents, estimate = outputs["next_latents"], outputs["estimate"]
+                check_finite(latents, "denoise")
+                on_step()
+        return latents

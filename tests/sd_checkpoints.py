@@ -1,0 +1,128 @@
+"""Small random Stable Diffusion checkpoints, with the oddities of the published ones."""
+
+import json
+
+import diffusers
+import torch
+import transformers
+from checkpoints import randomised
+from safetensors.torch import load_file, save_file
+from tokenizers import pre_tokenizers
+
+MERGES = ["l i", "g h", "li gh", "ligh t", "o u", "s e</w>", "a t</w>", "d u", "s k</w>", "! !</w>"]
+SCHEDULER = {"_class_name": "PNDMScheduler", "beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
+SCHEDULER |= {"set_alpha_to_one": False, "steps_offset": 1, "clip_sample": False, "skip_prk_steps": True}
+WEIGHTS = {"unet": "diffusion_pytorch_model", "vae": "diffusion_pytorch_model", "text_encoder": "model"}
+OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+
+
+def write_json(path, values):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(values))
+
+
+def weight_file(folder, part):
+    return folder / part / f"{WEIGHTS[part]}.safetensors"
+
+
+def renamed(weights, names):
+    for old, new in names.items():
+        weights = {name.replace(old, new): tensor for name, tensor in weights.items()}
+    return weights
+
+
+def write_tokenizer(folder, pad):
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = [*letters, *(f"{letter}</w>" for letter in letters), *(merge.replace(" ", "") for merge in MERGES)]
+    write_json(folder / "vocab.json", {word: n for n, word in enumerate([*words, "<|startoftext|>", "<|endoftext|>"])})
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *MERGES]) + "\n")
+    write_json(folder / "tokenizer_config.json", {"model_max_length": 77, "pad_token": "<|endoftext|>"})
+    write_json(folder / "special_tokens_map.json", {"pad_token": pad, "eos_token": {"content": "<|endoftext|>"}})
+    return len(words) + 2
+
+
+def stable_diffusion(folder, version=1, **unet_changes):
+    torch.manual_seed(0)
+    clip = {"vocab_size": write_tokenizer(folder / "tokenizer", "<|endoftext|>" if version == 1 else "!")}
+    clip |= {"hidden_size": 128, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+    clip |= {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1}
+    unet = {"block_out_channels": (32, 64, 64), "cross_attention_dim": 128, "sample_size": 8, "layers_per_block": 2}
+    unet |= {"down_block_types": ("CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D")}
+    unet |= {"up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D")}
+    if version == 2:
+        clip |= {"hidden_act": "gelu", "num_hidden_layers": 23}
+        unet |= {"block_out_channels": (64, 128, 64), "attention_head_dim": (1, 2, 1), "use_linear_projection": True}
+    vae = {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1}
+    vae |= {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    randomised(diffusers.UNet2DConditionModel(**unet | unet_changes)).save_pretrained(folder / "unet")
+    (autoencoder := randomised(diffusers.AutoencoderKL(**vae))).save_pretrained(folder / "vae")
+    save_file(renamed(autoencoder.state_dict(), OLD_VAE_NAMES), weight_file(folder, "vae"), {"format": "pt"})
+    (encoder := randomised(transformers.CLIPTextModel(transformers.CLIPTextConfig(**clip)))).save_pretrained(
+        folder / "text_encoder"
+    )
+    weights = {
+        "text_model." + name.removeprefix("text_model."): tensor for name, tensor in encoder.state_dict().items()
+    }
+    weights["text_model.embeddings.position_ids"] = torch.arange(77)[None]
+    save_file(weights, weight_file(folder, "text_encoder"), {"format": "pt"})
+    write_json(
+        folder / "scheduler/scheduler_config.json",
+        SCHEDULER | ({"prediction_type": "v_prediction"} if version == 2 else {}),
+    )
+    index = {
+        "_class_name": "StableDiffusionPipeline",
+        "_diffusers_version": "0.6.0",
+        "vae": ["diffusers", "AutoencoderKL"],
+    }
+    index |= {"unet": ["diffusers", "UNet2DConditionModel"], "scheduler": ["diffusers", "PNDMScheduler"]}
+    index |= {"text_encoder": ["transformers", "CLIPTextModel"], "tokenizer": ["transformers", "CLIPTokenizer"]}
+    write_json(folder / "model_index.json", index)
+    return folder
+
+
+def original_unet(weights):
+    names = {"time_embedding.linear_1.": "time_embed.0.", "time_embedding.linear_2.": "time_embed.2."}
+    names |= {"conv_in.": "input_blocks.0.0.", "conv_norm_out.": "out.0.", "conv_out.": "out.2."}
+    inner = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"}
+    inner |= {"time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection"}
+    for index in range(3):
+        names |= {f"resnets.{index}.{new}.": f"resnets.{index}.{old}." for new, old in inner.items()}
+    for level in range(3):
+        for index in range(3):
+            for slot, kind in enumerate(("resnets", "attentions")):
+                names[f"down_blocks.{level}.{kind}.{index}."] = f"input_blocks.{3 * level + index + 1}.{slot}."
+                names[f"up_blocks.{level}.{kind}.{index}."] = f"output_blocks.{3 * level + index}.{slot}."
+        names[f"down_blocks.{level}.downsamplers.0.conv."] = f"input_blocks.{3 * level + 3}.0.op."
+        names[f"up_blocks.{level}.upsamplers.0."] = f"output_blocks.{3 * level + 2}.{2 if level else 1}."
+    middle = ("resnets.0", "attentions.0", "resnets.1")
+    return renamed(weights, names | {f"mid_block.{part}.": f"middle_block.{n}." for n, part in enumerate(middle)})
+
+
+def original_vae(weights):
+    names = {f"up_blocks.{level}.": f"up.{3 - level}." for level in range(4)}
+    names |= {"mid_block.resnets.0": "mid.block_1", "mid_block.resnets.1": "mid.block_2", "down_blocks": "down"}
+    names |= {"mid_block.attentions.0": "mid.attn_1", "resnets": "block", "samplers.0": "sample", "group_norm": "norm"}
+    names |= {"conv_shortcut": "nin_shortcut", "conv_norm_out": "norm_out", "proj_attn": "proj_out"}
+    weights = renamed(weights, names | {"query": "q", "key": "k", "value": "v"})
+    return {name: tensor[..., None, None] if tensor.ndim == 2 else tensor for name, tensor in weights.items()}
+
+
+def open_clip(weights):
+    names = {"text_model.": "", "embeddings.position_embedding.weight": "positional_embedding", "embeddings.": ""}
+    names |= {"encoder.layers": "transformer.resblocks", "final_layer_norm": "ln_final", "layer_norm": "ln_"}
+    weights = renamed(weights, names | {"fc1": "c_fc", "fc2": "c_proj", "self_attn": "attn"})
+    for name in [name for name in weights if ".q_proj." in name]:
+        parts = [weights.pop(name.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
+        weights[name.replace("q_proj.", "in_proj_")] = torch.cat(parts)
+    del weights["position_ids"]
+    unused = {name.replace(".0.", ".23."): tensor.clone() for name, tensor in weights.items() if "resblocks.0." in name}
+    return weights | unused | {"text_projection": torch.randn(128, 128), "logit_scale": torch.tensor(1.0)}
+
+
+def single_file(folder, version):
+    """The folder's tensors under their original names, with the clutter that real files carry."""
+    unet, vae, clip = (load_file(weight_file(folder, part)) for part in WEIGHTS)
+    parts = {"model.diffusion_model.": original_unet(unet), "first_stage_model.": original_vae(vae)}
+    parts |= {"cond_stage_model.transformer.": clip} if version == 1 else {"cond_stage_model.model.": open_clip(clip)}
+    clutter = {"betas": torch.rand(1000), "alphas_cumprod": torch.rand(1000), "model_ema.num_updates": torch.tensor(1)}
+    return clutter | {prefix + name: tensor.clone() for prefix, part in parts.items() for name, tensor in part.items()}

@@ -1,0 +1,402 @@
+"""Stable Diffusion against diffusers in float32, from the same seed."""
+
+import json
+import shutil
+import struct
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+import transformers
+from checkpoints import edit_json
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from sd_checkpoints import SCHEDULER, WEIGHTS, single_file, stable_diffusion, weight_file
+
+from jiuzhang_cli.backends.cpu import tuned
+from jiuzhang_cli.checkpoints import source as sources
+from jiuzhang_cli.checkpoints.clip_tokenizer import ClipTokenizer
+from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.inspection.contenders.diffusers_image import stable_diffusion_pipeline
+from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
+from jiuzhang_cli.pipelines.runtime import Runtime
+from jiuzhang_cli.pipelines.stable_diffusion.schedules import SAMPLERS, Schedule
+
+PROMPT = "A lighthouse at dusk!"
+SCHEDULERS = {
+    "ddim": (diffusers.DDIMScheduler, {}),
+    "euler": (diffusers.EulerDiscreteScheduler, {}),
+    "euler-a": (diffusers.EulerAncestralDiscreteScheduler, {}),
+    "dpmpp-2m": (diffusers.DPMSolverMultistepScheduler, {}),
+    "dpmpp-2m-karras": (diffusers.DPMSolverMultistepScheduler, {"use_karras_sigmas": True}),
+    "lcm": (diffusers.LCMScheduler, {}),
+}
+
+
+@pytest.fixture(autouse=True)
+def compiled_kernels(monkeypatch):
+    """These models are too light to choose the kernels that full-size ones run on."""
+    monkeypatch.setattr(tuned, "HEAVY_FLOPS", 0)
+
+
+@pytest.fixture(scope="session")
+def sd2(tmp_path_factory):
+    return stable_diffusion(tmp_path_factory.mktemp("sd2"), version=2)
+
+
+@pytest.fixture
+def own_sd(sd, tmp_path):
+    return shutil.copytree(sd, tmp_path / "my sd")
+
+
+def reference(pipeline, sampler="ddim", prompt=PROMPT, steps=4, **settings):
+    kind, options = SCHEDULERS[sampler]
+    pipeline.scheduler = kind.from_config(pipeline.scheduler.config, **options)
+    pipeline.set_progress_bar_config(disable=True)
+    return np.array(pipeline(prompt, num_inference_steps=steps, generator=torch.manual_seed(3), **settings).images[0])
+
+
+def drawn(jz, model, *options, prompt=PROMPT):
+    assert jz("gen-image", prompt, "-m", model, "--seed", 3, "--steps", 4, "-o", "out.png", *options).text
+    return np.array(Image.open("out.png")).astype(int)
+
+
+def assert_close(ours, expected):
+    assert expected.std() > 10 and ours.shape == expected.shape and np.abs(ours - expected).max() <= 2
+
+
+def photograph(width, height):
+    blots = np.random.default_rng(0).integers(0, 256, (5, 5, 3), dtype=np.uint8)
+    Image.fromarray(blots).resize((width, height)).save("init.png")
+    return Image.open("init.png")
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("model", ["sd", "sd2"])
+def test_each_sampler_from_noise_and_from_a_picture(jz, request, model, sampler):
+    folder = request.getfixturevalue(model)
+    pipeline = stable_diffusion_pipeline(folder)
+    assert_close(drawn(jz, folder, "--sampler", sampler, "--steps", 6), reference(pipeline, sampler, steps=6))
+    editor = diffusers.StableDiffusionImg2ImgPipeline(**pipeline.components, requires_safety_checker=False)
+    expected = reference(editor, sampler, steps=7, image=photograph(45, 70), strength=0.6)
+    assert_close(
+        drawn(jz, folder, "--sampler", sampler, "--steps", 7, "--init", "init.png", "--strength", 0.6), expected
+    )
+
+
+@pytest.mark.parametrize("backend", ["tuned", "reference"])
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        (["--size", "72x56", "--negative", "fog"], {"width": 72, "height": 56, "negative_prompt": "fog"}),
+        (["--size", "8x104", "--guidance", 1], {"width": 8, "height": 104, "guidance_scale": 1}),
+    ],
+)
+def test_odd_sizes_negatives_and_no_guidance(jz, sd, backend, options, settings):
+    assert_close(drawn(jz, sd, "--backend", backend, *options), reference(stable_diffusion_pipeline(sd), **settings))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("sampler", "changes"),
+    [
+        ("ddim", {"beta_schedule": "linear", "set_alpha_to_one": True, "steps_offset": 0, "clip_sample": True}),
+        *(
+            (sampler, {"timestep_spacing": spacing})
+            for sampler in ("ddim", "euler", "dpmpp-2m")
+            for spacing in ("leading", "trailing")
+        ),
+        ("ddim", {"timestep_spacing": "linspace"}),
+    ],
+)
+def test_the_schedulers_config_is_followed(jz, own_sd, sampler, changes):
+    edit_json(own_sd / "scheduler/scheduler_config.json", **changes)
+    assert_close(drawn(jz, own_sd, "--sampler", sampler), reference(stable_diffusion_pipeline(own_sd), sampler))
+
+
+@pytest.mark.parametrize("spacing", [None, "leading", "trailing"])
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_step_count_runs_or_is_refused(sampler, spacing):
+    base = Schedule.read(Config(SCHEDULER | {"timestep_spacing": spacing}, "test"), 1, 0)
+    for steps in range(1, 1001) if spacing is None else (*range(1, 1001, 13), 999, 1000):
+        try:
+            moves = SAMPLERS[sampler](Schedule(base.config, base.sigmas, steps, 0))
+        except UsageError:
+            assert steps > (50 if sampler == "lcm" else 998)
+            continue
+        table = np.array(moves)
+        assert len(moves) == steps and np.isfinite(table).all() and 0 <= table[:, 0].min() <= table[:, 0].max() <= 999
+
+
+def test_a_distilled_unet_with_no_mid_block(jz, tmp_path):
+    blocks = {"down_block_types": ("CrossAttnDownBlock2D",) * 3, "up_block_types": ("CrossAttnUpBlock2D",) * 3}
+    folder = stable_diffusion(tmp_path / "tiny", mid_block_type=None, layers_per_block=1, **blocks)
+    assert_close(drawn(jz, folder), reference(stable_diffusion_pipeline(folder)))
+
+
+def test_a_long_prompt_is_encoded_in_chunks(jz, sd):
+    pipeline, prompt = stable_diffusion_pipeline(sd), "x y " * 50
+
+    @torch.no_grad()
+    def embedded(*texts):
+        return pipeline.text_encoder(pipeline.tokenizer(texts, padding="max_length", return_tensors="pt").input_ids)[
+            0
+        ].flatten(0, 1)[None]
+
+    chunks = {"prompt_embeds": embedded(prompt[:150], prompt[150:]), "negative_prompt_embeds": embedded("fog", "")}
+    assert_close(drawn(jz, sd, "--negative", "fog", prompt=prompt), reference(pipeline, prompt=None, **chunks))
+    jz("gen-image", "x " * 1300, "-m", sd).refuses(2, "1300 tokens", "1200")
+
+
+@pytest.fixture(scope="module")
+def tokenizers(sd, sd2):
+    return [
+        (ClipTokenizer(Source("sd", f), 999), transformers.CLIPTokenizer.from_pretrained(f / "tokenizer"))
+        for f in (sd, sd2)
+    ]
+
+
+@given(
+    st.lists(
+        st.sampled_from([*"aZ9 \t\n!.éİß池🐸\u0301\u3000\u200d", "light", "'S", "'re", "<|endoftext|>"]), max_size=12
+    ).map("".join)
+)
+def test_token_ids_equal_transformers(tokenizers, text):
+    for ours, theirs in tokenizers:
+        assert ours.chunks([text]) == [[theirs(text, padding="max_length").input_ids]]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_single_file(jz, sd, sd2, tmp_path, monkeypatch, version):
+    folder, file = (sd, sd2)[version - 1], tmp_path / "whole model.safetensors"
+    save_file(tensors := single_file(folder, version), file)
+    unchecked = {"safety_checker": None, "feature_extractor": None}
+    pipeline = diffusers.StableDiffusionPipeline.from_single_file(
+        str(file), config=str(folder), local_files_only=True, **unchecked
+    )
+    expected = reference(pipeline)
+    assert_close(drawn(jz, file, "--config", folder), expected)
+
+    monkeypatch.setitem(sources.ALIASES, "sd15", sd)  # for the vocabulary, which is all that the hub is asked for
+    if version == 2:
+        jz("gen-image", PROMPT, "-m", file).refuses(2, "--prediction-type")
+        assert_close(drawn(jz, file, "--size", "64x64", "--prediction-type", "v_prediction"), expected)
+        tensors["v_pred"] = torch.zeros(0)
+        save_file(tensors, file)
+    assert_close(drawn(jz, file, "--size", "64x64"), expected)
+    torch.save({"state_dict": tensors, "global_step": 1}, file.with_suffix(".ckpt"))
+    assert_close(drawn(jz, file.with_suffix(".ckpt"), "--size", "64x64"), expected)
+
+
+def test_single_files_that_cannot_run(jz, sd, monkeypatch):
+    monkeypatch.setitem(sources.ALIASES, "sd15", sd)
+    tensors, first = single_file(sd, 1), "model.diffusion_model.input_blocks.0.0.weight"
+    for changed, word in [
+        (tensors | {"conditioner.embedders.1.model.ln_final.bias": torch.zeros(1)}, "SDXL"),
+        (tensors | {first: torch.zeros(32, 9, 3, 3)}, "inpainting"),
+        (tensors | {"model.diffusion_model.extra": torch.zeros(1)}, "extra"),
+        ({name: tensor for name, tensor in tensors.items() if "cond_stage" not in name}, "not a whole"),
+        ({"x": torch.zeros(1)}, "not a whole"),
+    ]:
+        save_file(changed, "model.safetensors")
+        jz("gen-image", PROMPT, "-m", "model.safetensors", "--size", "64x64").refuses(3, word)
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+def test_pickled_weights_load_but_never_run_code(jz, sd, own_sd):
+    for part in WEIGHTS:
+        file = weight_file(own_sd, part)
+        weights = {
+            name: tensor.mT.contiguous().mT if tensor.ndim == 2 else tensor for name, tensor in load_file(file).items()
+        }
+        torch.save(
+            weights,
+            file.with_name(
+                f"{file.stem.replace('model', 'pytorch_model') if part == 'text_encoder' else file.stem}.bin"
+            ),
+        )
+        file.unlink()
+    assert (drawn(jz, own_sd) == drawn(jz, sd)).all()
+    torch.save({"weight": Trap()}, own_sd / "vae/diffusion_pytorch_model.bin")
+    jz("gen-image", PROMPT, "-m", own_sd).refuses(3, "code")
+    assert not Path("ran").exists()
+
+
+def test_the_fp16_variant_in_unaligned_files(jz, own_sd):
+    for part in WEIGHTS:
+        file = weight_file(own_sd, part)
+        halves = {
+            name: tensor.half() if tensor.is_floating_point() else tensor for name, tensor in load_file(file).items()
+        }
+        save_file({name: tensor.float() for name, tensor in halves.items()}, file, {"format": "pt"})
+        save_file(halves, file.with_suffix(".fp16.safetensors"), {"format": "pt"})
+    expected = reference(stable_diffusion_pipeline(own_sd))
+    for file in own_sd.rglob("*.safetensors"):
+        data = file.read_bytes()
+        (length,) = struct.unpack("<Q", data[:8])
+        file.write_bytes(struct.pack("<Q", length + 1) + data[8 : 8 + length] + b" " + data[8 + length :])
+    assert_close(drawn(jz, own_sd), expected)
+    assert_close(drawn(jz, own_sd, "--variant", "fp16"), expected)
+    jz("gen-image", PROMPT, "-m", own_sd, "--variant", "bf16").refuses(3, "bf16")
+
+
+LORA_LAYERS = {
+    "unet": [f"down_blocks.0.attentions.1.{layer}" for layer in ("proj_in", "transformer_blocks.0.attn2.to_k")]
+    + [f"up_blocks.2.attentions.0.transformer_blocks.0.{layer}" for layer in ("attn1.to_out.0", "ff.net.0.proj")]
+    + ["mid_block.resnets.0.conv1"],
+    # diffusers recognises kohya's attention keys only where out_proj is among them, as it is in real files.
+    "text_encoder": [
+        f"text_model.encoder.layers.1.{layer}" for layer in ("self_attn.v_proj", "self_attn.out_proj", "mlp.fc1")
+    ],
+}
+
+
+def write_lora(folder, file, style, seed=0):
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for part, layers in LORA_LAYERS.items():
+        weights = load_file(weight_file(folder, part))
+        for layer in layers:
+            outputs, *inputs = weights[f"{layer}.weight"].shape
+            down = torch.randn(4, *inputs, generator=generator) / np.prod(inputs) ** 0.5
+            up = torch.randn(outputs, 4, *[1] * (len(inputs) - 1), generator=generator)
+            if style == "kohya":
+                key = f"lora_{'unet' if part == 'unet' else 'te'}_{layer.replace('.', '_')}"
+                tensors |= {
+                    f"{key}.lora_down.weight": down,
+                    f"{key}.lora_up.weight": up,
+                    f"{key}.alpha": torch.tensor(2.0),
+                }
+            else:
+                tensors |= {f"{part}.{layer}.lora_A.weight": down, f"{part}.{layer}.lora_B.weight": up}
+    settings = {"r": 4, "lora_alpha": 1}
+    recorded = {
+        f"{part}.{k}": v
+        for part, layers in LORA_LAYERS.items()
+        for k, v in (settings | {"target_modules": [layer.removeprefix("text_model.") for layer in layers]}).items()
+    }
+    save_file(
+        tensors,
+        file,
+        {"format": "pt"} | ({"lora_adapter_metadata": json.dumps(recorded)} if style == "peft with alpha" else {}),
+    )
+    return tensors
+
+
+@pytest.mark.parametrize("styles", [["kohya"], ["peft"], ["peft with alpha"], ["kohya", "peft"]])
+def test_loras(jz, sd, styles):
+    pipeline, options, weights = stable_diffusion_pipeline(sd), [], [0.7, -0.4][: len(styles)]
+    for index, (style, weight) in enumerate(zip(styles, weights, strict=True)):
+        write_lora(sd, f"a:{index}.safetensors", style, index)
+        pipeline.load_lora_weights(".", weight_name=f"a:{index}.safetensors", adapter_name=f"lora{index}")
+        options += ["--lora", f"a:{index}.safetensors:{weight}"]
+    pipeline.set_adapters([f"lora{index}" for index in range(len(styles))], weights)
+    assert any("lora" in name for name in pipeline.text_encoder.state_dict())
+    ours = drawn(jz, sd, *options)
+    assert_close(ours, reference(pipeline))
+    assert np.abs(ours - drawn(jz, sd)).max() > 20
+
+
+def test_a_lora_leaves_the_loaded_model_as_it_was(sd, tmp_path):
+    write_lora(sd, tmp_path / "a.safetensors", "kohya")
+    model = open_image_model(Source("sd", sd), Runtime())
+    requests = [ImageRequest(PROMPT, steps=2, loras=loras) for loras in ([], [(tmp_path / "a.safetensors", 1.0)], [])]
+    before, _, after = (model.painter(request).paint(0, lambda: None) for request in requests)
+    assert (before == after).all()
+
+
+def test_bad_loras(jz, sd):
+    tensors, key = write_lora(sd, "a.safetensors", "kohya"), "lora_unet_mid_block_resnets_0_conv1"
+    jz("gen-image", "x", "-m", sd, "--lora", "a.safetensors:nan").refuses(2, "number")
+    jz("gen-image", "x", "-m", sd, "--lora", "absent.safetensors").refuses(2, "absent")
+    for changed, word in [
+        (tensors | {"lora_unet_nowhere.lora_up.weight": torch.zeros(1, 1)}, "lora_unet_nowhere"),
+        (tensors | {f"{key}.dora_scale": torch.zeros(1)}, "dora_scale"),
+        (tensors | {f"{key}.lora_up.weight": torch.zeros(5, 4)}, "another model"),
+        ({name: tensor for name, tensor in tensors.items() if name != f"{key}.lora_up.weight"}, "incomplete"),
+    ]:
+        save_file(changed, "b.safetensors")
+        jz("gen-image", "x", "-m", sd, "--lora", "b.safetensors").refuses(3, word)
+
+
+@pytest.mark.parametrize(
+    ("options", "word"),
+    [
+        (["--size", "500x516"], "504x520"),
+        (["--sampler", "heun"], "euler-a"),
+        (["--steps", 1000], "fewer"),
+        (["--sampler", "lcm", "--steps", 51], "50"),
+        (["--strength", 0.5], "--init"),
+        (["--init", "init.png", "--strength", 0.01], "none of"),
+        (["--guidance", 1, "--negative", "fog"], "--guidance"),
+        (["--image", "init.png"], "qwen-image"),
+        (["--no-prefix-cache"], "qwen-image"),
+        (["--config", "sd15"], "single-file"),
+    ],
+)
+def test_bad_options(jz, sd, options, word):
+    photograph(64, 64)
+    jz("gen-image", "x", "-m", sd, *options).refuses(2, word)
+
+
+def test_other_models_refuse_these_options(jz, qwen, sd):
+    photograph(64, 64)
+    for options in (["--init", "init.png"], ["--lora", "init.png"], ["--prediction-type", "epsilon"]):
+        jz("gen-image", "x", "-m", qwen, *options).refuses(2, options[0], "sd15")
+    jz("mask", "-m", sd, "--prompt", "x").refuses(3, "UNet")
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "word"),
+    [
+        ("model_index.json", {"_class_name": "StableDiffusionXLPipeline"}, "StableDiffusionXL"),
+        ("unet/config.json", {"in_channels": 9}, "inpainting"),
+        ("unet/config.json", {"addition_embed_type": "text_time"}, "addition_embed_type"),
+        ("unet/config.json", {"mid_block_type": None}, "unknown"),
+        ("unet/config.json", {"attention_head_dim": 5}, "heads"),
+        ("vae/config.json", {"layers_per_block": 2}, "missing"),
+        ("text_encoder/config.json", {"intermediate_size": 50}, "misshapen"),
+        ("scheduler/scheduler_config.json", {"rescale_betas_zero_snr": True}, "zero_snr"),
+        ("scheduler/scheduler_config.json", {"prediction_type": "sample"}, "sample"),
+    ],
+)
+def test_unsupported_or_damaged_models(jz, own_sd, file, changes, word):
+    edit_json(own_sd / file, **changes)
+    jz("gen-image", "x", "-m", own_sd).refuses(3, word)
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "stage"),
+    [
+        ("text_encoder", "text_model.encoder.layers.0.self_attn.k_proj.weight", "text encoder"),
+        ("unet", "mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight", "denoise"),
+        ("unet", "up_blocks.1.upsamplers.0.conv.weight", "denoise"),
+        ("vae", "decoder.up_blocks.3.resnets.0.conv1.weight", "VAE"),
+    ],
+)
+def test_nan_names_its_stage_and_writes_nothing(jz, own_sd, part, name, stage):
+    weights = {key: tensor.clone() for key, tensor in load_file(weight_file(own_sd, part)).items()}
+    weights[name].view(-1)[0] = torch.nan
+    save_file(weights, weight_file(own_sd, part))
+    jz("gen-image", "x", "-m", own_sd, "--steps", 1, "-o", "out.png").refuses(4, stage)
+    assert not list(Path().iterdir())
+
+
+def test_cross_attention_keys_are_hoisted_and_the_first_layers_shared(sd):
+    events = []
+    model = open_image_model(
+        Source("sd", sd), Runtime(observer=lambda e: events.append((e.step.write, e.tensors[e.step.write].shape)))
+    )
+    model.painter(ImageRequest(PROMPT, steps=3)).paint(0, lambda: None)
+    block = "down_blocks.0.attentions.0.transformer_blocks.0"
+    assert [shape[0] for name, shape in events if name == f"{block}.attn2.to_k"] == [2]
+    assert [shape[0] for name, shape in events if name.removesuffix(".shared") == f"{block}.attn1"] == [1, 1, 1]
