@@ -49,7 +49,7 @@ def share_rows(plan: Plan) -> Plan:
         alike = (name in single or ponds[name].role == "weight" or ponds[name].shape[0] == 1 for name in step.reads)
         if out.role == "scratch" and step.machine in ROW_BY_ROW and single.keys() & step.reads and all(alike):
             single[step.write] = name = f"{step.write}.shared"
-            ponds[name] = replace(out, name=name, shape=(1, *out.shape[1:]))
+            ponds[name] = replace(out, name=name, shape=(1, *out.shape[1:]), copies=out.shape[0])
             steps.append(replace(step, reads=tuple(single.get(read, read) for read in step.reads), write=name))
             continue
         for name in dict.fromkeys(step.reads):

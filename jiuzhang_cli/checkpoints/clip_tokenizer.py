@@ -1,6 +1,7 @@
 """CLIP's tokenizer, which ships as a vocabulary and merges with no tokenizer.json."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
@@ -28,7 +29,7 @@ class ClipTokenizer:
             raise ModelError(
                 f"{source.name}: the tokenizer's files are damaged ({error}). Fetch them again."
             ) from error
-        ids = [self.tokenizer.token_to_id(token) for token in specials]
+        ids: list[Any] = [self.tokenizer.token_to_id(token) for token in specials]
         self.start, self.end, self.pad = ids
         if None in ids or max(self.tokenizer.get_vocab().values()) >= vocabulary:
             raise ModelError(f"{source.name}: the tokenizer does not fit the text encoder.")

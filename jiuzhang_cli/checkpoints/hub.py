@@ -46,14 +46,17 @@ class HubSource(Source):
         except Unreachable:
             # Another program may have filled the cache without asking for this file.
             self.offline = self.pinned or any(
-                isinstance(self._cached(f), str) for f in ("config.json", "model_index.json", "tokenizer/vocab.json")
+                self.holds(f) for f in ("config.json", "model_index.json", "tokenizer/vocab.json")
             )
             if not self.offline:
                 raise
             return False
 
+    def holds(self, file: str) -> bool:
+        return isinstance(self._cached(file), str)
+
     def fetch(self, files: Sequence[str]) -> list[Path]:
-        if missing := [file for file in files if not isinstance(self._cached(file), str)]:
+        if missing := [file for file in files if not self.holds(file)]:
             size = sum(self._sizes.get(file, 0) for file in missing)
             self.note(f"Downloading {format_bytes(size)} from {self.repository}.")
             for file in missing:

@@ -40,6 +40,10 @@ class Source:
         """Like `find`, for a file too large to fetch just to ask."""
         return self.find(file) is not None
 
+    def holds(self, file: str) -> bool:
+        """Whether the file is on this machine already."""
+        return self.has(file)
+
     def fetch(self, files: Sequence[str]) -> list[Path]:
         return [self.need(file) for file in files]
 

@@ -39,6 +39,10 @@ def weight_files(source: Source, stem: str) -> list[str]:
     return [str(PurePosixPath(stem).with_name(name)) for name in names]
 
 
+def is_at_hand(source: Source, stem: str) -> bool:
+    return source.unpacked(stem) is not None or all(map(source.holds, weight_files(source, stem)))
+
+
 def read_parts(source: Source, stems: Sequence[str]) -> list[Tensors]:
     """Every part's files are fetched together, so that a download states its whole size once."""
     files = [weight_files(source, stem) if source.unpacked(stem) is None else [] for stem in stems]

@@ -7,6 +7,7 @@ from typer import Argument, Option
 from jiuzhang_cli.cli import options
 from jiuzhang_cli.cli.console import Console, as_json, write
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.inspection.tables import table
 from jiuzhang_cli.units import parse_bytes, parse_size
 
 EXAMPLES = ("jz bench", "jz bench text --against llama.cpp,transformers", "jz bench image --runs 10 --json")
@@ -69,10 +70,7 @@ def as_table(report: dict[str, Any]) -> str:
         rows.append(
             [result["name"], result["engine"], result["unit"], *percentiles, str(result["samples"]), rate, ratio]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(f"{cell:{'<' if i < 3 else '>'}{widths[i]}}" for i, cell in enumerate(row)).rstrip() for row in rows
-    ]
+    lines = table(rows, left=3).splitlines()
     for label, levels in report.get("largest_pixel_difference", {}).items():
         lines.append(f"The picture from {label} differs from ours by at most {levels}/255.")
     conditions = dict(report["conditions"])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from jiuzhang_cli.cli import options, prompts
 from jiuzhang_cli.cli.console import Console, as_json, write
@@ -25,6 +25,7 @@ STDOUT = Path("-")
 
 
 def gen_image(
+    context: Context,
     prompt: Annotated[str, Argument(help="What to draw. - reads it from stdin.")],
     model: options.Model = None,
     output: Annotated[
@@ -82,15 +83,23 @@ def gen_image(
         raise UsageError("The prompt is empty. Say what to draw.")
     negative = negative and prompts.checked_text(negative, "--negative")
     format = "PNG" if output in (None, STDOUT) else image_files.format_of(output or STDOUT)
-    paths = planned_paths(output, count, json)
+    if tracing := context.obj:
+        tracing.check_output(output, json)
+    paths = [None] * (count or 1) if tracing and not output else planned_paths(output, count, json)
     references, loras = options.read_references(images, image_size), [parse_lora(text) for text in lora or ()]
     if strength and not init:
         raise UsageError("--strength cannot take effect without --init.")
     first_picture = load_picture(init) if init else None
 
-    console, name, seed = Console(quiet), options.chosen_model(model, "image"), options.chosen_seed(seed)
+    console, name, seed = (
+        Console(quiet or bool(tracing and tracing.quiet)),
+        options.chosen_model(model, "image"),
+        options.chosen_seed(seed),
+    )
     source = locate(name, revision, variant, console.note, config)
     runtime = options.make_runtime(console, device, backend, threads, max_memory, random_weights)
+    if tracing:
+        tracing.watch(runtime, name, seed)
     from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
 
     request = ImageRequest(
@@ -121,17 +130,21 @@ def gen_image(
     )
 
     for image_seed, planned in enumerate(paths, seed):
-        with console.progress("Drawing", painter.step_count) as advance:
+        with console.progress("Drawing", painter.facts["timesteps"], wanted=not tracing) as advance:
             pixels = painter.paint(image_seed, advance)
+        if tracing and not planned:
+            continue
         content = image_files.encoded(pixels, format, image_files.parameters(settings, label, image_seed))
         path = planned or image_files.free_name(prompt, image_seed)
         if path == STDOUT:
             write(content)
         else:
             write_whole(path, content)
-            write("" if json else f"{path}\n")
+            write("" if json or tracing else f"{path}\n")
         written.append({"path": str(path), "seed": image_seed, "width": settings.size[0], "height": settings.size[1]})
-    if json:
+    if tracing:
+        tracing.report(**painter.facts)
+    elif json:
         fields = {"model": name, "images": written, "steps": settings.steps, "sampler": settings.sampler}
         write(
             as_json(

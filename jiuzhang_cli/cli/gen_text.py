@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from jiuzhang_cli.cli import options, prompts
 from jiuzhang_cli.cli.console import Console, as_json, write
@@ -23,6 +23,7 @@ def sampling_option(help: str, **settings: Any) -> Any:
 
 
 def gen_text(
+    context: Context,
     prompt: Annotated[str | None, Argument(help="Read from stdin if absent or -.")] = None,
     model: options.Model = None,
     max_tokens: Annotated[int, Option("-n", "--max-tokens", min=1, metavar="N", help="Stop after this many.")] = 512,
@@ -66,6 +67,8 @@ def gen_text(
     stops = [prompts.checked_text(text, "--stop") for text in stop or ()]
     if "" in stops:
         raise UsageError("--stop cannot be empty.")
+    if tracing := context.obj:
+        tracing.check_output(output, json and not output)
     output = None if output == Path("-") else output
     if output:
         check_writable(output)
@@ -73,11 +76,17 @@ def gen_text(
     prompt_ids = None if ids is None else prompts.parse_ids(ids)
     chat = read_chat(prompt, system, messages) if prompt_ids is None else []
 
-    console, name, seed = Console(quiet), options.chosen_model(model, "text"), options.chosen_seed(seed)
+    console, name, seed = (
+        Console(quiet or bool(tracing and tracing.quiet)),
+        options.chosen_model(model, "text"),
+        options.chosen_seed(seed),
+    )
     from jiuzhang_cli.checkpoints.source import locate
 
     source = locate(name, revision, variant, console.note)
     runtime = options.make_runtime(console, device, backend, threads, max_memory, random_weights)
+    if tracing:
+        tracing.watch(runtime, name, seed)
     from jiuzhang_cli.pipelines.sampling import Sampling
     from jiuzhang_cli.pipelines.text import TextModel, TextRequest
 
@@ -88,8 +97,8 @@ def gen_text(
     sampling = Sampling.resolve(engine.generation_config, temperature=temperature, **filters)
     request = TextRequest(prompt_ids, max_tokens, sampling, seed, stops, ignore_eos, logprobs or 0)
 
-    streams = not (json or output)
-    with console.progress("Writing", max_tokens, wanted=not streams) as advance:
+    streams = not (json or output or tracing)
+    with console.progress("Writing", max_tokens, wanted=not (streams or tracing)) as advance:
         result = engine.generate(request, write if streams else lambda text: advance())
     if json:
         fields = {
@@ -106,8 +115,12 @@ def gen_text(
         rest = ",".join(map(str, result.token_ids)) + "\n"
     if output:
         write_whole(output, rest.encode(errors="surrogateescape"))
-    else:
+    elif not tracing:
         write(rest)
+    if tracing:
+        counts = {"prompt_tokens": len(prompt_ids), "generated_tokens": len(result.token_ids)}
+        tracing.report(**counts, tokens=sum(counts.values()))
+        return
 
     if result.finish_reason == "length":
         console.note(f"The answer was cut at {max_tokens} tokens. Raise -n for more.")

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from jiuzhang_cli import __version__
-from jiuzhang_cli.cli import bench, gen_image, gen_text, mask
+from jiuzhang_cli.cli import bench, gen_image, gen_text, mask, trace
 from jiuzhang_cli.cli.console import ReaderGone, tell, write
 from jiuzhang_cli.errors import JzError, RunError, UsageError
 
@@ -21,9 +21,21 @@ COMMANDS: dict[str, tuple[Callable[..., None], tuple[str, ...]]] = {
     "bench": (bench.bench, bench.EXAMPLES),
 }
 
+TRACE_COMMANDS = {name: COMMANDS[name] for name in ("gen-text", "gen-image")} | {
+    "diff": (trace.diff, trace.DIFF_EXAMPLES)
+}
+
+
+def epilog(examples: tuple[str, ...]) -> str:
+    return "\n\n".join(["Examples:", *examples])
+
+
 app = typer.Typer(name="jz", context_settings={"help_option_names": ["-h", "--help"]}, pretty_exceptions_enable=False)
-for _name, (_command, _examples) in COMMANDS.items():
-    app.command(_name, epilog="\n\n".join(["Examples:", *_examples]))(_command)
+trace_app = typer.Typer(callback=trace.trace, invoke_without_command=True, epilog=epilog(trace.EXAMPLES))
+app.add_typer(trace_app, name="trace")
+for _group, _commands in ((app, COMMANDS), (trace_app, TRACE_COMMANDS)):
+    for _name, (_command, _examples) in _commands.items():
+        _group.command(_name, epilog=epilog(_examples))(_command)
 
 
 @app.callback(invoke_without_command=True)
@@ -35,7 +47,7 @@ def jz(
         write(f"jz {__version__}\n")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        raise UsageError(f"Name a command: {', '.join(COMMANDS)}. `jz --help` describes them.")
+        raise UsageError(f"Name a command: {', '.join(COMMANDS)} or trace. `jz --help` describes them.")
 
 
 def run(arguments: list[str]) -> int:

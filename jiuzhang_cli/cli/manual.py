@@ -7,8 +7,13 @@ from typing import Any
 from typer.main import get_command
 
 from jiuzhang_cli import __version__
+from jiuzhang_cli.cli import trace
 from jiuzhang_cli.cli.main import COMMANDS, app
 
+TRACED = {
+    "gen-text, gen-image": "Trace this command, with its own arguments. With neither, the bundled model is traced.",
+    "diff": "See jz-trace-diff(1).",
+}
 EXIT_STATUS = {
     "0": "Done.",
     "1": "A check failed.",
@@ -51,7 +56,9 @@ def pages() -> dict[str, str]:
     written = {"jz.1": page("jz", root, commands, [examples[0] for _, examples in COMMANDS.values()])}
     for name, (_, examples) in COMMANDS.items():
         written[f"jz-{name}.1"] = page(f"jz {name}", root.commands[name], [], list(examples))
-    return written
+    diff = root.commands["trace"].commands["diff"]
+    written["jz-trace.1"] = page("jz trace", root.commands["trace"], terms("COMMANDS", TRACED), list(trace.EXAMPLES))
+    return written | {"jz-trace-diff.1": page("jz trace diff", diff, [], list(trace.DIFF_EXAMPLES))}
 
 
 if __name__ == "__main__":

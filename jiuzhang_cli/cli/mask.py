@@ -8,6 +8,7 @@ from typer import Exit, Option
 
 from jiuzhang_cli.cli import options, prompts
 from jiuzhang_cli.cli.console import Console, as_json, tell, write, write_coloured
+from jiuzhang_cli.cli.options import PLOTS
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.pipelines.files import check_writable, write_whole
 from jiuzhang_cli.units import parse_size
@@ -21,7 +22,7 @@ EXAMPLES = (
     "jz mask --image-ids ids.npy --key-valid valid.npy --expect-padding 4 --against mine.npy",
     'jz mask -m sticker --prompt "a red apple"',
 )
-PLOTS, ARRAYS = (".png", ".svg", ".pdf"), (".npy", ".safetensors")
+ARRAYS = (".npy", ".safetensors")
 ROWS_AT_A_TIME = 256
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from jiuzhang_cli.pipelines.runtime import Runtime
 
+PLOTS = (".png", ".svg", ".pdf")
 DEFAULT_MODELS = {"text": "smollm2", "image": "sticker"}
 
 

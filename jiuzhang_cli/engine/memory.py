@@ -68,10 +68,15 @@ def allocate(nbytes: int) -> Tensor:
 
 
 def footprint(plans: Iterable[Plan]) -> Footprint:
-    """The memory that these plans need when loaded together. They share weights and caches by name."""
+    """The memory that these plans need in one request. They share weights and caches by name.
+
+    A pipeline holds at most its denoiser and one other stage at a time, so only the two largest arenas count.
+    """
     plans = list(plans)
 
     def shared_bytes(role: Role) -> int:
         return sum({(plan.domain, p.name): p.spec.nbytes for plan in plans for p in plan.having(role)}.values())
 
-    return Footprint(shared_bytes("weight"), shared_bytes("cache"), sum(lay_out(plan).nbytes for plan in plans))
+    return Footprint(
+        shared_bytes("weight"), shared_bytes("cache"), sum(sorted(lay_out(plan).nbytes for plan in plans)[-2:])
+    )

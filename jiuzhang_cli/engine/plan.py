@@ -52,6 +52,7 @@ class Pond:
     domain: str | None = None
     axes: tuple[str | None, ...] = ()
     steady: bool = False
+    copies: int = 1  # above 1, its one row stands for this many alike
 
     @property
     def spec(self) -> Spec:

@@ -1,5 +1,6 @@
 """The one scheduler. It runs any plan, on any backend, and tells an observer of every step."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
@@ -34,18 +35,6 @@ class Weights(Protocol):
 
 
 @dataclass(frozen=True)
-class Event:
-    """A step has just run. `tensors` are the ponds themselves: copy what you keep."""
-
-    plan: Plan
-    iteration: int
-    step: Step
-    tensors: Mapping[str, Tensor]
-    level: int
-    seconds: float
-
-
-@dataclass(frozen=True)
 class Binding:
     """A plan made ready for one set of input shapes."""
 
@@ -57,17 +46,31 @@ class Binding:
     row_inputs: set[str]
 
 
-@dataclass
+@dataclass(eq=False)
 class Stage:
     """A lowered plan with its memory. Dropping it releases the arena."""
 
+    name: str  # what an observer calls its runs
     plan: Plan
     storage: dict[str, Tensor]
     caches: Caches
     bindings: dict[object, Binding] = field(default_factory=dict)
-    iteration: int = 0
     settled: tuple[object, ...] = ()  # what the prologue last ran on
     steady_inputs: tuple[Tensor, ...] = ()  # held so that no other tensor can take over their ids
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A step has just run. `tensors` are the ponds themselves: copy what you keep."""
+
+    stage: Stage
+    iteration: int  # counts the runs of stages of this name
+    index: int
+    step: Step
+    tensors: Mapping[str, Tensor]
+    level: int
+    started: float
+    seconds: float
 
 
 def spec_of(tensor: Tensor) -> Spec:
@@ -81,6 +84,7 @@ class Scheduler:
     backend: Backend
     observer: Callable[[Event], None] | None = None
     dry: bool = False
+    iterations: Counter[str] = field(default_factory=Counter)
 
     def load(self, plan: Plan, weights: Weights, caches: Caches | None = None) -> Stage:
         for pond in plan.having("weight"):
@@ -103,7 +107,7 @@ class Scheduler:
                 storage[pond.name] = torch.empty(pond.shape, dtype=dtype, device=device)
             else:
                 storage[pond.name] = weights.tensor(pond.name, pond.dtype)
-        return Stage(plan, storage, caches)
+        return Stage(plan.stage, plan, storage, caches)
 
     def run(self, stage: Stage, **inputs: Tensor) -> Mapping[str, Tensor]:
         """The output ponds, which the stage's next run overwrites."""
@@ -115,17 +119,19 @@ class Scheduler:
             [*binding.prologue, *binding.launches] if self._unsettled(stage, binding, inputs) else binding.launches
         )
         if self.observer:
-            for step, launch in zip(stage.plan.steps[-len(launches) :], launches, strict=True):
-                start = perf_counter()
+            for index, launch in enumerate(launches, len(stage.plan.steps) - len(launches)):
+                step, start = stage.plan.steps[index], perf_counter()
                 launch()
-                seconds = perf_counter() - start
+                seconds = 0.0 if self.dry else perf_counter() - start
                 appends = step.action == "update_cache"
                 level = stage.caches.level(step.write) if appends else binding.tensors[step.write].numel()
-                self.observer(Event(stage.plan, stage.iteration, step, binding.tensors, level, seconds))
+                self.observer(
+                    Event(stage, self.iterations[stage.name], index, step, binding.tensors, level, start, seconds)
+                )
         else:
             for launch in launches:
                 launch()
-        stage.iteration += 1
+        self.iterations[stage.name] += 1
         return binding.outputs
 
     def _unsettled(self, stage: Stage, binding: Binding, inputs: Mapping[str, Tensor]) -> bool:

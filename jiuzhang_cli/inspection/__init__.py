@@ -1,1 +1,1 @@
-"""Looking inside: masks and benchmarks."""
+"""Looking inside: masks, traces and benchmarks."""

@@ -10,6 +10,7 @@ from statistics import fmean, median
 from typing import Any
 
 import numpy as np
+import psutil
 
 from jiuzhang_cli import __version__
 
@@ -37,6 +38,16 @@ def summarise(name: str, engine: str, unit: str, runs: Sequence[Sequence[float]]
     p50, p95, p99 = np.percentile(samples, [50, 95, 99]).tolist()
     typical = median(map(fmean, runs))
     return Result(name, engine, unit, p50, p95, p99, len(samples), typical, typical / ours.typical if ours else None)
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_bytes() -> int:
+    """Where the system keeps no high-water mark for this process alone, its present size stands in."""
+    status = Path("/proc/self/status")
+    return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 if status.exists() else resident_bytes()
 
 
 def processor() -> str:

@@ -4,21 +4,11 @@ import json
 import os
 import sys
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
-import psutil
-
 from jiuzhang_cli.errors import JzError
+from jiuzhang_cli.inspection.results import peak_resident_bytes
 from jiuzhang_cli.inspection.workload import Workload
-
-
-def peak_megabytes() -> float:
-    """Where the system keeps no high-water mark for this process alone, its present size stands in."""
-    status = Path("/proc/self/status")
-    if status.exists():
-        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
-    return psutil.Process().memory_info().rss / 1e6
 
 
 def serve(contender: str, workload: Workload, once: bool) -> None:
@@ -39,7 +29,7 @@ def serve(contender: str, workload: Workload, once: bool) -> None:
         reply(getattr(engine, "conditions", {}))
         for line in sys.stdin:
             work = getattr(engine, "warm_up", engine.measure) if line.strip() else engine.measure
-            reply(work() | {"peak memory": [peak_megabytes()]})
+            reply(work() | {"peak memory": [peak_resident_bytes() / 1e6]})
     except JzError as error:
         reply({"error": str(error), "exit_code": error.exit_code})
 

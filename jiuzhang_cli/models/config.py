@@ -54,6 +54,11 @@ class Config:
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict, {}), self.origin)
 
+    def part(self, key: str) -> "Config":
+        """A sub-model's section, whose weights have the whole model's type unless it names its own."""
+        section = self.section(key)
+        return Config({**section.values, "dtype": stored_dtype(section, stored_dtype(self))}, self.origin)
+
     def insist(self, **supported: Any) -> None:
         """Refuse a feature that is switched on and not implemented, rather than give a wrong answer."""
         for key, value in supported.items():

@@ -1,9 +1,13 @@
 """Output files that are whole or absent."""
 
+import io
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from jiuzhang_cli.errors import RunError, UsageError
 
@@ -20,7 +24,7 @@ def _scratch_beside(target: Path) -> Path:
 def check_writable(path: Path) -> None:
     try:
         if path.is_dir():
-            raise UsageError(f"{path} is a folder. Give -o a file name.")
+            raise UsageError(f"{path} is a folder. Name a file.")
         if path.exists() and not os.access(path, os.W_OK):
             raise UsageError(f"Cannot write {path}: it is read-only.")
         if not _is_stream(path):
@@ -35,10 +39,17 @@ def check_writable(path: Path) -> None:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def _failed(path: Path, error: OSError) -> RunError:
+    return RunError(f"Cannot write {path}: {error.strerror}.")
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """What is written takes the path's place only if the block ends well."""
     try:
         if _is_stream(path):
-            path.write_bytes(content)
+            with path.open("wb") as file:
+                yield file
             return
         target = path.resolve()
         scratch = _scratch_beside(target)
@@ -46,11 +57,35 @@ def write_whole(path: Path, content: bytes) -> None:
             with scratch.open("xb") as file:
                 if target.exists():
                     shutil.copymode(target, scratch)
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)
     except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}.") from error
+        raise _failed(path, error) from error
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with whole_file(path) as file:
+        file.write(content)
+
+
+class LineStream(io.FileIO):
+    """Unbuffered, with one system call a line, so that a killed run leaves whole lines."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            super().__init__(path, "w")
+        except OSError as error:
+            raise _failed(path, error) from error
+
+    def write_line(self, line: str) -> None:
+        data = f"{line}\n".encode()
+        try:
+            while data:
+                data = data[self.write(data) :]
+        except OSError as error:
+            raise _failed(self.path, error) from error

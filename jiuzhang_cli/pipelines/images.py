@@ -81,7 +81,7 @@ class Painter(Protocol):
 
     settings: Settings
     timings: Timings
-    step_count: int  # fewer than the settings' when starting from a picture
+    facts: dict[str, int]  # `timesteps` is the steps that really run, fewer when starting from a picture
 
     def paint(self, seed: int, on_step: Callable[[], None]) -> np.ndarray:
         """Bytes, [height, width, channels]."""

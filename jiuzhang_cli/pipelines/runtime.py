@@ -1,6 +1,6 @@
 """How and where plans run: the options that every pipeline shares."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -15,13 +15,16 @@ from torch import Tensor
 from jiuzhang_cli.backends.cpu.tuned import Tuned
 from jiuzhang_cli.backends.reference import Reference
 from jiuzhang_cli.checkpoints.source import Source
-from jiuzhang_cli.checkpoints.weights import RandomWeights, StoredWeights, manifest, read_parts
+from jiuzhang_cli.checkpoints.weights import RandomWeights, StoredWeights, is_at_hand, manifest, read_parts
 from jiuzhang_cli.engine.memory import footprint
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Event, Scheduler, Weights
 from jiuzhang_cli.errors import RunError
 from jiuzhang_cli.units import format_bytes
 
+VARIANT_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
+# Beside the ponds: the tokenizer, the compiled kernels and their workspace, as measured on SmolLM2 and SD 1.5.
+KERNEL_BYTES = 200_000_000
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -61,6 +64,7 @@ class Runtime:
         self.threads = self.threads or cores
         torch.set_num_threads(self.threads)
         self.resting_bytes = psutil.Process().memory_info().rss
+        self.shortfall: RunError | None = None
         self.opened: dict[tuple[str, str], StoredWeights] = {}
         self.invented: dict[tuple[str, str], RandomWeights] = {}
 
@@ -70,25 +74,41 @@ class Runtime:
             Tuned(self.threads, self.note) if self.backend == "tuned" else Reference(), self.observer, self.dry
         )
 
-    def check_memory(self, parts: Sequence[Part], advice: str) -> None:
-        """Mapped weights can be paged out, so only --max-memory, which caps resident memory, counts them."""
-        need = footprint(plan for part in parts for plan in part.plans)
-        if self.max_memory:
-            needed, budget = need.total_bytes + self.resting_bytes, self.max_memory
-        elif self.dry:
+    def check_memory(self, source: Source, parts: Sequence[Part], advice: str) -> None:
+        """Mapped weights can be paged out, so only --max-memory, which caps resident memory, counts them.
+
+        A dry run goes on, so that its trace can show where the memory goes, and leaves the verdict in `shortfall`.
+        """
+        if self.dry and not self.max_memory:
             return
-        else:
-            needed = need.total_bytes - (0 if self.random_weights else need.weight_bytes)
-            budget = psutil.virtual_memory().available
-        if needed > budget:
-            limit = "--max-memory allows" if self.max_memory else "this machine has"
-            raise RunError(
-                f"This run needs {format_bytes(needed)} of memory, and {limit} {format_bytes(budget)}. {advice}"
-            )
+        budget, plans = (
+            self.max_memory or psutil.virtual_memory().available,
+            [as_variant(p, source) for part in parts for p in part.plans],
+        )
+        if (
+            self._needed(plans) <= budget
+            or (needed := self._needed(map(self.scheduler.backend.lower, plans))) <= budget
+        ):
+            return
+        limit = "--max-memory allows" if self.max_memory else "this machine has"
+        self.shortfall = RunError(
+            f"This run needs {format_bytes(needed)} of memory, and {limit} {format_bytes(budget)}. {advice}"
+        )
+        if not self.dry:
+            raise self.shortfall
+
+    def _needed(self, plans: Iterable[Plan]) -> int:
+        need = footprint(plans)
+        if self.max_memory:
+            return need.total_bytes + self.resting_bytes + KERNEL_BYTES
+        return need.total_bytes - (0 if self.random_weights else need.weight_bytes)
 
     def weights(self, source: Source, parts: Sequence[Part]) -> list[Weights]:
-        """Downloads what is missing, then checks every part's files against its plans before any is read."""
-        if self.random_weights or self.dry:
+        """Downloads what is missing, then checks every part's files against its plans before any is read.
+
+        A dry run downloads nothing. It takes the weights' types from their files if those are here, or else the config.
+        """
+        if self.random_weights or (self.dry and not all(is_at_hand(source, part.stem) for part in parts)):
             return [self._invented(source, part) for part in parts]
         unopened = [part for part in parts if (source.name, part.stem) not in self.opened]
         for part, tensors in zip(unopened, read_parts(source, [part.stem for part in unopened]), strict=True):
@@ -101,8 +121,14 @@ class Runtime:
 
     def _invented(self, source: Source, part: Part) -> RandomWeights:
         weights = self.invented.setdefault((source.name, part.stem), RandomWeights(part.plans[0].domain, {}))
-        weights.wanted |= manifest(part.plans)
+        weights.wanted |= manifest(as_variant(plan, source) for plan in part.plans)
         return weights
+
+
+def as_variant(plan: Plan, source: Source) -> Plan:
+    """A config gives the type of the default files, not of a variant's."""
+    dtype = VARIANT_TYPES.get(source.variant or "")
+    return plan.with_dtypes({pond.name: dtype for pond in plan.having("weight")}) if dtype else plan
 
 
 def check_finite(values: Tensor, stage: str) -> None:

@@ -55,6 +55,7 @@ class Decoding:
         self.logits = np.zeros(logits.numel(), np.float32) if scheduler.dry else logits.numpy().reshape(-1)
 
     def prefill(self, ids: Sequence[int]) -> None:
+        self.stage.name = "prefill"
         for chunk in torch.tensor([ids]).split(self.stage.plan.pond["ids"].capacity, dim=1):
             start, self.length = self.length, self.length + chunk.shape[1]
             positions = torch.arange(start, self.length).view(1, -1, 1)
@@ -62,6 +63,7 @@ class Decoding:
 
     def advance(self, token: int) -> None:
         self.token[0, 0], self.position[0, 0, 0], self.row[0, 1] = token, self.length, self.length + 1
+        self.stage.name = "decode"
         self.scheduler.run(self.stage, **self.inputs)
         self.length += 1
 
@@ -107,7 +109,7 @@ class TextModel:
     def start(self, prompt_length: int, positions: int) -> Decoding:
         plan = self.architecture.plan(min(prompt_length, PREFILL_CHUNK), positions)
         parts = [Part("model", [plan], self.architecture.unread)]
-        self.runtime.check_memory(parts, "Lower -n, shorten the prompt or choose a smaller model.")
+        self.runtime.check_memory(self.source, parts, "Lower -n, shorten the prompt or choose a smaller model.")
         (weights,) = self.runtime.weights(self.source, parts)
         return Decoding(self.runtime.scheduler, self.runtime.scheduler.load(plan, weights))
 

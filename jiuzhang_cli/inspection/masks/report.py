@@ -12,6 +12,7 @@ from jiuzhang_cli.attention.layout import Layout, tokens_between
 from jiuzhang_cli.attention.rule import Segment
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.masks.cells import FAULT, HIDDEN, KINDS, raster
+from jiuzhang_cli.inspection.tables import table
 from jiuzhang_cli.units import format_bytes
 
 MOST_ROWS = 64
@@ -82,8 +83,7 @@ class Report:
             rows.append(
                 (layout.name(s), layout.kind(s), f"[{s.start}, {s.end})", str(s.end - s.start), str(s.image_id), part)
             )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows)
+        return table(rows, left=6)
 
     def _summary(self) -> str:
         layout = self.layout

@@ -20,7 +20,7 @@ class TextEncoder:
     @classmethod
     def read(cls, config: Config) -> "TextEncoder":
         config.insist(model_type="qwen3_vl", quantization_config=None)
-        text = config.section("text_config")
+        text = config.part("text_config")
         decoder, rope = Decoder.read(text, qk_norm=True), rope_section(text)
         rope.insist(mrope_interleaved=True)
         shares = rope.items("mrope_section", int, (24, 20, 20))

@@ -47,7 +47,7 @@ class QwenImage:
 
     @cached_property
     def tower(self) -> VisionTower:
-        return VisionTower.read(self.encoder_config.section("vision_config"))
+        return VisionTower.read(self.encoder_config.part("vision_config"))
 
     def painter(self, request: ImageRequest) -> QwenPainter:
         request.refuse(self.source.name, "init", "loras", "prediction")

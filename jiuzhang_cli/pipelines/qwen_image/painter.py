@@ -28,7 +28,7 @@ class QwenPainter:
         self, model: "QwenImage", settings: Settings, sigmas: list[float], references: References | None, cached: bool
     ) -> None:
         self.settings, self.sigmas, self.references = settings, sigmas, references
-        self.scheduler, self.timings, self.step_count = model.runtime.scheduler, Timings(), settings.steps
+        self.scheduler, self.timings, self.facts = model.runtime.scheduler, Timings(), {"timesteps": settings.steps}
         self.system_length, self.channels = model.prompter.system_length, model.vae.channels
         self.target = height, width = settings.size[1] // SCALE, settings.size[0] // SCALE
         texts = settings.branch_prompts
@@ -49,7 +49,7 @@ class QwenPainter:
         encoder = encoder.with_optional([references.vision_plan] if references else [], VisionTower.weights)
         vae = vae.with_optional(references.vae_plans if references else [], Vae.encoder_weights)
         parts = [encoder, transformer, vae]
-        model.runtime.check_memory(parts, "Choose a smaller --size or --image-size, or a smaller model.")
+        model.runtime.check_memory(model.source, parts, "Choose a smaller --size or --image-size, or a smaller model.")
         with self.timings.of("load"):
             self.encoder_weights, self.transformer_weights, self.vae_weights = model.runtime.weights(
                 model.source, parts

@@ -30,7 +30,7 @@ class DiffusionPainter:
         self.settings, self.schedule, self.prediction = settings, schedule, prediction
         self.scheduler, self.timings = model.runtime.scheduler, Timings()
         self.moves = SAMPLERS[settings.sampler](schedule)
-        self.step_count = len(self.moves)
+        self.facts = {"alpha_bars": len(schedule.sigmas), "timesteps": len(self.moves)}
         self.ids = torch.tensor(model.tokenizer.chunks(settings.branch_prompts))
         self.init = request.init and on_white(request.init).resize(settings.size, Image.Resampling.LANCZOS)
 
@@ -39,7 +39,7 @@ class DiffusionPainter:
             self.ids.shape,
         )
         self.noise_shape = (1, model.vae.channels, height, width)
-        self.clip_plan = model.clip.plan(branches * chunks)
+        self.clip_plan = model.clip.plan(chunks)
         self.unet_plan = model.unet.plan(height, width, branches, chunks * tokens)
         self.sampler_plan = linear_step_plan("unet", (height, width, model.vae.channels), branches)
         self.encode_plans = [model.vae.encode_plan(*settings.size[::-1])] if self.init else []
@@ -51,7 +51,7 @@ class DiffusionPainter:
             vae.with_optional(self.encode_plans, Vae.encoder_weights),
         ]
         loras = Loras(request.loras, [self.clip_plan, self.unet_plan])
-        model.runtime.check_memory(parts, "Choose a smaller --size.")
+        model.runtime.check_memory(model.source, parts, "Choose a smaller --size.")
         with self.timings.of("load"):
             self.clip_weights, self.unet_weights, self.vae_weights = map(
                 loras.merged, model.runtime.weights(model.source, parts)
@@ -61,9 +61,9 @@ class DiffusionPainter:
     def context(self) -> Tensor:
         with self.timings.of("text_encoder"):
             encoder = self.scheduler.load(self.clip_plan, self.clip_weights)
-            features = self.scheduler.run(encoder, ids=self.ids.flatten(0, 1))["features"]
+            features = torch.stack([self.scheduler.run(encoder, ids=ids)["features"].clone() for ids in self.ids])
             check_finite(features, "text encoder")
-            return features.view(len(self.ids), -1, features.shape[2]).clone()
+            return features.flatten(1, 2)
 
     def paint(self, seed: int, on_step: Callable[[], None]) -> np.ndarray:
         generator = torch.Generator().manual_seed(seed)

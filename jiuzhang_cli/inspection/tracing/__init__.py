@@ -1,0 +1,1 @@
+"""Recording, showing and comparing the steps of a run."""
