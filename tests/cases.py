@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 import torch
 
 from jiuzhang_cli.backends import fusion as fusion  # registers the fused machines
+from jiuzhang_cli.backends.cpu.workspace import Workspace
 from jiuzhang_cli.engine.machine import MACHINES
+from jiuzhang_cli.engine.scheduler import spec_of
+from jiuzhang_cli.machines.packing import matrix_size, packed_spec
 
 WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -21,7 +24,7 @@ class Draw(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
         self.generator = torch.Generator().manual_seed(seed)
-        self.weight_type = self.choice(WEIGHT_TYPES)
+        self.weight_type, self.scheme = self.choice(WEIGHT_TYPES), (None, "q8", None, None, "q4", None)[seed % 6]
 
     def size(self, most=70):
         return self.choice([self.randint(1, min(most, 5)), self.randint(1, most), min(most, self.choice([8, 16, 64]))])
@@ -31,6 +34,13 @@ class Draw(random.Random):
 
     def tokens(self, width=None):
         return self.floats(self.size(3), self.size(16), width or self.size())
+
+    def matrix(self, rows, columns):
+        """In a third of the draws, quantised, with the sizes rounded up to suit."""
+        if self.scheme is None:
+            return self.weight(rows, columns)
+        plain = self.weight(-(-rows // 16) * 16, -(-columns // 64) * 64)
+        return Workspace().quantised(plain, packed_spec(spec_of(plain), self.scheme)).clone()
 
     def weight(self, *shape):
         return (self.floats(*shape) / shape[1] ** 0.5).to(self.weight_type)
@@ -66,18 +76,18 @@ def binary(d):
 
 
 def linear(d):
-    x, outputs = d.tokens(d.size(200)), d.size(200)
-    return Case([x, d.weight(outputs, x.shape[-1]), *[d.floats(outputs)] * d.randint(0, 1)])
+    outputs, width = matrix_size(weight := d.matrix(d.size(200), d.size(200)))
+    return Case([d.tokens(width), weight, *[d.floats(outputs)] * d.randint(0, 1)])
 
 
 def gated_linear(d):
     x, weight, *_ = linear(d).reads
-    return Case([x * d.choice([1, 100]), weight, d.weight(*weight.shape)])
+    return Case([x * d.choice([1, 100]), weight, d.matrix(*matrix_size(weight))])
 
 
 def linear_add(d):
     x, weight, *_ = linear(d).reads
-    residual = d.floats(*x.shape[:-1], len(weight))
+    residual = d.floats(*x.shape[:-1], matrix_size(weight)[0])
     return Case([x, weight, d.choice([residual, residual, d.broadcasting(residual)])])
 
 
@@ -102,8 +112,8 @@ def affine(d):
 
 
 def embedding(d):
-    table = d.weight(d.size(), d.size())
-    return Case([torch.randint(len(table), (d.size(3), d.size(9)), generator=d.generator), table])
+    table = d.matrix(d.size(), d.size())
+    return Case([torch.randint(matrix_size(table)[0], (d.size(3), d.size(9)), generator=d.generator), table])
 
 
 def conv2d(d):
@@ -118,7 +128,14 @@ def sinusoids(d):
     count, axes = d.size(), d.choice([1, 3])
     positions = torch.randint(-50, 9000, (d.size(3), d.size(9), axes), generator=d.generator)
     frequencies = tuple(d.floats(count).sigmoid().tolist())
-    return Case([positions], {"frequencies": frequencies, "axes": tuple(d.randrange(axes) for _ in range(count))})
+    return Case(
+        [positions],
+        {
+            "frequencies": frequencies,
+            "axes": tuple(d.randrange(axes) for _ in range(count)),
+            "scale": d.choice([1.0, 1.2]),
+        },
+    )
 
 
 def rope(d):
@@ -163,7 +180,7 @@ def conv2d_add(d):
 
 def biased_linear_add(d):
     x, weight, residual = linear_add(d).reads
-    return Case([x, weight, d.floats(len(weight)), residual])
+    return Case([x, weight, d.floats(matrix_size(weight)[0]), residual])
 
 
 def geglu_linear(d):
@@ -210,7 +227,7 @@ def update_cache(d):
 
 def cached_attention(d):
     q, _, caches, rows = d.cache()
-    return Case([q, *caches, rows])
+    return Case([q, *caches, rows], {"window": d.choice([None, d.size(80)])})
 
 
 def prefixed_attention(d):
@@ -223,6 +240,13 @@ def attention(d):
     k = d.tokens(width * d.size(3))
     reads = [d.floats(*k.shape[:2], k.shape[2] * d.choice([1, 1, 2, 3])), k, d.floats(*k.shape)]
     return Case(reads, {"head_width": width, "segments": None if d.random() < 0.4 else d.segments(k.shape[1])})
+
+
+def mixture_of_experts(d):
+    width, inner, count = *(64 * d.size(2) if d.scheme else d.size() for _ in range(2)), d.size(5)
+    x = d.floats(1, d.choice([1, 3, 90]), width)
+    weights = [d.matrix(*size) for _ in range(count) for size in ((inner, width), (inner, width), (width, inner))]
+    return Case([x, d.floats(*x.shape[:2], count), *weights], {"top": d.randint(1, count)})
 
 
 def euler(d):
@@ -255,6 +279,7 @@ CASES = {
             rope,
         ),
         *(upsample, upsampled_conv2d, conv2d_add, biased_linear_add, geglu_linear, group_norm, weighted_sum, gaussian),
+        mixture_of_experts,
         *(pool, merge_tokens, grid_sample),
         *(take, concat, spread, update_cache, cached_attention, prefixed_attention, attention, euler),
     )

@@ -53,17 +53,19 @@ def randomised(model):
         if weight.squeeze().ndim <= 1:
             weight.add_(0.2 * torch.randn_like(weight))
         else:
-            weight.normal_(0, weight[0].numel() ** -0.5)
+            weight.normal_(0, (weight.shape[-1] if weight.ndim == 3 else weight[0].numel()) ** -0.5)
     return model.eval()
 
 
-def llama(folder, dtype=torch.bfloat16, shard_size="1GB", **changes):
+def llama(folder, dtype=torch.bfloat16, shard_size="1GB", kind="llama", **changes):
     """Its sizes are odd on purpose, so that every kernel meets its edges."""
     torch.manual_seed(0)
     settings = {"vocab_size": VOCABULARY, "hidden_size": 72, "intermediate_size": 150, "num_hidden_layers": 2}
     settings |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 20, "max_position_embeddings": 1200}
-    settings |= {"eos_token_id": 2, "rope_theta": 50000.0, "rms_norm_eps": 1e-5}
-    model = randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | changes)))
+    settings |= {"bos_token_id": 1, "pad_token_id": 0, "eos_token_id": 2, "rope_theta": 50000.0, "rms_norm_eps": 1e-5}
+    model = randomised(
+        transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings | changes))
+    )
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder

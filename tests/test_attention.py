@@ -29,6 +29,19 @@ def test_segments_equal_the_dense_mask(mask_rows, monkeypatch):
         assert segments is None or sum(sight.cells for sight in sights(filled(segments, length))) == mask.sum()
 
 
+def test_a_window_equals_the_dense_mask(monkeypatch):
+    monkeypatch.setattr(machines, "MASK_ROWS", 4)
+    for case in cases("cached_attention", 100):
+        q, keys, values, rows = case.reads
+        (slot, length), window = rows[0].tolist(), case.attributes["window"] or 1000
+        gaps = torch.arange(length - q.shape[1], length)[:, None] - torch.arange(length)
+        heads = machines.split_heads(q[:1], keys.shape[3]), keys[None, slot, :, :length], values[None, slot, :, :length]
+        expected = F.scaled_dot_product_attention(*heads, (gaps >= 0) & (gaps < window), enable_gqa=True)
+        torch.testing.assert_close(
+            machines.cached_attention(*case.reads, **case.attributes)[:1], expected.transpose(1, 2).flatten(2)
+        )
+
+
 @pytest.mark.parametrize("name", ["attention", "cached_attention", "prefixed_attention"])
 def test_nan_in_a_query_is_not_mistaken_for_a_masked_row(name):
     for case in cases(name):

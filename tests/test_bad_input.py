@@ -113,6 +113,8 @@ def test_checks_come_before_the_weights(jz, own_qwen):
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"model_type": "hunyuan", "use_cla": True}, "use_cla"),
         ({"hidden_size": None}, "hidden_size"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"hidden_size": -1}, "hidden_size"),

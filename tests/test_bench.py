@@ -1,16 +1,20 @@
 """The reports' contents. No test here judges a speed."""
 
+import json
+from pathlib import Path
+
+import checkpoints
 import pytest
 from PIL import Image
 
-from jiuzhang_cli.cli.bench import as_table
-from jiuzhang_cli.inspection import bench
-from jiuzhang_cli.inspection.results import summarise
+from jiuzhang_cli.cli.bench import as_text
+from jiuzhang_cli.inspection.benchmarks import lineups
+from jiuzhang_cli.inspection.benchmarks.results import Baseline, summarise
 
 
 def by_name(report):
     assert report["format"] == 1 and report["conditions"]["threads"] >= 1 and report["conditions"]["processor"]
-    assert all(0 < result["p50"] <= result["p95"] <= result["p99"] for result in report["results"])
+    assert all(0 <= result["p50"] <= result["p95"] <= result["p99"] for result in report["results"])
     return {(result["name"], result["engine"]): result for result in report["results"]}
 
 
@@ -20,7 +24,9 @@ def test_text_beside_a_peer(jz, llama):
     ours, peer = results["decode", "jz"], results["decode", "transformers"]
     assert (ours["samples"], ours["unit"], report["conditions"]["weights"]) == (128, "ms/token", "bfloat16")
     assert peer["ratio"] == pytest.approx(peer["typical"] / ours["typical"])
-    assert ("whole command", "transformers") in results and f"{peer['ratio']:.2f}x" in as_table(report)
+    assert {"load", "first token", "sampling"} <= {name for name, _ in results} and ours["share_of_limit"] > 0
+    assert results["decode", "jz, 16 prompts together"]["samples"] == 128
+    assert ("whole command", "transformers") in results and f"{peer['ratio']:.2f}x" in as_text(report)
 
 
 def test_the_bare_command_times_the_bundled_model(jz):
@@ -38,6 +44,44 @@ def test_references_are_timed_with_and_without_the_cache(jz, qwen):
     )
 
 
+def test_quality(jz, tmp_path):
+    folder = checkpoints.llama(tmp_path / "model", hidden_size=128, num_attention_heads=4)
+    results = by_name(jz("bench", "quality", "-m", folder, "--quant", "q4", "--json").json)
+    assert 0 < results["KL divergence", "jz"]["typical"] < 0.1 and results["top-1 disagreement", "jz"]["samples"] == 512
+
+
+def test_attention_with_a_baseline_and_a_plot(jz):
+    command = ["bench", "attention", "--segments", "text,pad,img0:8x8,target:8x8", "--runs", 2]
+    report = jz(*command, "--json", "--plot", "plot.png").json
+    assert by_name(report)["target, prefix cached", "dense mask"]["ratio"] and Image.open("plot.png").width > 900
+    for result in report["results"]:
+        result["runs"] = [1e-6 if result["name"] == "whole sequence" else 1e9]
+    Path("old.json").write_text(json.dumps(report, indent=1), "utf-8-sig", newline="\r\n")
+    outcome = jz(*command, "--baseline", "old.json", "--max-regression", 10)
+    assert outcome.code == 1 and "whole sequence" in outcome.stderr and "cached" not in outcome.stderr
+    jz(*command, "--baseline", "old.json", "--segments", "text,target").refuses(2, "not comparable", "segments")
+
+
+@pytest.mark.parametrize(
+    ("runs", "regressed"),
+    [([12, 12.1, 12.2], True), ([10.5, 10.6, 10.7], False), ([5, 12, 30], False), ([5, 5, 5], False)],
+)
+def test_a_slowdown_must_pass_both_the_allowance_and_the_noise(runs, regressed):
+    now = summarise("decode", "jz", "ms", [[run] for run in runs], None)
+    assert Baseline("old", {}, {"decode": [9.9, 10, 10.1]}).changes([now], 10)[0]["regressed"] == regressed
+
+
+def test_a_stored_report_of_format_1_still_reads():
+    report = json.loads(Path(__file__).with_name("stored").joinpath("bench-format-1.json").read_text())
+    assert len(Baseline.read(report, "stored").runs["whole sequence"]) == 2 and "dense mask" in as_text(report)
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"format": 2}', '{"format": 1, "conditions": {}, "results": []}'])
+def test_a_file_that_is_no_baseline(jz, text):
+    Path("old.json").write_text(text)
+    jz("bench", "--baseline", "old.json").refuses(2, "old.json")
+
+
 def test_percentiles():
     result = summarise("decode", "jz", "ms", [range(0, 50), range(50, 101)], None)
     assert (result.p50, result.p95, result.p99, result.samples) == (50, 95, 99, 101)
@@ -47,5 +91,5 @@ def test_refusals(jz, monkeypatch):
     jz("bench", "text", "--against", "diffusers").refuses(2, "llama.cpp")
     jz("bench", "text", "--steps", 3).refuses(2, "--steps")
     jz("bench", "text", "-m", "nonesuch").refuses(3, "nonesuch")
-    monkeypatch.setattr(bench, "find_spec", lambda name: None)
+    monkeypatch.setattr(lineups, "find_spec", lambda name: None)
     jz("bench", "text", "--against", "llama.cpp").refuses(2, "pip install llama-cpp-python")

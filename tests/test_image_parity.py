@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from jiuzhang_cli.checkpoints.source import ALIASES
-from jiuzhang_cli.inspection.contenders.diffusers_image import qwen_image_pipeline
+from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.pipelines.flow_schedule import flow_sigmas
 

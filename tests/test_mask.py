@@ -20,7 +20,7 @@ from PIL import Image
 from jiuzhang_cli.attention.checks import run_checks
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.inspection.contenders.diffusers_image import qwen_image_pipeline
+from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline
 from jiuzhang_cli.inspection.masks.cells import CAUSAL, KINDS, SAME_IMAGE, any_in_blocks, raster
 from jiuzhang_cli.inspection.masks.report import explain_row
 

@@ -14,7 +14,7 @@ from PIL import Image
 from jiuzhang_cli.checkpoints.source import ALIASES, Source
 from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.inspection.contenders.diffusers_image import qwen_image_pipeline
+from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline
 from jiuzhang_cli.pipelines.image_loader import load_picture
 from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
 from jiuzhang_cli.pipelines.qwen_image.references import References

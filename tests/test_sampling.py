@@ -35,16 +35,17 @@ def test_filters_agree_with_transformers(settings, seed):
         ]
     )
     expected = processors(torch.tensor([prompt]), torch.tensor(logits[None])).softmax(-1)[0]
-    tokens, weights = Sampler(settings, 0, prompt).candidates(logits)
-    chances = np.zeros(300)
-    chances[tokens] = weights / weights.sum()
-    np.testing.assert_allclose(chances, expected, atol=1e-5)
+    sampler = Sampler(settings, 0, prompt)
+    weights = sampler.weights(sampler.penalised(logits))
+    np.testing.assert_allclose(weights / weights.sum(), expected, atol=1e-5)
 
 
 def test_draws_follow_the_distribution():
     chances, sampler = np.array([0.5, 0.3, 0.15, 0.05], dtype=np.float32), Sampler(Sampling(1.0), 0, ())
-    counts = np.bincount([sampler.choose(np.log(chances)) for _ in range(5000)])
-    np.testing.assert_allclose(counts / 5000, chances, atol=0.02)
+    logits, tokens = np.full(700, -200, dtype=np.float32), [0, 255, 256, 699]
+    logits[tokens] = np.log(chances)
+    counts = np.bincount([sampler.choose(logits) for _ in range(5000)])
+    np.testing.assert_allclose(counts[tokens] / 5000, chances, atol=0.02)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

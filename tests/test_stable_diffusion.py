@@ -22,7 +22,7 @@ from jiuzhang_cli.checkpoints import source as sources
 from jiuzhang_cli.checkpoints.clip_tokenizer import ClipTokenizer
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.inspection.contenders.diffusers_image import stable_diffusion_pipeline
+from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import stable_diffusion_pipeline
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
 from jiuzhang_cli.pipelines.runtime import Runtime

@@ -1,5 +1,6 @@
 """gen-text against transformers in float32."""
 
+import copy
 import json
 from pydoc_data.topics import topics
 
@@ -16,28 +17,61 @@ def oracle(model):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
 
-def old_spelling(folder):
+def published_spelling(folder):
     config = json.loads((folder / "config.json").read_text())
-    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
-    (folder / "config.json").write_text(json.dumps(config | {"torch_dtype": config.pop("dtype"), "dtype": None}))
+    rope = config.pop("rope_parameters")
+    config |= {"rope_theta": rope.pop("rope_theta"), "torch_dtype": config.pop("dtype"), "layer_types": None}
+    kind = rope.pop("rope_type")
+    config["rope_scaling"] = None if kind == "default" else rope | {"rope_type" if kind == "llama3" else "type": kind}
+    if config["model_type"] == "hunyuan_v1_moe":
+        config |= {"model_type": "hunyuan", "attention_head_dim": config.pop("head_dim"), "moe_topk": [3, 2]}
+        config |= {
+            "moe_intermediate_size": [152] * 2,
+            "num_shared_expert": [1] * 2,
+            "use_cla": False,
+            "cla_share_factor": 2,
+        }
+    (folder / "config.json").write_text(json.dumps(config))
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"dtype": torch.float16, "tie_word_embeddings": True, "shard_size": "100KB"},
-        {"dtype": torch.float32, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
-        {"num_key_value_heads": 6, "respell": old_spelling},
-    ],
-)
-def test_log_probabilities_through_prefill_and_decode(jz, tmp_path, changes):
-    changes = dict(changes)
-    respell = changes.pop("respell", lambda folder: None)
-    folder = checkpoints.llama(tmp_path / "model", **changes)
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5e4, **settings}}
+
+
+TRAINED = {"factor": 4.0, "original_max_position_embeddings": 300}
+FAMILIES = {
+    "llama": {},
+    "tied float16 shards": {"dtype": torch.float16, "tie_word_embeddings": True, "shard_size": "100KB"},
+    "biased float32": {"dtype": torch.float32, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
+    "llama 2, linear": {"num_key_value_heads": 6, **rope("linear", factor=2.0)},
+    "llama 3": rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED),
+    "yarn": rope("yarn", **TRAINED),
+    "yarn, tuned": rope(
+        "yarn", beta_fast=8.0, beta_slow=2.0, mscale=1.5, mscale_all_dim=0.5, truncate=False, **TRAINED
+    ),
+    "mistral": {"kind": "mistral", "sliding_window": 40},
+    "mistral, no window": {"kind": "mistral", "sliding_window": None},
+    "qwen2": {"kind": "qwen2", "sliding_window": 5, "use_sliding_window": False},
+    "qwen2, window": {"kind": "qwen2", "sliding_window": 40, "use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {"kind": "qwen3", "tie_word_embeddings": True},
+    "hunyuan": {"kind": "hunyuan_v1_dense", **rope("dynamic", alpha=1000.0, factor=1.0)},
+    "hunyuan moe": {
+        "kind": "hunyuan_v1_moe",
+        "num_experts": 8,
+        "intermediate_size": 152,
+        "moe_topk": [3, 2],
+        **rope("dynamic", alpha=1000.0, factor=1.0),
+    },
+}
+
+
+@pytest.mark.parametrize("respell", [lambda folder: None, published_spelling])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_log_probabilities_through_prefill_and_decode(jz, tmp_path, family, respell):
+    folder = checkpoints.llama(tmp_path / "model", **copy.deepcopy(FAMILIES[family]))
     model = oracle(folder)
     respell(folder)
-    for length in (1, 7, 60, 515, 700):
+    for length in (1, 38, 60, 515, 700):
         ids = torch.randint(checkpoints.VOCABULARY, (length,), generator=torch.Generator().manual_seed(length)).tolist()
         for backend in BACKENDS:
             options = ["-n", 6, "--ignore-eos", "--logprobs", 5, "--json", "--backend", backend]

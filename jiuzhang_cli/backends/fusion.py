@@ -37,7 +37,9 @@ def _evaluate(tree: Tree, reads: tuple[Any, ...], attributes: dict[str, Any], ap
         return reads[tree]
     name, *branches = tree
     operands = [_evaluate(branch, reads, attributes, apply) for branch in branches]
-    return apply(MACHINES[name], operands, {key: attributes[key] for key in _attribute_names(name)})
+    return apply(
+        MACHINES[name], operands, {key: attributes[key] for key in _attribute_names(name) if key in attributes}
+    )
 
 
 def _fused_machine(name: str, tree: Tree) -> Machine:

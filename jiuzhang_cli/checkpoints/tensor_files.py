@@ -3,9 +3,9 @@
 import pickle
 import zipfile
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,6 +23,21 @@ class TensorFile(NamedTuple):
     metadata: dict[str, str]
 
 
+@dataclass(frozen=True)
+class MappedTensor:
+    path: Path
+    file: Any
+    name: str
+
+    def __call__(self) -> Tensor:
+        tensor: Tensor = self.file.get_tensor(self.name)
+        return tensor
+
+    def alone(self) -> Tensor:
+        """From a mapping of its own, whose pages leave resident memory when the tensor is dropped."""
+        return replace(self, file=safe_open(self.path, framework="pt"))()
+
+
 def open_tensors(path: Path) -> TensorFile:
     try:
         with path.open("rb") as raw:
@@ -31,7 +46,7 @@ def open_tensors(path: Path) -> TensorFile:
         if path.suffix.lower() in PICKLED:
             return TensorFile(_unpickled(path), {})
         file = safe_open(path, framework="pt")
-        return TensorFile({name: partial(file.get_tensor, name) for name in file.keys()}, file.metadata() or {})  # noqa: SIM118
+        return TensorFile({name: MappedTensor(path, file, name) for name in file.keys()}, file.metadata() or {})  # noqa: SIM118
     except SafetensorError as error:
         raise ModelError(f"{path} is damaged or cut short ({error}). Fetch it again.") from error
     except OSError as error:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jiuzhang_cli.checkpoints.source import Source
-from jiuzhang_cli.checkpoints.tensor_files import Tensors, open_tensors
+from jiuzhang_cli.checkpoints.tensor_files import MappedTensor, Tensors, open_tensors
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.engine.scheduler import spec_of
 from jiuzhang_cli.errors import ModelError
@@ -78,6 +78,11 @@ class StoredWeights:
             self.loaded[name, dtype] = self._stored(name).to(getattr(torch, dtype)).contiguous()
         return self.loaded[name, dtype]
 
+    def borrow(self, name: str) -> Tensor:
+        """For a caller that keeps only something made from it."""
+        load = self.tensors[name]
+        return (load.alone() if isinstance(load, MappedTensor) else load()).contiguous()
+
     def check(self, wanted: dict[str, Spec], unread: Sequence[str]) -> None:
         self._refuse("are missing", [name for name in wanted if name not in self.tensors])
         extra = (name for name in self.tensors if name not in wanted)
@@ -107,13 +112,13 @@ class RandomWeights:
 
     def tensor(self, name: str, dtype: str) -> Tensor:
         if (name, dtype) not in self.loaded:
-            spec = self.wanted[name]
-            fan_in = spec.level // spec.shape[0]
-            centre = 1.0 if fan_in == 1 and not name.endswith("bias") else 0.0
-            reach = 0.1 if fan_in == 1 else (3 / fan_in) ** 0.5
-            values = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
-            values.uniform_(
-                centre - reach, centre + reach, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            )
-            self.loaded[name, dtype] = values.to(getattr(torch, dtype))
+            self.loaded[name, dtype] = self.borrow(name).to(getattr(torch, dtype))
         return self.loaded[name, dtype]
+
+    def borrow(self, name: str) -> Tensor:
+        spec, generator = self.wanted[name], torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        fan_in = spec.level // spec.shape[0]
+        centre = 1.0 if fan_in == 1 and not name.endswith("bias") else 0.0
+        reach = 0.1 if fan_in == 1 else (3 / fan_in) ** 0.5
+        values = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
+        return values.uniform_(centre - reach, centre + reach, generator=generator)

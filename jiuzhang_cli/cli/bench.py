@@ -1,27 +1,47 @@
 """jz bench"""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from jiuzhang_cli.cli import options
-from jiuzhang_cli.cli.console import Console, as_json, write
+from jiuzhang_cli.cli.console import Console, as_json, tell, write
+from jiuzhang_cli.cli.prompts import read_json
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.tables import table
+from jiuzhang_cli.pipelines.files import write_whole
 from jiuzhang_cli.units import parse_bytes, parse_size
 
-EXAMPLES = ("jz bench", "jz bench text --against llama.cpp,transformers", "jz bench image --runs 10 --json")
+EXAMPLES = (
+    "jz bench",
+    "jz bench text --against llama.cpp,transformers --plot text.png",
+    "jz bench quality --quant q4",
+    "jz bench text --baseline old.json --max-regression 10",
+)
+DEFAULT_SEGMENTS = "text:32,img0:32x32,img1:32x32,text:32,target:32x32"
+WITH_A_MODEL = ("text", "image", "quality")
 
 
 def bench(
     kind: Annotated[
-        Literal["text", "image"] | None, Argument(help="Without it, a short offline run of the bundled model.")
+        Literal["text", "image", "attention", "quality"] | None,
+        Argument(help="Without it, a short offline run of the bundled model."),
     ] = None,
     model: options.Model = None,
-    runs: Annotated[int, Option(min=1, max=1000, metavar="N", help="Timed rounds, after one warm-up.")] = 5,
-    against: Annotated[
-        str | None, Option(metavar="PEER[,PEER]", help="Also time llama.cpp, transformers or diffusers.")
+    runs: Annotated[
+        int | None, Option(min=1, max=1000, metavar="N", help="Rounds after a warm-up. Default: 5.")
     ] = None,
+    against: Annotated[
+        str | None, Option(metavar="PEER[,PEER]", help="Also run llama.cpp, transformers or diffusers.")
+    ] = None,
+    baseline: Annotated[Path | None, Option(metavar="FILE", help="An earlier --json report to compare with.")] = None,
+    max_regression: Annotated[
+        float | None, Option(metavar="PCT", callback=options.within(0, 1e6), help="Exit 1 past this. Default: 10.")
+    ] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the results (.png, .svg, .pdf).")] = None,
+    context: Annotated[int | None, Option(min=1, metavar="N", help="Time decoding after this many tokens.")] = None,
+    segments: Annotated[str | None, Option(metavar="LAYOUT", help="For attention, as in jz mask.")] = None,
     size: options.Size = None,
     steps: options.Steps = None,
     images: options.Images = None,
@@ -38,41 +58,87 @@ def bench(
     max_memory: options.MaxMemory = None,
 ) -> None:
     """Time a model on this machine, beside other engines if asked."""
-    if kind is None and model is not None:
-        raise UsageError("Say what the model is: `jz bench text` or `jz bench image`.")
-    if kind == "text" and (size or steps or images):
-        raise UsageError("--size, --steps and --image apply only to `jz bench image`.")
+    for names, given, kinds in (
+        ("-m, --revision and --variant", model is not None or revision or variant, WITH_A_MODEL),
+        (
+            "--random-weights, --backend and --max-memory",
+            random_weights or backend != "tuned" or max_memory,
+            (*WITH_A_MODEL, None),
+        ),
+        ("--size, --steps and --image", size or steps or images, ("image", None)),
+        ("--quant", quant != "none", ("text", "quality")),
+        ("--context", context, ("text",)),
+        ("--segments", segments is not None, ("attention",)),
+        ("--runs", runs, ("text", "image", "attention", None)),
+    ):
+        if given and kind not in kinds:
+            raise UsageError(f"{names} can take effect only in `jz bench {'|'.join(filter(None, kinds))}`.")
+    if max_regression is not None and not baseline:
+        raise UsageError("--max-regression cannot take effect without --baseline.")
     options.check_device(device)
+    options.check_plot(plot)
     options.read_references(images, image_size)
-    from jiuzhang_cli.inspection.bench import benchmark
-    from jiuzhang_cli.inspection.workload import Workload
+    from jiuzhang_cli.inspection.benchmarks.results import Baseline
+    from jiuzhang_cli.inspection.benchmarks.runner import Benchmark
+    from jiuzhang_cli.inspection.benchmarks.workload import Workload
 
-    name, budget = (
-        options.chosen_model(model, kind) if kind else "sticker",
-        parse_bytes(max_memory) if max_memory else None,
+    name = options.chosen_model(model, "image" if kind == "image" else "text") if kind else "sticker"
+    workload = Workload(
+        *(kind or "image", name, revision, variant, random_weights, backend),
+        max_memory=parse_bytes(max_memory) if max_memory else None,
+        quant=quant,
+        context=context or 0,
+        segments=DEFAULT_SEGMENTS if segments is None else segments,
+        threads=threads or 0,
+        size=parse_size(size),
+        steps=steps,
+        images=tuple(map(str, images or ())),
+        image_size=image_size,
     )
-    sizes: dict[str, Any] = {"threads": threads or 0, "size": parse_size(size), "steps": steps}
-    sizes |= {"images": tuple(map(str, images or ())), "image_size": image_size}
-    workload = Workload(kind or "image", name, revision, variant, random_weights, backend, budget, **sizes)
-    peers = [] if against is None else [peer.strip().lower() for peer in against.split(",")]
-    console = Console(quiet)
-    with console.progress("Timing", runs + 1) as advance:
-        report = benchmark(workload, peers, runs, advance, console.note)
-    write(as_json(report) if json else as_table(report))
+    peers = [] if against is None else list(dict.fromkeys(peer.strip().lower() for peer in against.split(",")))
+    earlier = Baseline.read(read_json(baseline), str(baseline)) if baseline else None
+    console, rounds = Console(quiet), 1 if kind == "quality" else runs or 5
+    with console.progress("Measuring", rounds + 1) as advance:
+        allowance = 10 if max_regression is None else max_regression
+        report = Benchmark(workload, peers, rounds, earlier, allowance, console.note).report(advance)
+    write(as_json(report) if json else as_text(report))
+    if plot:
+        from jiuzhang_cli.inspection.benchmarks.plot import plot as drawn
+
+        write_whole(plot, drawn(report, plot.suffix[1:].lower()))
+    if slower := [f"{c['name']} by {c['percent']:.0f}%" for c in report.get("baseline", ()) if c["regressed"]]:
+        tell(f"jz: worse than {baseline}: {', '.join(slower)}.")
+        raise Exit(1)
 
 
-def as_table(report: dict[str, Any]) -> str:
-    rows = [["", "engine", "unit", "p50", "p95", "p99", "samples", "tokens/s", "peer / jz"]]
+def as_text(report: dict[str, Any]) -> str:
+    rows = [["", "engine", "unit", "typical", "p50", "p95", "p99", "samples", "tokens/s", "over jz", "of limit"]]
     for result in report["results"]:
-        percentiles = [f"{result[key]:.{2 if result['p50'] < 100 else 0}f}" for key in ("p50", "p95", "p99")]
-        rate = f"{1000 / result['typical']:.1f}" if result["unit"] == "ms/token" else ""
-        ratio = f"{result['ratio']:.2f}x" if result["ratio"] else ""
-        rows.append(
-            [result["name"], result["engine"], result["unit"], *percentiles, str(result["samples"]), rate, ratio]
-        )
-    lines = table(rows, left=3).splitlines()
+        figures = [result[key] for key in ("typical", "p50", "p95", "p99")]
+        row = [
+            result["name"],
+            result["engine"],
+            result["unit"],
+            *(f"{x:.0f}" if x >= 100 else f"{x:.3g}" for x in figures),
+        ]
+        row += [str(result["samples"]), f"{1000 / result['typical']:.1f}" if result["unit"] == "ms/token" else ""]
+        row += [
+            f"{result['ratio']:.2f}x" if result["ratio"] else "",
+            f"{share:.0%}" if (share := result["share_of_limit"]) else "",
+        ]
+        rows.append(row)
+    lines = [*table(rows, left=3).splitlines(), ""]
     for label, levels in report.get("largest_pixel_difference", {}).items():
         lines.append(f"The picture from {label} differs from ours by at most {levels}/255.")
-    conditions = dict(report["conditions"])
-    conditions["versions"] = ", ".join(f"{package} {number}" for package, number in conditions["versions"].items())
-    return "\n".join([*lines, "", *(f"{key}: {value}" for key, value in conditions.items())]) + "\n"
+    for change in report.get("baseline", ()):
+        lines.append(
+            f"{'WORSE' if change['regressed'] else 'ok   '} {change['name']}: {change['percent']:+.1f}% on the baseline"
+        )
+    if limits := report.get("limits"):
+        lines.append(
+            f"limits: {limits['bytes_per_second'] / 1e9:.1f} GB/s, {limits['flops_per_second'] / 1e9:.0f} GFLOP/s"
+        )
+    versions = ", ".join(f"{package} {number}" for package, number in report["conditions"]["versions"].items())
+    return (
+        "\n".join([*lines, *(f"{k}: {v}" for k, v in (report["conditions"] | {"versions": versions}).items())]) + "\n"
+    )

@@ -97,7 +97,7 @@ def gen_image(
         options.chosen_seed(seed),
     )
     source = locate(name, revision, variant, console.note, config)
-    runtime = options.make_runtime(console, device, backend, threads, max_memory, random_weights)
+    runtime = options.make_runtime(console, device, backend, threads, max_memory, random_weights, quant)
     if tracing:
         tracing.watch(runtime, name, seed)
     from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model

@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 from jiuzhang_cli.cli import options, prompts
 from jiuzhang_cli.cli.console import Console, as_json, write
 from jiuzhang_cli.cli.options import within
-from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.errors import RunError, UsageError
 from jiuzhang_cli.pipelines.files import check_writable, write_whole
 
 EXAMPLES = (
@@ -46,6 +46,7 @@ def gen_text(
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end token.")] = False,
     logprobs: Annotated[int | None, Option(min=1, metavar="K", help="With --json, each token's K likeliest.")] = None,
+    schema: Annotated[Path | None, Option(metavar="FILE", help="Answer only in JSON that fits this schema.")] = None,
     seed: options.Seed = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write here, not to stdout.")] = None,
     json: options.Json = False,
@@ -72,6 +73,9 @@ def gen_text(
     output = None if output == Path("-") else output
     if output:
         check_writable(output)
+    if schema and (stops or ignore_eos):
+        raise UsageError("--schema decides where the answer ends, so it cannot go with --stop or --ignore-eos.")
+    rules = prompts.read_schema(schema) if schema else None
     variables = prompts.parse_template_arguments(template_arg or [])
     prompt_ids = None if ids is None else prompts.parse_ids(ids)
     chat = read_chat(prompt, system, messages) if prompt_ids is None else []
@@ -84,7 +88,7 @@ def gen_text(
     from jiuzhang_cli.checkpoints.source import locate
 
     source = locate(name, revision, variant, console.note)
-    runtime = options.make_runtime(console, device, backend, threads, max_memory, random_weights)
+    runtime = options.make_runtime(console, device, backend, threads, max_memory, random_weights, quant)
     if tracing:
         tracing.watch(runtime, name, seed)
     from jiuzhang_cli.pipelines.sampling import Sampling
@@ -95,11 +99,16 @@ def gen_text(
         prompt_ids = engine.encode(chat[0]["content"]) if raw else engine.encode_chat(chat, variables)
     filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
     sampling = Sampling.resolve(engine.generation_config, temperature=temperature, **filters)
-    request = TextRequest(prompt_ids, max_tokens, sampling, seed, stops, ignore_eos, logprobs or 0)
+    request = TextRequest(prompt_ids, max_tokens, sampling, seed, stops, ignore_eos, logprobs or 0, rules)
 
     streams = not (json or output or tracing)
     with console.progress("Writing", max_tokens, wanted=not (streams or tracing)) as advance:
         result = engine.generate(request, write if streams else lambda text: advance())
+    if schema and result.finish_reason in ("length", "context") and not runtime.dry:
+        advice = "Raise -n" if result.finish_reason == "length" else "Shorten the prompt"
+        raise RunError(
+            f"The JSON was cut short at {len(result.token_ids)} tokens. {advice}, or bound the schema's lengths."
+        )
     if json:
         fields = {
             "model": name,

@@ -11,6 +11,7 @@ from typer import BadParameter, Option
 
 from jiuzhang_cli.cli.console import Console
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.pipelines.files import check_writable
 from jiuzhang_cli.units import LARGEST_SIDE, parse_bytes
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ Threads = Annotated[
     int | None, engine_option(min=1, max=1024, metavar="N", help="Default: the cores this process may use.")
 ]
 Backend = Annotated[Literal["tuned", "reference"], engine_option(help="reference runs each step in plain Torch.")]
-Quant = Annotated[Literal["none"], engine_option(help="Weights are used as stored.")]
+Quant = Annotated[Literal["none", "q8", "q4"], engine_option(help="Text weights in 8 or 4 bits: faster, and lossy.")]
 MaxMemory = Annotated[str | None, engine_option(metavar="SIZE", help="Refuse a run that needs more, such as 8GiB.")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, metavar="N", help="Default: random, and reported.")]
 Size = Annotated[str | None, Option(metavar="WxH", help="Default: the model's own.")]
@@ -80,13 +81,26 @@ def read_references(paths: list[Path] | None, side: int | None) -> list["Image"]
     return [load_picture(path) for path in paths or ()]
 
 
+def check_plot(path: Path | None) -> None:
+    if path and path.suffix.lower() not in PLOTS:
+        raise UsageError(f"End the name for --plot in {', '.join(PLOTS)}.")
+    if path:
+        check_writable(path)
+
+
 def check_device(device: str) -> None:
     if device not in ("auto", "cpu"):
         raise UsageError(f"--device {device} is not available: this version runs on the CPU. Use auto or cpu.")
 
 
 def make_runtime(
-    console: Console, device: str, backend: str, threads: int | None, max_memory: str | None, random_weights: bool
+    console: Console,
+    device: str,
+    backend: str,
+    threads: int | None,
+    max_memory: str | None,
+    random_weights: bool,
+    quant: str,
 ) -> "Runtime":
     check_device(device)
     budget = None if max_memory is None else parse_bytes(max_memory)
@@ -94,4 +108,4 @@ def make_runtime(
         console.note("The weights are random, so the output is meaningless.")
     from jiuzhang_cli.pipelines.runtime import Runtime
 
-    return Runtime(backend, threads or 0, budget, random_weights, console.note)
+    return Runtime(backend, threads or 0, budget, random_weights, console.note, quant=quant)

@@ -61,12 +61,22 @@ def parse_template_arguments(pairs: list[str]) -> dict[str, Any]:
     return variables
 
 
-def read_messages(path: Path) -> list[dict[str, Any]]:
-    """OpenAI's form: a list of messages, bare or under `messages`, whose content is text or a list of text parts."""
+def read_json(path: Path) -> Any:
     try:
-        data = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from error
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    if isinstance(schema := read_json(path), dict):
+        return schema
+    raise UsageError(f'{path} should hold a JSON Schema, such as {{"type": "object"}}.')
+
+
+def read_messages(path: Path) -> list[dict[str, Any]]:
+    """OpenAI's form: a list of messages, bare or under `messages`, whose content is text or a list of text parts."""
+    data = read_json(path)
     messages = data.get("messages") if isinstance(data, dict) else data
     if not isinstance(messages, list) or not messages:
         raise UsageError(f'{path} should hold a list like [{{"role": "user", "content": "Hello"}}].')

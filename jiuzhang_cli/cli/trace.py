@@ -90,10 +90,10 @@ def trace(
         (ponds and verbose, "--verbose prints every step, and --ponds only some. Drop one."),
         (dump_file and not dump, "--dump-file cannot take effect without --dump."),
         ("" in (ponds, dump), "A GLOB cannot be empty."),
-        (plot and plot.suffix.lower() not in options.PLOTS, f"End the name for --plot in {', '.join(options.PLOTS)}."),
     ]
     if message := next((message for clash, message in clashes if clash), None):
         raise UsageError(message)
+    options.check_plot(plot)
     dump_file = dump_file or Path("ponds.safetensors")
     files = [path for path in (log, plot, timeline, dump and dump_file) if path]
     if len({path.resolve() for path in files}) < len(files):

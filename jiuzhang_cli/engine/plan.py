@@ -14,7 +14,7 @@ Action = Literal["compute", "copy", "concat", "update_cache"]
 Shape = tuple[int, ...]
 Attribute: TypeAlias = "bool | int | float | str | None | tuple[Attribute, ...]"
 
-DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8}
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "uint8": 1}
 
 
 class PlanError(ModelError):

@@ -23,20 +23,23 @@ def split_heads(x: Tensor, head_width: int) -> Tensor:
     return x.reshape(len(x), -1, x.shape[-1] // head_width, head_width).transpose(1, 2)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None = None) -> Tensor:
     """All are [rows, heads, tokens, head width]. If `causal`, the queries are the last of the keys."""
+    if window:
+        k, v = (x[:, :, -(window + q.shape[2] - 1) :] for x in (k, v))
     # Torch's fused kernel can take a row of NaN scores for a masked one and give zeros, hiding a damaged model.
-    return _fused(q, k, v, causal) + 0 * (q.sum() + k.sum())
+    return _fused(q, k, v, causal, window or k.shape[2]) + 0 * (q.sum() + k.sum())
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+def _fused(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int) -> Tensor:
     queries, earlier = q.shape[2], k.shape[2] - q.shape[2]
-    if not causal or queries == 1 or earlier == 0:
+    if not causal or queries == 1 or (earlier == 0 and queries <= window):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal and queries > 1, enable_gqa=True)
     parts = []
     for start in range(0, queries, MASK_ROWS):
         end = min(start + MASK_ROWS, queries)
-        mask = torch.ones(end - start, earlier + end, dtype=torch.bool, device=q.device).tril(earlier + start)
+        mask = torch.ones(end - start, earlier + end, dtype=torch.bool, device=q.device)
+        mask = mask.tril(earlier + start).triu(earlier + start - window + 1)
         keys, values = k[:, :, : earlier + end], v[:, :, : earlier + end]
         parts.append(F.scaled_dot_product_attention(q[:, :, start:end], keys, values, mask, enable_gqa=True))
     return torch.cat(parts, dim=2)
@@ -84,18 +87,24 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, head_width: int, segments: Seg
     return out.transpose(1, 2).reshape(shape)
 
 
-def cached_attention_rule(q: Spec, keys: Spec, values: Spec, rows: Spec) -> Spec:
+def cached_attention_rule(q: Spec, keys: Spec, values: Spec, rows: Spec, *, window: int | None = None) -> Spec:
     check_cache(keys, q, rows)
+    require(window is None or window > 0, "a window holds at least the query itself")
     require(keys.shape == values.shape, "the key and value caches differ")
     check_heads(q, keys.shape[1] * keys.shape[3], keys.shape[3])
     return Spec(q.shape)
 
 
-@machine(cached_attention_rule, lambda out, q, keys, values, rows: 4 * q.level * keys.shape[2])
-def cached_attention(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Tensor:
+def cached_attention_flops(out: Spec, q: Spec, keys: Spec, *_: Spec, window: int | None = None) -> int:
+    seen = keys.shape[2] - min(q.shape[1], keys.shape[2]) // 2  # by the average query
+    return 4 * q.level * min(seen, window or seen)
+
+
+@machine(cached_attention_rule, cached_attention_flops)
+def cached_attention(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, *, window: int | None = None) -> Tensor:
     """Causal attention for the newest tokens of each row, whose own keys are already in the cache."""
     parts = [
-        attend(queries[None], keys[None, slot, :, :length], values[None, slot, :, :length], causal=True)
+        attend(queries[None], keys[None, slot, :, :length], values[None, slot, :, :length], True, window)
         for queries, (slot, length) in zip(split_heads(q, keys.shape[3]), rows.tolist(), strict=True)
     ]
     return torch.cat(parts).transpose(1, 2).reshape(q.shape)

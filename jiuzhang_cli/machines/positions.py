@@ -11,17 +11,21 @@ from jiuzhang_cli.engine.plan import Spec
 Pairing = Literal["halves", "neighbours"]
 
 
-def sinusoids_rule(positions: Spec, *, frequencies: tuple[float, ...], axes: tuple[int, ...]) -> Spec:
+def sinusoids_rule(
+    positions: Spec, *, frequencies: tuple[float, ...], axes: tuple[int, ...], scale: float = 1.0
+) -> Spec:
     require(len(axes) == len(frequencies), "each frequency needs an axis")
     require(all(0 <= axis < positions.shape[-1] for axis in axes), "the positions have too few axes")
     return Spec((*positions.shape[:-1], 2 * len(frequencies)))
 
 
 @machine(sinusoids_rule, per_element(10))
-def sinusoids(positions: Tensor, *, frequencies: tuple[float, ...], axes: tuple[int, ...]) -> Tensor:
+def sinusoids(
+    positions: Tensor, *, frequencies: tuple[float, ...], axes: tuple[int, ...], scale: float = 1.0
+) -> Tensor:
     """The cosines, then the sines, of each frequency times the position on that frequency's axis."""
     angles = positions[..., list(axes)].float() * torch.tensor(frequencies, device=positions.device)
-    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+    return scale * torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
 def rope_rule(x: Spec, table: Spec, *, pairing: Pairing) -> Spec:

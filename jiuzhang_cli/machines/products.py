@@ -9,16 +9,20 @@ from torch import Tensor
 
 from jiuzhang_cli.engine.machine import machine, per_element, require
 from jiuzhang_cli.engine.plan import Spec
+from jiuzhang_cli.machines.packing import BLOCK_ROWS, matrix_size, widened
 
 
 def embedding_rule(ids: Spec, table: Spec) -> Spec:
-    require(ids.dtype == "int64" and len(table.shape) == 2, "it takes integer ids and a matrix")
-    return Spec((*ids.shape, table.shape[1]))
+    require(ids.dtype == "int64", "it takes integer ids")
+    return Spec((*ids.shape, matrix_size(table)[1]))
 
 
-@machine(embedding_rule, traffic=lambda out, ids, table: out.nbytes + Spec(out.shape, table.dtype).nbytes)
+@machine(embedding_rule, traffic=lambda out, ids, table: out.nbytes + ids.level * table.nbytes // matrix_size(table)[0])
 def embedding(ids: Tensor, table: Tensor) -> Tensor:
-    return F.embedding(ids, table).float()
+    if table.dtype != torch.uint8:
+        return F.embedding(ids, table).float()
+    blocks, places = (ids // BLOCK_ROWS).unique(return_inverse=True)
+    return F.embedding(places * BLOCK_ROWS + ids % BLOCK_ROWS, widened(table[blocks]))
 
 
 def grid_sample_rule(places: Spec, table: Spec) -> Spec:
@@ -41,20 +45,19 @@ def grid_sample(places: Tensor, table: Tensor) -> Tensor:
 
 
 def product_flops(out: Spec, x: Spec, weight: Spec, *_: Spec, **__: Any) -> int:
-    return 2 * out.level * weight.level // weight.shape[0]
+    return 2 * out.level * matrix_size(weight)[1]
 
 
 def linear_rule(x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
-    port = weight.level // weight.shape[0]
+    outputs, port = matrix_size(weight)
     require(x.shape[-1] == port, f"a {x.shape[-1]}-wide input cannot feed a {port}-wide port")
-    require(bias is None or bias.shape == weight.shape[:1], "the bias is not as wide as the output")
-    return Spec((*x.shape[:-1], weight.shape[0]))
+    require(bias is None or bias.shape == (outputs,), "the bias is not as wide as the output")
+    return Spec((*x.shape[:-1], outputs))
 
 
 @machine(linear_rule, product_flops)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The weight's later axes count as one, so a 1x1 convolution is a linear too."""
-    return F.linear(x, weight.flatten(1).float(), None if bias is None else bias.float())
+    return F.linear(x, widened(weight), None if bias is None else bias.float())
 
 
 def conv2d_rule(x: Spec, weight: Spec, bias: Spec, *, stride: int, padding: tuple[int, int]) -> Spec:

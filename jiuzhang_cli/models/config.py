@@ -54,6 +54,12 @@ class Config:
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict, {}), self.origin)
 
+    def over(self, **defaults: Any) -> "Config":
+        """With a family's own values for absent keys."""
+        return Config(
+            {**self.values, **{key: value for key, value in defaults.items() if key not in self}}, self.origin
+        )
+
     def part(self, key: str) -> "Config":
         """A sub-model's section, whose weights have the whole model's type unless it names its own."""
         section = self.section(key)

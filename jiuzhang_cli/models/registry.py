@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.models import families
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import Decoder
 
@@ -24,6 +25,12 @@ class TextArchitecture(Protocol):
 
 TEXT_ARCHITECTURES: dict[str, Callable[[Config], TextArchitecture]] = {
     "llama": Decoder.read,
+    "mistral": families.mistral,
+    "qwen2": families.qwen2,
+    "qwen3": families.qwen3,
+    "hunyuan": families.hunyuan,
+    "hunyuan_v1_dense": families.hunyuan,
+    "hunyuan_v1_moe": families.hunyuan,
 }
 
 

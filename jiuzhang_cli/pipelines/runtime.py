@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from jiuzhang_cli.backends.cpu.tuned import Tuned
+from jiuzhang_cli.backends.cpu.workspace import Workspace
 from jiuzhang_cli.backends.reference import Reference
+from jiuzhang_cli.checkpoints.quantised import QuantisedWeights, quantised
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.weights import RandomWeights, StoredWeights, is_at_hand, manifest, read_parts
 from jiuzhang_cli.engine.memory import footprint
 from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.engine.scheduler import Event, Scheduler, Weights
-from jiuzhang_cli.errors import RunError
+from jiuzhang_cli.engine.scheduler import Event, Scheduler, Stage
+from jiuzhang_cli.errors import RunError, UsageError
 from jiuzhang_cli.units import format_bytes
 
 VARIANT_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
@@ -58,12 +60,14 @@ class Runtime:
     note: Callable[[str], None] = lambda message: None
     observer: Callable[[Event], None] | None = None
     dry: bool = False
+    quant: str = "none"
 
     def __post_init__(self) -> None:
         cores = usable_cores()  # asked first, as setting the threads changes what Torch reports
         self.threads = self.threads or cores
         torch.set_num_threads(self.threads)
         self.resting_bytes = psutil.Process().memory_info().rss
+        self.packed: dict[str, QuantisedWeights] = {}
         self.shortfall: RunError | None = None
         self.opened: dict[tuple[str, str], StoredWeights] = {}
         self.invented: dict[tuple[str, str], RandomWeights] = {}
@@ -101,9 +105,9 @@ class Runtime:
         need = footprint(plans)
         if self.max_memory:
             return need.total_bytes + self.resting_bytes + KERNEL_BYTES
-        return need.total_bytes - (0 if self.random_weights else need.weight_bytes)
+        return need.total_bytes - (0 if self.random_weights or self.quant != "none" else need.weight_bytes)
 
-    def weights(self, source: Source, parts: Sequence[Part]) -> list[Weights]:
+    def weights(self, source: Source, parts: Sequence[Part]) -> list[StoredWeights | RandomWeights]:
         """Downloads what is missing, then checks every part's files against its plans before any is read.
 
         A dry run downloads nothing. It takes the weights' types from their files if those are here, or else the config.
@@ -119,6 +123,20 @@ class Runtime:
             self.opened[source.name, part.stem].check(manifest(part.plans), part.unread)
         return [self.opened[source.name, part.stem] for part in parts]
 
+    def loaded(self, source: Source, part: Part, advice: str) -> Stage:
+        """A part with a single plan: checked, quantised if that was asked for, and ready to run."""
+        (plan,) = part.plans
+        if self.quant != "none":
+            plan = quantised(plan, self.quant)
+            if plan == part.plans[0]:
+                raise UsageError(f"--quant cannot take effect: no matrix of {source.name} has a size that it packs.")
+        self.check_memory(source, [replace(part, plans=[plan])], advice)
+        (weights,) = self.weights(source, [part])
+        if self.quant == "none":
+            return self.scheduler.load(plan, weights)
+        packed = QuantisedWeights(weights, plan, Workspace(self.threads, self.note).quantised)
+        return self.scheduler.load(plan, self.packed.setdefault(source.name, packed))
+
     def _invented(self, source: Source, part: Part) -> RandomWeights:
         weights = self.invented.setdefault((source.name, part.stem), RandomWeights(part.plans[0].domain, {}))
         weights.wanted |= manifest(as_variant(plan, source) for plan in part.plans)
@@ -128,7 +146,11 @@ class Runtime:
 def as_variant(plan: Plan, source: Source) -> Plan:
     """A config gives the type of the default files, not of a variant's."""
     dtype = VARIANT_TYPES.get(source.variant or "")
-    return plan.with_dtypes({pond.name: dtype for pond in plan.having("weight")}) if dtype else plan
+    return (
+        plan.with_dtypes({pond.name: dtype for pond in plan.having("weight") if pond.dtype != "uint8"})
+        if dtype
+        else plan
+    )
 
 
 def check_finite(values: Tensor, stage: str) -> None:

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from math import isfinite, log
+from math import isfinite
 
 import numpy as np
 
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.pipelines.runtime import not_finite
+
+# This many nats below the best, a whole vocabulary of tokens adds up to less than a float64 can show.
+NEGLIGIBLE = 60
+DRAW_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -44,17 +48,22 @@ class Sampler:
         self.settings, self.seen = settings, set(prompt)
         self.random = np.random.default_rng(seed)
 
-    def choose(self, logits: np.ndarray) -> int:
+    def choose(self, logits: np.ndarray, allowed: np.ndarray | None = None) -> int:
         if not (isfinite(logits.min()) and isfinite(logits.max())):
             raise not_finite("text")
-        if self.settings.temperature == 0:
-            token = int(self.penalised(logits).argmax())
-        else:
-            tokens, weights = self.candidates(logits)
-            running = weights.cumsum()
-            token = int(tokens[min(running.searchsorted(self.random.random() * running[-1], "right"), len(tokens) - 1)])
+        logits = self.penalised(logits) if allowed is None else np.where(allowed, self.penalised(logits), -np.inf)
+        token = int(logits.argmax()) if self.settings.temperature == 0 else self._draw(self.weights(logits))
         self.seen.add(token)
         return token
+
+    def _draw(self, weights: np.ndarray) -> int:
+        """A block, and then a token in it: one running sum over the vocabulary would cost more than all the filters."""
+        block = self._pick(np.add.reduceat(weights, np.arange(0, len(weights), DRAW_BLOCK))) * DRAW_BLOCK
+        return block + self._pick(weights[block : block + DRAW_BLOCK])
+
+    def _pick(self, weights: np.ndarray) -> int:
+        running = weights.cumsum(dtype=np.float64)
+        return int(running.searchsorted((1 - self.random.random()) * running[-1]))
 
     def penalised(self, logits: np.ndarray) -> np.ndarray:
         penalty = self.settings.repetition_penalty
@@ -63,27 +72,26 @@ class Sampler:
             logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
         return logits
 
-    def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that pass every filter, in id order, with weights in proportion to their chances."""
-        settings, logits = self.settings, self.penalised(logits)
-        # Past 60 nats below the best, a whole vocabulary of tokens adds up to less than a float64 can show.
-        floor = logits.max() - min(60 * settings.temperature, 1e30)
+    def weights(self, logits: np.ndarray) -> np.ndarray:
+        """In proportion to each token's chance: 1 for the likeliest, and 0 for those that a filter drops."""
+        settings, best = self.settings, logits.max()
+        temperature = max(settings.temperature, 1e-30)
+        floor = best - NEGLIGIBLE * temperature
         if 0 < settings.top_k < len(logits):
             floor = max(floor, np.partition(logits, -settings.top_k)[-settings.top_k])
-        tokens = np.flatnonzero(logits >= floor)
-        scores = (logits[tokens] - logits.max()).astype(np.float64) / settings.temperature
-        weights = np.exp(scores)
-        keep = scores >= (log(settings.min_p) if settings.min_p else -np.inf)
-        if settings.top_p < 1:
-            keep &= weights >= lightest_in_nucleus(weights, settings.top_p)
-        return tokens[keep], weights[keep]
+        weights: np.ndarray = np.exp((np.maximum(logits, floor) - best) / temperature) * (logits >= floor)
+        lightest = max(settings.min_p, lightest_in_nucleus(weights, settings.top_p) if settings.top_p < 1 else 0)
+        return weights * (weights >= lightest) if lightest else weights
 
 
 def lightest_in_nucleus(weights: np.ndarray, share: float) -> float:
-    """Tokens too light to matter even all together are left out of the sort, which is most of its cost."""
-    total = weights.sum()
-    heavy = np.sort(weights[weights >= (1 - share) * total / len(weights)])[::-1]
-    return float(heavy[min(heavy.cumsum().searchsorted(share * total), len(heavy) - 1)])
+    """Sorting is most of the cost, so it starts with the few heaviest tokens, which are usually enough."""
+    wanted = share * float(weights.sum())
+    for floor in (1e-3, 1e-5, 0):
+        heavy = np.sort(weights[weights > floor])[::-1]
+        if (count := heavy.cumsum(dtype=np.float64).searchsorted(wanted)) < len(heavy):
+            return float(heavy[count])
+    return 0.0
 
 
 def top_logprobs(logits: np.ndarray, count: int) -> list[tuple[int, float]]:

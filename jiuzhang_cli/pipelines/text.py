@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from jiuzhang_cli.models.registry import text_architecture
 from jiuzhang_cli.pipelines.runtime import Part, Runtime, Timings
 from jiuzhang_cli.pipelines.sampling import Sampler, Sampling, top_logprobs
 from jiuzhang_cli.pipelines.streaming import Detokeniser, StopFilter
+
+if TYPE_CHECKING:
+    from jiuzhang_cli.pipelines.schema import SchemaGuard
 
 # Scratch memory follows the chunk rather than the prompt.
 PREFILL_CHUNK = 512
@@ -30,6 +33,7 @@ class TextRequest:
     stops: Sequence[str] = ()
     ignore_eos: bool = False
     logprobs: int = 0
+    schema: dict[str, Any] | None = None
 
 
 @dataclass
@@ -42,30 +46,36 @@ class Completion:
 
 
 class Decoding:
-    """One sequence in one cache slot."""
+    """Sequences that decode together, each in its own cache slot. `logits` has a row for each."""
 
     def __init__(self, scheduler: Scheduler, stage: Stage) -> None:
-        self.scheduler, self.stage, self.length = scheduler, stage, 0
+        self.scheduler, self.stage, count = scheduler, stage, stage.plan.pond["rows"].shape[0]
         # Decoding writes into these through NumPy, so a token allocates no tensor.
-        self.token, self.position = np.zeros((1, 1), np.int64), np.zeros((1, 1, 1), np.int64)
-        self.row = np.zeros((1, 2), np.int64)
-        arrays = {"ids": self.token, "positions": self.position, "rows": self.row}
+        self.tokens, self.positions = np.zeros((count, 1), np.int64), np.zeros((count, 1, 1), np.int64)
+        self.rows = np.stack([np.arange(count), np.zeros(count, np.int64)], axis=1)
+        self.lengths = self.rows[:, 1]
+        arrays = {"ids": self.tokens, "positions": self.positions, "rows": self.rows}
         self.inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        logits = scheduler.prepare(stage, **self.inputs).outputs["logits"]
-        self.logits = np.zeros(logits.numel(), np.float32) if scheduler.dry else logits.numpy().reshape(-1)
+        logits = scheduler.prepare(stage, **self.inputs).outputs["logits"][:, 0]
+        self.logits = np.zeros(logits.shape, np.float32) if scheduler.dry else logits.numpy()
 
-    def prefill(self, ids: Sequence[int]) -> None:
+    def prefill(self, ids: Sequence[int], slot: int = 0) -> np.ndarray:
+        """The logits after the last token, good until the next run."""
         self.stage.name = "prefill"
-        for chunk in torch.tensor([ids]).split(self.stage.plan.pond["ids"].capacity, dim=1):
-            start, self.length = self.length, self.length + chunk.shape[1]
-            positions = torch.arange(start, self.length).view(1, -1, 1)
-            self.scheduler.run(self.stage, ids=chunk, positions=positions, rows=torch.tensor([[0, self.length]]))
+        for chunk in torch.tensor([ids]).split(self.stage.plan.pond["ids"].shape[1], dim=1):
+            start, end = int(self.lengths[slot]), int(self.lengths[slot]) + chunk.shape[1]
+            positions = torch.arange(start, end).view(1, -1, 1)
+            self.scheduler.run(self.stage, ids=chunk, positions=positions, rows=torch.tensor([[slot, end]]))
+            self.lengths[slot] = end
+        return np.asarray(self.logits[0])
 
-    def advance(self, token: int) -> None:
-        self.token[0, 0], self.position[0, 0, 0], self.row[0, 1] = token, self.length, self.length + 1
+    def advance(self, tokens: int | Sequence[int]) -> np.ndarray:
+        """One more token in every row."""
         self.stage.name = "decode"
+        self.tokens[:, 0], self.positions[:, 0, 0] = tokens, self.lengths
+        self.lengths += 1
         self.scheduler.run(self.stage, **self.inputs)
-        self.length += 1
+        return self.logits
 
 
 class TextModel:
@@ -106,12 +116,11 @@ class TextModel:
         text = render_chat(template, messages, special_tokens(self.source) | dict(variables), self.source.name)
         return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def start(self, prompt_length: int, positions: int) -> Decoding:
-        plan = self.architecture.plan(min(prompt_length, PREFILL_CHUNK), positions)
-        parts = [Part("model", [plan], self.architecture.unread)]
-        self.runtime.check_memory(self.source, parts, "Lower -n, shorten the prompt or choose a smaller model.")
-        (weights,) = self.runtime.weights(self.source, parts)
-        return Decoding(self.runtime.scheduler, self.runtime.scheduler.load(plan, weights))
+    def start(self, prompt_length: int, positions: int, rows: int = 1) -> Decoding:
+        plan = self.architecture.plan(min(prompt_length, PREFILL_CHUNK), positions, rows)
+        advice = "Lower -n, shorten the prompt, or try --quant or a smaller model."
+        stage = self.runtime.loaded(self.source, Part("model", [plan], self.architecture.unread), advice)
+        return Decoding(self.runtime.scheduler, stage)
 
     def generate(self, request: TextRequest, emit: Callable[[str], None] = lambda text: None) -> Completion:
         """`emit` is called once per token with the text that became certain, which may be none."""
@@ -122,31 +131,43 @@ class TextModel:
         eos_ids = set() if request.ignore_eos or self.runtime.dry else self.eos_ids
         sampler = Sampler(request.sampling, request.seed, prompt)
         detokeniser = Detokeniser(self.tokenizer.decode if self.has_tokenizer else lambda ids: "", prompt)
+        guard = self._guard(request.schema)
         stops, pieces = StopFilter(request.stops), []
 
         with result.timings.of("load"):
             decoding = self.start(len(prompt), len(prompt) + budget - 1)
         with result.timings.of("prefill"):
-            decoding.prefill(prompt)
+            logits = decoding.prefill(prompt)
         with result.timings.of("decode"):
             while len(result.token_ids) < budget and not stops.stopped:
                 if result.token_ids:
-                    decoding.advance(result.token_ids[-1])
-                token = sampler.choose(decoding.logits)
+                    logits = decoding.advance(result.token_ids[-1])[0]
+                token = sampler.choose(logits, guard.allowed() if guard else None)
                 result.token_ids.append(token)
                 if request.logprobs:
-                    result.logprobs.append(top_logprobs(decoding.logits, request.logprobs))
+                    result.logprobs.append(top_logprobs(logits, request.logprobs))
                 if token in eos_ids:
                     result.finish_reason = "eos"
                     break
                 pieces.append(stops.add(detokeniser.add(token)))
                 emit(pieces[-1])
+                if guard and guard.finishes_with(token):
+                    result.finish_reason = "stop"
+                    break
         if not stops.stopped:
             pieces.append(stops.add(detokeniser.flush()) + stops.flush())
             emit(pieces[-1])
         result.text = "".join(pieces)
         result.finish_reason = "stop" if stops.stopped else result.finish_reason
         return result
+
+    def _guard(self, schema: dict[str, Any] | None) -> "SchemaGuard | None":
+        if schema is None:
+            return None
+        from jiuzhang_cli.pipelines.schema import SchemaGuard
+
+        guard = SchemaGuard(schema, self.tokenizer, self.architecture.vocabulary, self.eos_ids)
+        return None if self.runtime.dry else guard
 
     def _check(self, request: TextRequest) -> None:
         prompt, vocabulary, context = request.prompt_ids, self.architecture.vocabulary, self.architecture.context

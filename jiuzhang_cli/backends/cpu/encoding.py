@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from jiuzhang_cli.engine.plan import Step
+from jiuzhang_cli.machines.packing import GROUP_BYTES, matrix_size
 
 # Past these sizes the work is bound by arithmetic rather than memory, and Torch's kernels are faster.
 MAX_LINEAR_ROWS = 48
@@ -20,7 +21,10 @@ MAX_ATTENTION_TOKENS = 48
 OUTPUT_BLOCK = 16
 HEAD_BLOCK = 4
 
-BFLOAT16, FLOAT16, FLOAT32 = range(3)
+# A q4 product copies its rows into a thread's scratch.
+MAX_Q4_FLOATS = 200_000
+
+BFLOAT16, FLOAT16, FLOAT32, Q8, Q4 = range(5)
 KINDS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
 
 
@@ -40,6 +44,8 @@ class Opcode(IntEnum):
     GROUP_SCALES = 12
     GROUP_APPLY = 13
     LAYER_NORM = 14
+    UNPACK = 15
+    QUANTISE = 16
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,12 @@ class Op:
     work: int  # roughly the bytes touched, which decides how finely threads share the items
 
 
+def kind_of(weight: Tensor) -> int:
+    if weight.dtype != torch.uint8:
+        return KINDS[weight.dtype]
+    return Q8 if weight.shape[2] == GROUP_BYTES["q8"] else Q4
+
+
 def float_bits(value: float) -> int:
     return int(struct.unpack("q", struct.pack("d", value))[0])
 
@@ -57,15 +69,15 @@ def float_bits(value: float) -> int:
 def product(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, up: Tensor | None, residual: Tensor | None
 ) -> Op | None:
-    width, outputs = x.shape[-1], len(weight)
+    outputs, width = matrix_size(weight)
     rows = x.numel() // width
-    if rows > MAX_LINEAR_ROWS or out.numel() != rows * outputs:
+    if rows > MAX_LINEAR_ROWS or out.numel() != rows * outputs or (kind_of(weight) == Q4 and x.numel() > MAX_Q4_FLOATS):
         return None
     if up is not None and (up.dtype, up.shape) != (weight.dtype, weight.shape):
         return None
     if residual is not None and (residual.dtype, residual.shape) != (out.dtype, out.shape):
         return None
-    arguments = (out, x, weight, bias, up, residual, KINDS[weight.dtype], rows, width, outputs)
+    arguments = (out, x, weight, bias, up, residual, kind_of(weight), rows, width, outputs)
     return Op(Opcode.LINEAR, -(-outputs // OUTPUT_BLOCK), arguments, weight.nbytes * (1 if up is None else 2))
 
 
@@ -73,13 +85,15 @@ def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -
     return product(out, x, weight, bias, None, None)
 
 
-def cached_attention(out: Tensor, q: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Op | None:
+def cached_attention(
+    out: Tensor, q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, *, window: int | None = None
+) -> Op | None:
     (batch, tokens, width), (_, key_heads, positions, head_width) = q.shape, keys.shape
     if tokens > MAX_ATTENTION_TOKENS:
         return None
     group = width // (key_heads * head_width)
     items = batch * tokens * key_heads * -(-group // HEAD_BLOCK)
-    arguments = (out, q, keys, values, rows, tokens, key_heads, group, positions, head_width)
+    arguments = (out, q, keys, values, rows, tokens, key_heads, group, positions, head_width, window or positions)
     return Op(Opcode.ATTENTION, items, arguments, work=1 << 24)  # it grows with the cache, so always share it finely
 
 
@@ -101,13 +115,15 @@ def update_cache(out: Tensor, cache: Tensor, new: Tensor, rows: Tensor) -> Op:
 
 
 def embedding(out: Tensor, ids: Tensor, table: Tensor) -> Op:
-    return Op(Opcode.EMBEDDING, ids.numel(), (out, ids, table, KINDS[table.dtype], *table.shape), out.nbytes)
+    return Op(Opcode.EMBEDDING, ids.numel(), (out, ids, table, kind_of(table), *matrix_size(table)), out.nbytes)
 
 
-def sinusoids(out: Tensor, positions: Tensor, *, frequencies: tuple[float, ...], axes: tuple[int, ...]) -> Op | None:
+def sinusoids(
+    out: Tensor, positions: Tensor, *, frequencies: tuple[float, ...], axes: tuple[int, ...], scale: float = 1.0
+) -> Op | None:
     if positions.dtype != torch.int64 or positions.shape[-1] != 1:
         return None
-    arguments = (out, positions, torch.tensor(frequencies, dtype=torch.float32), len(frequencies))
+    arguments = (out, positions, torch.tensor(frequencies, dtype=torch.float32), len(frequencies), float_bits(scale))
     return Op(Opcode.SINUSOIDS, positions.numel(), arguments, out.nbytes)
 
 

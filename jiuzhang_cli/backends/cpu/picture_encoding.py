@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jiuzhang_cli.backends.cpu.encoding import KINDS, Op, Opcode, float_bits
-from jiuzhang_cli.backends.cpu.torch_kernels import Workspace
+from jiuzhang_cli.backends.cpu.workspace import Workspace
 from jiuzhang_cli.engine.plan import Step
 
 # Products are computed this many columns at a time: output channels in a convolution, queries in attention.

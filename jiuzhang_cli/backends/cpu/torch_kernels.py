@@ -7,35 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jiuzhang_cli.backends.cpu import encoding
+from jiuzhang_cli.backends.cpu.workspace import Workspace, is_ready
 from jiuzhang_cli.backends.reference import plain_launch
-from jiuzhang_cli.engine.memory import allocate
 from jiuzhang_cli.engine.plan import Step
 from jiuzhang_cli.engine.scheduler import Launch
+from jiuzhang_cli.machines.experts import routes
+from jiuzhang_cli.machines.packing import matrix_size
 
 # Torch's 16-bit products are many times slower than float32 on most CPUs, so weights are widened this many at a time.
 BLOCK_ELEMENTS = 1 << 21
 GATED_ROWS = 1024
-# Memory costs nothing until it is touched, and a buffer that regrows strands the old one with the ops bound to it.
-RESERVED_ELEMENTS = 1 << 24
-
-
-class Workspace:
-    """Buffers that a kernel needs only while it runs, shared by all kernels."""
-
-    def __init__(self) -> None:
-        self.buffers: dict[str, Tensor] = {}
-
-    def matrix(self, use: str, rows: int, columns: int) -> Tensor:
-        if use not in self.buffers or len(self.buffers[use]) < rows * columns:
-            self.buffers[use] = allocate(4 * max(rows * columns, RESERVED_ELEMENTS)).view(torch.float32)
-        return self.buffers[use][: rows * columns].view(rows, columns)
-
-    def widened(self, block: Tensor) -> Tensor:
-        return block if is_ready(block) else self.matrix("weight", *block.shape).copy_(block)
-
-
-def is_ready(weight: Tensor) -> bool:
-    return weight.dtype == torch.float32 and weight.data_ptr() % 4 == 0
 
 
 def blocks(count: int, row_elements: int, unit: int = 16) -> Iterator[slice]:
@@ -51,8 +33,8 @@ def linear(space: Workspace, out: Tensor, x: Tensor, weight: Tensor, *addends: T
         torch.add(addends[1].expand_as(out), addends[0], out=out)
     elif addends:
         out.copy_(addends[0])
-    for block in [slice(None)] if is_ready(weight) else blocks(len(weight), rows.shape[1]):
-        columns[:, block].addmm_(rows, space.widened(weight.flatten(1)[block]).T, beta=int(bool(addends)))
+    for block in [slice(None)] if is_ready(weight) else blocks(*matrix_size(weight)):
+        columns[:, block].addmm_(rows, space.transposed(weight, block), beta=int(bool(addends)))
 
 
 def gated(
@@ -65,11 +47,11 @@ def gated(
 ) -> None:
     """`weights` and any `biases` are the gate's, then the value's. Both products stay in the cache until they meet."""
     rows, columns = x.flatten(0, -2), out.flatten(0, -2)
-    for block in blocks(len(weights[0]), rows.shape[1]):
+    for block in blocks(*matrix_size(weights[0])):
         for start in range(0, len(rows), GATED_ROWS):
             target, products = columns[start : start + GATED_ROWS, block], []
             for index, weight in enumerate(weights):
-                factors = rows[start : start + GATED_ROWS], space.widened(weight.flatten(1)[block]).T
+                factors = rows[start : start + GATED_ROWS], space.transposed(weight, block)
                 product = space.matrix(f"product {index}", *target.shape)
                 products.append(
                     torch.addmm(biases[index][block], *factors, out=product)
@@ -82,6 +64,21 @@ def gated(
 
 def gated_linear(space: Workspace, out: Tensor, x: Tensor, gate: Tensor, up: Tensor) -> None:
     gated(space, out, x, (gate, up), (), partial(F.silu, inplace=True))
+
+
+def mixture_of_experts(space: Workspace, out: Tensor, x: Tensor, scores: Tensor, *weights: Tensor, top: int) -> None:
+    """An expert with few tokens, as all have when decoding, runs on the compiled kernels."""
+    sums = out.zero_().flatten(0, -2)
+    for expert, tokens, shares in routes(scores, top):
+        (gate, up, down), rows = weights[3 * expert : 3 * expert + 3], x.flatten(0, -2)[tokens]
+        inner, result = space.matrix("expert", len(rows), matrix_size(gate)[0]), torch.empty_like(rows)
+        first, second = encoding.product(inner, rows, gate, None, up, None), encoding.linear(result, inner, down)
+        if first and second:
+            space.run(first, second)
+        else:
+            gated_linear(space, inner, rows, gate, up)
+            linear(space, result, inner, down)
+        sums.index_add_(0, tokens, result.mul_(shares))
 
 
 def geglu_linear(space: Workspace, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> None:
@@ -130,9 +127,11 @@ IN_PLACE: dict[str, Callable[..., object]] = {
 def torch_launch(step: Step, tensors: Mapping[str, Tensor], space: Workspace) -> Launch:
     out, reads = tensors[step.write], [tensors[name] for name in step.reads]
     if step.machine in WITH_WORKSPACE and out.ndim > 1 and out.shape[:-1] == reads[0].shape[:-1]:
-        is_broadcast = step.machine != "geglu_linear" and out.shape[-1] != len(reads[1])
+        is_broadcast = step.machine != "geglu_linear" and out.shape[-1] != matrix_size(reads[1])[0]
         if not is_broadcast:
             return partial(WITH_WORKSPACE[step.machine], space, out, *reads)
+    if step.machine == "mixture_of_experts":
+        return partial(mixture_of_experts, space, out, *reads, **step.options)
     if step.machine == "conv2d" and step.options["stride"] == 2:
         return partial(strided_conv2d, space, out, reads[0], reads[1], reads[2], step.options["padding"])
     if step.machine in IN_PLACE:

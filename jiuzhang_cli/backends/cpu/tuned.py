@@ -7,7 +7,8 @@ from torch import Tensor
 from jiuzhang_cli.backends.cpu.encoding import Op, encode
 from jiuzhang_cli.backends.cpu.picture_encoding import PictureEncoder
 from jiuzhang_cli.backends.cpu.program import Program
-from jiuzhang_cli.backends.cpu.torch_kernels import Workspace, torch_launch
+from jiuzhang_cli.backends.cpu.torch_kernels import torch_launch
+from jiuzhang_cli.backends.cpu.workspace import Workspace
 from jiuzhang_cli.backends.fusion import fuse
 from jiuzhang_cli.backends.passes import drop_unread, hoist, share_rows, widen_vectors
 from jiuzhang_cli.engine.machine import MACHINES
@@ -27,7 +28,7 @@ def flops(step: Step, tensors: Mapping[str, Tensor]) -> int:
 
 class Tuned:
     def __init__(self, threads: int, note: Callable[[str], None]) -> None:
-        self.threads, self.note, self.workspace = threads, note, Workspace()
+        self.threads, self.note, self.workspace = threads, note, Workspace(threads, note)
 
     def lower(self, plan: Plan) -> Plan:
         for rewrite in PASSES:

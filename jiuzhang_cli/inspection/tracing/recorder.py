@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from jiuzhang_cli.engine.caches import Caches
-from jiuzhang_cli.engine.machine import MACHINES
+from jiuzhang_cli.engine.machine import MACHINES, Cost
 from jiuzhang_cli.engine.memory import lay_out, lifetimes
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.engine.scheduler import Event, Stage, spec_of
@@ -45,6 +45,11 @@ def filled_spec(event: Event, name: str) -> Spec:
     return Spec((len(lengths), spec.shape[1], max(lengths), spec.shape[3]), spec.dtype)
 
 
+def cost_of(event: Event) -> Cost:
+    step = event.step
+    return MACHINES[step.machine].cost([filled_spec(event, name) for name in step.reads], step.options)
+
+
 def filled(event: Event, name: str) -> Tensor:
     """A pond's values, as the plan had them before any rows were shared."""
     tensor, pond = event.tensors[name], event.stage.plan.pond[name]
@@ -70,7 +75,7 @@ class Recorder:
             self._run = (stage.name, event.iteration)
             self._count_memory(stage)
         pond = stage.plan.pond[step.write]
-        cost = MACHINES[step.machine].cost([filled_spec(event, name) for name in step.reads], step.options)
+        cost = cost_of(event)
         written: Record = {"pond": pond.name, "role": pond.role, "shape": list(filled_spec(event, pond.name).shape)}
         written |= {"dtype": pond.dtype, "level": event.level, "capacity": pond.capacity}
         record: Record = {

@@ -8,7 +8,7 @@ from typing import Any
 
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.errors import RunError, UsageError
-from jiuzhang_cli.inspection.results import machine_conditions, peak_resident_bytes, resident_bytes
+from jiuzhang_cli.inspection.system import machine_conditions, peak_resident_bytes, resident_bytes
 from jiuzhang_cli.inspection.tracing.diff import FORMAT
 from jiuzhang_cli.inspection.tracing.outputs import Dump, Log, Timeline, matches
 from jiuzhang_cli.inspection.tracing.plot import Series
@@ -43,7 +43,7 @@ class Session:
 
     def watch(self, runtime: Runtime, model: str, seed: int) -> None:
         runtime.observer, runtime.dry = self._observe, self.options.dry_run
-        settings = {name: getattr(runtime, name) for name in ("backend", "threads", "random_weights")}
+        settings = {name: getattr(runtime, name) for name in ("backend", "threads", "quant", "random_weights")}
         self.runtime, self.model = runtime, model
         self.conditions = settings | {
             "device": "cpu",

@@ -1,12 +1,13 @@
 """Qwen3-VL's language model, used for its features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jiuzhang_cli.engine.builder import Builder
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.decoder import Decoder, block, embed, rope_section, rotary
+from jiuzhang_cli.models.decoder import Decoder, block, embed, rotary
 from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
+from jiuzhang_cli.models.rotary import rope_section
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class TextEncoder:
     def read(cls, config: Config) -> "TextEncoder":
         config.insist(model_type="qwen3_vl", quantization_config=None)
         text = config.part("text_config")
-        decoder, rope = Decoder.read(text, qk_norm=True), rope_section(text)
+        decoder, rope = replace(Decoder.read(text), qk_norm="before_rope"), rope_section(text)
         rope.insist(mrope_interleaved=True)
         shares = rope.items("mrope_section", int, (24, 20, 20))
         if len(shares) != 3:
@@ -41,7 +42,7 @@ class TextEncoder:
             x = sequence.interleaved(w.sequence, x, plan.input("images", 1, sequence.image_tokens, c.width))
         angles = rotary(w, plan.input("positions", 1, len(sequence), 3, dtype="int64"), c, self.axes)
         for layer in range(c.layers):
-            x = block(w.layers[layer], x, angles, None, c)
+            x = block(w.layers[layer], x, angles, None, c, layer)
             if layer < deepstack:
                 x = x + plan.input(f"deepstack.{layer}", 1, len(sequence), c.width)
         return plan.finish(features=x)

@@ -12,13 +12,14 @@ from platformdirs import user_cache_path
 
 from jiuzhang_cli.backends.cpu.kernels.walker import walk
 from jiuzhang_cli.errors import RunError
+from jiuzhang_cli.machines import packing
 
 _loaded: list[Any] = []
 
 
 def cache_folder() -> Path:
     """Numba would notice a change only in the walker's own file, so the folder is named after all the sources."""
-    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    sources = [*sorted(Path(__file__).parent.parent.rglob("*.py")), Path(packing.__file__)]
     digest = sha256(b"".join(source.read_bytes() for source in sources) + numba.__version__.encode())
     return Path(os.environ.get("JZ_CACHE") or user_cache_path("jiuzhang")) / "kernels" / digest.hexdigest()[:16]
 
@@ -27,7 +28,7 @@ def walker_address(note: Callable[[str], None]) -> int:
     if not _loaded:
         folder, usual = cache_folder(), numba.config.CACHE_DIR
         if not any(folder.rglob("*.nbc")):
-            note("Compiling the CPU kernels. This takes a few seconds, once.")
+            note("Compiling the CPU kernels. This takes 10 to 20 seconds, once.")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             numba.config.CACHE_DIR = str(folder)

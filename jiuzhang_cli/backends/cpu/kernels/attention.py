@@ -104,4 +104,6 @@ def cached_attention(start: int, end: int, at: int) -> None:
         query = 4 * ((token * key_heads + key_head) * group + first_head) * width
         history = 4 * (slot * key_heads + key_head) * positions * width
         heads, seen = min(HEAD_BLOCK, group - first_head), length - tokens + token % tokens + 1
-        attend(out + query, q + query, keys + history, values + history, heads, seen, width)
+        skipped = max(0, seen - word(at, 10))  # by a sliding window
+        history += 4 * skipped * width
+        attend(out + query, q + query, keys + history, values + history, heads, seen - skipped, width)

@@ -1,9 +1,11 @@
 """Matrix products with few rows, with a bias, a SwiGLU gate or a residual applied on the way out."""
 
-from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16, MAX_LINEAR_ROWS, OUTPUT_BLOCK
+from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16, MAX_LINEAR_ROWS, OUTPUT_BLOCK, Q4, Q8
 from jiuzhang_cli.backends.cpu.kernels.dots import TILE_ROWS, bfloat16_dots, float16_dots, float32_dots
+from jiuzhang_cli.backends.cpu.kernels.quantised import Q4_BYTES, Q8_BYTES, prepare_for_q4, q4_dots, q8_dots
 from jiuzhang_cli.backends.cpu.kernels.scalars import stack_floats, word
 from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, kernel, load, silu, store
+from jiuzhang_cli.machines.packing import BLOCK_ROWS, GROUP
 
 block_of_sums = stack_floats((MAX_LINEAR_ROWS + TILE_ROWS) * OUTPUT_BLOCK)
 
@@ -14,15 +16,22 @@ def block_dots(kind: int, out: int, x: int, rows: int, weight: int, first: int, 
         bfloat16_dots(out, x, rows, weight + 2 * first * width, count, width)
     elif kind == FLOAT16:
         float16_dots(out, x, rows, weight + 2 * first * width, count, width)
+    elif kind == Q8:
+        q8_dots(out, x, rows, weight + first // BLOCK_ROWS * (width // GROUP) * Q8_BYTES, width // GROUP)
+    elif kind == Q4:
+        q4_dots(out, x, rows, weight + first // BLOCK_ROWS * (width // GROUP) * Q4_BYTES, width // GROUP)
     else:
         float32_dots(out, x, rows, weight + 4 * first * width, count, width)
 
 
 @kernel
-def linear(start: int, end: int, at: int) -> None:
+def linear(start: int, end: int, at: int, scratch: int) -> None:
     out, x, weight, bias, up, residual = word(at, 0), word(at, 1), word(at, 2), word(at, 3), word(at, 4), word(at, 5)
     kind, rows, width, outputs = word(at, 6), word(at, 7), word(at, 8), word(at, 9)
     sums, ups = block_of_sums(), block_of_sums()
+    if kind == Q4:
+        prepare_for_q4(scratch, x, rows * width // GROUP)
+        x = scratch
     for first in range(start * OUTPUT_BLOCK, end * OUTPUT_BLOCK, OUTPUT_BLOCK):
         count = min(OUTPUT_BLOCK, outputs - first)
         block_dots(kind, sums, x, rows, weight, first, count, width)

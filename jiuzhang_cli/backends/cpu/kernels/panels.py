@@ -119,3 +119,13 @@ def panel_transposer(kind: int) -> Any:
 
 
 bfloat16_panel, float16_panel, float32_panel = map(panel_transposer, (BFLOAT16, FLOAT16, FLOAT32))
+
+
+@kernel
+def stored_panel(kind: int, out: int, source: int, first: int, stride: int, rows: int, columns: int) -> None:
+    if kind == BFLOAT16:
+        bfloat16_panel(out, source, first, stride, rows, columns)
+    elif kind == FLOAT16:
+        float16_panel(out, source, first, stride, rows, columns)
+    else:
+        float32_panel(out, source, first, stride, rows, columns)

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16
+from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16, Q8
+from jiuzhang_cli.backends.cpu.kernels.quantised import unpack_row
 from jiuzhang_cli.backends.cpu.kernels.scalars import from_bits, read, word, write
 from jiuzhang_cli.backends.cpu.kernels.vectors import (
     LANES,
@@ -84,6 +85,9 @@ def embedding(start: int, end: int, at: int) -> None:
     )
     for token in range(start, end):
         row = word(ids, token)
+        if kind >= Q8 and 0 <= row < vocabulary:
+            unpack_row(kind, out + 4 * token * width, table, row, width)
+            continue
         for lane in range(0, width, LANES):
             index, left = row * width + lane, width - lane
             if not 0 <= row < vocabulary:  # no level rule sees the ids, and a kernel cannot raise
@@ -103,5 +107,5 @@ def sinusoids(start: int, end: int, at: int) -> None:
     for token in range(start, end):
         for index in range(count):
             angle = np.float32(word(positions, token)) * read(frequencies, index)
-            write(out, 2 * token * count + index, math.cos(angle))
-            write(out, (2 * token + 1) * count + index, math.sin(angle))
+            write(out, 2 * token * count + index, math.cos(angle) * from_bits(word(at, 4)))
+            write(out, (2 * token + 1) * count + index, math.sin(angle) * from_bits(word(at, 4)))

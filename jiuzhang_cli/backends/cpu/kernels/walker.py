@@ -5,6 +5,8 @@ from jiuzhang_cli.backends.cpu.kernels import norms, rowwise
 from jiuzhang_cli.backends.cpu.kernels.attention import cached_attention
 from jiuzhang_cli.backends.cpu.kernels.full_attention import full_attention
 from jiuzhang_cli.backends.cpu.kernels.linear import linear
+from jiuzhang_cli.backends.cpu.kernels.quantised import unpack
+from jiuzhang_cli.backends.cpu.kernels.quantiser import quantise
 from jiuzhang_cli.backends.cpu.kernels.scalars import increment, pause, shared_word, word, yield_core
 from jiuzhang_cli.backends.cpu.kernels.winograd import winograd_input, winograd_product
 from jiuzhang_cli.backends.cpu.program import (
@@ -40,7 +42,7 @@ def walk(program: int) -> None:
             if spins > SPINS:
                 yield_core()
         if opcode == Opcode.LINEAR:
-            linear(start, end, arguments)
+            linear(start, end, arguments, scratch)
         elif opcode == Opcode.ATTENTION:
             cached_attention(start, end, arguments)
         elif opcode == Opcode.RMS_NORM:
@@ -67,6 +69,10 @@ def walk(program: int) -> None:
             norms.group_apply(start, end, arguments)
         elif opcode == Opcode.LAYER_NORM:
             norms.layer_norm(start, end, arguments)
+        elif opcode == Opcode.UNPACK:
+            unpack(start, end, arguments)
+        elif opcode == Opcode.QUANTISE:
+            quantise(start, end, arguments, scratch)
         else:
             rowwise.copy(start, end, arguments)
         increment(program, DONE)

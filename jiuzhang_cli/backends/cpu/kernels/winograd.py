@@ -3,8 +3,8 @@
 The transformed weights are four times the stored ones, so they are made in the cache as they are used, never kept.
 """
 
-from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32
-from jiuzhang_cli.backends.cpu.kernels.panels import bfloat16_panel, float16_panel, float32_panel, panel_product
+from jiuzhang_cli.backends.cpu.encoding import FLOAT32
+from jiuzhang_cli.backends.cpu.kernels.panels import panel_product, stored_panel
 from jiuzhang_cli.backends.cpu.kernels.scalars import stack_floats, word
 from jiuzhang_cli.backends.cpu.kernels.vectors import (
     LANES,
@@ -100,12 +100,7 @@ def winograd_input(start: int, end: int, at: int) -> None:
 @kernel
 def transform_weights(scratch: int, kind: int, weight: int, first: int, stride: int, outputs: int, inputs: int) -> None:
     weights, taps, half_done = scratch + 4 * WEIGHTS_AT, scratch + 4 * TAPS_AT, one_patch()
-    if kind == BFLOAT16:
-        bfloat16_panel(taps, weight, first, stride, outputs, 9 * inputs)
-    elif kind == FLOAT16:
-        float16_panel(taps, weight, first, stride, outputs, 9 * inputs)
-    else:
-        float32_panel(taps, weight, first, stride, outputs, 9 * inputs)
+    stored_panel(kind, taps, weight, first, stride, outputs, 9 * inputs)
     for channel in range(inputs):
         for lane in range(0, PANEL, LANES):
             for row in range(3):

@@ -1,43 +1,15 @@
-"""Benchmark results and the conditions that they were taken in."""
+"""This machine and this process."""
 
 import platform
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from statistics import fmean, median
 from typing import Any
 
-import numpy as np
 import psutil
 
 from jiuzhang_cli import __version__
-
-FORMAT = 1
-OURS = "jz"
-
-
-@dataclass(frozen=True)
-class Result:
-    """Every unit is one in which less is better. A peer's `ratio` is its typical figure over ours."""
-
-    name: str
-    engine: str
-    unit: str
-    p50: float
-    p95: float
-    p99: float
-    samples: int
-    typical: float  # the median over runs of each run's mean
-    ratio: float | None
-
-
-def summarise(name: str, engine: str, unit: str, runs: Sequence[Sequence[float]], ours: Result | None) -> Result:
-    samples = [sample for run in runs for sample in run]
-    p50, p95, p99 = np.percentile(samples, [50, 95, 99]).tolist()
-    typical = median(map(fmean, runs))
-    return Result(name, engine, unit, p50, p95, p99, len(samples), typical, typical / ours.typical if ours else None)
 
 
 def resident_bytes() -> int:

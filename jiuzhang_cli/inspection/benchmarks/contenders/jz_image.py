@@ -5,8 +5,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from jiuzhang_cli.inspection.contenders.jz_text import opened
-from jiuzhang_cli.inspection.workload import IMAGE_PROMPT, WARM_UP_STEPS, Figures, Workload
+from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import opened
+from jiuzhang_cli.inspection.benchmarks.limits import Work
+from jiuzhang_cli.inspection.benchmarks.workload import IMAGE_PROMPT, WARM_UP_STEPS, Figures, Workload
 from jiuzhang_cli.pipelines.image_loader import load_picture
 from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
 
@@ -25,9 +26,13 @@ class Contender:
             no_prefix_cache=variant == "uncached",
         )
         settings = self.model.painter(self.request).settings
+        work = Work()
+        open_image_model(*opened(workload, note, dry=True, observer=work)).painter(self.request).paint(0, lambda: None)
         resolved = {"threads": runtime.threads, "size": settings.size, "peer_steps": settings.steps}
         self.conditions: dict[str, Any] = {"folder": str(source.need("model_index.json").parent), "resolved": resolved}
         self.conditions |= {"steps": settings.steps, "guidance": settings.guidance, "arithmetic": "float32"}
+
+        self.conditions["work"] = {"step": work.of("denoise", settings.steps), "vae": work.of("vae_decode")}
 
     def warm_up(self) -> Figures:
         self.model.painter(replace(self.request, steps=WARM_UP_STEPS)).paint(0, lambda: None)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from jiuzhang_cli.inspection.workload import IMAGE_PROMPT, WARM_UP_STEPS, Figures, Workload
+from jiuzhang_cli.inspection.benchmarks.workload import IMAGE_PROMPT, WARM_UP_STEPS, Figures, Workload
 from jiuzhang_cli.pipelines.image_loader import load_picture
 
 

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from jiuzhang_cli.errors import JzError
-from jiuzhang_cli.inspection.results import peak_resident_bytes
-from jiuzhang_cli.inspection.workload import Workload
+from jiuzhang_cli.inspection.benchmarks.workload import Workload
+from jiuzhang_cli.inspection.system import peak_resident_bytes
 
 
 def serve(contender: str, workload: Workload, once: bool) -> None:
@@ -22,14 +22,15 @@ def serve(contender: str, workload: Workload, once: bool) -> None:
     module, *variant = contender.split(":")
     extras = [lambda message: reply({"note": message}), *variant] if module.startswith("jz_") else variant
     try:
-        engine = import_module(f"jiuzhang_cli.inspection.contenders.{module}").Contender(workload, *extras)
+        engine = import_module(f"jiuzhang_cli.inspection.benchmarks.contenders.{module}").Contender(workload, *extras)
         if once:
             engine.whole_command()
             return
         reply(getattr(engine, "conditions", {}))
         for line in sys.stdin:
             work = getattr(engine, "warm_up", engine.measure) if line.strip() else engine.measure
-            reply(work() | {"peak memory": [peak_resident_bytes() / 1e6]})
+            figures, counts_memory = work(), getattr(engine, "counts_memory", True)
+            reply(figures | ({"peak memory": [peak_resident_bytes() / 1e6]} if counts_memory else {}))
     except JzError as error:
         reply({"error": str(error), "exit_code": error.exit_code})
 

@@ -3,18 +3,24 @@ from typing import Any
 import torch
 import transformers
 
-from jiuzhang_cli.inspection.workload import COMMAND_TOKENS, TEXT_PROMPT, Figures, Workload
+from jiuzhang_cli.inspection.benchmarks.workload import COMMAND_TOKENS, TEXT_PROMPT, Figures, Workload
 
 
 class Contender:
     def __init__(self, workload: Workload) -> None:
         torch.set_num_threads(workload.threads)
-        self.workload, self.cache = workload, None
+        self.workload, self.cache = workload, transformers.DynamicCache()
         load: Any = transformers.AutoModelForCausalLM.from_pretrained
         self.model = load(workload.folder, dtype=torch.float32, trust_remote_code=False)
 
     def measure(self) -> Figures:
-        return self.workload.time_text(lambda: setattr(self, "cache", None), self.feed)
+        return self.workload.time_text(self.rewind, self.feed)
+
+    def rewind(self, length: int) -> None:
+        if not length:
+            self.cache = transformers.DynamicCache()
+        elif surplus := self.cache.get_seq_length() - length:
+            self.cache.crop(-surplus)
 
     @torch.inference_mode()
     def feed(self, ids: list[int]) -> None:

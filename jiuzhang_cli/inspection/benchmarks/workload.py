@@ -11,7 +11,10 @@ import numpy as np
 # As in llama-bench: a prompt into an empty cache, and single tokens from an empty cache.
 PREFILL_TOKENS = 512
 DECODE_TOKENS = 128
+SHORT_PROMPT = 32
+BATCH_ROWS = 16
 COMMAND_TOKENS = 16
+GGUF_TYPES = {"none": "F16", "q8": "Q8_0", "q4": "Q4_0"}
 WARM_UP_STEPS = 2
 TEXT_PROMPT = "Why do ponds freeze from the top?"
 IMAGE_PROMPT = "a red apple"
@@ -25,7 +28,7 @@ def milliseconds(work: Callable[..., object], *arguments: Any) -> float:
     return 1000 * (perf_counter() - start)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Workload:
     """The first contender, ours, resolves the fields from `folder` on, so that the peers do the same work."""
 
@@ -36,6 +39,9 @@ class Workload:
     random_weights: bool
     backend: str
     max_memory: int | None
+    quant: str = "none"
+    context: int = 0  # tokens already in the cache when decoding is timed
+    segments: str = ""
     scratch: str = ""
     folder: str = ""
     threads: int = 0
@@ -48,19 +54,22 @@ class Workload:
     prefill_tokens: int = PREFILL_TOKENS
     decode_tokens: int = DECODE_TOKENS
     has_chat: bool = True
+    context_is_filled: bool = False
 
     def token_ids(self, count: int) -> list[int]:
         return [(100 + index) % self.vocabulary for index in range(count)]
 
-    def time_text(self, reset: Callable[[], object], feed: Callable[[list[int]], object]) -> Figures:
-        """`feed` runs the model on more tokens, as far as the logits after the last."""
-        reset()
-        prefill = milliseconds(feed, self.token_ids(self.prefill_tokens)) / self.prefill_tokens
-        reset()
-        return {
-            "prefill": [prefill],
-            "decode": [milliseconds(feed, [token]) for token in self.token_ids(self.decode_tokens)],
-        }
+    def time_text(self, rewind: Callable[[int], object], feed: Callable[[list[int]], object]) -> Figures:
+        """`rewind` cuts the cache to a length. `feed` runs the model on more tokens, up to the last one's logits."""
+        figures = {}
+        if not self.context:
+            rewind(0)
+            figures["prefill"] = [milliseconds(feed, self.token_ids(self.prefill_tokens)) / self.prefill_tokens]
+        elif not self.context_is_filled:
+            feed(self.token_ids(self.context))
+            self.context_is_filled = True
+        rewind(self.context)
+        return figures | {"decode": [milliseconds(feed, [token]) for token in self.token_ids(self.decode_tokens)]}
 
     def command_line(self) -> list[str]:
         """The whole `jz` run that is timed from outside, imports and all."""
@@ -79,7 +88,8 @@ class Workload:
             self.image_size
         )
         settings = {
-            name: getattr(self, name) for name in ("model", "revision", "variant", "backend", "threads", "steps")
+            name: getattr(self, name)
+            for name in ("model", "revision", "variant", "backend", "threads", "steps", "quant")
         }
         words += [f"--{name}={value}" for name, value in settings.items() if value]
         return words + ["--random-weights"] * self.random_weights
@@ -95,6 +105,13 @@ class Workload:
         }
 
     def conditions(self) -> dict[str, Any]:
-        sizes = ("prefill_tokens", "decode_tokens") if self.kind == "text" else ("size", "images", "image_size")
-        names = ("kind", "model", "random_weights", "backend", "threads", *sizes)
-        return {name: getattr(self, name) for name in names} | {"device": "cpu", "batch": 1}
+        own = {
+            "text": ("model", "random_weights", "backend", "quant", "context", "prefill_tokens", "decode_tokens"),
+            "quality": ("model", "random_weights", "backend", "quant"),
+            "image": ("model", "random_weights", "backend", "size", "images", "image_size"),
+            "attention": ("segments",),
+        }
+        return {name: getattr(self, name) for name in ("kind", *own[self.kind], "threads")} | {
+            "device": "cpu",
+            "batch": 1,
+        }

@@ -1,0 +1,113 @@
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from jiuzhang_cli.checkpoints.source import Source, locate
+from jiuzhang_cli.checkpoints.tokenizer import chat_template
+from jiuzhang_cli.engine.memory import footprint
+from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.inspection.benchmarks.limits import Work
+from jiuzhang_cli.inspection.benchmarks.workload import BATCH_ROWS, SHORT_PROMPT, Figures, Workload, milliseconds
+from jiuzhang_cli.pipelines.runtime import Runtime
+from jiuzhang_cli.pipelines.sampling import Sampler, Sampling
+from jiuzhang_cli.pipelines.text import Decoding, TextModel
+
+Note = Callable[[str], None]
+TYPICAL_SAMPLING = Sampling(temperature=0.8, top_p=0.95, min_p=0.01, repetition_penalty=1.1)
+
+
+def opened(workload: Workload, note: Note, **options: Any) -> tuple[Source, Runtime]:
+    settings = {
+        name: getattr(workload, name) for name in ("backend", "threads", "max_memory", "random_weights", "quant")
+    }
+    return locate(workload.model, workload.revision, workload.variant, note), Runtime(note=note, **settings | options)
+
+
+def described(model: TextModel, resolved: dict[str, Any]) -> dict[str, Any]:
+    resolved |= {"threads": model.runtime.threads, "vocabulary": model.architecture.vocabulary}
+    plan = model.architecture.plan(1, 1)
+    conditions: dict[str, Any] = {"folder": str(model.source.need("config.json").parent), "resolved": resolved}
+    conditions |= {"weights": max(plan.having("weight"), key=lambda pond: pond.capacity).dtype}
+    return conditions | {"arithmetic": "float32", "cache": "float32"}
+
+
+def weight_megabytes(decoding: Decoding) -> list[float]:
+    return [footprint([decoding.stage.plan]).weight_bytes / 1e6]
+
+
+class Single:
+    def __init__(self, workload: Workload, note: Note) -> None:
+        model = TextModel(*opened(workload, note))
+        room = model.architecture.context - workload.context
+        if room < 1:
+            raise UsageError(
+                f"--context {workload.context} leaves no room in the model's {model.architecture.context}."
+            )
+        resolved: dict[str, Any] = {
+            "prefill_tokens": min(workload.prefill_tokens, room),
+            "decode_tokens": min(workload.decode_tokens, room),
+        }
+        resolved |= {"has_chat": model.has_tokenizer and chat_template(model.source) is not None}
+        self.decoding = self._started(model, replace(workload, **resolved))
+        self.conditions = described(model, resolved)
+        self.workload = workload = replace(workload, **self.conditions["resolved"])
+
+        work = Work()
+        dry = self._started(TextModel(*opened(workload, note, dry=True, observer=work)), workload)
+        dry.prefill(workload.token_ids(workload.context or workload.prefill_tokens))
+        dry.lengths.fill(workload.context)
+        dry.advance(0)
+        self.conditions["work"] = {"prefill": work.of("prefill", workload.prefill_tokens), "decode": work.of("decode")}
+
+    def _started(self, model: TextModel, workload: Workload) -> Decoding:
+        positions = max(workload.prefill_tokens, workload.context + workload.decode_tokens)
+        return model.start(workload.prefill_tokens, positions)
+
+    def measure(self) -> Figures:
+        greedy, sampler, logits = Sampler(Sampling(), 0, ()), Sampler(TYPICAL_SAMPLING, 0, ()), self.decoding.logits[0]
+
+        def feed(ids: list[int]) -> None:
+            greedy.choose(self.decoding.advance(ids)[0] if len(ids) == 1 else self.decoding.prefill(ids))
+
+        figures, sampling = self.workload.time_text(self.decoding.lengths.fill, feed), []
+        self.decoding.lengths.fill(self.workload.context)
+        for _ in range(min(16, self.workload.decode_tokens)):  # between real steps, so that the caches are as cold
+            sampling.append(milliseconds(sampler.choose, logits))
+            self.decoding.advance(int(logits.argmax()))
+        return figures | {"sampling": sampling, "weights": weight_megabytes(self.decoding)}
+
+
+class Start:
+    """Opening the model anew in a process that has done its imports, and then a short prompt's first token."""
+
+    counts_memory = False
+
+    def __init__(self, workload: Workload, note: Note) -> None:
+        self.workload, self.note = workload, note
+
+    def measure(self) -> Figures:
+        start, prompt = perf_counter(), self.workload.token_ids(min(SHORT_PROMPT, self.workload.prefill_tokens))
+        decoding = TextModel(*opened(self.workload, self.note)).start(len(prompt), len(prompt))
+        return {"load": [1000 * (perf_counter() - start)], "first token": [milliseconds(decoding.prefill, prompt)]}
+
+
+class Batch:
+    counts_memory = False
+
+    def __init__(self, workload: Workload, note: Note) -> None:
+        self.workload = workload
+        self.decoding = TextModel(*opened(workload, note)).start(1, workload.decode_tokens, BATCH_ROWS)
+
+    def measure(self) -> Figures:
+        self.decoding.lengths.fill(0)
+        steps = [partial(self._step, token) for token in self.workload.token_ids(self.workload.decode_tokens)]
+        return {"decode": [milliseconds(step) / BATCH_ROWS for step in steps]}
+
+    def _step(self, token: int) -> None:
+        self.decoding.advance([(token + row) % self.workload.vocabulary for row in range(BATCH_ROWS)]).argmax(1)
+
+
+def Contender(workload: Workload, note: Note, variant: str = "") -> object:
+    return {"": Single, "start": Start, "batch": Batch}[variant](workload, note)

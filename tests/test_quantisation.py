@@ -1,0 +1,106 @@
+"""--quant, decoding in batches, and experts."""
+
+import checkpoints
+import numpy as np
+import pytest
+import torch
+from cases import Draw, cases
+from safetensors.torch import load_file, save_file
+
+from jiuzhang_cli.backends.cpu.torch_kernels import mixture_of_experts
+from jiuzhang_cli.backends.cpu.workspace import Workspace
+from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.engine.scheduler import spec_of
+from jiuzhang_cli.machines.experts import routes
+from jiuzhang_cli.machines.packing import packed_spec, widened
+from jiuzhang_cli.pipelines.runtime import Runtime
+from jiuzhang_cli.pipelines.text import TextModel
+
+
+def round_trip(matrix, scheme):
+    return widened(Workspace(2).quantised(matrix, packed_spec(spec_of(matrix), scheme)))
+
+
+@pytest.fixture(scope="module")
+def packable(tmp_path_factory):
+    return checkpoints.llama(
+        tmp_path_factory.mktemp("packable"), hidden_size=128, intermediate_size=192, num_attention_heads=4, head_dim=64
+    )
+
+
+@pytest.mark.parametrize(("scheme", "error"), [("q8", 0.007), ("q4", 0.09)])
+@pytest.mark.parametrize("size", [1e-12, 1, 1e4])
+def test_compiled_packing_is_close_at_any_size(scheme, error, size):
+    for seed in range(6):
+        matrix = Draw(seed).weight(16 * (1 + seed), 192).float() * size
+        matrix = matrix.to(Draw(seed).weight_type) if size == 1 else matrix
+        assert ((round_trip(matrix, scheme) - matrix) / size).norm() < error * (matrix / size).float().norm()
+
+
+@pytest.mark.parametrize("scheme", ["q8", "q4"])
+def test_compiled_packing_keeps_zeros_constants_and_faults(scheme):
+    matrix = torch.zeros(16, 64)
+    matrix[1], matrix[2, 9], matrix[3, 9], matrix[4, 9] = -3, torch.nan, torch.inf, 5
+    result = round_trip(matrix, scheme)
+    assert result.isfinite().all(1).tolist()[:5] == [True, True, False, False, True]
+    torch.testing.assert_close(result[[0, 1, 4]], matrix[[0, 1, 4]], rtol=0.01, atol=1e-3)
+
+
+@pytest.mark.parametrize(("scheme", "least", "most"), [("q8", 1e-4, 0.1), ("q4", 0.01, 1.5)])
+@pytest.mark.parametrize("length", [3, 70])
+def test_the_backends_agree_on_a_quantised_model_which_stays_near_the_original(packable, scheme, least, most, length):
+    def logits(**options):
+        decoding = TextModel(Source("model", packable), Runtime(**options)).start(length, length + 1)
+        return np.stack([decoding.prefill(range(length)).copy(), decoding.advance(5)[0]])
+
+    tuned = logits(quant=scheme)
+    np.testing.assert_allclose(tuned, logits(quant=scheme, backend="reference"), atol=1e-4)
+    assert least < np.abs(tuned - logits()).max() < most
+
+
+def test_a_dry_run_sizes_quantised_weights(jz, packable):
+    def weight_bytes(scheme, *dry):
+        return jz("trace", "--json", *dry, "gen-text", "hi", "-m", packable, "-n", 1, "--quant", scheme).json[
+            "weight_bytes"
+        ]
+
+    assert weight_bytes("q4", "--dry-run") == weight_bytes("q4") < weight_bytes("q8") < 0.55 * weight_bytes("none")
+
+
+def test_quantising_is_refused_where_it_does_nothing_and_hides_no_nan(jz, llama, qwen, tmp_path):
+    jz("gen-text", "hi", "-m", llama, "--quant", "q8").refuses(2, "--quant")
+    jz("gen-image", "hi", "-m", qwen, "--quant", "q8").refuses(2, "--quant")
+    folder = checkpoints.llama(tmp_path / "model", hidden_size=128, num_attention_heads=4)
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    weights["lm_head.weight"][7, 7] = torch.nan
+    save_file(weights, folder / "model.safetensors")
+    jz("gen-text", "hi", "-m", folder, "--quant", "q4").refuses(4, "NaN")
+
+
+@pytest.mark.parametrize("scheme", ["none", "q8", "q4"])
+def test_sixteen_prompts_together_are_each_exactly_as_alone(packable, scheme):
+    model, prompts = (
+        TextModel(Source("model", packable), Runtime(quant=scheme)),
+        [range(n, 6 * n + 1) for n in range(16)],
+    )
+
+    def decoded(group):
+        decoding = model.start(80, 90, rows=len(group))
+        tokens = [int(decoding.prefill(prompt, slot).argmax()) for slot, prompt in enumerate(group)]
+        for _ in range(5):
+            tokens = decoding.advance(tokens).argmax(1)
+        return decoding.logits.copy()
+
+    assert np.array_equal(decoded(prompts), np.concatenate([decoded([prompt]) for prompt in prompts]))
+
+
+def test_experts_that_no_token_chose_are_not_read():
+    skipped = 0
+    for case in cases("mixture_of_experts"):
+        x, scores, *weights = case.reads
+        chosen = {expert for expert, _, _ in routes(scores, **case.attributes)}
+        weights = [weight if index // 3 in chosen else None for index, weight in enumerate(weights)]
+        mixture_of_experts(Workspace(), out := torch.empty_like(x), x, scores, *weights, **case.attributes)
+        skipped += len(weights) - 3 * len(chosen)
+        assert out.isfinite().all()
+    assert skipped
