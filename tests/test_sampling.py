@@ -36,8 +36,9 @@ def test_filters_agree_with_transformers(settings, seed):
     )
     expected = processors(torch.tensor([prompt]), torch.tensor(logits[None])).softmax(-1)[0]
     sampler = Sampler(settings, 0, prompt)
-    weights = sampler.weights(sampler.penalised(logits))
-    np.testing.assert_allclose(weights / weights.sum(), expected, atol=1e-5)
+    (tokens, weights), chances = sampler.candidates(sampler.penalised(logits)), np.zeros(300)
+    chances[... if tokens is None else tokens] = weights / weights.sum()
+    np.testing.assert_allclose(chances, expected, atol=1e-5)
 
 
 def test_draws_follow_the_distribution():

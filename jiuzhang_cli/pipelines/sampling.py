@@ -52,12 +52,14 @@ class Sampler:
         if not (isfinite(logits.min()) and isfinite(logits.max())):
             raise not_finite("text")
         logits = self.penalised(logits) if allowed is None else np.where(allowed, self.penalised(logits), -np.inf)
-        token = int(logits.argmax()) if self.settings.temperature == 0 else self._draw(self.weights(logits))
+        token = int(logits.argmax()) if self.settings.temperature == 0 else self._draw(*self.candidates(logits))
         self.seen.add(token)
         return token
 
-    def _draw(self, weights: np.ndarray) -> int:
+    def _draw(self, tokens: np.ndarray | None, weights: np.ndarray) -> int:
         """A block, and then a token in it: one running sum over the vocabulary would cost more than all the filters."""
+        if tokens is not None:
+            return int(tokens[self._pick(weights)])
         block = self._pick(np.add.reduceat(weights, np.arange(0, len(weights), DRAW_BLOCK))) * DRAW_BLOCK
         return block + self._pick(weights[block : block + DRAW_BLOCK])
 
@@ -72,26 +74,30 @@ class Sampler:
             logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
         return logits
 
-    def weights(self, logits: np.ndarray) -> np.ndarray:
-        """In proportion to each token's chance: 1 for the likeliest, and 0 for those that a filter drops."""
-        settings, best = self.settings, logits.max()
-        temperature = max(settings.temperature, 1e-30)
-        floor = best - NEGLIGIBLE * temperature
+    def candidates(self, logits: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """The tokens that pass the filters, or None for all, with weights in proportion to their chances."""
+        settings, tokens = self.settings, None
         if 0 < settings.top_k < len(logits):
-            floor = max(floor, np.partition(logits, -settings.top_k)[-settings.top_k])
-        weights: np.ndarray = np.exp((np.maximum(logits, floor) - best) / temperature) * (logits >= floor)
-        lightest = max(settings.min_p, lightest_in_nucleus(weights, settings.top_p) if settings.top_p < 1 else 0)
-        return weights * (weights >= lightest) if lightest else weights
+            tokens = np.flatnonzero(logits >= np.partition(logits, -settings.top_k)[-settings.top_k])
+            logits = logits[tokens]
+        temperature, weights = max(settings.temperature, 1e-30), logits - logits.max()
+        np.maximum(weights, -NEGLIGIBLE * temperature, out=weights)
+        np.exp(np.divide(weights, temperature, out=weights), out=weights)
+        if settings.top_p == 1 and not settings.min_p:
+            return tokens, weights
+        kept = heavy_enough(weights, settings.top_p, settings.min_p)
+        return kept if tokens is None else tokens[kept], weights[kept]
 
 
-def lightest_in_nucleus(weights: np.ndarray, share: float) -> float:
-    """Sorting is most of the cost, so it starts with the few heaviest tokens, which are usually enough."""
-    wanted = share * float(weights.sum())
-    for floor in (1e-3, 1e-5, 0):
-        heavy = np.sort(weights[weights > floor])[::-1]
-        if (count := heavy.cumsum(dtype=np.float64).searchsorted(wanted)) < len(heavy):
-            return float(heavy[count])
-    return 0.0
+def heavy_enough(weights: np.ndarray, top_p: float, min_p: float) -> np.ndarray:
+    """Sorting is most of top-p's cost, so it starts with the few heaviest tokens, which are usually enough."""
+    wanted = top_p * float(weights.sum()) if top_p < 1 else np.inf
+    for floor in (*(tried for tried in (1e-3, 1e-5) if tried > min_p and top_p < 1), min_p):
+        kept = np.flatnonzero(weights >= floor)
+        heaviest = np.sort(weights[kept])[::-1]
+        if (count := heaviest.cumsum(dtype=np.float64).searchsorted(wanted)) < len(kept):
+            return kept[weights[kept] >= heaviest[count]]
+    return kept
 
 
 def top_logprobs(logits: np.ndarray, count: int) -> list[tuple[int, float]]:

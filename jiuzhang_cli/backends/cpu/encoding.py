@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from jiuzhang_cli.engine.plan import Step
-from jiuzhang_cli.machines.packing import GROUP_BYTES, matrix_size
+from jiuzhang_cli.machines.packing import Q8_BYTES, matrix_size
 
 # Past these sizes the work is bound by arithmetic rather than memory, and Torch's kernels are faster.
 MAX_LINEAR_ROWS = 48
@@ -22,7 +22,7 @@ OUTPUT_BLOCK = 16
 HEAD_BLOCK = 4
 
 # A q4 product copies its rows into a thread's scratch.
-MAX_Q4_FLOATS = 200_000
+MAX_Q4_FLOATS = 170_000
 
 BFLOAT16, FLOAT16, FLOAT32, Q8, Q4 = range(5)
 KINDS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
@@ -54,12 +54,13 @@ class Op:
     items: int
     arguments: tuple[Tensor | int | None, ...]  # the first is the tensor written; None is address 0
     work: int  # roughly the bytes touched, which decides how finely threads share the items
+    stream: Tensor | None = None  # read in order as the items go, so a thread that must wait can fetch ahead
 
 
 def kind_of(weight: Tensor) -> int:
     if weight.dtype != torch.uint8:
         return KINDS[weight.dtype]
-    return Q8 if weight.shape[2] == GROUP_BYTES["q8"] else Q4
+    return Q8 if weight.shape[2] == Q8_BYTES else Q4
 
 
 def float_bits(value: float) -> int:
@@ -78,7 +79,7 @@ def product(
     if residual is not None and (residual.dtype, residual.shape) != (out.dtype, out.shape):
         return None
     arguments = (out, x, weight, bias, up, residual, kind_of(weight), rows, width, outputs)
-    return Op(Opcode.LINEAR, -(-outputs // OUTPUT_BLOCK), arguments, weight.nbytes * (1 if up is None else 2))
+    return Op(Opcode.LINEAR, -(-outputs // OUTPUT_BLOCK), arguments, weight.nbytes * (1 if up is None else 2), weight)
 
 
 def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Op | None:

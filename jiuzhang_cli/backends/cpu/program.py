@@ -20,8 +20,9 @@ from jiuzhang_cli.engine.memory import allocate
 DRAWN, DONE, TOTAL, JOINED, SCRATCH, HEADER_WORDS = 0, 8, 16, 1, 17, 24
 # Each thread that joins takes the next piece of the scratch memory.
 SCRATCH_BYTES = 1 << 20
-# A row is: opcode, items, first chunk, chunks, chunks that must be done first, then the arguments.
-ROW_WORDS = 20
+# A row is: opcode, items, first chunk, chunks, chunks that must be done first, the stream's address and
+# its bytes per item, and then the arguments.
+ROW_WORDS = 24
 # Less work than this is not worth handing to another core.
 SMALLEST_CHUNK = 32 << 10
 # Past this size, more chunks let a fast thread take over from a slow one.
@@ -55,7 +56,8 @@ def matrix(ops: Sequence[Op], threads: int) -> np.ndarray:
         read += reads
         written.append(writes)
         arguments = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in op.arguments]
-        row = [op.opcode, op.items, chunks, chunk_count(op, threads), needed, *arguments]
+        stream = (0, 0) if op.stream is None else (op.stream.data_ptr(), op.stream.nbytes // op.items)
+        row = [op.opcode, op.items, chunks, chunk_count(op, threads), needed, *stream, *arguments]
         words += row + [0] * (ROW_WORDS - len(row))
         chunks += row[3]
     words[TOTAL] = chunks

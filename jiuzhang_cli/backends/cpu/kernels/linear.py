@@ -2,10 +2,10 @@
 
 from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16, MAX_LINEAR_ROWS, OUTPUT_BLOCK, Q4, Q8
 from jiuzhang_cli.backends.cpu.kernels.dots import TILE_ROWS, bfloat16_dots, float16_dots, float32_dots
-from jiuzhang_cli.backends.cpu.kernels.quantised import Q4_BYTES, Q8_BYTES, prepare_for_q4, q4_dots, q8_dots
+from jiuzhang_cli.backends.cpu.kernels.quantised import prepare_for_q4, q4_dots, q8_dots
 from jiuzhang_cli.backends.cpu.kernels.scalars import stack_floats, word
 from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, kernel, load, silu, store
-from jiuzhang_cli.machines.packing import BLOCK_ROWS, GROUP
+from jiuzhang_cli.machines.packing import BLOCK_ROWS, Q4_BYTES, Q4_GROUP, Q8_BYTES, Q8_GROUP
 
 block_of_sums = stack_floats((MAX_LINEAR_ROWS + TILE_ROWS) * OUTPUT_BLOCK)
 
@@ -17,9 +17,9 @@ def block_dots(kind: int, out: int, x: int, rows: int, weight: int, first: int, 
     elif kind == FLOAT16:
         float16_dots(out, x, rows, weight + 2 * first * width, count, width)
     elif kind == Q8:
-        q8_dots(out, x, rows, weight + first // BLOCK_ROWS * (width // GROUP) * Q8_BYTES, width // GROUP)
+        q8_dots(out, x, rows, weight + first // BLOCK_ROWS * (width // Q8_GROUP) * Q8_BYTES, width // Q8_GROUP)
     elif kind == Q4:
-        q4_dots(out, x, rows, weight + first // BLOCK_ROWS * (width // GROUP) * Q4_BYTES, width // GROUP)
+        q4_dots(out, x, rows, weight + first // BLOCK_ROWS * (width // Q4_GROUP) * Q4_BYTES, width // Q4_GROUP)
     else:
         float32_dots(out, x, rows, weight + 4 * first * width, count, width)
 
@@ -30,7 +30,7 @@ def linear(start: int, end: int, at: int, scratch: int) -> None:
     kind, rows, width, outputs = word(at, 6), word(at, 7), word(at, 8), word(at, 9)
     sums, ups = block_of_sums(), block_of_sums()
     if kind == Q4:
-        prepare_for_q4(scratch, x, rows * width // GROUP)
+        prepare_for_q4(scratch, x, rows * width // Q4_GROUP)
         x = scratch
     for first in range(start * OUTPUT_BLOCK, end * OUTPUT_BLOCK, OUTPUT_BLOCK):
         count = min(OUTPUT_BLOCK, outputs - first)

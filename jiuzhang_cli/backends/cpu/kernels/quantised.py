@@ -29,13 +29,15 @@ from jiuzhang_cli.backends.cpu.kernels.vectors import (
     splat,
     total,
 )
-from jiuzhang_cli.machines.packing import BLOCK_ROWS, GROUP, GROUP_BYTES
+from jiuzhang_cli.machines.packing import BLOCK_ROWS, Q4_BYTES, Q4_GROUP, Q8_BYTES, Q8_GROUP
 
 I8 = ir.IntType(8)
-Q8_BYTES, Q4_BYTES = GROUP_BYTES["q8"], GROUP_BYTES["q4"]
+COLUMNS = {Q8: Q8_GROUP, Q4: Q4_GROUP}
+# Of `x`, for each group. For q4 its sum follows, in a vector of its own.
+X_FLOATS = {Q8: Q8_GROUP, Q4: Q4_GROUP + LANES}
 # Sums kept apart so that one multiply-add need not wait for the last.
 CHAINS = 4
-one_group = stack_floats(GROUP * BLOCK_ROWS)
+one_group = stack_floats(Q8_GROUP * BLOCK_ROWS)
 
 
 def emit_column(builder: Any, kind: int, group: Any, lane: Any, column: int) -> Any:
@@ -63,7 +65,7 @@ def emit_per_row(builder: Any, group: Any, lane: Any, index: int) -> Any:
 
 
 def tile(kind: int, rows: int) -> Any:
-    group_bytes, group_floats = (Q8_BYTES, GROUP) if kind == Q8 else (Q4_BYTES, GROUP + LANES)
+    group_bytes, group_floats, columns = Q8_BYTES if kind == Q8 else Q4_BYTES, X_FLOATS[kind], COLUMNS[kind]
 
     @primitive(types.void, *[types.int64] * 6)
     def emit(builder: Any, out: Any, x: Any, row_count: Any, block: Any, groups: Any, lane: Any) -> None:
@@ -77,9 +79,9 @@ def tile(kind: int, rows: int) -> Any:
             group = builder.add(block, builder.mul(loop.index, I64(group_bytes)))
             starts = [builder.add(x, builder.mul(builder.add(f, loop.index), I64(4 * group_floats))) for f in firsts]
             sums, lines = [[FLOATS(None)] * CHAINS for _ in starts], -(-group_bytes // 64)
-            for column in range(GROUP):
-                if column * lines % GROUP < lines:  # spread evenly among the arithmetic
-                    emit_prefetch(builder, builder.add(group, I64(PREFETCH_BYTES + column * lines // GROUP * 64)))
+            for column in range(columns):
+                if column * lines % columns < lines:  # spread evenly among the arithmetic
+                    emit_prefetch(builder, builder.add(group, I64(PREFETCH_BYTES + column * lines // columns * 64)))
                 values = emit_column(builder, kind, group, lane, column)
                 for start, chains in zip(starts, sums, strict=True):
                     chains[column % CHAINS] = emit_fma(builder, scalar(start, column), values, chains[column % CHAINS])
@@ -87,7 +89,7 @@ def tile(kind: int, rows: int) -> Any:
                 dot = builder.fadd(builder.fadd(a, b), builder.fadd(c, d))
                 result = emit_fma(builder, dot, emit_per_row(builder, group, lane, 0), builder.load(slot))
                 if kind == Q4:
-                    result = emit_fma(builder, scalar(start, GROUP), emit_per_row(builder, group, lane, 1), result)
+                    result = emit_fma(builder, scalar(start, columns), emit_per_row(builder, group, lane, 1), result)
                 builder.store(result, slot)
         for row, slot in enumerate(totals):
             emit_store(builder, out, builder.add(lane, I64(row * BLOCK_ROWS)), builder.load(slot))
@@ -96,7 +98,7 @@ def tile(kind: int, rows: int) -> Any:
 
 
 def dots_of(kind: int) -> Any:
-    one_row, several_rows, group_floats = tile(kind, 1), tile(kind, TILE_ROWS), GROUP if kind == Q8 else GROUP + LANES
+    one_row, several_rows, group_floats = tile(kind, 1), tile(kind, TILE_ROWS), X_FLOATS[kind]
 
     @kernel
     def dots(out: int, x: int, rows: int, block: int, groups: int) -> None:
@@ -118,7 +120,7 @@ q8_dots, q4_dots = dots_of(Q8), dots_of(Q4)
 @primitive(types.void, types.int64, types.int64)
 def divide_by_gains(builder: Any, out: Any, x: Any) -> None:
     gains = FLOATS([1 / nibble_gain(column) for column in range(LANES)])
-    for index in map(I64, range(0, GROUP, LANES)):
+    for index in map(I64, range(0, Q4_GROUP, LANES)):
         emit_store(builder, out, index, builder.fmul(emit_load(builder, FLOAT32, x, index), gains))
 
 
@@ -126,18 +128,18 @@ def divide_by_gains(builder: Any, out: Any, x: Any) -> None:
 def prepare_for_q4(out: int, x: int, groups: int) -> None:
     """Each group of `x`, divided by its nibbles' gains, and then its sum, which the offsets multiply."""
     for group in range(groups):
-        target, source, sums = out + 4 * group * (GROUP + LANES), x + 4 * group * GROUP, splat(0.0)
+        target, source, sums = out + 4 * group * (Q4_GROUP + LANES), x + 4 * group * Q4_GROUP, splat(0.0)
         divide_by_gains(target, source)
-        for lane in range(0, GROUP, LANES):
+        for lane in range(0, Q4_GROUP, LANES):
             sums = sums + get(source, lane)
-        write(target, GROUP, total(sums))
+        write(target, Q4_GROUP, total(sums))
 
 
 def group_unpacker(kind: int) -> Any:
     @primitive(types.void, *[types.int64] * 4)
     def emit(builder: Any, out: Any, stride: Any, group: Any, lane: Any) -> None:
         scales = emit_per_row(builder, group, lane, 0)
-        for column in range(GROUP):
+        for column in range(COLUMNS[kind]):
             values = emit_column(builder, kind, group, lane, column)
             if kind == Q4:
                 values = builder.fmul(values, FLOATS([1 / nibble_gain(column)] * LANES))
@@ -169,16 +171,18 @@ def unpack_group(kind: int, out: int, stride: int, weight: int, group: int) -> N
 def unpack(start: int, end: int, at: int) -> None:
     """The transposed float32 matrix, for Torch's products. An item is a group of columns."""
     out, weight, kind, blocks, groups = word(at, 0), word(at, 1), word(at, 2), word(at, 3), word(at, 4)
+    columns = Q8_GROUP if kind == Q8 else Q4_GROUP
     for group in range(start, end):
         for block in range(blocks):
-            target = out + 4 * (group * GROUP * blocks + block) * BLOCK_ROWS
+            target = out + 4 * (group * columns * blocks + block) * BLOCK_ROWS
             unpack_group(kind, target, blocks * BLOCK_ROWS, weight, block * groups + group)
 
 
 @kernel
 def unpack_row(kind: int, out: int, weight: int, row: int, width: int) -> None:
-    values, groups = one_group(), width // GROUP
+    columns = Q8_GROUP if kind == Q8 else Q4_GROUP
+    values, groups = one_group(), width // columns
     for group in range(groups):
         unpack_group(kind, values, BLOCK_ROWS, weight, row // BLOCK_ROWS * groups + group)
-        for column in range(GROUP):
-            write(out, group * GROUP + column, read(values, column * BLOCK_ROWS + row % BLOCK_ROWS))
+        for column in range(columns):
+            write(out, group * columns + column, read(values, column * BLOCK_ROWS + row % BLOCK_ROWS))

@@ -7,7 +7,7 @@ from numba import types
 
 from jiuzhang_cli.backends.cpu.encoding import Q8
 from jiuzhang_cli.backends.cpu.kernels.panels import stored_panel
-from jiuzhang_cli.backends.cpu.kernels.quantised import I8, Q4_BYTES, Q8_BYTES
+from jiuzhang_cli.backends.cpu.kernels.quantised import I8
 from jiuzhang_cli.backends.cpu.kernels.scalars import word
 from jiuzhang_cli.backends.cpu.kernels.vectors import (
     FLOATS,
@@ -24,7 +24,7 @@ from jiuzhang_cli.backends.cpu.kernels.vectors import (
     vector,
 )
 from jiuzhang_cli.backends.cpu.picture_encoding import PANEL
-from jiuzhang_cli.machines.packing import BLOCK_ROWS, GROUP
+from jiuzhang_cli.machines.packing import BLOCK_ROWS, Q4_BYTES, Q4_GROUP, Q8_BYTES, Q8_GROUP
 
 REFITS = 3
 TINY = 1e-30  # a group of zeros still needs a scale to divide by
@@ -61,25 +61,25 @@ def nearest(x: Any, low: float, high: float) -> Any:
 
 
 @kernel
-def pack_lanes(scheme: int, group: int, lane: int, columns: int) -> None:
+def pack_lanes(scheme: int, group: int, lane: int, columns: int, size: int) -> None:
     top = bottom = get(columns, 0)
     sums = splat(0.0)
-    for column in range(GROUP):
+    for column in range(size):
         x = get(columns, column * PANEL)
         top, bottom, sums = larger(x, top), splat(0.0) - larger(splat(0.0) - x, splat(0.0) - bottom), sums + x
     spoiled = sums * splat(0.0)  # NaN if any weight is not finite, which the scale then carries into every product
     if scheme == Q8:
         reach = larger(larger(top, splat(0.0) - bottom), splat(TINY))
         inverse = splat(1.0) / put_bfloat16(group + 2 * lane, fma(reach, splat(1 / 126.5), spoiled))
-        for column in range(GROUP):
+        for column in range(size):
             put_bytes(
                 group + 32 + column * BLOCK_ROWS + lane, nearest(get(columns, column * PANEL) * inverse, -127.0, 127.0)
             )
         return
-    scale, offset, count = larger(top - bottom, splat(TINY)) * splat(1 / 15), bottom, splat(GROUP)
+    scale, offset, count = larger(top - bottom, splat(TINY)) * splat(1 / 15), bottom, splat(size)
     for _ in range(REFITS):  # round, then fit the scale and offset to those integers by least squares
         inverse, levels, squares, products = splat(1.0) / scale, splat(0.0), splat(0.0), splat(0.0)
-        for column in range(GROUP):
+        for column in range(size):
             x = get(columns, column * PANEL)
             q = nearest((x - offset) * inverse, 0.0, 15.0)
             levels, squares, products = levels + q, fma(q, q, squares), fma(q, x, products)
@@ -89,7 +89,7 @@ def pack_lanes(scheme: int, group: int, lane: int, columns: int) -> None:
         offset = (sums - scale * levels) / count
     inverse = splat(1.0) / put_bfloat16(group + 2 * lane, fma(scale, splat(1.003), spoiled))
     offset = put_bfloat16(group + 32 + 2 * lane, offset * splat(1.003))
-    for first in range(0, GROUP, 8):
+    for first in range(0, size, 8):
         low = high = splat(0.0)
         for place in range(3, -1, -1):
             low = fma(low, splat(16.0), nearest((get(columns, (first + place) * PANEL) - offset) * inverse, 0.0, 15.0))
@@ -110,11 +110,12 @@ def quantise(start: int, end: int, at: int, scratch: int) -> None:
         word(at, 4),
         word(at, 5),
     )
-    groups, group_bytes = width // GROUP, Q8_BYTES if scheme == Q8 else Q4_BYTES
+    size, group_bytes = (Q8_GROUP, Q8_BYTES) if scheme == Q8 else (Q4_GROUP, Q4_BYTES)
+    groups = width // size
     for first in range(start * PANEL, end * PANEL, PANEL):
         count = min(PANEL, rows - first)
         for group in range(groups):
-            stored_panel(kind, scratch, matrix, first * width + group * GROUP, width, count, GROUP)
+            stored_panel(kind, scratch, matrix, first * width + group * size, width, count, size)
             for row in range(0, count, LANES):
                 target = out + ((first + row) // BLOCK_ROWS * groups + group) * group_bytes
-                pack_lanes(scheme, target, row % BLOCK_ROWS, scratch + 4 * row)
+                pack_lanes(scheme, target, row % BLOCK_ROWS, scratch + 4 * row, size)

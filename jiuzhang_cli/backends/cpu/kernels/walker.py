@@ -8,6 +8,7 @@ from jiuzhang_cli.backends.cpu.kernels.linear import linear
 from jiuzhang_cli.backends.cpu.kernels.quantised import unpack
 from jiuzhang_cli.backends.cpu.kernels.quantiser import quantise
 from jiuzhang_cli.backends.cpu.kernels.scalars import increment, pause, shared_word, word, yield_core
+from jiuzhang_cli.backends.cpu.kernels.vectors import prefetch
 from jiuzhang_cli.backends.cpu.kernels.winograd import winograd_input, winograd_product
 from jiuzhang_cli.backends.cpu.program import (
     DONE,
@@ -22,6 +23,7 @@ from jiuzhang_cli.backends.cpu.program import (
 
 # A wait longer than this means that the awaited thread has lost its core, perhaps to this one.
 SPINS = 2000
+FETCHED_WHILE_WAITING = 256 << 10
 
 
 def walk(program: int) -> None:
@@ -34,9 +36,15 @@ def walk(program: int) -> None:
         while chunk >= word(row, 2) + word(row, 3):
             row += 8 * ROW_WORDS
         opcode, items, first, chunks, needed = word(row, 0), word(row, 1), word(row, 2), word(row, 3), word(row, 4)
-        start, end, arguments = items * (chunk - first) // chunks, items * (chunk - first + 1) // chunks, row + 8 * 5
-        spins = 0
+        start, end, arguments = items * (chunk - first) // chunks, items * (chunk - first + 1) // chunks, row + 8 * 7
+        spins, ahead = 0, word(row, 5) + start * word(row, 6)
+        fetch_end = ahead + min((end - start) * word(row, 6), FETCHED_WHILE_WAITING)
         while shared_word(program, DONE) < needed:
+            if ahead < fetch_end:
+                for line in range(0, 1024, 64):
+                    prefetch(ahead + line)
+                ahead += 1024
+                continue
             spins += 1
             pause()
             if spins > SPINS:

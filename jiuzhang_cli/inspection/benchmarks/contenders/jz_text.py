@@ -15,7 +15,7 @@ from jiuzhang_cli.pipelines.sampling import Sampler, Sampling
 from jiuzhang_cli.pipelines.text import Decoding, TextModel
 
 Note = Callable[[str], None]
-TYPICAL_SAMPLING = Sampling(temperature=0.8, top_p=0.95, min_p=0.01, repetition_penalty=1.1)
+TYPICAL_SAMPLING = Sampling(temperature=0.8, top_p=0.95, repetition_penalty=1.1)
 
 
 def opened(workload: Workload, note: Note, **options: Any) -> tuple[Source, Runtime]:
