@@ -86,6 +86,10 @@ class Scheduler:
     dry: bool = False
     iterations: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def device(self) -> str:
+        return "meta" if self.dry else "cpu"
+
     def load(self, plan: Plan, weights: Weights, caches: Caches | None = None) -> Stage:
         for pond in plan.having("weight"):
             if pond.domain != weights.domain:
@@ -94,7 +98,7 @@ class Scheduler:
                 raise PlanError(f"Weight {pond.name} is {list(weights.spec(pond.name).shape)}, not {list(pond.shape)}.")
         stored = {pond.name: weights.spec(pond.name).dtype for pond in plan.having("weight")}
         plan = verify(self.backend.lower(verify(plan.with_dtypes(stored))))
-        device, caches, layout = "meta" if self.dry else "cpu", caches or Caches(), lay_out(plan)
+        device, caches, layout = self.device, caches or Caches(), lay_out(plan)
         arena = torch.empty(layout.nbytes, dtype=torch.uint8, device=device) if self.dry else allocate(layout.nbytes)
         storage = {}
         for pond in plan.ponds:

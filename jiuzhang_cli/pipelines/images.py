@@ -125,8 +125,8 @@ def negative_prompt(request: ImageRequest, guidance: float) -> str | None:
     return (request.negative or "") if guidance > 1 else None
 
 
-def fractions(picture: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(picture)) / 255
+def fractions(picture: Image.Image, device: str) -> Tensor:
+    return torch.from_numpy(np.array(picture)).to(device) / 255
 
 
 def to_bytes(image: Tensor) -> np.ndarray:

@@ -35,7 +35,7 @@ class References:
         """Each of the tower's outputs, for all the pictures end to end."""
         stage, levels = scheduler.load(self.vision_plan, weights), []
         for picture in self.pictures:
-            outputs = scheduler.run(stage, **self._tower_inputs(picture))
+            outputs = scheduler.run(stage, **self._tower_inputs(picture, scheduler.device))
             levels.append([outputs[f"level.{index}"].clone() for index in range(len(outputs))])
         joined = [torch.cat(level, dim=1) for level in zip(*levels, strict=True)]
         check_finite(joined[0], "vision")
@@ -44,19 +44,21 @@ class References:
     def latents(self, scheduler: Scheduler, weights: Weights) -> Tensor:
         parts = []
         for picture, plan in zip(self.pictures, self.vae_plans, strict=True):
-            outputs = scheduler.run(scheduler.load(plan, weights), image=2 * fractions(picture)[None] - 1)
+            outputs = scheduler.run(
+                scheduler.load(plan, weights), image=2 * fractions(picture, scheduler.device)[None] - 1
+            )
             parts.append(outputs["latents"].flatten(1, 2).clone())
             check_finite(parts[-1], "VAE encoder")
         return torch.cat(parts, dim=1)
 
-    def _tower_inputs(self, picture: Image.Image) -> dict[str, Tensor]:
+    def _tower_inputs(self, picture: Image.Image, device: str) -> dict[str, Tensor]:
         def in_groups(grid: Tensor) -> Tensor:
             """From [rows, columns, ...] to [1, patches, values], with each 2x2 group together."""
             groups = grid.reshape(len(grid) // MERGE, MERGE, -1, MERGE, grid[0, 0].numel())
             return groups.transpose(1, 2).flatten(0, 3)[None]
 
         rows, columns = picture.height // PATCH, picture.width // PATCH
-        pixels = (fractions(on_white(picture)) - self.mean) / self.std
+        pixels = (fractions(on_white(picture), device) - self.mean.to(device)) / self.std.to(device)
         patches = (
             pixels.view(rows, PATCH, columns, PATCH, 3, 1).permute(0, 2, 4, 5, 1, 3).expand(-1, -1, -1, FRAMES, -1, -1)
         )

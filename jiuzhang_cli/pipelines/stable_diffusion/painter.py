@@ -82,7 +82,10 @@ class DiffusionPainter:
             return draw() * first_noise_scale(self.settings.sampler, self.schedule, sigma)
         with self.timings.of("vae_encode"):
             encoder = self.scheduler.load(self.encode_plans[0], self.vae_weights)
-            image, weights = 2 * fractions(self.init)[None] - 1, torch.tensor([1, sigma]) / hypot(1, sigma)
+            image, weights = (
+                2 * fractions(self.init, self.scheduler.device)[None] - 1,
+                torch.tensor([1, sigma]) / hypot(1, sigma),
+            )
             latents = self.scheduler.run(encoder, image=image, draw=draw(), noise=draw(), weights=weights)["latents"]
             check_finite(latents, "VAE encoder")
             return latents.clone()
