@@ -14,11 +14,12 @@ from cases import CASES, Case, Draw, cases
 
 from jiuzhang_cli.backends.cpu import program, torch_kernels
 from jiuzhang_cli.backends.cpu.encoding import ENCODERS, encode
-from jiuzhang_cli.backends.cpu.picture_encoding import PICTURE_MACHINES, PictureEncoder
+from jiuzhang_cli.backends.cpu.heavy_encoding import HEAVY_MACHINES, HeavyEncoder
 from jiuzhang_cli.backends.cpu.program import Program
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.plan import Step
+from jiuzhang_cli.machines.packing import matrix_size
 from jiuzhang_cli.pipelines.runtime import Runtime
 from jiuzhang_cli.pipelines.text import TextModel
 
@@ -66,12 +67,12 @@ def test_compiled_kernel(name, monkeypatch):
     assert ran >= 15
 
 
-@pytest.mark.parametrize("name", PICTURE_MACHINES)
-def test_compiled_picture_kernel(name):
+@pytest.mark.parametrize("name", HEAVY_MACHINES)
+def test_compiled_heavy_kernel(name):
     ran, space = 0, torch_kernels.Workspace()
     for index, case in enumerate(cases(name, 60)):
         step, tensors, expected = staged(name, case)
-        if ops := PictureEncoder(space, 1 + index % 3).encode(step, tensors):
+        if ops := HeavyEncoder(space, 1 + index % 3).encode(step, tensors):
             for buffer in (*space.buffers.values(), program.scratch(1 + index % 3).view(torch.float32)):
                 buffer[: 1 << 20].fill_(torch.nan)  # what a kernel finds in its scratch must not matter
             Program(ops, 1 + index % 3, print)()
@@ -80,11 +81,21 @@ def test_compiled_picture_kernel(name):
     assert ran >= 8
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_compiled_products_across_blocks(seed):
+    d = Draw(seed)
+    d.weight_type = torch.bfloat16
+    gate, up = d.matrix(530, 300), d.matrix(530, 300)
+    step, tensors, expected = staged("gated_linear", Case([d.floats(1, 301 + seed, matrix_size(gate)[1]), gate, up]))
+    Program(HeavyEncoder(torch_kernels.Workspace(), 3).encode(step, tensors), 3, print)()
+    assert_agrees(tensors["out"], expected)
+
+
 @pytest.mark.parametrize(("queries", "keys", "width"), [(300, 77, 40), (33, 500, 160), (1, 1, 1), (64, 97, 7)])
 def test_compiled_attention_across_blocks(queries, keys, width):
     reads = [3 * Draw(0).floats(2, queries, 3 * width), *Draw(1).floats(2, 2, keys, 3 * width)]
     step, tensors, expected = staged("attention", Case(reads, {"head_width": width, "segments": None}))
-    launch = Program(PictureEncoder(torch_kernels.Workspace(), 2).encode(step, tensors), 2, print)
+    launch = Program(HeavyEncoder(torch_kernels.Workspace(), 2).encode(step, tensors), 2, print)
     launch()
     assert_agrees(tensors["out"], expected)
     tensors["1"][0, 0, 0] = torch.nan

@@ -77,6 +77,8 @@ MODIFIERS = {
         | laughing | toy"""),
     "zh": items("红 | 绿 | 蓝 | 黄 | 白 | 黑 | 开心的 | 快乐的 | 生气的 | 伤心的 | 睡觉的 | 微笑的 | 跳舞的"),
 }
+# So do these, after it: a lion face is a lion.
+PARTS = ["face", "head", "animal", "fruit"]
 PUNCTUATION = ".!?,。！？，~"
 
 
@@ -142,6 +144,24 @@ def weighted_phrases() -> dict[str, list[str]]:
     return {"en": [p for p in every if not chinese.search(p)], "zh": [p for p in every if chinese.search(p)]}
 
 
+def elaborated(rng: random.Random, language: str, core: str) -> tuple[str, int]:
+    """The phrase, often among other words that could name a picture, and the one subject that wins."""
+    phrasing, modifiers, subject = PHRASINGS[language], MODIFIERS[language], meanings()[core]
+    if core in modifiers or core in PARTS:
+        return core, subject
+    other, chance = rng.choice(weighted_phrases()[language]), rng.random()
+    if chance < 0.12:
+        core = rng.choice(modifiers) + phrasing.joint + core
+    elif chance < 0.17 and language == "en":
+        core += " " + rng.choice([*modifiers, *PARTS * 4])
+    elif chance < 0.29 and " " not in other:  # in "sailing boat" and "pile of books", the last noun is the thing
+        core = other + rng.choice([" ", " ", " of "] if language == "en" else ["", "的"]) + core
+    subject = meanings().get(core, subject)
+    if rng.random() < 0.14:
+        core = rng.choice(phrasing.companions).format(core, rng.choice(weighted_phrases()[language]))
+    return core, subject
+
+
 def random_prompt(rng: random.Random, rambling: bool = False) -> tuple[str, int]:
     """A prompt and the subject that it asks for."""
     language = "en" if rng.random() < 0.58 else "zh"
@@ -157,11 +177,7 @@ def random_prompt(rng: random.Random, rambling: bool = False) -> tuple[str, int]
     elif rng.random() < 0.2:
         return core, subject
     else:
-        if rng.random() < 0.15 and core not in MODIFIERS[language]:
-            core = rng.choice(MODIFIERS[language]) + phrasing.joint + core
-            subject = meanings().get(core, subject)
-        if rng.random() < 0.12 and core not in MODIFIERS[language]:
-            core = rng.choice(phrasing.companions).format(core, rng.choice(phrases))
+        core, subject = elaborated(rng, language, core)
     before = maybe(0.4, phrasing.openings) + maybe(0.6, phrasing.articles) + maybe(0.35, phrasing.adjectives)
     after = maybe(0.25, phrasing.closings)
     for side in (before, after):

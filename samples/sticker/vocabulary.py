@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from captions import MODIFIERS, UNKNOWN, WORD, filler_words, key, meanings, plural
+from captions import MODIFIERS, PHRASINGS, UNKNOWN, WORD, filler_words, key, meanings, plural
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 SPECIAL_NAMES = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
@@ -33,6 +33,9 @@ def tokenizer() -> Tokenizer:
     result.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
     # Chinese has no spaces, so it is cut at the longest known word. Spaces and punctuation are dropped.
     chinese = sorted((word for word in vocabulary if re.fullmatch(r"[\u4e00-\u9fff]{2,}", word)), key=len, reverse=True)
+    # A name that starts with a measure word would take it from the next word: 一杯奶茶 is not 一杯奶 and 茶.
+    measures = tuple(article for article in PHRASINGS["zh"].articles if len(article) == 2)
+    chinese = [word for word in chinese if word in measures or not word.startswith(measures)]
     pattern = "|".join([WORD, r"\p{So}", r"[\p{L}&&\P{Han}]+", *chinese, r"\p{Han}"])
     result.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), behavior="removed", invert=True)
     result.add_special_tokens([*SPECIALS, UNKNOWN])

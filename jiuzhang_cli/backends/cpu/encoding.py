@@ -24,7 +24,7 @@ HEAD_BLOCK = 4
 # A q4 product copies its rows into a thread's scratch.
 MAX_Q4_FLOATS = 170_000
 
-BFLOAT16, FLOAT16, FLOAT32, Q8, Q4 = range(5)
+BFLOAT16, FLOAT16, FLOAT32, Q8, Q4 = range(5)  # the quantised kinds come last
 KINDS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
 
 
@@ -39,13 +39,15 @@ class Opcode(IntEnum):
     COPY = 7
     WINOGRAD_INPUT = 8
     WINOGRAD_PRODUCT = 9
-    FULL_ATTENTION = 10
+    WIDE_ATTENTION = 10
     GROUP_MOMENTS = 11
     GROUP_SCALES = 12
     GROUP_APPLY = 13
     LAYER_NORM = 14
     UNPACK = 15
     QUANTISE = 16
+    BLOCK_ROWS = 17
+    WIDE_LINEAR = 18
 
 
 @dataclass(frozen=True)
@@ -67,19 +69,32 @@ def float_bits(value: float) -> int:
     return int(struct.unpack("q", struct.pack("d", value))[0])
 
 
+def product_arguments(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, up: Tensor | None, residual: Tensor | None
+) -> tuple[Tensor | int | None, ...]:
+    """Empty where something would have to be broadcast or converted."""
+    outputs, width = matrix_size(weight)
+    rows = x.numel() // width
+    if out.numel() != rows * outputs or (up is not None and (up.dtype, up.shape) != (weight.dtype, weight.shape)):
+        return ()
+    if residual is not None and (residual.dtype, residual.shape) != (out.dtype, out.shape):
+        return ()
+    return (out, x, weight, bias, up, residual, kind_of(weight), rows, width, outputs)
+
+
 def product(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, up: Tensor | None, residual: Tensor | None
 ) -> Op | None:
-    outputs, width = matrix_size(weight)
-    rows = x.numel() // width
-    if rows > MAX_LINEAR_ROWS or out.numel() != rows * outputs or (kind_of(weight) == Q4 and x.numel() > MAX_Q4_FLOATS):
+    arguments = product_arguments(out, x, weight, bias, up, residual)
+    if (
+        not arguments
+        or x.numel() > MAX_LINEAR_ROWS * x.shape[-1]
+        or (kind_of(weight) == Q4 and x.numel() > MAX_Q4_FLOATS)
+    ):
         return None
-    if up is not None and (up.dtype, up.shape) != (weight.dtype, weight.shape):
-        return None
-    if residual is not None and (residual.dtype, residual.shape) != (out.dtype, out.shape):
-        return None
-    arguments = (out, x, weight, bias, up, residual, kind_of(weight), rows, width, outputs)
-    return Op(Opcode.LINEAR, -(-outputs // OUTPUT_BLOCK), arguments, weight.nbytes * (1 if up is None else 2), weight)
+    return Op(
+        Opcode.LINEAR, -(-out.shape[-1] // OUTPUT_BLOCK), arguments, weight.nbytes * (1 if up is None else 2), weight
+    )
 
 
 def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Op | None:

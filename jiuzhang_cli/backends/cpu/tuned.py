@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from jiuzhang_cli.backends.cpu.encoding import Op, encode
-from jiuzhang_cli.backends.cpu.picture_encoding import PictureEncoder
+from jiuzhang_cli.backends.cpu.heavy_encoding import HeavyEncoder
 from jiuzhang_cli.backends.cpu.program import Program
 from jiuzhang_cli.backends.cpu.torch_kernels import torch_launch
 from jiuzhang_cli.backends.cpu.workspace import Workspace
@@ -39,12 +39,11 @@ class Tuned:
     def bind(self, plan: Plan, tensors: Mapping[str, Tensor], stepwise: bool) -> list[Launch]:
         """Unless `stepwise`, each unbroken run of compiled steps becomes one program."""
         decodes = any(step.machine == "cached_attention" for step in plan.steps)
-        is_heavy = not decodes and sum(flops(step, tensors) for step in plan.steps) >= HEAVY_FLOPS
-        pictures, kernels = PictureEncoder(self.workspace, self.threads), list[list[Op] | Launch]()
+        compiles = decodes or sum(flops(step, tensors) for step in plan.steps) >= HEAVY_FLOPS
+        heavy, kernels = HeavyEncoder(self.workspace, self.threads), list[list[Op] | Launch]()
         for step in plan.steps:
-            ops = pictures.encode(step, tensors) if is_heavy else []
-            if not ops and (decodes or is_heavy) and (op := encode(step, tensors)):
-                ops = [op]
+            op = encode(step, tensors) if compiles else None
+            ops = [op] if op else heavy.encode(step, tensors) if compiles else []
             if ops and not stepwise and kernels and isinstance(kernels[-1], list):
                 kernels[-1] += ops
             else:

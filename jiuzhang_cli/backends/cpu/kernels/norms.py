@@ -2,10 +2,10 @@
 
 import math
 
+from jiuzhang_cli.backends.cpu.heavy_encoding import PIXEL_BLOCK
 from jiuzhang_cli.backends.cpu.kernels.rowwise import copy_floats
 from jiuzhang_cli.backends.cpu.kernels.scalars import from_bits, read, word, write
 from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, fma, kernel, load, silu, splat, store, total
-from jiuzhang_cli.backends.cpu.picture_encoding import PIXEL_BLOCK
 
 
 @kernel

@@ -6,6 +6,7 @@ from numba import types
 from numba.core import cgutils
 
 from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32
+from jiuzhang_cli.backends.cpu.heavy_encoding import PANEL
 from jiuzhang_cli.backends.cpu.kernels.vectors import (
     ELEMENT_BYTES,
     F32,
@@ -23,7 +24,6 @@ from jiuzhang_cli.backends.cpu.kernels.vectors import (
     primitive,
     repeated,
 )
-from jiuzhang_cli.backends.cpu.picture_encoding import PANEL
 
 # Rows of two vectors each: the most that fit in the registers, and two smaller counts for the remainder.
 MOST_ROWS, FEWER_ROWS, FEWEST_ROWS = (12, 8, 4) if LANES == 16 else (6, 4, 2)

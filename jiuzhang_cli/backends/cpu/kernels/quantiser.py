@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba import types
 
 from jiuzhang_cli.backends.cpu.encoding import Q8
+from jiuzhang_cli.backends.cpu.heavy_encoding import PANEL
 from jiuzhang_cli.backends.cpu.kernels.panels import stored_panel
 from jiuzhang_cli.backends.cpu.kernels.quantised import I8
 from jiuzhang_cli.backends.cpu.kernels.scalars import word
@@ -23,7 +24,6 @@ from jiuzhang_cli.backends.cpu.kernels.vectors import (
     splat,
     vector,
 )
-from jiuzhang_cli.backends.cpu.picture_encoding import PANEL
 from jiuzhang_cli.machines.packing import BLOCK_ROWS, Q4_BYTES, Q4_GROUP, Q8_BYTES, Q8_GROUP
 
 REFITS = 3

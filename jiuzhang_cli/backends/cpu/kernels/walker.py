@@ -3,12 +3,13 @@
 from jiuzhang_cli.backends.cpu.encoding import Opcode
 from jiuzhang_cli.backends.cpu.kernels import norms, rowwise
 from jiuzhang_cli.backends.cpu.kernels.attention import cached_attention
-from jiuzhang_cli.backends.cpu.kernels.full_attention import full_attention
 from jiuzhang_cli.backends.cpu.kernels.linear import linear
 from jiuzhang_cli.backends.cpu.kernels.quantised import unpack
 from jiuzhang_cli.backends.cpu.kernels.quantiser import quantise
 from jiuzhang_cli.backends.cpu.kernels.scalars import increment, pause, shared_word, word, yield_core
 from jiuzhang_cli.backends.cpu.kernels.vectors import prefetch
+from jiuzhang_cli.backends.cpu.kernels.wide_attention import wide_attention
+from jiuzhang_cli.backends.cpu.kernels.wide_linear import block_rows, wide_linear
 from jiuzhang_cli.backends.cpu.kernels.winograd import winograd_input, winograd_product
 from jiuzhang_cli.backends.cpu.program import (
     DONE,
@@ -67,8 +68,8 @@ def walk(program: int) -> None:
             winograd_input(start, end, arguments)
         elif opcode == Opcode.WINOGRAD_PRODUCT:
             winograd_product(start, end, arguments, scratch)
-        elif opcode == Opcode.FULL_ATTENTION:
-            full_attention(start, end, arguments, scratch)
+        elif opcode == Opcode.WIDE_ATTENTION:
+            wide_attention(start, end, arguments, scratch)
         elif opcode == Opcode.GROUP_MOMENTS:
             norms.group_moments(start, end, arguments)
         elif opcode == Opcode.GROUP_SCALES:
@@ -81,6 +82,10 @@ def walk(program: int) -> None:
             unpack(start, end, arguments)
         elif opcode == Opcode.QUANTISE:
             quantise(start, end, arguments, scratch)
+        elif opcode == Opcode.BLOCK_ROWS:
+            block_rows(start, end, arguments)
+        elif opcode == Opcode.WIDE_LINEAR:
+            wide_linear(start, end, arguments, scratch)
         else:
             rowwise.copy(start, end, arguments)
         increment(program, DONE)

@@ -4,6 +4,7 @@ The transformed weights are four times the stored ones, so they are made in the 
 """
 
 from jiuzhang_cli.backends.cpu.encoding import FLOAT32
+from jiuzhang_cli.backends.cpu.heavy_encoding import CHANNEL_BLOCK, PANEL, PLACES, SKEW, TILE_BLOCK
 from jiuzhang_cli.backends.cpu.kernels.panels import panel_product, stored_panel
 from jiuzhang_cli.backends.cpu.kernels.scalars import stack_floats, word
 from jiuzhang_cli.backends.cpu.kernels.vectors import (
@@ -18,7 +19,6 @@ from jiuzhang_cli.backends.cpu.kernels.vectors import (
     splat,
     store,
 )
-from jiuzhang_cli.backends.cpu.picture_encoding import CHANNEL_BLOCK, PANEL, PLACES, SKEW, TILE_BLOCK
 
 # One thread's scratch, in floats: sums [place, tile, PANEL], then weights [place, channel, PANEL], then their raw taps.
 SUMS_STRIDE, WEIGHTS_STRIDE = TILE_BLOCK * PANEL + SKEW, CHANNEL_BLOCK * PANEL + SKEW

@@ -1,4 +1,4 @@
-"""Ops for the large steps of image models. One step may become several ops, which meet in a shared workspace."""
+"""Ops for steps that are bound by arithmetic. One step may become several ops, which meet in a shared workspace."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from jiuzhang_cli.backends.cpu.encoding import KINDS, Op, Opcode, float_bits
+from jiuzhang_cli.backends.cpu.encoding import KINDS, Op, Opcode, float_bits, product_arguments
 from jiuzhang_cli.backends.cpu.workspace import Workspace
 from jiuzhang_cli.engine.plan import Step
 
@@ -23,6 +23,8 @@ FEWEST_CHANNELS = 8
 QUERY_BLOCK = 8 * PANEL
 WIDEST_HEAD = 160  # Torch's own kernel is at full speed on wider ones
 PIXEL_BLOCK = 256
+# A product's blocks. Past MOST_ROWS, widening the weights for Torch costs too little to matter.
+ROW_BLOCK, DEPTH_BLOCK, PANELS_AT_ONCE, MOST_ROWS = 288, 128, 8, 2048
 # So that every item of a heavy op is shared out by itself.
 HEAVY = 1 << 40
 
@@ -32,17 +34,55 @@ def ceil_divide(count: int, size: int) -> int:
 
 
 @dataclass(frozen=True)
-class PictureEncoder:
+class HeavyEncoder:
     """Each method is named after its machine, and gives no ops where the shapes do not suit the kernel."""
 
     space: Workspace
     threads: int
 
     def encode(self, step: Step, tensors: Mapping[str, Tensor]) -> list[Op]:
-        if step.machine not in PICTURE_MACHINES:
+        if step.machine not in HEAVY_MACHINES:
             return []
         ops: list[Op] = getattr(self, step.machine)(tensors[step.write], *map(tensors.get, step.reads), **step.options)
         return ops
+
+    def linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        up: Tensor | None = None,
+    ) -> list[Op]:
+        arguments, width = product_arguments(out, x, weight, bias, up, residual), x.shape[-1]
+        rows, panels = x.numel() // width, ceil_divide(out.shape[-1], PANEL)
+        if not arguments or weight.dtype == torch.float32 or rows > MOST_ROWS:
+            return []
+        blocks = ceil_divide(rows, ROW_BLOCK)
+        block = 4 * ceil_divide(rows, 4 * blocks)
+        spans = ceil_divide(panels * (1 if up is None else 2), PANELS_AT_ONCE)
+        while spans * blocks % self.threads and spans < panels:
+            spans += 1
+        span = ceil_divide(panels, spans)
+        blocked = self.space.matrix("patches", blocks * ceil_divide(width, DEPTH_BLOCK) * block, DEPTH_BLOCK)
+        return [
+            Op(Opcode.BLOCK_ROWS, rows, (blocked, x, width, block), x.nbytes),
+            Op(
+                Opcode.WIDE_LINEAR,
+                blocks * ceil_divide(panels, span),
+                (out, blocked, *arguments[2:], block, span),
+                HEAVY,
+            ),
+        ]
+
+    biased_linear_add = linear
+
+    def linear_add(self, out: Tensor, x: Tensor, weight: Tensor, residual: Tensor) -> list[Op]:
+        return self.linear(out, x, weight, residual=residual)
+
+    def gated_linear(self, out: Tensor, x: Tensor, gate: Tensor, up: Tensor) -> list[Op]:
+        return self.linear(out, x, gate, up=up)
 
     def conv2d(
         self,
@@ -85,7 +125,17 @@ class PictureEncoder:
             return []
         queries, keys, heads = prod(q.shape[1:-1]), prod(k.shape[1:-1]), q.shape[-1] // head_width
         items = len(q) * heads * ceil_divide(queries, QUERY_BLOCK)
-        return [Op(Opcode.FULL_ATTENTION, items, (out, q, k, v, queries, keys, heads, head_width), HEAVY)]
+        return [Op(Opcode.WIDE_ATTENTION, items, (out, q, k, v, queries, keys, heads, head_width), HEAVY)]
+
+    def cached_attention(
+        self, out: Tensor, q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, *, window: int | None = None
+    ) -> list[Op]:
+        _, key_heads, positions, head_width = keys.shape
+        if head_width > WIDEST_HEAD or (window or positions) < positions:
+            return []
+        heads = q.shape[2] // head_width
+        arguments = (out, q, keys, values, q.shape[1], positions, heads, head_width, rows, heads // key_heads)
+        return [Op(Opcode.WIDE_ATTENTION, len(q) * heads * ceil_divide(q.shape[1], QUERY_BLOCK), arguments, HEAVY)]
 
     def group_norm(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, *, groups: int, eps: float, silu: bool = False
@@ -110,12 +160,4 @@ class PictureEncoder:
         return [Op(Opcode.LAYER_NORM, x.numel() // x.shape[-1], arguments, x.nbytes)]
 
 
-PICTURE_MACHINES = (
-    "conv2d",
-    "conv2d_add",
-    "upsampled_conv2d",
-    "attention",
-    "group_norm",
-    "group_norm_silu",
-    "layer_norm",
-)
+HEAVY_MACHINES = tuple(name for name in vars(HeavyEncoder) if not name.startswith("_") and name != "encode")

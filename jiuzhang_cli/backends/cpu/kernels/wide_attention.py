@@ -1,14 +1,14 @@
-"""Attention with no mask, for many queries and narrow heads.
+"""Attention for many queries and narrow heads: unmasked, or causal over a cache.
 
 Queries lie along the vector lanes, so the running softmax needs no sum across lanes and a 40-wide head wastes none.
 """
 
 import math
 
+from jiuzhang_cli.backends.cpu.heavy_encoding import PANEL, QUERY_BLOCK, WIDEST_HEAD
 from jiuzhang_cli.backends.cpu.kernels.panels import float32_panel, panel_product
 from jiuzhang_cli.backends.cpu.kernels.scalars import read, word, write
-from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, exp, fma, get, kernel, larger, load, put, splat
-from jiuzhang_cli.backends.cpu.picture_encoding import PANEL, QUERY_BLOCK, WIDEST_HEAD
+from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, exp, fma, get, kernel, larger, load, put, splat, store
 
 KEY_BLOCK = 96
 # One thread's scratch, in floats. Each panel of queries has: itself, its output, and its softmax's peaks and totals.
@@ -42,14 +42,21 @@ def soften_panel(panel: int, scores: int, keys: int, head_width: int) -> None:
 
 
 @kernel
-def full_attention(start: int, end: int, at: int, scratch: int) -> None:
-    """An item is a block of one head's queries."""
+def wide_attention(start: int, end: int, at: int, scratch: int) -> None:
+    """An item is a block of one head's queries. With `rows` of slots and lengths, `k` and `v` are caches."""
     out, q, k, v = word(at, 0), word(at, 1), word(at, 2), word(at, 3)
     queries, keys, heads, head_width = word(at, 4), word(at, 5), word(at, 6), word(at, 7)
     width, blocks, scale = heads * head_width, -(-queries // QUERY_BLOCK), splat(1 / math.sqrt(head_width))
+    rows, group, positions = word(at, 8), word(at, 9), keys
     for item in range(start, end):
         first, head, row = item % blocks * QUERY_BLOCK, item // blocks % heads, item // blocks // heads
         count, corner = min(QUERY_BLOCK, queries - first), (row * queries + first) * width + head * head_width
+        # The block's first query sees `reach` keys, and each later one sees one more if there are more.
+        first_source, key_stride, reach = row * keys * width + head * head_width, width, keys
+        if rows:
+            first_source = (word(rows, 2 * row) * heads + head) // group * positions * head_width
+            key_stride, reach = head_width, word(rows, 2 * row + 1) - queries + first + 1
+            keys = reach + count - 1
         for query in range(0, count, PANEL):
             panel = scratch + 4 * (query // PANEL * PANEL_FLOATS)
             float32_panel(panel, q, corner + query * width, width, min(PANEL, count - query), head_width)
@@ -61,15 +68,21 @@ def full_attention(start: int, end: int, at: int, scratch: int) -> None:
         for first_key in range(0, keys, KEY_BLOCK):
             some_keys = min(KEY_BLOCK, keys - first_key)
             for key in range(some_keys):
-                source = (row * keys + first_key + key) * width + head * head_width
+                source = first_source + (first_key + key) * key_stride
                 for lane in range(0, head_width, LANES):
                     put(scratch, KEYS_AT + key * WIDEST_HEAD + lane, load(k, source + lane, head_width - lane) * scale)
                     put(scratch, VALUES_AT + key * WIDEST_HEAD + lane, load(v, source + lane, head_width - lane))
             for query in range(0, count, PANEL):
                 panel, scores = scratch + 4 * (query // PANEL * PANEL_FLOATS), scratch + 4 * SCORES_AT
-                score(scores, scratch + 4 * KEYS_AT, panel, some_keys, head_width)
-                soften_panel(panel, scores, some_keys, head_width)
-                mix(panel + 4 * MIXED_AT, scratch + 4 * VALUES_AT, scores, head_width, some_keys)
+                seen_by_all = reach + query - first_key
+                seen = min(some_keys, seen_by_all + PANEL - 1)
+                if seen > 0:
+                    score(scores, scratch + 4 * KEYS_AT, panel, seen, head_width)
+                    for key in range(max(seen_by_all, 0), seen):
+                        for lane in range(0, PANEL, LANES):
+                            store(scores, key * PANEL + lane, key - seen_by_all + 1 - lane, splat(-math.inf))
+                    soften_panel(panel, scores, seen, head_width)
+                    mix(panel + 4 * MIXED_AT, scratch + 4 * VALUES_AT, scores, head_width, seen)
         for query in range(count):
             column = scratch + 4 * (query // PANEL * PANEL_FLOATS + query % PANEL)
             share = 1 / read(column, TOTALS_AT)
