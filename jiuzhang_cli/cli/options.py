@@ -53,7 +53,7 @@ Threads = Annotated[
 Backend = Annotated[Literal["tuned", "reference"], engine_option(help="reference runs each step in plain Torch.")]
 Quant = Annotated[Literal["none", "q8", "q4"], engine_option(help="Text weights in 8 or 4 bits: faster, and lossy.")]
 MaxMemory = Annotated[str | None, engine_option(metavar="SIZE", help="Refuse a run that needs more, such as 8GiB.")]
-Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, metavar="N", help="Default: random, and reported.")]
+Seed = Annotated[int | None, Option(callback=within(0, 2**63), metavar="N", help="Default: random, and reported.")]
 Size = Annotated[str | None, Option(metavar="WxH", help="Default: the model's own.")]
 Steps = Annotated[int | None, Option(min=1, max=1000, metavar="N", help="Denoising steps. Default: the model's own.")]
 Images = Annotated[list[Path] | None, Option("--image", metavar="FILE", help="A reference picture. Repeatable.")]

@@ -22,7 +22,7 @@ DRAWN, DONE, TOTAL, JOINED, SCRATCH, HEADER_WORDS = 0, 8, 16, 1, 17, 24
 SCRATCH_BYTES = 1 << 20
 # A row is: opcode, items, first chunk, chunks, chunks that must be done first, the stream's address and
 # its bytes per item, and then the arguments.
-ROW_WORDS = 24
+ROW_WORDS, ARGUMENT_WORDS = 24, 17
 # Less work than this is not worth handing to another core.
 SMALLEST_CHUNK = 32 << 10
 # Past this size, more chunks let a fast thread take over from a slow one.

@@ -4,7 +4,7 @@ import math
 
 from jiuzhang_cli.backends.cpu.encoding import HEAD_BLOCK, OUTPUT_BLOCK
 from jiuzhang_cli.backends.cpu.kernels.dots import float32_dots
-from jiuzhang_cli.backends.cpu.kernels.scalars import read, stack_floats, word, write
+from jiuzhang_cli.backends.cpu.kernels.scalars import arguments, read, stack_floats, word, write
 from jiuzhang_cli.backends.cpu.kernels.vectors import (
     LANES,
     exp,
@@ -91,8 +91,8 @@ def attend(out: int, q: int, keys: int, values: int, heads: int, length: int, wi
 
 @kernel
 def cached_attention(start: int, end: int, at: int) -> None:
-    out, q, keys, values, rows = word(at, 0), word(at, 1), word(at, 2), word(at, 3), word(at, 4)
-    tokens, key_heads, group, positions, width = word(at, 5), word(at, 6), word(at, 7), word(at, 8), word(at, 9)
+    out, q, keys, values, rows = arguments(at)[:5]
+    tokens, key_heads, group, positions, width = arguments(at)[5:10]
     blocks = -(-group // HEAD_BLOCK)
     for item in range(start, end):
         first_head, key_head, token = (

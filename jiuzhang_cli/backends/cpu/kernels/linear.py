@@ -3,7 +3,7 @@
 from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16, MAX_LINEAR_ROWS, OUTPUT_BLOCK, Q4, Q8
 from jiuzhang_cli.backends.cpu.kernels.dots import TILE_ROWS, bfloat16_dots, float16_dots, float32_dots
 from jiuzhang_cli.backends.cpu.kernels.quantised import prepare_for_q4, q4_dots, q8_dots
-from jiuzhang_cli.backends.cpu.kernels.scalars import stack_floats, word
+from jiuzhang_cli.backends.cpu.kernels.scalars import arguments, stack_floats
 from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, kernel, load, silu, store
 from jiuzhang_cli.machines.packing import BLOCK_ROWS, Q4_BYTES, Q4_GROUP, Q8_BYTES, Q8_GROUP
 
@@ -26,8 +26,8 @@ def block_dots(kind: int, out: int, x: int, rows: int, weight: int, first: int, 
 
 @kernel
 def linear(start: int, end: int, at: int, scratch: int) -> None:
-    out, x, weight, bias, up, residual = word(at, 0), word(at, 1), word(at, 2), word(at, 3), word(at, 4), word(at, 5)
-    kind, rows, width, outputs = word(at, 6), word(at, 7), word(at, 8), word(at, 9)
+    out, x, weight, bias, up, residual = arguments(at)[:6]
+    kind, rows, width, outputs = arguments(at)[6:10]
     sums, ups = block_of_sums(), block_of_sums()
     if kind == Q4:
         prepare_for_q4(scratch, x, rows * width // Q4_GROUP)

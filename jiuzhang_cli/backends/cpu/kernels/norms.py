@@ -4,7 +4,7 @@ import math
 
 from jiuzhang_cli.backends.cpu.heavy_encoding import PIXEL_BLOCK
 from jiuzhang_cli.backends.cpu.kernels.rowwise import copy_floats
-from jiuzhang_cli.backends.cpu.kernels.scalars import from_bits, read, word, write
+from jiuzhang_cli.backends.cpu.kernels.scalars import arguments, from_bits, read, word, write
 from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, fma, kernel, load, silu, splat, store, total
 
 
@@ -14,7 +14,7 @@ def group_moments(start: int, end: int, at: int) -> None:
 
     Summing gaps rather than values keeps the variance of a channel whose mean is large.
     """
-    moments, x, pixels, channels = word(at, 0), word(at, 1), word(at, 2), word(at, 3)
+    moments, x, pixels, channels = arguments(at)[:4]
     blocks = -(-pixels // PIXEL_BLOCK)
     for item in range(start, end):
         first = item % blocks * PIXEL_BLOCK
@@ -34,14 +34,7 @@ def group_moments(start: int, end: int, at: int) -> None:
 @kernel
 def group_scales(start: int, end: int, at: int) -> None:
     """Combines the moments in float64, into scales[picture, (mean, scale), channel]."""
-    scales, moments, weight, pixels, channels, groups = (
-        word(at, 0),
-        word(at, 1),
-        word(at, 2),
-        word(at, 3),
-        word(at, 4),
-        word(at, 5),
-    )
+    scales, moments, weight, pixels, channels, groups = arguments(at)[:6]
     blocks, size = -(-pixels // PIXEL_BLOCK), channels // groups
     for item in range(start, end):
         picture, first = item // groups, item % groups * size
@@ -61,14 +54,7 @@ def group_scales(start: int, end: int, at: int) -> None:
 
 @kernel
 def group_apply(start: int, end: int, at: int) -> None:
-    out, x, scales, bias, pixels, channels = (
-        word(at, 0),
-        word(at, 1),
-        word(at, 2),
-        word(at, 3),
-        word(at, 4),
-        word(at, 5),
-    )
+    out, x, scales, bias, pixels, channels = arguments(at)[:6]
     activates = word(at, 6)
     for pixel in range(start, end):
         means = scales + 8 * (pixel // pixels * channels)

@@ -8,7 +8,7 @@ from numba.core import cgutils
 
 from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT32, Q4, Q8
 from jiuzhang_cli.backends.cpu.kernels.dots import PREFETCH_BYTES, TILE_ROWS
-from jiuzhang_cli.backends.cpu.kernels.scalars import read, stack_floats, word, write
+from jiuzhang_cli.backends.cpu.kernels.scalars import arguments, read, stack_floats, write
 from jiuzhang_cli.backends.cpu.kernels.vectors import (
     F32,
     FLOATS,
@@ -170,7 +170,7 @@ def unpack_group(kind: int, out: int, stride: int, weight: int, group: int) -> N
 @kernel
 def unpack(start: int, end: int, at: int) -> None:
     """The transposed float32 matrix, for Torch's products. An item is a group of columns."""
-    out, weight, kind, blocks, groups = word(at, 0), word(at, 1), word(at, 2), word(at, 3), word(at, 4)
+    out, weight, kind, blocks, groups = arguments(at)[:5]
     columns = Q8_GROUP if kind == Q8 else Q4_GROUP
     for group in range(start, end):
         for block in range(blocks):

@@ -9,7 +9,7 @@ from jiuzhang_cli.backends.cpu.encoding import Q8
 from jiuzhang_cli.backends.cpu.heavy_encoding import PANEL
 from jiuzhang_cli.backends.cpu.kernels.panels import stored_panel
 from jiuzhang_cli.backends.cpu.kernels.quantised import I8
-from jiuzhang_cli.backends.cpu.kernels.scalars import word
+from jiuzhang_cli.backends.cpu.kernels.scalars import arguments
 from jiuzhang_cli.backends.cpu.kernels.vectors import (
     FLOATS,
     I16,
@@ -102,14 +102,7 @@ def pack_lanes(scheme: int, group: int, lane: int, columns: int, size: int) -> N
 @kernel
 def quantise(start: int, end: int, at: int, scratch: int) -> None:
     """An item is a panel of rows."""
-    out, matrix, kind, scheme, rows, width = (
-        word(at, 0),
-        word(at, 1),
-        word(at, 2),
-        word(at, 3),
-        word(at, 4),
-        word(at, 5),
-    )
+    out, matrix, kind, scheme, rows, width = arguments(at)[:6]
     size, group_bytes = (Q8_GROUP, Q8_BYTES) if scheme == Q8 else (Q4_GROUP, Q4_BYTES)
     groups = width // size
     for first in range(start * PANEL, end * PANEL, PANEL):

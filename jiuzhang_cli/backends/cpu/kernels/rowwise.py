@@ -6,7 +6,7 @@ import numpy as np
 
 from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16, Q8
 from jiuzhang_cli.backends.cpu.kernels.quantised import unpack_row
-from jiuzhang_cli.backends.cpu.kernels.scalars import from_bits, read, word, write
+from jiuzhang_cli.backends.cpu.kernels.scalars import arguments, from_bits, read, word, write
 from jiuzhang_cli.backends.cpu.kernels.vectors import (
     LANES,
     fma,
@@ -28,7 +28,7 @@ def copy_floats(target: int, source: int, count: int) -> None:
 
 @kernel
 def copy(start: int, end: int, at: int) -> None:
-    out, x, skipped, stride, count = word(at, 0), word(at, 1), word(at, 2), word(at, 3), word(at, 4)
+    out, x, skipped, stride, count = arguments(at)[:5]
     for run in range(start, end):
         copy_floats(out + 4 * run * count, x + 4 * (run * stride + skipped), count)
 
@@ -49,7 +49,7 @@ def rms_norm(start: int, end: int, at: int) -> None:
 
 @kernel
 def rope(start: int, end: int, at: int) -> None:
-    out, x, table, width, head_width = word(at, 0), word(at, 1), word(at, 2), word(at, 3), word(at, 4)
+    out, x, table, width, head_width = arguments(at)[:5]
     half = head_width // 2
     for token in range(start, end):
         for lane in range(0, half, LANES):
@@ -63,8 +63,8 @@ def rope(start: int, end: int, at: int) -> None:
 
 @kernel
 def update_cache(start: int, end: int, at: int) -> None:
-    cache, new, rows, tokens = word(at, 0), word(at, 1), word(at, 2), word(at, 3)
-    heads, positions, width = word(at, 4), word(at, 5), word(at, 6)
+    cache, new, rows, tokens = arguments(at)[:4]
+    heads, positions, width = arguments(at)[4:7]
     for token in range(start, end):
         slot, length = word(rows, token // tokens * 2), word(rows, token // tokens * 2 + 1)
         position = length - tokens + token % tokens
@@ -75,14 +75,7 @@ def update_cache(start: int, end: int, at: int) -> None:
 
 @kernel
 def embedding(start: int, end: int, at: int) -> None:
-    out, ids, table, kind, vocabulary, width = (
-        word(at, 0),
-        word(at, 1),
-        word(at, 2),
-        word(at, 3),
-        word(at, 4),
-        word(at, 5),
-    )
+    out, ids, table, kind, vocabulary, width = arguments(at)[:6]
     for token in range(start, end):
         row = word(ids, token)
         if kind >= Q8 and 0 <= row < vocabulary:
@@ -103,7 +96,7 @@ def embedding(start: int, end: int, at: int) -> None:
 
 @kernel
 def sinusoids(start: int, end: int, at: int) -> None:
-    out, positions, frequencies, count = word(at, 0), word(at, 1), word(at, 2), word(at, 3)
+    out, positions, frequencies, count = arguments(at)[:4]
     for token in range(start, end):
         for index in range(count):
             angle = np.float32(word(positions, token)) * read(frequencies, index)

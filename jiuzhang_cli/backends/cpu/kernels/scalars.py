@@ -9,11 +9,19 @@ from numba import types
 from numba.core import cgutils
 
 from jiuzhang_cli.backends.cpu.kernels.vectors import F32, I64, llvm, pointer, primitive
+from jiuzhang_cli.backends.cpu.program import ARGUMENT_WORDS
 
 
 @primitive(types.int64, types.int64, types.int64)
 def word(builder: Any, address: Any, index: Any) -> Any:
     return builder.load(pointer(builder, address, I64, index), typ=I64)
+
+
+@primitive(types.UniTuple(types.int64, ARGUMENT_WORDS), types.int64)
+def arguments(builder: Any, address: Any) -> Any:
+    """An op's arguments, to be sliced. The loads that a kernel does not use are optimised away."""
+    words = [builder.load(pointer(builder, address, I64, I64(index)), typ=I64) for index in range(ARGUMENT_WORDS)]
+    return cgutils.pack_array(builder, words)
 
 
 @primitive(types.float32, types.int64, types.int64)

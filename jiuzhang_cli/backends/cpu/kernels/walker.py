@@ -12,6 +12,7 @@ from jiuzhang_cli.backends.cpu.kernels.wide_attention import wide_attention
 from jiuzhang_cli.backends.cpu.kernels.wide_linear import block_rows, wide_linear
 from jiuzhang_cli.backends.cpu.kernels.winograd import winograd_input, winograd_product
 from jiuzhang_cli.backends.cpu.program import (
+    ARGUMENT_WORDS,
     DONE,
     DRAWN,
     HEADER_WORDS,
@@ -37,7 +38,11 @@ def walk(program: int) -> None:
         while chunk >= word(row, 2) + word(row, 3):
             row += 8 * ROW_WORDS
         opcode, items, first, chunks, needed = word(row, 0), word(row, 1), word(row, 2), word(row, 3), word(row, 4)
-        start, end, arguments = items * (chunk - first) // chunks, items * (chunk - first + 1) // chunks, row + 8 * 7
+        start, end, arguments = (
+            items * (chunk - first) // chunks,
+            items * (chunk - first + 1) // chunks,
+            row + 8 * (ROW_WORDS - ARGUMENT_WORDS),
+        )
         spins, ahead = 0, word(row, 5) + start * word(row, 6)
         fetch_end = ahead + min((end - start) * word(row, 6), FETCHED_WHILE_WAITING)
         while shared_word(program, DONE) < needed:

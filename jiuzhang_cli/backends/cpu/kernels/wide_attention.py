@@ -7,7 +7,7 @@ import math
 
 from jiuzhang_cli.backends.cpu.heavy_encoding import PANEL, QUERY_BLOCK, WIDEST_HEAD
 from jiuzhang_cli.backends.cpu.kernels.panels import float32_panel, panel_product
-from jiuzhang_cli.backends.cpu.kernels.scalars import read, word, write
+from jiuzhang_cli.backends.cpu.kernels.scalars import arguments, read, word, write
 from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, exp, fma, get, kernel, larger, load, put, splat, store
 
 KEY_BLOCK = 96
@@ -44,8 +44,8 @@ def soften_panel(panel: int, scores: int, keys: int, head_width: int) -> None:
 @kernel
 def wide_attention(start: int, end: int, at: int, scratch: int) -> None:
     """An item is a block of one head's queries. With `rows` of slots and lengths, `k` and `v` are caches."""
-    out, q, k, v = word(at, 0), word(at, 1), word(at, 2), word(at, 3)
-    queries, keys, heads, head_width = word(at, 4), word(at, 5), word(at, 6), word(at, 7)
+    out, q, k, v = arguments(at)[:4]
+    queries, keys, heads, head_width = arguments(at)[4:8]
     width, blocks, scale = heads * head_width, -(-queries // QUERY_BLOCK), splat(1 / math.sqrt(head_width))
     rows, group, positions = word(at, 8), word(at, 9), keys
     for item in range(start, end):

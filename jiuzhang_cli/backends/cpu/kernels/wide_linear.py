@@ -5,7 +5,7 @@ from jiuzhang_cli.backends.cpu.heavy_encoding import DEPTH_BLOCK, PANEL, PANELS_
 from jiuzhang_cli.backends.cpu.kernels.panels import panel_product, stored_panel
 from jiuzhang_cli.backends.cpu.kernels.quantised import unpack_group
 from jiuzhang_cli.backends.cpu.kernels.rowwise import copy_floats
-from jiuzhang_cli.backends.cpu.kernels.scalars import word
+from jiuzhang_cli.backends.cpu.kernels.scalars import arguments, word
 from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, get, kernel, load, prefetch, put, silu, splat, store
 from jiuzhang_cli.machines.packing import BLOCK_ROWS, Q4_GROUP, Q8_GROUP
 
@@ -21,7 +21,7 @@ multiply = panel_product(row_stride=DEPTH_BLOCK, step=1, adds=True, lookahead=12
 @kernel
 def block_rows(start: int, end: int, at: int) -> None:
     """Writes blocked[row block, depth block, row, depth], so that a product reads it as one stream."""
-    blocked, x, width, block = word(at, 0), word(at, 1), word(at, 2), word(at, 3)
+    blocked, x, width, block = arguments(at)[:4]
     depth_blocks = -(-width // DEPTH_BLOCK)
     for row in range(start, end):
         for first in range(0, width, DEPTH_BLOCK):
@@ -62,7 +62,7 @@ def write_panel(at: int, sums: int, first_row: int, rows: int, output: int) -> N
 def wide_linear(start: int, end: int, at: int, scratch: int) -> None:
     """An item is a block of rows by `span` panels of outputs. With an `up` weight, each panel has two sums."""
     blocked, weight, up, kind, rows = word(at, 1), word(at, 2), word(at, 4), word(at, 6), word(at, 7)
-    width, outputs, block, span = word(at, 8), word(at, 9), word(at, 10), word(at, 11)
+    width, outputs, block, span = arguments(at)[8:12]
     spans, depth_blocks, sides = -(-outputs // (span * PANEL)), -(-width // DEPTH_BLOCK), 2 if up else 1
     weights, element_bytes = scratch + 4 * WEIGHTS_AT, 0 if kind >= Q8 else 2
     for item in range(start, end):

@@ -6,7 +6,7 @@ The transformed weights are four times the stored ones, so they are made in the 
 from jiuzhang_cli.backends.cpu.encoding import FLOAT32
 from jiuzhang_cli.backends.cpu.heavy_encoding import CHANNEL_BLOCK, PANEL, PLACES, SKEW, TILE_BLOCK
 from jiuzhang_cli.backends.cpu.kernels.panels import panel_product, stored_panel
-from jiuzhang_cli.backends.cpu.kernels.scalars import stack_floats, word
+from jiuzhang_cli.backends.cpu.kernels.scalars import arguments, stack_floats, word
 from jiuzhang_cli.backends.cpu.kernels.vectors import (
     LANES,
     fma,
@@ -76,7 +76,7 @@ def tile_corner(tile: int, height: int, width: int) -> tuple[int, int, int]:
 def winograd_input(start: int, end: int, at: int) -> None:
     """Writes patches[block, channel block, place, tile, channel]. If `doubled`, it reads `x` as if upsampled."""
     patches, x, first, block = word(at, 0), word(at, 1), word(at, 2), word(at, 4)
-    height, width, channels, doubled = word(at, 5), word(at, 6), word(at, 7), word(at, 8)
+    height, width, channels, doubled = arguments(at)[5:9]
     stored_height, stored_width = (height + doubled) >> doubled, (width + doubled) >> doubled
     stride, channel_blocks = block * CHANNEL_BLOCK + SKEW, -(-channels // CHANNEL_BLOCK)
     pixels, half_done = one_patch(), one_patch()
@@ -115,7 +115,7 @@ def transform_weights(scratch: int, kind: int, weight: int, first: int, stride: 
 @kernel
 def write_tile(at: int, sums: int, tile: int, first_output: int) -> None:
     out, height, width, outputs = word(at, 0), word(at, 5), word(at, 6), word(at, 9)
-    bias, addend, addend_stride = word(at, 12), word(at, 13), word(at, 14)
+    bias, addend, addend_stride = arguments(at)[12:15]
     (picture, top, left), half_done, pixels = tile_corner(tile, height, width), one_patch(), one_patch()
     for lane in range(0, min(PANEL, outputs - first_output), LANES):
         channel = first_output + lane
@@ -139,7 +139,7 @@ def write_tile(at: int, sums: int, tile: int, first_output: int) -> None:
 @kernel
 def winograd_product(start: int, end: int, at: int, scratch: int) -> None:
     """An item is a block of tiles by a panel of output channels."""
-    patches, first, count, block = word(at, 1), word(at, 2), word(at, 3), word(at, 4)
+    patches, first, count, block = arguments(at)[1:5]
     inputs, outputs, weight, kind = word(at, 7), word(at, 9), word(at, 10), word(at, 11)
     stride, channel_blocks = block * CHANNEL_BLOCK + SKEW, -(-inputs // CHANNEL_BLOCK)
     panels, element_bytes = -(-outputs // PANEL), 4 if kind == FLOAT32 else 2

@@ -10,9 +10,10 @@ from jiuzhang_cli.engine.memory import footprint
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.benchmarks.limits import Work
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_ROWS, SHORT_PROMPT, Figures, Workload, milliseconds
+from jiuzhang_cli.pipelines.decoding import Decoding
 from jiuzhang_cli.pipelines.runtime import Runtime
 from jiuzhang_cli.pipelines.sampling import Sampler, Sampling
-from jiuzhang_cli.pipelines.text import Decoding, TextModel
+from jiuzhang_cli.pipelines.text import TextModel
 
 Note = Callable[[str], None]
 TYPICAL_SAMPLING = Sampling(temperature=0.8, top_p=0.95, repetition_penalty=1.1)
