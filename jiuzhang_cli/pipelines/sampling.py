@@ -96,7 +96,7 @@ def heavy_enough(weights: np.ndarray, top_p: float, min_p: float) -> np.ndarray:
         kept = np.flatnonzero(weights >= floor)
         heaviest = np.sort(weights[kept])[::-1]
         if (count := heaviest.cumsum(dtype=np.float64).searchsorted(wanted)) < len(kept):
-            return kept[weights[kept] >= heaviest[count]]
+            return np.compress(weights[kept] >= heaviest[count], kept)
     return kept
 
 
