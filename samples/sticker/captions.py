@@ -51,7 +51,7 @@ PHRASINGS = {
             | for my friend"""),
         items("""{0} and a {1} | {0} with a {1} | {0} on the {1} | {0} in a {1} | {0} wearing a {1} | {0} eating {1}
             | {0} holding a {1} | {0} next to the {1} | {0} under a {1} | {0} sitting on a {1} | {0} at {1}
-            | {0} playing with a {1} | {0} riding a {1} | {0} over the {1} | {0} is in the {1} | {0}, {1}"""),
+            | {0} playing with a {1} | {0} riding a {1} | {0} over the {1} | {0} is in the {1} | {0} for my {1} | {0}, {1}"""),
     ),
     "zh": Phrasing(
         "",
@@ -77,8 +77,8 @@ MODIFIERS = {
         | laughing | toy"""),
     "zh": items("红 | 绿 | 蓝 | 黄 | 白 | 黑 | 开心的 | 快乐的 | 生气的 | 伤心的 | 睡觉的 | 微笑的 | 跳舞的"),
 }
-# So do these, after it: a lion face is a lion.
-PARTS = ["face", "head", "animal", "fruit"]
+# So do these, after it: a lion face is a lion, and 玫瑰花 a rose.
+PARTS = {"en": ["face", "head", "animal", "fruit", "flower"], "zh": ["花", "脸", "头", "鸟", "鱼"]}
 PUNCTUATION = ".!?,。！？，~"
 
 
@@ -147,17 +147,19 @@ def weighted_phrases() -> dict[str, list[str]]:
 def elaborated(rng: random.Random, language: str, core: str) -> tuple[str, int]:
     """The phrase, often among other words that could name a picture, and the one subject that wins."""
     phrasing, modifiers, subject = PHRASINGS[language], MODIFIERS[language], meanings()[core]
-    if core in modifiers or core in PARTS:
+    if core in modifiers:
         return core, subject
     other, chance = rng.choice(weighted_phrases()[language]), rng.random()
     if chance < 0.12:
         core = rng.choice(modifiers) + phrasing.joint + core
-    elif chance < 0.17 and language == "en":
-        core += " " + rng.choice([*modifiers, *PARTS * 4])
-    elif chance < 0.29 and " " not in other:  # in "sailing boat" and "pile of books", the last noun is the thing
+    elif chance < 0.17 and core not in PARTS[language]:
+        core += phrasing.joint + rng.choice(PARTS[language] * 4 + (modifiers if language == "en" else []))
+    elif (
+        chance < 0.29 and " " not in other and core not in PARTS[language]
+    ):  # in "sailing boat" and "pile of books", the last noun is the thing
         core = other + rng.choice([" ", " ", " of "] if language == "en" else ["", "的"]) + core
     subject = meanings().get(core, subject)
-    if rng.random() < 0.14:
+    if rng.random() < 0.55:
         core = rng.choice(phrasing.companions).format(core, rng.choice(weighted_phrases()[language]))
     return core, subject
 
