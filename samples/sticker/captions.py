@@ -51,7 +51,8 @@ PHRASINGS = {
             | for my friend"""),
         items("""{0} and a {1} | {0} with a {1} | {0} on the {1} | {0} in a {1} | {0} wearing a {1} | {0} eating {1}
             | {0} holding a {1} | {0} next to the {1} | {0} under a {1} | {0} sitting on a {1} | {0} at {1}
-            | {0} playing with a {1} | {0} riding a {1} | {0} over the {1} | {0} is in the {1} | {0} for my {1} | {0}, {1}"""),
+            | {0} playing with a {1} | {0} riding a {1} | {0} over the {1} | {0} is in the {1}
+            | {0} for my {1} | {0}, {1}"""),
     ),
     "zh": Phrasing(
         "",
