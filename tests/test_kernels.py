@@ -150,7 +150,7 @@ def test_weights_need_not_be_aligned(dtype):
 
 
 def test_a_row_is_the_same_whatever_its_neighbours_or_the_threads():
-    x, weight = Draw(0).floats(7, 300), Draw(1).floats(500, 300).bfloat16()
+    x, weight = Draw(0).floats(7, 300), Draw(1).floats(2501, 300).bfloat16()
     alone = torch.cat([compiled("linear", Case([row[None], weight]), threads=1) for row in x])
     assert torch.equal(compiled("linear", Case([x, weight]), threads=3), alone)
 

@@ -7,6 +7,7 @@ from numba import types
 from numba.core import cgutils
 
 from jiuzhang_cli.backends.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32, OUTPUT_BLOCK
+from jiuzhang_cli.backends.cpu.kernels.scalars import read, stack_floats, write
 from jiuzhang_cli.backends.cpu.kernels.vectors import (
     ELEMENT_BYTES,
     F32,
@@ -29,6 +30,7 @@ TILE_ROWS = 4 if LANES == 16 else 2
 TILE_COLUMNS = 4
 # Hardware prefetch stops at every page, so the stream is requested at least this far ahead.
 PREFETCH_BYTES = 4096
+STREAM_PREFETCH_BYTES = 1024
 
 
 def four_totals(builder: Any, sums: list[Any]) -> Any:
@@ -43,11 +45,16 @@ def four_totals(builder: Any, sums: list[Any]) -> Any:
     return builder.shuffle_vector(sums[0], sums[0], ir.VectorType(I32, 4)([0, 1, 2, 3]))
 
 
-def tile(kind: int, rows: int) -> Any:
-    """Every sum adds in the same order whatever `rows` is, so a row's result does not depend on its neighbours."""
+def tile(kind: int, rows: int, apart: bool = False) -> Any:
+    """Every sum adds in the same order whatever `rows` is, so a row's result does not depend on its neighbours.
 
-    @primitive(types.void, *[types.int64] * 6)
-    def emit(builder: Any, out: Any, x: Any, row_count: Any, stored: Any, stored_count: Any, width: Any) -> None:
+    The stored rows are `gap` rows from each other. If they are far `apart`, each is a stream with its own prefetch.
+    """
+
+    @primitive(types.void, *[types.int64] * 7)
+    def emit(
+        builder: Any, out: Any, x: Any, row_count: Any, stored: Any, stored_count: Any, width: Any, gap: Any
+    ) -> None:
         def starts(address: Any, wanted: int, count: Any, stride: Any) -> list[Any]:
             """Past `count`, the last row repeats, so an edge tile reads nothing outside its matrix."""
             last = builder.sub(count, I64(1))
@@ -63,14 +70,19 @@ def tile(kind: int, rows: int) -> Any:
 
         stride = builder.mul(width, I64(ELEMENT_BYTES[kind]))
         x_rows = starts(x, rows, row_count, builder.mul(width, I64(4)))
-        stored_rows = starts(stored, TILE_COLUMNS, stored_count, stride)
+        stored_rows = starts(stored, TILE_COLUMNS, stored_count, builder.mul(stride, gap))
         sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in stored_rows] for _ in x_rows]
         ahead = builder.add(stored, builder.add(builder.mul(stride, I64(TILE_COLUMNS)), I64(PREFETCH_BYTES)))
         whole = builder.and_(width, I64(-LANES))
         with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (index, _):
             consumed = builder.mul(index, I64(TILE_COLUMNS * ELEMENT_BYTES[kind]))
-            for line in range(0, LANES * TILE_COLUMNS * ELEMENT_BYTES[kind], 64):
-                emit_prefetch(builder, builder.add(ahead, builder.add(consumed, I64(line))))
+            if apart:
+                offset = builder.add(builder.mul(index, I64(ELEMENT_BYTES[kind])), I64(STREAM_PREFETCH_BYTES))
+                for start in stored_rows:
+                    emit_prefetch(builder, builder.add(start, offset), level=1)
+            else:
+                for line in range(0, LANES * TILE_COLUMNS * ELEMENT_BYTES[kind], 64):
+                    emit_prefetch(builder, builder.add(ahead, builder.add(consumed, I64(line))))
             accumulate(index)
         with builder.if_then(builder.icmp_signed("<", whole, width), likely=False):
             accumulate(whole, builder.sub(width, whole))
@@ -93,11 +105,31 @@ def dots_of(kind: int) -> Any:
             for row in range(0, rows, TILE_ROWS):
                 target = out + 4 * (row * OUTPUT_BLOCK + column)
                 if rows - row == 1:
-                    one_row(target, x + 4 * row * width, 1, columns, count - column, width)
+                    one_row(target, x + 4 * row * width, 1, columns, count - column, width, 1)
                 else:
-                    several_rows(target, x + 4 * row * width, rows - row, columns, count - column, width)
+                    several_rows(target, x + 4 * row * width, rows - row, columns, count - column, width, 1)
 
     return dots
 
 
 bfloat16_dots, float16_dots, float32_dots = map(dots_of, (BFLOAT16, FLOAT16, FLOAT32))
+bfloat16_streams, float16_streams, float32_streams = (
+    tile(kind, 1, apart=True) for kind in (BFLOAT16, FLOAT16, FLOAT32)
+)
+four_sums = stack_floats(TILE_COLUMNS)
+
+
+@kernel
+def streamed_dots(kind: int, out: int, x: int, weight: int, first: int, count: int, width: int) -> None:
+    """One row with `count` stored ones, read as four distant streams: a core draws more bandwidth that way."""
+    gap, sums, row_bytes = -(-count // TILE_COLUMNS), four_sums(), width * (4 if kind == FLOAT32 else 2)
+    for row in range(gap):
+        stored, streams = weight + (first + row) * row_bytes, -(-(count - row) // gap)
+        if kind == BFLOAT16:
+            bfloat16_streams(sums, x, 1, stored, streams, width, gap)
+        elif kind == FLOAT16:
+            float16_streams(sums, x, 1, stored, streams, width, gap)
+        else:
+            float32_streams(sums, x, 1, stored, streams, width, gap)
+        for stream in range(streams):
+            write(out, row + stream * gap, read(sums, stream))

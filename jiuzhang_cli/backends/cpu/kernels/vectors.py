@@ -112,15 +112,15 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return llvm(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    """Into the second-level cache, which tracks more misses at once than the first. A bad address is harmless."""
+def emit_prefetch(builder: Any, address: Any, level: int = 2) -> None:
+    """Into the first or second level of cache. A bad address is harmless."""
     llvm(
         builder,
         "llvm.prefetch.p0",
         ir.VoidType(),
         pointer(builder, address, ir.IntType(8), I64(0)),
         I32(0),
-        I32(2),
+        I32(4 - level),
         I32(1),
     )
 
