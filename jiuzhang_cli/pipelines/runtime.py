@@ -61,6 +61,7 @@ class Runtime:
     observer: Callable[[Event], None] | None = None
     dry: bool = False
     quant: str = "none"
+    before_weights: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
         cores = usable_cores()  # asked first, as setting the threads changes what Torch reports
@@ -112,6 +113,7 @@ class Runtime:
 
         A dry run downloads nothing. It takes the weights' types from their files if those are here, or else the config.
         """
+        self.before_weights()
         if self.random_weights or (self.dry and not all(is_at_hand(source, part.stem) for part in parts)):
             return [self._invented(source, part) for part in parts]
         unopened = [part for part in parts if (source.name, part.stem) not in self.opened]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jiuzhang_cli.backends.cpu.workspace import Workspace
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.errors import RunError, UsageError
 from jiuzhang_cli.inspection.system import machine_conditions, peak_resident_bytes, resident_bytes
@@ -40,9 +41,10 @@ class Session:
         self.listeners: list[Listener] = [self.summary]
         self.recorder = Recorder(self.listeners, options.stats)
         self.shown = self.resting_bytes = self.most_cache_bytes = 0
+        self.begun = False
 
     def watch(self, runtime: Runtime, model: str, seed: int) -> None:
-        runtime.observer, runtime.dry = self._observe, self.options.dry_run
+        runtime.observer, runtime.before_weights, runtime.dry = self._observe, self._rest, self.options.dry_run
         settings = {name: getattr(runtime, name) for name in ("backend", "threads", "quant", "random_weights")}
         self.runtime, self.model = runtime, model
         self.conditions = settings | {
@@ -52,8 +54,16 @@ class Session:
             "stats": self.options.stats,
         }
 
+    def _rest(self) -> None:
+        """Memory is measured from here. The kernels load first, as the prediction leaves them out."""
+        if self.resting_bytes or self.runtime.dry:
+            return
+        if self.runtime.backend == "tuned":
+            Workspace(self.runtime.threads, self.runtime.note).run()
+        self.resting_bytes = resident_bytes()
+
     def _observe(self, event: Event) -> None:
-        if not self.resting_bytes:
+        if not self.begun:
             self._begin(event.started)
         try:
             self.recorder(event)
@@ -63,7 +73,7 @@ class Session:
         self.most_cache_bytes = max(self.most_cache_bytes, self.recorder.cache_bytes)
 
     def _begin(self, start: float) -> None:
-        options, self.resting_bytes = self.options, resident_bytes()
+        options, self.begun = self.options, True
         if options.log:
             header = {"format": FORMAT, "model": self.model, "conditions": machine_conditions([]) | self.conditions}
             self.listeners.append(Log(options.log, header, self.stack))
