@@ -98,10 +98,3 @@ def heavy_enough(weights: np.ndarray, top_p: float, min_p: float) -> np.ndarray:
         if (count := heaviest.cumsum(dtype=np.float64).searchsorted(wanted)) < len(kept):
             return np.compress(weights[kept] >= heaviest[count], kept)
     return kept
-
-
-def top_logprobs(logits: np.ndarray, count: int) -> list[tuple[int, float]]:
-    shifted = logits.astype(np.float64) - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
-    best = np.argpartition(logprobs, -count)[-count:]
-    return [(int(token), float(logprobs[token])) for token in sorted(best, key=lambda token: (-logprobs[token], token))]

@@ -10,8 +10,9 @@ from jiuzhang_cli.checkpoints.tokenizer import chat_template, read_tokenizer, re
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.registry import text_architecture
 from jiuzhang_cli.pipelines.decoding import Decoding
+from jiuzhang_cli.pipelines.logprobs import top_logprobs
 from jiuzhang_cli.pipelines.runtime import Part, Runtime, Timings
-from jiuzhang_cli.pipelines.sampling import Sampler, Sampling, top_logprobs
+from jiuzhang_cli.pipelines.sampling import Sampler, Sampling
 from jiuzhang_cli.pipelines.streaming import Detokeniser, StopFilter
 
 if TYPE_CHECKING:

@@ -6,16 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from jiuzhang_cli.inspection.benchmarks.workload import Figures, Workload
+from jiuzhang_cli.pipelines.logprobs import log_softmax
 
 QUALITY_TOKENS = 512
 
 # Feeds one more token, and gives the logits.
 Advance = Callable[[int], np.ndarray]
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.reshape(-1).astype(np.float64) - logits.max()
-    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
 def keep_reference(workload: Workload, ids: Sequence[int], advance: Advance) -> None:
