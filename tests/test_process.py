@@ -1,5 +1,6 @@
 """What only a real process shows: pipes, signals, imports and the kernel cache."""
 
+import json
 import os
 import pty
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import checkpoints
 import pytest
 
 from jiuzhang_cli.cli import console
@@ -69,12 +71,22 @@ def test_text_cannot_steer_a_terminal(monkeypatch, capsys):
         (["mask", "--segments", "text,img0,target", "-o", "mask.safetensors"], {"torch", "numba", "matplotlib"}),
         (["mask", "--segments", "text,img0,target", "-o", "mask.svg"], {"torch", "numba"}),
         (["gen-image", "a frog"], {"transformers", "diffusers", "huggingface_hub", "numba"}),
+        (["trace", "gen-image", "a frog"], {"numba"}),
     ],
 )
 def test_heavy_imports_wait(arguments, unwanted, tmp_path):
     script = "import sys; from jiuzhang_cli.cli.main import run; assert run(sys.argv[1:]) == 0; print(*sys.modules)"
     finished = subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, check=True, text=True, **PIPES)
     assert not unwanted & set(finished.stdout.splitlines()[-1].split())
+
+
+@pytest.mark.parametrize("options", [[], ["--random-weights"], ["--quant", "q8"]])
+def test_the_measured_rise_includes_the_weights(tmp_path, options):
+    model = checkpoints.llama(tmp_path, hidden_size=1024, intermediate_size=4096, num_attention_heads=4, head_dim=64)
+    command = [JZ, "trace", "--json", "gen-text", "-m", model, "--ids", "1,2,3"]
+    result = subprocess.run([*command, "--max-tokens", "2", *options], capture_output=True, check=True)
+    report = json.loads(result.stdout)
+    assert report["measured_bytes"] > 0.85 * report["weight_bytes"]
 
 
 def test_the_man_pages_are_current():

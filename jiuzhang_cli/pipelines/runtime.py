@@ -22,6 +22,7 @@ from jiuzhang_cli.engine.memory import footprint
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Event, Scheduler, Stage
 from jiuzhang_cli.errors import RunError, UsageError
+from jiuzhang_cli.system import resident_bytes
 from jiuzhang_cli.units import format_bytes
 
 VARIANT_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
@@ -67,7 +68,7 @@ class Runtime:
         cores = usable_cores()  # asked first, as setting the threads changes what Torch reports
         self.threads = self.threads or cores
         torch.set_num_threads(self.threads)
-        self.resting_bytes = psutil.Process().memory_info().rss
+        self.resting_bytes = resident_bytes()
         self.packed: dict[str, QuantisedWeights] = {}
         self.shortfall: RunError | None = None
         self.opened: dict[tuple[str, str], StoredWeights] = {}

@@ -8,6 +8,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from jiuzhang_cli.backends.cpu.encoding import Op
 from jiuzhang_cli.engine.memory import allocate
+from jiuzhang_cli.system import resident_bytes
 
 # Words 0, 8 and 16 of the header sit on separate cache lines, as different threads hammer them.
 DRAWN, DONE, TOTAL, JOINED, SCRATCH, HEADER_WORDS = 0, 8, 16, 1, 17, 24
@@ -86,14 +88,31 @@ def scratch(threads: int) -> Tensor:
     return allocate(threads * SCRATCH_BYTES).zero_()
 
 
+class Walker:
+    """The compiled kernels' entry point. The first program loads it, so a run with none never imports Numba."""
+
+    function: Any = None
+    nbytes = 0  # the resident memory that loading took
+
+    def address(self, note: Callable[[str], None]) -> int:
+        if self.function is None:
+            before = resident_bytes()
+            from jiuzhang_cli.backends.cpu.kernels import compiled_walker
+
+            self.function = compiled_walker(note)
+            self.nbytes = resident_bytes() - before
+        return int(self.function.address)
+
+
+WALKER = Walker()
+
+
 class Program:
     def __init__(self, ops: Sequence[Op], threads: int, note: Callable[[str], None]) -> None:
-        from jiuzhang_cli.backends.cpu.kernels import walker_address  # Numba is slow to import
-
         self.ops = ops  # keeps alive every tensor whose address is in the matrix
         self.words = matrix(ops, threads)
         self.words[SCRATCH] = scratch(threads).data_ptr()
-        self.walk = partial(team(threads if self.words[TOTAL] > 1 else 1), walker_address(note), self.words.ctypes.data)
+        self.walk = partial(team(threads if self.words[TOTAL] > 1 else 1), WALKER.address(note), self.words.ctypes.data)
 
     def __call__(self) -> None:
         self.words[DRAWN] = self.words[DONE] = self.words[JOINED] = 0

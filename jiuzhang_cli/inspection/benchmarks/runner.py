@@ -15,7 +15,7 @@ from jiuzhang_cli.errors import ModelError, RunError, UsageError
 from jiuzhang_cli.inspection.benchmarks.lineups import PEERS, check_peers, others
 from jiuzhang_cli.inspection.benchmarks.results import FORMAT, OURS, Baseline, Result, summarise
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
-from jiuzhang_cli.inspection.system import machine_conditions
+from jiuzhang_cli.system import machine_conditions
 
 UNITS = {"prefill": "ms/token", "decode": "ms/token", "peak memory": "MB", "weights": "MB"}
 UNITS |= {"KL divergence": "nats", "top-1 disagreement": "%"}

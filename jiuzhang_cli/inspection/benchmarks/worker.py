@@ -8,7 +8,7 @@ from typing import Any
 
 from jiuzhang_cli.errors import JzError
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
-from jiuzhang_cli.inspection.system import peak_resident_bytes
+from jiuzhang_cli.system import peak_resident_bytes
 
 
 def serve(contender: str, workload: Workload, once: bool) -> None:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jiuzhang_cli.backends.cpu.workspace import Workspace
+from jiuzhang_cli.backends.cpu.program import WALKER
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.errors import RunError, UsageError
-from jiuzhang_cli.inspection.system import machine_conditions, peak_resident_bytes, resident_bytes
 from jiuzhang_cli.inspection.tracing.diff import FORMAT
 from jiuzhang_cli.inspection.tracing.outputs import Dump, Log, Timeline, matches
 from jiuzhang_cli.inspection.tracing.plot import Series
@@ -18,6 +17,7 @@ from jiuzhang_cli.inspection.tracing.summary import Summary
 from jiuzhang_cli.inspection.tracing.view import step_line
 from jiuzhang_cli.pipelines.files import write_whole
 from jiuzhang_cli.pipelines.runtime import Runtime
+from jiuzhang_cli.system import machine_conditions, peak_resident_bytes, resident_bytes
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,8 @@ class Session:
         }
 
     def _rest(self) -> None:
-        """Memory is measured from here. The kernels load first, as the prediction leaves them out."""
-        if self.resting_bytes or self.runtime.dry:
-            return
-        if self.runtime.backend == "tuned":
-            Workspace(self.runtime.threads, self.runtime.note).run()
-        self.resting_bytes = resident_bytes()
+        """Memory is measured from here, without the kernels, as the prediction leaves them out."""
+        self.resting_bytes = self.resting_bytes or resident_bytes() - WALKER.nbytes
 
     def _observe(self, event: Event) -> None:
         if not self.begun:
@@ -101,7 +97,8 @@ class Session:
                 raise UsageError(f"{option} {glob} matches no pond that a step writes. --verbose lists them.")
         self.summary.facts = {"model": self.model, **self.conditions, **facts}
         self.summary.facts |= {"weight_bytes": self.recorder.weight_bytes, "cache_bytes": self.most_cache_bytes}
-        self.summary.facts["measured_bytes"] = None if options.dry_run else peak_resident_bytes() - self.resting_bytes
+        rise = peak_resident_bytes() - WALKER.nbytes - self.resting_bytes
+        self.summary.facts["measured_bytes"] = None if options.dry_run else rise
         self._save_dump()
         if options.plot:
             title = (

@@ -14,8 +14,6 @@ from jiuzhang_cli.backends.cpu.kernels.walker import walk
 from jiuzhang_cli.errors import RunError
 from jiuzhang_cli.machines import packing
 
-_loaded: list[Any] = []
-
 
 def cache_folder() -> Path:
     """Numba would notice a change only in the walker's own file, so the folder is named after all the sources."""
@@ -24,20 +22,18 @@ def cache_folder() -> Path:
     return Path(os.environ.get("JZ_CACHE") or user_cache_path("jiuzhang")) / "kernels" / digest.hexdigest()[:16]
 
 
-def walker_address(note: Callable[[str], None]) -> int:
-    if not _loaded:
-        folder, usual = cache_folder(), numba.config.CACHE_DIR
-        if not any(folder.rglob("*.nbc")):
-            note("Compiling the CPU kernels. This takes 10 to 20 seconds, once.")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            numba.config.CACHE_DIR = str(folder)
-            with FileLock(folder / "lock"):
-                _loaded.append(numba.cfunc("void(int64)", cache=True, error_model="numpy")(walk))
-        except OSError as error:
-            raise RunError(
-                f"Cannot keep kernels in {folder}: {error.strerror}. Set JZ_CACHE to a writable folder."
-            ) from error
-        finally:
-            numba.config.CACHE_DIR = usual
-    return int(_loaded[0].address)
+def compiled_walker(note: Callable[[str], None]) -> Any:
+    folder, usual = cache_folder(), numba.config.CACHE_DIR
+    if not any(folder.rglob("*.nbc")):
+        note("Compiling the CPU kernels. This takes 10 to 20 seconds, once.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        numba.config.CACHE_DIR = str(folder)
+        with FileLock(folder / "lock"):
+            return numba.cfunc("void(int64)", cache=True, error_model="numpy")(walk)
+    except OSError as error:
+        raise RunError(
+            f"Cannot keep kernels in {folder}: {error.strerror}. Set JZ_CACHE to a writable folder."
+        ) from error
+    finally:
+        numba.config.CACHE_DIR = usual
