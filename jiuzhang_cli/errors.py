@@ -21,3 +21,7 @@ class RunError(JzError):
     """The run itself failed: memory, a non-finite value or a write."""
 
     exit_code = 4
+
+
+class Shortfall(RunError):
+    """No way of running the request fits the memory there is."""

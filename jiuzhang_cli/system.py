@@ -2,14 +2,49 @@
 
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import version
+from math import ceil
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from jiuzhang_cli import __version__
+
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# The limit, the use, and the prefix of the statistics that count a whole subtree: in version 2, and in version 1.
+MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+
+
+def control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's group and those above it, any of which may set a limit."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            yield from (CGROUPS / controllers / folder for folder in (own, *own.parents))
+
+
+def available_bytes() -> int:
+    """What the machine and every container around this process can still give. Cached files make way."""
+    amounts = [psutil.virtual_memory().available]
+    for folder in control_groups("memory"):
+        for limit, use, prefix in MEMORY_FILES:
+            with suppress(OSError, ValueError):  # no such file, or the word max
+                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                cached = sum(int(statistics.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+                amounts.append(int((folder / limit).read_text()) - int((folder / use).read_text()) + cached)
+    return int(max(min(amounts), 0))
+
+
+def core_quotas() -> Iterator[int]:
+    for folder in control_groups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
+                yield from [ceil(quota / period)] if quota > 0 else []
 
 
 def resident_bytes() -> int:

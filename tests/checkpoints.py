@@ -10,6 +10,7 @@ from pathlib import Path
 import diffusers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 CHAT_TEMPLATE = (
@@ -22,10 +23,17 @@ SPECIALS = [
     for name in ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
 ]
 VOCABULARY = 320
+VISION_IDS = {"vision_start_token_id": 3, "vision_end_token_id": 4, "image_token_id": 5, "video_token_id": 6}
 
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(file, change):
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(weights)
+    save_file(weights, file)
 
 
 def write_tokenizer(folder):
@@ -85,8 +93,7 @@ def qwen_image(folder, **changes):
     text |= {"rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [6, 5, 5]}}
     vision = {"depth": 3, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 48}
     vision |= {"num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1]}
-    ids = {"vision_start_token_id": 3, "vision_end_token_id": 4, "image_token_id": 5, "video_token_id": 6}
-    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **VISION_IDS)
     encoder = randomised(transformers.Qwen3VLForConditionalGeneration(config)).bfloat16()
     encoder.save_pretrained(folder / "text_encoder", max_shard_size="200KB")
 
@@ -101,6 +108,11 @@ def qwen_image(folder, **changes):
     statistics = {"latents_mean": torch.randn(16).tolist(), "latents_std": (2 + torch.rand(16)).tolist()}
     vae = diffusers.AutoencoderKLQwenImage21(base_dim=4, decoder_base_dim=6, z_dim=16, **statistics)
     randomised(vae).save_pretrained(folder / "vae")
+    return with_qwen_extras(folder)
+
+
+def with_qwen_extras(folder):
+    """Everything of a Qwen-Image checkpoint but its three networks."""
     shift = {"use_dynamic_shifting": True, "max_image_seq_len": 8192, "max_shift": 0.9, "shift_terminal": 0.02}
     diffusers.FlowMatchEulerDiscreteScheduler(**shift).save_pretrained(folder / "scheduler")
 

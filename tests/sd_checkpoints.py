@@ -65,6 +65,10 @@ def stable_diffusion(folder, version=1, **unet_changes):
     }
     weights["text_model.embeddings.position_ids"] = torch.arange(77)[None]
     save_file(weights, weight_file(folder, "text_encoder"), {"format": "pt"})
+    return with_pipeline_files(folder, version)
+
+
+def with_pipeline_files(folder, version=1):
     write_json(
         folder / "scheduler/scheduler_config.json",
         SCHEDULER | ({"prediction_type": "v_prediction"} if version == 2 else {}),

@@ -7,22 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import edit_json
+from checkpoints import edit_json, edit_weights
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
 
 from jiuzhang_cli.cli.prompts import parse_ids
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.units import parse_bytes, parse_size
 
 SMALL_PICTURE = ["--size", "32x32", "--steps", 2, "-o", "out.png"]
-
-
-def edit_weights(file, change):
-    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    change(weights)
-    save_file(weights, file)
 
 
 @pytest.mark.parametrize(

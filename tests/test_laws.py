@@ -18,7 +18,7 @@ from jiuzhang_cli.backends.reference import Reference
 from jiuzhang_cli.checkpoints.weights import RandomWeights, manifest
 from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.machine import MACHINES
-from jiuzhang_cli.engine.memory import footprint, lay_out
+from jiuzhang_cli.engine.memory import lay_out, shared_bytes
 from jiuzhang_cli.engine.plan import Plan, PlanError
 from jiuzhang_cli.engine.scheduler import Scheduler, spec_of
 from jiuzhang_cli.engine.verifier import verify
@@ -181,9 +181,9 @@ class TestWaterLevel:
     def test_a_plan_is_sized_from_a_config_alone(self):
         sizes = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
         sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
-        need = footprint([Decoder.read(Config(sizes, "test")).plan(32, 100)])
-        assert need.weight_bytes == 2 * 8_030_261_248  # Llama 3 8B's published parameter count
-        assert need.cache_bytes == 32 * 2 * 8 * 128 * 100 * 4
+        plans = [Decoder.read(Config(sizes, "test")).plan(32, 100)]
+        assert shared_bytes(plans, "weight") == 2 * 8_030_261_248  # Llama 3 8B's published parameter count
+        assert shared_bytes(plans, "cache") == 32 * 2 * 8 * 128 * 100 * 4
 
 
 class TestStatelessMachines:
@@ -205,7 +205,7 @@ class TestMatrixDriven:
         plan = perceptron(5)
         weights, x = RandomWeights("unet", manifest([plan])), torch.randn(1, 3, 5)
         scheduler = Scheduler(backend)
-        up, down = (weights.tensor(f"{name}.weight", "float32") for name in ("up", "down"))
+        up, down = (weights.tensor(f"{name}.weight") for name in ("up", "down"))
         expected = torch.nn.functional.silu(x @ up.T) @ down.T
         torch.testing.assert_close(scheduler.run(scheduler.load(plan, weights), x=x)["y"], expected)
 

@@ -10,12 +10,10 @@ from pathlib import Path
 
 import checkpoints
 import pytest
+from processes import JZ, PIPES
 
 from jiuzhang_cli.cli import console
 from jiuzhang_cli.cli.manual import pages
-
-JZ = str(Path(sys.executable).with_name("jz"))
-PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
 def test_first_runs_at_once_share_one_kernel_cache(llama, tmp_path):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from cases import Draw, cases
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from jiuzhang_cli.backends.cpu.torch_kernels import mixture_of_experts
@@ -69,7 +70,7 @@ def test_a_dry_run_sizes_quantised_weights(jz, packable):
 
 def test_quantising_is_refused_where_it_does_nothing_and_hides_no_nan(jz, llama, qwen, tmp_path):
     jz("gen-text", "hi", "-m", llama, "--quant", "q8").refuses(2, "--quant")
-    jz("gen-image", "hi", "-m", qwen, "--quant", "q8").refuses(2, "--quant")
+    jz("gen-image", "hi", "-m", qwen, "--quant", "q4").refuses(2, "--quant")
     folder = checkpoints.llama(tmp_path / "model", hidden_size=128, num_attention_heads=4)
     weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     weights["lm_head.weight"][7, 7] = torch.nan
@@ -104,3 +105,18 @@ def test_experts_that_no_token_chose_are_not_read():
         skipped += len(weights) - 3 * len(chosen)
         assert out.isfinite().all()
     assert skipped
+
+
+@pytest.mark.parametrize("model", ["sticker", "sd"])
+def test_an_image_model_in_8_bits_is_smaller_and_draws_nearly_the_same(jz, sd, model):
+    def drawn(*options):
+        command = ["gen-image", "a frog", "-m", sd if model == "sd" else model, "--steps", 3, "--seed", 1]
+        weight_bytes = jz("trace", "--json", *command, "-o", "out.png", *options).json["weight_bytes"]
+        return weight_bytes, np.array(Image.open("out.png")).astype(int)
+
+    (whole, exact), (packed, tuned), (_, plain) = (
+        drawn(),
+        drawn("--quant=q8"),
+        drawn("--quant=q8", "--backend=reference"),
+    )
+    assert packed < whole and 0 < np.abs(tuned - exact).mean() < 3 and np.abs(tuned - plain).max() <= 1

@@ -11,6 +11,7 @@ import torch
 from checkpoints import edit_json
 from PIL import Image
 
+from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.source import ALIASES, Source
 from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.errors import UsageError
@@ -18,7 +19,7 @@ from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_i
 from jiuzhang_cli.pipelines.image_loader import load_picture
 from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
 from jiuzhang_cli.pipelines.qwen_image.references import References
-from jiuzhang_cli.pipelines.runtime import Part, Runtime
+from jiuzhang_cli.pipelines.runtime import Runtime
 
 SHAPES = [(150, 70, "RGBA"), (61, 133, "RGB"), (90, 90, "LA")]
 
@@ -73,7 +74,7 @@ def test_that_comparison_would_notice_a_fault_in_either_path_of_a_reference(qwen
 def test_the_bundled_vae_encodes_as_diffusers_does():
     source, runtime = Source("sticker", ALIASES["sticker"]), Runtime()
     plan, image = open_image_model(source, runtime).vae.encode_plan(32, 64), torch.rand(1, 32, 64, 4) * 2 - 1
-    (weights,) = runtime.weights(source, [Part("vae/diffusion_pytorch_model", [plan], ["*"])])
+    (weights,) = runtime.weights(source, [Part("vae/diffusion_pytorch_model", [plan], ["*"])], "")
     latents = runtime.scheduler.run(runtime.scheduler.load(plan, weights), image=image)["latents"]
     expected = qwen_image_pipeline(source.folder).vae.encode(image.permute(0, 3, 1, 2)[:, :, None]).latent_dist.mode()
     torch.testing.assert_close(latents, expected[:, :, 0].permute(0, 2, 3, 1), rtol=1e-4, atol=1e-4)

@@ -74,8 +74,8 @@ def test_the_text_sample(jz):
     for written in (record["writes"][0] for record in records("log.jsonl") if record["action"] == "update_cache"):
         levels.setdefault(written["pond"], []).append(written["level"])
     assert list(levels.values()) == [[32768, 33792, 34816]] * 24
-    short = jz("trace", "--dry-run", *arguments, "--max-memory", "4GiB")
-    assert short.code == 4 and b"peak 4.8 GB" in short.stdout and "--max-memory" in short.stderr
+    short = jz("trace", "--dry-run", *arguments, "--max-memory", "300MB")
+    assert short.code == 4 and b"Weights 4.8 GB" in short.stdout and "--max-memory" in short.stderr
     assert jz("trace", "--dry-run", *arguments, "--max-memory", "16GiB").code == 0
 
 

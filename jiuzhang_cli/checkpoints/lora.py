@@ -12,9 +12,9 @@ from torch import Tensor
 
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.tensor_files import open_tensors
-from jiuzhang_cli.checkpoints.weights import listed
+from jiuzhang_cli.checkpoints.weights import StoredWeights, listed
 from jiuzhang_cli.engine.plan import Plan, Pond, Spec
-from jiuzhang_cli.engine.scheduler import Weights
+from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.models.config import Config
 
@@ -43,11 +43,16 @@ class Loras:
         weights = (pond for plan in plans for pond in plan.having("weight") if len(pond.shape) > 1)
         self.layers = {(pond.domain, flat(pond.name.removesuffix(".weight"))): pond for pond in weights}
         self.updates: dict[str | None, dict[str, list[Update]]] = defaultdict(lambda: defaultdict(list))
+        self.files, self.adapted = list(files), dict[Weights, Weights]()
         for path, strength in files:
             self._read(path, strength)
 
     def merged(self, weights: Weights) -> Weights:
-        return Merged(weights, self.updates[weights.domain]) if weights.domain in self.updates else weights
+        """The same object each time, so that a later request finds its tensors on the shelf."""
+        if weights.domain not in self.updates:
+            return weights
+        merged = Merged(weights, self.updates[weights.domain])
+        return self.adapted.setdefault(weights, merged) if isinstance(weights, StoredWeights) else merged
 
     def _read(self, path: Path, strength: float) -> None:
         tensors, metadata = open_tensors(path)
@@ -101,16 +106,15 @@ def peft_scale(settings: Config, pond: Pond, rank: int) -> float:
 class Merged:
     def __init__(self, base: Weights, updates: dict[str, list[Update]]) -> None:
         self.base, self.updates, self.domain = base, updates, base.domain
-        self.done: dict[str, Tensor] = {}
+        self.read_ahead = base.read_ahead
 
     def spec(self, name: str) -> Spec:
         return Spec(self.base.spec(name).shape) if name in self.updates else self.base.spec(name)
 
-    def tensor(self, name: str, dtype: str) -> Tensor:
+    def tensor(self, name: str) -> Tensor:
         if name not in self.updates:
-            return self.base.tensor(name, dtype)
-        if name not in self.done:
-            self.done[name] = self.base.tensor(name, self.base.spec(name).dtype).to(torch.float32, copy=True)
-            for update in self.updates[name]:
-                self.done[name].flatten(1).addmm_(update.up.float(), update.down.float(), alpha=update.scale)
-        return self.done[name]
+            return self.base.tensor(name)
+        merged = self.base.tensor(name).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        for update in self.updates[name]:
+            merged.flatten(1).addmm_(update.up.float(), update.down.float(), alpha=update.scale)
+        return merged

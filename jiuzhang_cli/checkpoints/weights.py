@@ -1,5 +1,6 @@
 """Weights for one domain: memory-mapped and checked strictly against the plans, or random."""
 
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jiuzhang_cli.checkpoints.source import Source
-from jiuzhang_cli.checkpoints.tensor_files import MappedTensor, Tensors, open_tensors
+from jiuzhang_cli.checkpoints.tensor_files import PICKLED, Tensors, open_tensors, page_in
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.engine.scheduler import spec_of
 from jiuzhang_cli.errors import ModelError
@@ -30,7 +31,7 @@ def weight_files(source: Source, stem: str) -> list[str]:
     if source.has(single):
         return [single]
     if not source.find(index):
-        pickled = f"{stem}{variant}.bin".replace("/model.", "/pytorch_model.")
+        pickled = re.sub(r"\bmodel$", "pytorch_model", stem) + f"{variant}.bin"
         return [pickled if source.has(pickled) else single]
     shards = source.config(index).section("weight_map")
     names = sorted({shards.get(tensor, str) for tensor in shards.values})
@@ -41,6 +42,11 @@ def weight_files(source: Source, stem: str) -> list[str]:
 
 def is_at_hand(source: Source, stem: str) -> bool:
     return source.unpacked(stem) is not None or all(map(source.holds, weight_files(source, stem)))
+
+
+def is_pickled(source: Source, stem: str) -> bool:
+    files = [source.name] if source.unpacked(stem) is not None else weight_files(source, stem)
+    return files[0].lower().endswith(PICKLED)
 
 
 def read_parts(source: Source, stems: Sequence[str]) -> list[Tensors]:
@@ -64,24 +70,19 @@ def listed(names: Sequence[str]) -> str:
 class StoredWeights:
     def __init__(self, domain: str, origin: str, tensors: Tensors) -> None:
         self.domain, self.origin, self.tensors = domain, origin, tensors
-        self.loaded: dict[tuple[str, str | None], Tensor] = {}
+        self.specs: dict[str, Spec] = {}
 
     def spec(self, name: str) -> Spec:
-        spec = spec_of(self._stored(name))
+        spec = self.specs[name] = self.specs.get(name) or spec_of(self.tensor(name))
         if spec.dtype not in STORED_TYPES:
             raise ModelError(f"{self.origin}: {name} is {spec.dtype}. Supported: {', '.join(STORED_TYPES)}.")
         return spec
 
-    def tensor(self, name: str, dtype: str) -> Tensor:
-        if (name, dtype) not in self.loaded:
-            # A pickle may hold any strides, and the compiled kernels assume none.
-            self.loaded[name, dtype] = self._stored(name).to(getattr(torch, dtype)).contiguous()
-        return self.loaded[name, dtype]
+    def tensor(self, name: str) -> Tensor:
+        return self.tensors[name]()
 
-    def borrow(self, name: str) -> Tensor:
-        """For a caller that keeps only something made from it."""
-        load = self.tensors[name]
-        return (load.alone() if isinstance(load, MappedTensor) else load()).contiguous()
+    def read_ahead(self, name: str) -> Tensor:
+        return page_in(self.tensor(name))
 
     def check(self, wanted: dict[str, Spec], unread: Sequence[str]) -> None:
         self._refuse("are missing", [name for name in wanted if name not in self.tensors])
@@ -89,11 +90,6 @@ class StoredWeights:
         self._refuse("are unknown", [name for name in extra if not any(fnmatchcase(name, p) for p in unread)])
         shapes = ((name, list(self.spec(name).shape), list(spec.shape)) for name, spec in wanted.items())
         self._refuse("are misshapen", [f"{name} is {got}, not {want}" for name, got, want in shapes if got != want])
-
-    def _stored(self, name: str) -> Tensor:
-        if (name, None) not in self.loaded:
-            self.loaded[name, None] = self.tensors[name]()
-        return self.loaded[name, None]
 
     def _refuse(self, problem: str, names: list[str]) -> None:
         if names:
@@ -105,17 +101,14 @@ class RandomWeights:
 
     def __init__(self, domain: str, wanted: dict[str, Spec]) -> None:
         self.domain, self.wanted = domain, wanted
-        self.loaded: dict[tuple[str, str], Tensor] = {}
 
     def spec(self, name: str) -> Spec:
         return self.wanted[name]
 
-    def tensor(self, name: str, dtype: str) -> Tensor:
-        if (name, dtype) not in self.loaded:
-            self.loaded[name, dtype] = self.borrow(name).to(getattr(torch, dtype))
-        return self.loaded[name, dtype]
+    def read_ahead(self, name: str) -> None:
+        pass
 
-    def borrow(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> Tensor:
         spec, generator = self.wanted[name], torch.Generator().manual_seed(zlib.crc32(name.encode()))
         fan_in = spec.level // spec.shape[0]
         centre = 1.0 if fan_in == 1 and not name.endswith("bias") else 0.0

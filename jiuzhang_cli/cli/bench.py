@@ -66,7 +66,7 @@ def bench(
             (*WITH_A_MODEL, None),
         ),
         ("--size, --steps and --image", size or steps or images, ("image", None)),
-        ("--quant", quant != "none", ("text", "quality")),
+        ("--quant", quant != "none", WITH_A_MODEL),
         ("--context", context, ("text",)),
         ("--segments", segments is not None, ("attention",)),
         ("--runs", runs, ("text", "image", "attention", None)),

@@ -51,8 +51,12 @@ Threads = Annotated[
     int | None, engine_option(min=1, max=1024, metavar="N", help="Default: the cores this process may use.")
 ]
 Backend = Annotated[Literal["tuned", "reference"], engine_option(help="reference runs each step in plain Torch.")]
-Quant = Annotated[Literal["none", "q8", "q4"], engine_option(help="Text weights in 8 or 4 bits: faster, and lossy.")]
-MaxMemory = Annotated[str | None, engine_option(metavar="SIZE", help="Refuse a run that needs more, such as 8GiB.")]
+Quant = Annotated[
+    Literal["none", "q8", "q4"], engine_option(help="Weights in 8 bits, or for text 4: smaller, and lossy.")
+]
+MaxMemory = Annotated[
+    str | None, engine_option(metavar="SIZE", help="Stay within this, such as 8GiB. Default: what is free.")
+]
 Seed = Annotated[int | None, Option(callback=within(0, 2**63), metavar="N", help="Default: random, and reported.")]
 Size = Annotated[str | None, Option(metavar="WxH", help="Default: the model's own.")]
 Steps = Annotated[int | None, Option(min=1, max=1000, metavar="N", help="Denoising steps. Default: the model's own.")]

@@ -18,17 +18,6 @@ class Arena:
     nbytes: int
 
 
-@dataclass(frozen=True)
-class Footprint:
-    weight_bytes: int
-    cache_bytes: int
-    arena_bytes: int
-
-    @property
-    def total_bytes(self) -> int:
-        return self.weight_bytes + self.cache_bytes + self.arena_bytes
-
-
 def lifetimes(plan: Plan) -> dict[str, tuple[int, int]]:
     """The first and last step during which each arena pond holds water.
 
@@ -61,22 +50,14 @@ def lay_out(plan: Plan) -> Arena:
     return Arena(offsets, top)
 
 
-def allocate(nbytes: int) -> Tensor:
+def allocate(nbytes: int, device: str = "cpu") -> Tensor:
     """Aligned bytes. NumPy asks the system for huge pages, which spares a large arena many faults and TLB misses."""
+    if device != "cpu":
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
     memory = np.empty(nbytes + ALIGNMENT, dtype=np.uint8)
     return torch.from_numpy(memory[-memory.ctypes.data % ALIGNMENT :][:nbytes])
 
 
-def footprint(plans: Iterable[Plan]) -> Footprint:
-    """The memory that these plans need in one request. They share weights and caches by name.
-
-    A pipeline holds at most its denoiser and one other stage at a time, so only the two largest arenas count.
-    """
-    plans = list(plans)
-
-    def shared_bytes(role: Role) -> int:
-        return sum({(plan.domain, p.name): p.spec.nbytes for plan in plans for p in plan.having(role)}.values())
-
-    return Footprint(
-        shared_bytes("weight"), shared_bytes("cache"), sum(sorted(lay_out(plan).nbytes for plan in plans)[-2:])
-    )
+def shared_bytes(plans: Iterable[Plan], role: Role) -> int:
+    """Of the weights or the caches, which the plans of one request share by name."""
+    return sum({(plan.domain, pond.name): pond.spec.nbytes for plan in plans for pond in plan.having(role)}.values())

@@ -113,6 +113,12 @@ class Plan:
         ponds = (replace(pond, dtype=dtypes[pond.name]) if pond.name in dtypes else pond for pond in self.ponds)
         return replace(self, ponds=tuple(ponds))
 
+    def with_specs(self, specs: Mapping[str, Spec]) -> Self:
+        ponds = (
+            replace(p, **specs[p.name]._asdict()) if specs.get(p.name, p.spec) != p.spec else p for p in self.ponds
+        )
+        return replace(self, ponds=tuple(ponds))
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 

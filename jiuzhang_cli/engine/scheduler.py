@@ -1,40 +1,42 @@
 """The one scheduler. It runs any plan, on any backend, and tells an observer of every step."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from jiuzhang_cli.engine.caches import Caches, CacheUse, cache_uses
 from jiuzhang_cli.engine.levels import survey
 from jiuzhang_cli.engine.memory import allocate, lay_out
-from jiuzhang_cli.engine.plan import Plan, PlanError, Spec, Step
+from jiuzhang_cli.engine.plan import Plan, PlanError, Pond, Spec, Step
 from jiuzhang_cli.engine.verifier import verify
+from jiuzhang_cli.engine.weights import WINDOW_BYTES, Shelf, Stream, Weights, windows
 
 Launch = Callable[[], object]
+# Gives the calls that run some steps on these tensors, in place. If the flag is set, exactly one call per step.
+Bind = Callable[[Sequence[Step], Mapping[str, Tensor], bool], Sequence[Launch]]
+# A batch meets prompts of every length, and each has a binding of its own.
+MOST_BINDINGS = 48
 
 
 class Backend(Protocol):
     def lower(self, plan: Plan) -> Plan:
         """An equivalent plan that this backend runs faster."""
 
-    def bind(self, plan: Plan, tensors: Mapping[str, Tensor], stepwise: bool) -> Sequence[Launch]:
-        """Calls that run the plan on these tensors, in place. If `stepwise`, exactly one call per step."""
+    def spare_bytes(self, plan: Plan) -> int:
+        """The most that a step of the lowered plan takes for temporaries."""
+
+    def binder(self, plan: Plan, specs: Mapping[str, Spec], rows: Mapping[str, np.ndarray]) -> Bind:
+        """`rows` are host copies of the inputs of slots and lengths, which every run refreshes."""
 
 
-class Weights(Protocol):
-    domain: str
-
-    def spec(self, name: str) -> Spec: ...
-
-    def tensor(self, name: str, dtype: str) -> Tensor: ...
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Binding:
     """A plan made ready for one set of input shapes."""
 
@@ -43,7 +45,7 @@ class Binding:
     prologue: Sequence[Launch]
     launches: Sequence[Launch]
     cache_uses: list[CacheUse]
-    row_inputs: set[str]
+    rows: dict[str, np.ndarray]
 
 
 @dataclass(eq=False)
@@ -54,6 +56,7 @@ class Stage:
     plan: Plan
     storage: dict[str, Tensor]
     caches: Caches
+    stream: Stream
     bindings: dict[object, Binding] = field(default_factory=dict)
     settled: tuple[object, ...] = ()  # what the prologue last ran on
     steady_inputs: tuple[Tensor, ...] = ()  # held so that no other tensor can take over their ids
@@ -61,7 +64,7 @@ class Stage:
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """A step has just run. `tensors` are the ponds themselves: copy what you keep."""
+    """A step has just run. `tensors` are the ponds themselves, so copy what you keep. A streamed weight has gone."""
 
     stage: Stage
     iteration: int  # counts the runs of stages of this name
@@ -77,46 +80,42 @@ def spec_of(tensor: Tensor) -> Spec:
     return Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
 
-@dataclass(frozen=True)
+def as_stored(plan: Plan, weights: Weights) -> Plan:
+    """The plan with each weight in the type that it has. A packed one has another shape, which its rule checks."""
+    specs = {}
+    for pond in plan.having("weight"):
+        if pond.domain != weights.domain:
+            raise PlanError(f"Weight {pond.name} of domain {pond.domain} cannot be bound from {weights.domain}.")
+        specs[pond.name] = spec = weights.spec(pond.name)
+        if spec.shape != pond.shape and spec.dtype != "uint8":
+            raise PlanError(f"Weight {pond.name} is {list(spec.shape)}, not {list(pond.shape)}.")
+    return plan.with_specs(specs)
+
+
 class Scheduler:
     """A `dry` scheduler applies only the level rules: its ponds have shapes and no memory."""
 
-    backend: Backend
-    observer: Callable[[Event], None] | None = None
-    dry: bool = False
-    iterations: Counter[str] = field(default_factory=Counter)
-
-    @property
-    def device(self) -> str:
-        return "meta" if self.dry else "cpu"
+    def __init__(self, backend: Backend, observer: Callable[[Event], None] | None = None, dry: bool = False) -> None:
+        self.backend, self.observer, self.dry, self.device = backend, observer, dry, "meta" if dry else "cpu"
+        self.shelf, self.iterations = Shelf(self.device, dry), Counter[str]()
 
     def load(self, plan: Plan, weights: Weights, caches: Caches | None = None) -> Stage:
-        for pond in plan.having("weight"):
-            if pond.domain != weights.domain:
-                raise PlanError(f"Weight {pond.name} of domain {pond.domain} cannot be bound from {weights.domain}.")
-            if weights.spec(pond.name).shape != pond.shape:
-                raise PlanError(f"Weight {pond.name} is {list(weights.spec(pond.name).shape)}, not {list(pond.shape)}.")
-        stored = {pond.name: weights.spec(pond.name).dtype for pond in plan.having("weight")}
-        plan = verify(self.backend.lower(verify(plan.with_dtypes(stored))))
-        device, caches, layout = self.device, caches or Caches(), lay_out(plan)
-        arena = torch.empty(layout.nbytes, dtype=torch.uint8, device=device) if self.dry else allocate(layout.nbytes)
-        storage = {}
-        for pond in plan.ponds:
-            dtype = getattr(torch, pond.dtype)
-            if pond.role == "cache":
-                storage[pond.name] = caches.tensor(pond, device)
-            elif pond.name in layout.offsets:
-                storage[pond.name] = arena.narrow(0, layout.offsets[pond.name], pond.spec.nbytes).view(dtype)
-            elif self.dry:
-                storage[pond.name] = torch.empty(pond.shape, dtype=dtype, device=device)
-            else:
-                storage[pond.name] = weights.tensor(pond.name, pond.dtype)
-        return Stage(plan.stage, plan, storage, caches)
+        plan = verify(self.backend.lower(verify(as_stored(plan, weights))))
+        storage, caches, layout = self.shelf.take(plan, weights), caches or Caches(), lay_out(plan)
+        arena = allocate(layout.nbytes, self.device)
+        for name, offset in layout.offsets.items():
+            pond = plan.pond[name]
+            storage[name] = arena.narrow(0, offset, pond.spec.nbytes).view(getattr(torch, pond.dtype))
+        storage |= {pond.name: caches.tensor(pond, self.device) for pond in plan.having("cache")}
+        stream = Stream(self.shelf, weights, filter(self.shelf.streams, plan.having("weight")))
+        return Stage(plan.stage, plan, storage, caches, stream)
 
     def run(self, stage: Stage, **inputs: Tensor) -> Mapping[str, Tensor]:
         """The output ponds, which the stage's next run overwrites."""
         binding = self.prepare(stage, **inputs)
-        stage.caches.admit(binding.cache_uses, {name: inputs[name].tolist() for name in binding.row_inputs})
+        stage.caches.admit(binding.cache_uses, {name: inputs[name].tolist() for name in binding.rows})
+        for name, rows in binding.rows.items():
+            rows[:] = inputs[name].numpy()
         for name, tensor in inputs.items():
             binding.tensors[name].copy_(tensor)
         launches = (
@@ -144,27 +143,51 @@ class Scheduler:
             return False
         steady = tuple(tensor for name, tensor in inputs.items() if stage.plan.pond[name].steady)
         before, stage.steady_inputs = stage.settled, steady
-        stage.settled = (id(binding), *((id(tensor), tensor._version) for tensor in steady))
+        stage.settled = (binding, *((id(tensor), tensor._version) for tensor in steady))
         return stage.settled != before
-
-    def _bound(self, plan: Plan, steps: tuple[Step, ...], tensors: Mapping[str, Tensor]) -> Sequence[Launch]:
-        if self.dry:
-            return [lambda: None] * len(steps)
-        return self.backend.bind(replace(plan, steps=steps), tensors, stepwise=self.observer is not None)
 
     def prepare(self, stage: Stage, **inputs: Tensor) -> Binding:
         """Check the levels and bind the kernels for inputs shaped like these, once."""
         shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in inputs.items())
-        if shapes not in stage.bindings:
-            plan = stage.plan
-            specs = survey(plan, {name: spec_of(tensor) for name, tensor in inputs.items()})
-            tensors = {name: _filled(stage.storage[name], spec) for name, spec in specs.items()}
-            prologue = self._bound(plan, plan.steps[: plan.prologue], tensors)
-            launches = self._bound(plan, plan.steps[plan.prologue :], tensors)
-            outputs = {pond.name: tensors[pond.name] for pond in plan.having("output")}
-            uses = cache_uses(plan, specs)
-            stage.bindings[shapes] = Binding(tensors, outputs, prologue, launches, uses, {use.rows for use in uses})
+        stage.bindings[shapes] = (
+            stage.bindings.pop(shapes) if shapes in stage.bindings else self._binding(stage, inputs)
+        )
+        if len(stage.bindings) > MOST_BINDINGS:
+            del stage.bindings[next(iter(stage.bindings))]
         return stage.bindings[shapes]
+
+    def _binding(self, stage: Stage, inputs: Mapping[str, Tensor]) -> Binding:
+        plan = stage.plan
+        specs = survey(plan, {name: spec_of(tensor) for name, tensor in inputs.items()})
+        tensors, uses = (
+            {name: _filled(stage.storage[name], spec) for name, spec in specs.items()},
+            cache_uses(plan, specs),
+        )
+        rows = {use.rows: np.zeros(specs[use.rows].shape, np.int64) for use in uses}
+        bind = self.backend.binder(plan, specs, rows)
+        prologue, launches = (
+            self._launches(bind, steps, tensors, stage.stream)
+            for steps in (plan.steps[: plan.prologue], plan.steps[plan.prologue :])
+        )
+        outputs = {pond.name: tensors[pond.name] for pond in plan.having("output")}
+        return Binding(tensors, outputs, prologue, launches, uses, rows)
+
+    def _launches(
+        self, bind: Bind, steps: Sequence[Step], tensors: dict[str, Tensor], stream: Stream
+    ) -> Sequence[Launch]:
+        if self.dry:
+            return [lambda: None] * len(steps)
+        if not stream.ponds:
+            return bind(steps, tensors, self.observer is not None)
+
+        def launch(window: list[Step], now: list[Pond], following: list[Pond]) -> None:
+            """Bound anew each time, so that nothing holds the weights afterwards."""
+            for call in bind(window, ChainMap(stream.tensors(now, following), tensors), False):
+                call()
+
+        groups = list(windows(steps, stream.ponds, 0 if self.observer else WINDOW_BYTES))
+        wanted = [*map(stream.wanted_by, groups), []]
+        return [partial(launch, window, *wanted[index : index + 2]) for index, window in enumerate(groups)]
 
 
 def _filled(storage: Tensor, spec: Spec) -> Tensor:

@@ -17,6 +17,8 @@ Segments = Sequence[Sequence[int]] | None
 
 # Causal queries that follow earlier keys need a mask, which is kept this many rows high.
 MASK_ROWS = 256
+# Where Torch has no fused kernel it builds all the scores, so queries go in slabs that have at most this many.
+SLAB_SCORES = 1 << 28
 
 
 def split_heads(x: Tensor, head_width: int) -> Tensor:
@@ -33,8 +35,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None = N
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int) -> Tensor:
     queries, earlier = q.shape[2], k.shape[2] - q.shape[2]
-    if not causal or queries == 1 or (earlier == 0 and queries <= window):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal and queries > 1, enable_gqa=True)
+    slab = max(SLAB_SCORES // (q.shape[:2].numel() * k.shape[2]), MASK_ROWS)
+    if not causal or queries == 1:
+        parts = [F.scaled_dot_product_attention(some, k, v, enable_gqa=True) for some in q.split(slab, dim=2)]
+        return torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]
+    if earlier == 0 and queries <= min(window, slab):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     parts = []
     for start in range(0, queries, MASK_ROWS):
         end = min(start + MASK_ROWS, queries)

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from jiuzhang_cli.engine.machine import machine, per_element, require
 from jiuzhang_cli.engine.plan import Spec
+from jiuzhang_cli.engine.scheduler import spec_of
 from jiuzhang_cli.machines.packing import BLOCK_ROWS, matrix_size, widened
+
+# A convolution takes a large picture in slabs of about this size, as Torch may gather every patch of what it is given.
+SLAB_BYTES = 32 << 20
 
 
 def embedding_rule(ids: Spec, table: Spec) -> Spec:
@@ -72,7 +76,17 @@ def conv2d_rule(x: Spec, weight: Spec, bias: Spec, *, stride: int, padding: tupl
 @machine(conv2d_rule, product_flops)
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor, *, stride: int, padding: tuple[int, int]) -> Tensor:
     """`padding` is the zeros before and after, on both axes."""
-    planes, shared = x.permute(0, 3, 1, 2), min(padding)
-    if padding[0] != padding[1]:
-        planes = F.pad(planes, [side - shared for side in padding] * 2)
-    return F.conv2d(planes, weight.float(), bias.float(), stride, shared).permute(0, 2, 3, 1)
+    batch, height, width, _ = shape = conv2d_rule(
+        *map(spec_of, (x, weight, bias)), stride=stride, padding=padding
+    ).shape
+    rows = max(SLAB_BYTES // (4 * batch * stride**2 * width * max(weight.shape[:2])), 1)
+    weight, bias = weight.to(x.dtype), bias.to(x.dtype)
+    if rows >= height and padding[0] == padding[1]:
+        return F.conv2d(x.permute(0, 3, 1, 2), weight, bias, stride, padding[0]).permute(0, 2, 3, 1)
+    out = x.new_empty(shape)
+    for first in range(0, height, rows):
+        top = first * stride - padding[0]
+        bottom = top + (min(rows, height - first) - 1) * stride + weight.shape[2]
+        slab = F.pad(x[:, max(top, 0) : bottom], (0, 0, *padding, max(-top, 0), max(bottom - x.shape[1], 0)))
+        out[:, first : first + rows] = F.conv2d(slab.permute(0, 3, 1, 2), weight, bias, stride).permute(0, 2, 3, 1)
+    return out

@@ -92,8 +92,8 @@ class ImageModel(Protocol):
 
 
 def open_image_model(source: Source, runtime: Runtime) -> ImageModel:
-    if runtime.quant != "none":
-        raise UsageError("--quant applies only to text models.")
+    if runtime.quant == "q4":
+        raise UsageError("--quant q4 applies only to text models. Image models take q8.")
     if not source.find("model_index.json") and source.find("config.json"):
         kind = source.config("config.json").get("model_type", str, "unknown")
         advice = "A text model goes with `jz gen-text`." if kind in TEXT_ARCHITECTURES else f"Supported: {SUPPORTED}."

@@ -1,55 +1,39 @@
 """How and where plans run: the options that every pipeline shares."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
-from math import ceil
-from pathlib import Path
 from time import perf_counter
 
-import psutil
 import torch
 from torch import Tensor
 
 from jiuzhang_cli.backends.cpu.tuned import Tuned
-from jiuzhang_cli.backends.cpu.workspace import Workspace
+from jiuzhang_cli.backends.cpu.workspace import SLAB_BYTES, Workspace
 from jiuzhang_cli.backends.reference import Reference
-from jiuzhang_cli.checkpoints.quantised import QuantisedWeights, quantised
+from jiuzhang_cli.backends.slabs import Slabbing
+from jiuzhang_cli.checkpoints.parts import Library, Part
+from jiuzhang_cli.checkpoints.quantised import QuantisedWeights, packed_specs
 from jiuzhang_cli.checkpoints.source import Source
-from jiuzhang_cli.checkpoints.weights import RandomWeights, StoredWeights, is_at_hand, manifest, read_parts
-from jiuzhang_cli.engine.memory import footprint
-from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.engine.scheduler import Event, Scheduler, Stage
-from jiuzhang_cli.errors import RunError, UsageError
-from jiuzhang_cli.system import resident_bytes
+from jiuzhang_cli.checkpoints.weights import is_at_hand, is_pickled, manifest
+from jiuzhang_cli.engine.plan import Spec
+from jiuzhang_cli.engine.scheduler import Event, Scheduler, as_stored
+from jiuzhang_cli.engine.weights import Weights
+from jiuzhang_cli.errors import RunError, Shortfall, UsageError
+from jiuzhang_cli.pipelines.budget import Fit, Load, fit
+from jiuzhang_cli.system import available_bytes, core_quotas, resident_bytes
 from jiuzhang_cli.units import format_bytes
 
-VARIANT_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 # Beside the ponds: the tokenizer, the compiled kernels and their workspace, as measured on SmolLM2 and SD 1.5.
-KERNEL_BYTES = 200_000_000
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+KERNEL_BYTES = 250_000_000
+WAYS = {"staged": "one stage is loaded at a time", "streamed": "weights are streamed, which is slower"}
 
 
 @cache
 def usable_cores() -> int:
     """Torch counts the cores in this process's affinity mask, but not a container's quota."""
-    quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "1")
-    return torch.get_num_threads() if quota == "max" else min(torch.get_num_threads(), ceil(int(quota) / int(period)))
-
-
-@dataclass(frozen=True)
-class Part:
-    """One set of weight files, and every plan that reads them."""
-
-    stem: str
-    plans: Sequence[Plan]
-    unread: Sequence[str]
-    rename: Callable[[str], str] = str  # from a name in the files to the plans' name
-
-    def with_optional(self, plans: Sequence[Plan], tensors: Sequence[str]) -> "Part":
-        """For `tensors` that only some requests need: they count as unread unless there are `plans` for them."""
-        return replace(self, plans=[*self.plans, *plans], unread=[*self.unread, *(() if plans else tensors)])
+    return min([torch.get_num_threads(), *core_quotas()])
 
 
 @dataclass
@@ -68,92 +52,95 @@ class Runtime:
         cores = usable_cores()  # asked first, as setting the threads changes what Torch reports
         self.threads = self.threads or cores
         torch.set_num_threads(self.threads)
-        self.resting_bytes = resident_bytes()
+        self.overhead = resident_bytes() + KERNEL_BYTES + (0 if self.quant == "none" else SLAB_BYTES)
+        self.available = resident_bytes() + available_bytes()
+        self.library, self.packer = Library(), Workspace(self.threads, self.note)
         self.packed: dict[str, QuantisedWeights] = {}
-        self.shortfall: RunError | None = None
-        self.opened: dict[tuple[str, str], StoredWeights] = {}
-        self.invented: dict[tuple[str, str], RandomWeights] = {}
+        self.shortfall: Shortfall | None = None
+
+    @cached_property
+    def kernels(self) -> Slabbing:
+        return Slabbing(Tuned(self.threads, self.note) if self.backend == "tuned" else Reference())
 
     @cached_property
     def scheduler(self) -> Scheduler:
-        return Scheduler(
-            Tuned(self.threads, self.note) if self.backend == "tuned" else Reference(), self.observer, self.dry
-        )
+        return Scheduler(self.kernels, self.observer, self.dry)
 
-    def check_memory(self, source: Source, parts: Sequence[Part], advice: str) -> None:
-        """Mapped weights can be paged out, so only --max-memory, which caps resident memory, counts them.
+    @property
+    def budget(self) -> int:
+        """A dry run may be sizing for another machine."""
+        if self.dry:
+            return self.max_memory or 1 << 62
+        return min(self.max_memory or self.available, self.available)
 
-        A dry run goes on, so that its trace can show where the memory goes, and leaves the verdict in `shortfall`.
+    def weights(
+        self, source: Source, parts: Sequence[Part], advice: str, adapt: Callable[[Weights], Weights] = lambda w: w
+    ) -> list[Weights]:
+        """Each part's weights, with the scheduler set to hold them in the fastest way that fits.
+
+        Memory is checked on the configs' word before any download, and again on what the files really hold.
+        A dry run downloads nothing, and leaves a refusal in `shortfall` so that its trace can show the cause.
         """
-        if self.dry and not self.max_memory:
-            return
-        budget, plans = (
-            self.max_memory or psutil.virtual_memory().available,
-            [as_variant(p, source) for part in parts for p in part.plans],
-        )
-        if (
-            self._needed(plans) <= budget
-            or (needed := self._needed(map(self.scheduler.backend.lower, plans))) <= budget
-        ):
-            return
-        limit = "--max-memory allows" if self.max_memory else "this machine has"
-        self.shortfall = RunError(
-            f"This run needs {format_bytes(needed)} of memory, and {limit} {format_bytes(budget)}. {advice}"
-        )
-        if not self.dry:
-            raise self.shortfall
-
-    def _needed(self, plans: Iterable[Plan]) -> int:
-        need = footprint(plans)
-        if self.max_memory:
-            return need.total_bytes + self.resting_bytes + KERNEL_BYTES
-        return need.total_bytes - (0 if self.random_weights or self.quant != "none" else need.weight_bytes)
-
-    def weights(self, source: Source, parts: Sequence[Part]) -> list[StoredWeights | RandomWeights]:
-        """Downloads what is missing, then checks every part's files against its plans before any is read.
-
-        A dry run downloads nothing. It takes the weights' types from their files if those are here, or else the config.
-        """
+        loads = self.estimate(source, parts, adapt)
+        chosen = self._checked(loads, advice)
         self.before_weights()
-        if self.random_weights or (self.dry and not all(is_at_hand(source, part.stem) for part in parts)):
-            return [self._invented(source, part) for part in parts]
-        unopened = [part for part in parts if (source.name, part.stem) not in self.opened]
-        for part, tensors in zip(unopened, read_parts(source, [part.stem for part in unopened]), strict=True):
-            origin = "/".join([source.name, *part.stem.split("/")[:-1]])
-            renamed = {part.rename(name): load for name, load in tensors.items()}
-            self.opened[source.name, part.stem] = StoredWeights(part.plans[0].domain, origin, renamed)
-        for part in parts:
-            self.opened[source.name, part.stem].check(manifest(part.plans), part.unread)
-        return [self.opened[source.name, part.stem] for part in parts]
+        invents = self.random_weights or (self.dry and not all(is_at_hand(source, part.stem) for part in parts))
+        stored = self.library.invented(source, parts) if invents else self.library.opened(source, parts)
+        if (found := self._loads(source, parts, stored, adapt)) != loads:
+            chosen = self._checked(found, advice)
+        shelf = self.scheduler.shelf
+        if chosen.residency.way not in ("resident", shelf.residency.way) and not self.shortfall:
+            self.note(f"To stay within {format_bytes(self.budget)} of memory, {WAYS[chosen.residency.way]}.")
+        shelf.arrange(chosen.residency, (plan for part in parts for plan in part.plans))
+        self.kernels.largest_ponds = chosen.largest_ponds
+        return [self._packed(adapt(weights), part) for weights, part in zip(stored, parts, strict=True)]
 
-    def loaded(self, source: Source, part: Part, advice: str) -> Stage:
-        """A part with a single plan: checked, quantised if that was asked for, and ready to run."""
-        (plan,) = part.plans
-        if self.quant != "none":
-            plan = quantised(plan, self.quant)
-            if plan == part.plans[0]:
-                raise UsageError(f"--quant cannot take effect: no matrix of {source.name} has a size that it packs.")
-        self.check_memory(source, [replace(part, plans=[plan])], advice)
-        (weights,) = self.weights(source, [part])
-        if self.quant == "none":
-            return self.scheduler.load(plan, weights)
-        packed = QuantisedWeights(weights, plan, Workspace(self.threads, self.note).quantised)
-        return self.scheduler.load(plan, self.packed.setdefault(source.name, packed))
+    def estimate(
+        self, source: Source, parts: Sequence[Part], adapt: Callable[[Weights], Weights] = lambda w: w
+    ) -> list[Load]:
+        if self.quant != "none" and not any(map(self._packed_specs, parts)):
+            raise UsageError(f"--quant cannot take effect: no matrix of {source.name} has a size that it packs.")
+        return self._loads(source, parts, Library().invented(source, parts), adapt)
 
-    def _invented(self, source: Source, part: Part) -> RandomWeights:
-        weights = self.invented.setdefault((source.name, part.stem), RandomWeights(part.plans[0].domain, {}))
-        weights.wanted |= manifest(as_variant(plan, source) for plan in part.plans)
-        return weights
+    def fit(self, loads: Sequence[Load]) -> Fit | None:
+        chosen = fit(loads, self.kernels.backend, self.budget - self.overhead)
+        return chosen if chosen.nbytes + self.overhead <= self.budget else None
 
+    def _checked(self, loads: Sequence[Load], advice: str) -> Fit:
+        chosen = fit(loads, self.kernels.backend, self.budget - self.overhead)
+        self.shortfall = None
+        if (needed := chosen.nbytes + self.overhead) > self.budget:
+            limit = "--max-memory allows" if self.budget == self.max_memory else "there is only"
+            if not all(load.can_release for load in loads):
+                advice += " Weights in .safetensors files could be streamed, and these pickled ones cannot."
+            need, budget = format_bytes(needed), format_bytes(self.budget)
+            self.shortfall = Shortfall(f"This run needs at least {need} of memory, and {limit} {budget}. {advice}")
+            if not self.dry:
+                raise self.shortfall
+        return chosen
 
-def as_variant(plan: Plan, source: Source) -> Plan:
-    """A config gives the type of the default files, not of a variant's."""
-    dtype = VARIANT_TYPES.get(source.variant or "")
-    return (
-        plan.with_dtypes({pond.name: dtype for pond in plan.having("weight") if pond.dtype != "uint8"})
-        if dtype
-        else plan
-    )
+    def _loads(
+        self, source: Source, parts: Sequence[Part], stored: Sequence[Weights], adapt: Callable[[Weights], Weights]
+    ) -> list[Load]:
+        loads = []
+        for part, weights in zip(parts, stored, strict=True):
+            adapted, packed = adapt(weights), self._packed_specs(part)
+            is_made = self.random_weights or adapted is not weights
+            made_from = {name: adapted.spec(name) for name in manifest(part.plans) if is_made or name in packed}
+            plans = [as_stored(plan, adapted).with_specs(packed) for plan in part.plans]
+            loads.append(Load(plans, made_from, self.random_weights or not is_pickled(source, part.stem)))
+        return loads
+
+    def _packed_specs(self, part: Part) -> Mapping[str, Spec]:
+        return {} if self.quant == "none" or part.domain == "vae" else packed_specs(part.plans, self.quant)
+
+    def _packed(self, weights: Weights, part: Part) -> Weights:
+        if not (specs := self._packed_specs(part)):
+            return weights
+        if part.domain not in self.packed or self.packed[part.domain].base is not weights:
+            self.packed[part.domain] = QuantisedWeights(weights, self.packer.quantised)
+        self.packed[part.domain].specs |= specs
+        return self.packed[part.domain]
 
 
 def check_finite(values: Tensor, stage: str) -> None:

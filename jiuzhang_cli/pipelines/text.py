@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.tokenizer import chat_template, read_tokenizer, render_chat, special_tokens
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.registry import text_architecture
 from jiuzhang_cli.pipelines.decoding import Decoding
 from jiuzhang_cli.pipelines.logprobs import top_logprobs
-from jiuzhang_cli.pipelines.runtime import Part, Runtime, Timings
+from jiuzhang_cli.pipelines.runtime import Runtime, Timings
 from jiuzhang_cli.pipelines.sampling import Sampler, Sampling
 from jiuzhang_cli.pipelines.streaming import Detokeniser, StopFilter
 
@@ -84,8 +85,8 @@ class TextModel:
     def start(self, prompt_length: int, positions: int, rows: int = 1) -> Decoding:
         plan = self.architecture.plan(min(prompt_length, PREFILL_CHUNK), positions, rows)
         advice = "Lower -n, shorten the prompt, or try --quant or a smaller model."
-        stage = self.runtime.loaded(self.source, Part("model", [plan], self.architecture.unread), advice)
-        return Decoding(self.runtime.scheduler, stage)
+        (weights,) = self.runtime.weights(self.source, [Part("model", [plan], self.architecture.unread)], advice)
+        return Decoding(self.runtime.scheduler, self.runtime.scheduler.load(plan, weights))
 
     def generate(self, request: TextRequest, emit: Callable[[str], None] = lambda text: None) -> Completion:
         """`emit` is called once per token with the text that became certain, which may be none."""

@@ -1,19 +1,22 @@
 """Chooses a kernel for each step of a lowered plan."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
+import numpy as np
 from torch import Tensor
 
 from jiuzhang_cli.backends.cpu.encoding import Op, encode
-from jiuzhang_cli.backends.cpu.heavy_encoding import HeavyEncoder
+from jiuzhang_cli.backends.cpu.heavy_encoding import FEWEST_CHANNELS, MOST_ROWS, WIDEST_HEAD, HeavyEncoder
 from jiuzhang_cli.backends.cpu.program import Program
-from jiuzhang_cli.backends.cpu.torch_kernels import torch_launch
+from jiuzhang_cli.backends.cpu.torch_kernels import IN_PLACE, WITH_WORKSPACE, torch_launch
 from jiuzhang_cli.backends.cpu.workspace import Workspace
 from jiuzhang_cli.backends.fusion import fuse
 from jiuzhang_cli.backends.passes import drop_unread, hoist, share_rows, widen_vectors
+from jiuzhang_cli.backends.reference import plain_spare_bytes
 from jiuzhang_cli.engine.machine import MACHINES
-from jiuzhang_cli.engine.plan import Plan, Step
-from jiuzhang_cli.engine.scheduler import Launch, spec_of
+from jiuzhang_cli.engine.plan import Plan, Spec, Step
+from jiuzhang_cli.engine.scheduler import Bind, Launch
 from jiuzhang_cli.engine.verifier import verify
 
 PASSES = (drop_unread, share_rows, fuse, widen_vectors, hoist)
@@ -21,9 +24,25 @@ PASSES = (drop_unread, share_rows, fuse, widen_vectors, hoist)
 HEAVY_FLOPS = 2e10
 
 
-def flops(step: Step, tensors: Mapping[str, Tensor]) -> int:
-    reads = (spec_of(tensors[name]) for name in step.reads)
-    return MACHINES[step.machine].flops(spec_of(tensors[step.write]), *reads, **step.options)
+def decodes(plan: Plan) -> bool:
+    return any(step.machine == "cached_attention" for step in plan.steps)
+
+
+def is_worth_compiling(plan: Plan, specs: Mapping[str, Spec]) -> bool:
+    flops = (MACHINES[s.machine].flops(specs[s.write], *map(specs.get, s.reads), **s.options) for s in plan.steps)
+    return decodes(plan) or sum(flops) >= HEAVY_FLOPS
+
+
+def kernel_spare_bytes(plan: Plan, step: Step) -> int | None:
+    """Of a step in a compiled plan, beside the workspace's small buffers. None if it falls to plain compute."""
+    x, machine = plan.pond[step.reads[0]], step.machine
+    if machine in WITH_WORKSPACE:
+        return min(x.spec.nbytes, 4 * MOST_ROWS * x.shape[-1])
+    if "conv2d" in machine:
+        return 0 if min(plan.pond[step.reads[1]].shape[:2]) >= FEWEST_CHANNELS and step.options["stride"] == 1 else None
+    if machine == "attention":
+        return 0 if step.options["segments"] is None and step.options["head_width"] <= WIDEST_HEAD else None
+    return 0 if machine in (*IN_PLACE, "group_norm", "group_norm_silu", "layer_norm", "embedding", "take") else None
 
 
 class Tuned:
@@ -36,14 +55,28 @@ class Tuned:
             plan = plan if rewritten == plan else verify(rewritten)
         return plan
 
-    def bind(self, plan: Plan, tensors: Mapping[str, Tensor], stepwise: bool) -> list[Launch]:
-        """Unless `stepwise`, each unbroken run of compiled steps becomes one program."""
-        decodes = any(step.machine == "cached_attention" for step in plan.steps)
-        compiles = decodes or sum(flops(step, tensors) for step in plan.steps) >= HEAVY_FLOPS
-        heavy, kernels = HeavyEncoder(self.workspace, self.threads), list[list[Op] | Launch]()
+    def spare_bytes(self, plan: Plan) -> int:
+        compiles, own, plain = is_worth_compiling(plan, {pond.name: pond.spec for pond in plan.ponds}), [0], [0]
         for step in plan.steps:
-            op = encode(step, tensors) if compiles else None
-            ops = [op] if op else heavy.encode(step, tensors) if compiles else []
+            if (compiles or step.machine in WITH_WORKSPACE) and (nbytes := kernel_spare_bytes(plan, step)) is not None:
+                own.append(nbytes)
+            else:
+                plain.append(plain_spare_bytes(plan, step))
+        return max(own) + max(plain)
+
+    def binder(self, plan: Plan, specs: Mapping[str, Spec], rows: Mapping[str, np.ndarray]) -> Bind:
+        return partial(
+            self._bind, HeavyEncoder(self.workspace, self.threads) if is_worth_compiling(plan, specs) else None
+        )
+
+    def _bind(
+        self, heavy: HeavyEncoder | None, steps: Sequence[Step], tensors: Mapping[str, Tensor], stepwise: bool
+    ) -> list[Launch]:
+        """Unless `stepwise`, each unbroken run of compiled steps becomes one program."""
+        kernels = list[list[Op] | Launch]()
+        for step in steps:
+            op = encode(step, tensors) if heavy else None
+            ops = [op] if op else heavy.encode(step, tensors) if heavy else []
             if ops and not stepwise and kernels and isinstance(kernels[-1], list):
                 kernels[-1] += ops
             else:

@@ -8,11 +8,11 @@ from pathlib import Path
 import gguf
 import llama_cpp
 
+from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import opened
 from jiuzhang_cli.inspection.benchmarks.workload import GGUF_TYPES, Workload
 from jiuzhang_cli.models.decoder import Decoder
-from jiuzhang_cli.pipelines.runtime import Part
 
 
 def convert(workload: Workload, target: Path) -> None:
@@ -36,10 +36,10 @@ def convert(workload: Workload, target: Path) -> None:
     out.add_tokenizer_model("none")
     out.add_vocab_size(c.vocabulary)
 
-    (weights,) = runtime.weights(source, [Part("model", [c.plan(1, 1)], c.unread)])
+    (weights,) = runtime.weights(source, [Part("model", [c.plan(1, 1)], c.unread)], "")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, c.layers)
     for name, spec in manifest([c.plan(1, 1)]).items():
-        weight = weights.borrow(name).half() if len(spec.shape) == 2 else weights.borrow(name).float()
+        weight = weights.tensor(name).half() if len(spec.shape) == 2 else weights.tensor(name).float()
         if "q_proj" in name or "k_proj" in name:  # ggml rotates neighbours, where transformers rotates halves
             weight = weight.unflatten(0, (-1, 2, c.head_width // 2)).transpose(1, 2).flatten(0, 2)
         out.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), weight.numpy())

@@ -15,6 +15,7 @@ from jiuzhang_cli.engine.machine import MACHINES, Cost
 from jiuzhang_cli.engine.memory import lay_out, lifetimes
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.engine.scheduler import Event, Stage, spec_of
+from jiuzhang_cli.engine.weights import streaming_bytes
 from jiuzhang_cli.errors import RunError
 from jiuzhang_cli.inspection.tracing.statistics import statistics
 
@@ -53,6 +54,8 @@ def cost_of(event: Event) -> Cost:
 def filled(event: Event, name: str) -> Tensor:
     """A pond's values, as the plan had them before any rows were shared."""
     tensor, pond = event.tensors[name], event.stage.plan.pond[name]
+    if name in (stream := event.stage.stream).ponds:
+        return stream.shelf.fetch(pond, stream.weights)
     if pond.role == "cache":
         slots = zip(tensor, event.stage.caches.lengths[name], strict=True)
         return torch.cat([slot[:, :length] for slot, length in slots], dim=1)[None]
@@ -60,12 +63,12 @@ def filled(event: Event, name: str) -> Tensor:
 
 
 class Recorder:
-    """Memory is counted from the plans, so a dry run gives the same figures. Weights stay once they are loaded."""
+    """Memory is counted from the plans, so a dry run gives the same figures."""
 
     def __init__(self, listeners: Sequence[Listener], stats: bool) -> None:
         self.listeners, self.stats = listeners, stats
         self.weights: dict[tuple[str, str], int] = {}
-        self.weight_bytes = self.cache_bytes = self.reserved_bytes = 0
+        self.weight_bytes = self.held_bytes = self.cache_bytes = self.reserved_bytes = 0
         self._stages: WeakKeyDictionary[Stage, StageMemory] = WeakKeyDictionary()
         self._run: tuple[str, int] | None = None
 
@@ -89,7 +92,7 @@ class Recorder:
             "seconds": event.seconds,
             "flops": cost.flops,
             "bytes": cost.bytes,
-            "live_bytes": self.weight_bytes + self.cache_bytes + self._stages[stage].live_bytes[event.index],
+            "live_bytes": self.held_bytes + self.cache_bytes + self._stages[stage].live_bytes[event.index],
             "reserved_bytes": self.reserved_bytes,
         }
         if step.replaces:
@@ -108,7 +111,9 @@ class Recorder:
             self.weight_bytes = sum(self.weights.values())
         caches: set[Caches] = {alive.caches for alive in self._stages}
         self.cache_bytes = sum(tensor.nbytes for shared in caches for tensor in shared.tensors.values())
-        self.reserved_bytes = self.weight_bytes + self.cache_bytes + sum(m.arena_bytes for m in self._stages.values())
+        streamed = {name: pond.spec.nbytes for name, pond in stage.stream.ponds.items()}
+        self.held_bytes = stage.stream.shelf.nbytes + streaming_bytes(stage.plan, streamed)
+        self.reserved_bytes = self.held_bytes + self.cache_bytes + sum(m.arena_bytes for m in self._stages.values())
 
 
 def first_bad_value(event: Event) -> RunError:

@@ -97,6 +97,7 @@ class Session:
                 raise UsageError(f"{option} {glob} matches no pond that a step writes. --verbose lists them.")
         self.summary.facts = {"model": self.model, **self.conditions, **facts}
         self.summary.facts |= {"weight_bytes": self.recorder.weight_bytes, "cache_bytes": self.most_cache_bytes}
+        self.summary.facts["residency"] = self.runtime.scheduler.shelf.residency.way
         rise = peak_resident_bytes() - WALKER.nbytes - self.resting_bytes
         self.summary.facts["measured_bytes"] = None if options.dry_run else rise
         self._save_dump()

@@ -82,4 +82,5 @@ def summary_text(summary: Summary, folded: bool) -> str:
         if timed
         else ". Nothing was computed.\n"
     )
+    text += "" if facts["residency"] == "resident" else f"To fit the memory, the weights are {facts['residency']}.\n"
     return text + ("The weights are random.\n" if facts["random_weights"] else "")

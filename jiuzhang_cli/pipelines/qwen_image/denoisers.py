@@ -1,12 +1,14 @@
 """Two ways to the same velocities, one row per guidance branch: with the prefix cached, or recomputed at every step."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from jiuzhang_cli.engine.caches import Caches
-from jiuzhang_cli.engine.scheduler import Scheduler, Weights
+from jiuzhang_cli.engine.scheduler import Scheduler, Stage
+from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.models.qwen_image.sequence import Grid, TokenSequence
 from jiuzhang_cli.models.qwen_image.transformer import Transformer
 
@@ -23,20 +25,19 @@ class CachedPrefix:
         self.plans = [transformer.prefix_plan(prefix, **cache) for prefix in prefixes]
         self.plans.append(transformer.step_plan(target[0] * target[1], **cache))
 
-    def start(self, scheduler: Scheduler, weights: Weights, conditions: Conditions) -> Velocities:
+    def start(self, scheduler: Scheduler, weights: Weights, conditions: Conditions) -> Callable[[], Velocities]:
+        """Fills the caches. The result loads the step's stage, which lasts as long as its velocities do."""
         caches, rows = Caches(), torch.tensor(list(enumerate(map(len, self.prefixes))))
         for slot, prefix in enumerate(self.prefixes):
             inputs = {"positions": prefix.positions(centred=True), "time": torch.zeros(1, 1), "rows": rows[slot, None]}
             scheduler.run(scheduler.load(self.plans[slot], weights, caches), **inputs, **conditions[slot])
-        step = scheduler.load(self.plans[-1], weights, caches)
         positions = torch.cat([p.then(self.target).positions(centred=True)[:, len(p) :] for p in self.prefixes])
 
-        def velocities(latents: Tensor, time: Tensor) -> Tensor:
-            return scheduler.run(step, latents=latents, time=time.view(1, 1), positions=positions, rows=rows)[
-                "velocity"
-            ]
+        def velocities(step: Stage, latents: Tensor, time: Tensor) -> Tensor:
+            inputs = {"latents": latents, "time": time.view(1, 1), "positions": positions, "rows": rows}
+            return scheduler.run(step, **inputs)["velocity"]
 
-        return velocities
+        return lambda: partial(velocities, scheduler.load(self.plans[-1], weights, caches))
 
 
 class WholeSequence:
@@ -44,18 +45,16 @@ class WholeSequence:
         self.prefixes, self.target = prefixes, target
         self.plans = [transformer.whole_plan(prefix, target) for prefix in prefixes]
 
-    def start(self, scheduler: Scheduler, weights: Weights, conditions: Conditions) -> Velocities:
+    def start(self, scheduler: Scheduler, weights: Weights, conditions: Conditions) -> Callable[[], Velocities]:
         branches = []
-        for prefix, plan, inputs in zip(self.prefixes, self.plans, conditions, strict=True):
+        for prefix, inputs in zip(self.prefixes, conditions, strict=True):
             whole = prefix.then(self.target)
             is_target = (torch.arange(len(whole)) >= len(prefix)).long()[None]
-            inputs = inputs | {"positions": whole.positions(centred=True), "is_target": is_target}
-            branches.append((scheduler.load(plan, weights), inputs))
+            branches.append(inputs | {"positions": whole.positions(centred=True), "is_target": is_target})
 
-        def velocities(latents: Tensor, time: Tensor) -> Tensor:
-            times = torch.stack([torch.zeros(()), time])[:, None]
-            return torch.cat(
-                [scheduler.run(stage, latents=latents, time=times, **fixed)["velocity"] for stage, fixed in branches]
-            )
+        def velocities(stages: list[Stage], latents: Tensor, time: Tensor) -> Tensor:
+            changing = {"latents": latents, "time": torch.stack([torch.zeros(()), time])[:, None]}
+            runs = zip(stages, branches, strict=True)
+            return torch.cat([scheduler.run(stage, **changing, **fixed)["velocity"] for stage, fixed in runs])
 
-        return velocities
+        return lambda: partial(velocities, [scheduler.load(plan, weights) for plan in self.plans])

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jiuzhang_cli.engine.memory import footprint
+from jiuzhang_cli.checkpoints.parts import Part
+from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
 from jiuzhang_cli.models.qwen_image.vision import VisionTower
@@ -17,7 +18,7 @@ from jiuzhang_cli.pipelines.images import Settings, to_bytes
 from jiuzhang_cli.pipelines.qwen_image.denoisers import CachedPrefix, Velocities, WholeSequence
 from jiuzhang_cli.pipelines.qwen_image.prompt import Prompt
 from jiuzhang_cli.pipelines.qwen_image.references import References
-from jiuzhang_cli.pipelines.runtime import Part, Timings, check_finite
+from jiuzhang_cli.pipelines.runtime import Timings, check_finite
 
 if TYPE_CHECKING:
     from jiuzhang_cli.pipelines.qwen_image.model import QwenImage
@@ -41,23 +42,21 @@ class QwenPainter:
         self.sampler_plan = euler_plan("transformer", (height * width, self.channels), len(texts))
         self.decode_plan = model.vae.decode_plan(height, width)
         self.layout = prefixes[0].then(self.target)
-        self.cache_bytes = footprint(self.denoiser.plans).cache_bytes
+        self.cache_bytes = shared_bytes(self.denoiser.plans, "cache")
 
         encoder = Part("text_encoder/model", self.encode_plans, model.encoder.unread)
         transformer = Part("transformer/diffusion_pytorch_model", [*self.denoiser.plans, self.sampler_plan], ())
         vae = Part("vae/diffusion_pytorch_model", [self.decode_plan], model.vae.unread)
         encoder = encoder.with_optional([references.vision_plan] if references else [], VisionTower.weights)
         vae = vae.with_optional(references.vae_plans if references else [], Vae.encoder_weights)
-        parts = [encoder, transformer, vae]
-        model.runtime.check_memory(model.source, parts, "Choose a smaller --size or --image-size, or a smaller model.")
+        advice = "Choose a smaller --size or --image-size, fewer references, or a smaller model."
         with self.timings.of("load"):
-            self.encoder_weights, self.transformer_weights, self.vae_weights = model.runtime.weights(
-                model.source, parts
-            )
+            weights = model.runtime.weights(model.source, [encoder, transformer, vae], advice)
+        self.encoder_weights, self.transformer_weights, self.vae_weights = weights
 
     @cached_property
-    def velocities(self) -> Velocities:
-        """Everything before the first step, none of which depends on the seed."""
+    def load_denoiser(self) -> Callable[[], Velocities]:
+        """Does everything before the first step, none of which depends on the seed."""
         seen, shared = [], {}
         if self.references:
             with self.timings.of("vision"):
@@ -85,18 +84,19 @@ class QwenPainter:
         return features[:, sequence.text_indexes()[self.system_length :]]
 
     def paint(self, seed: int, on_step: Callable[[], None]) -> np.ndarray:
-        velocities, sampler = self.velocities, self.scheduler.load(self.sampler_plan, self.transformer_weights)
-        guided = self.settings.guidance_input
         noise = torch.randn(1, self.channels, *self.target, generator=torch.Generator().manual_seed(seed))
-        latents = noise.flatten(2).mT
-        with self.timings.of("denoise"):
-            for sigmas in torch.tensor(self.sigmas).unfold(0, 2, 1):
-                velocity = velocities(latents, 1000 * sigmas[0])
-                latents = self.scheduler.run(sampler, latents=latents, velocity=velocity, sigmas=sigmas, **guided)[
-                    "next_latents"
-                ]
-                check_finite(latents, "denoise")
-                on_step()
+        latents = self._denoised(noise.flatten(2).mT, on_step)
         with self.timings.of("vae"):
             decoder = self.scheduler.load(self.decode_plan, self.vae_weights)
             return to_bytes(self.scheduler.run(decoder, latents=latents.unflatten(1, self.target))["image"])
+
+    def _denoised(self, latents: Tensor, on_step: Callable[[], None]) -> Tensor:
+        velocities, sampler = self.load_denoiser(), self.scheduler.load(self.sampler_plan, self.transformer_weights)
+        guided = self.settings.guidance_input
+        with self.timings.of("denoise"):
+            for sigmas in torch.tensor(self.sigmas).unfold(0, 2, 1):
+                inputs = {"latents": latents, "velocity": velocities(latents, 1000 * sigmas[0]), "sigmas": sigmas}
+                latents = self.scheduler.run(sampler, **inputs, **guided)["next_latents"]
+                check_finite(latents, "denoise")
+                on_step()
+        return latents

@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from jiuzhang_cli.engine.scheduler import Scheduler, Weights
+from jiuzhang_cli.engine.scheduler import Scheduler
+from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
 from jiuzhang_cli.models.qwen_image.vision import FRAMES, MERGE, PATCH, VisionTower

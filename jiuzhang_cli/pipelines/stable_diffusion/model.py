@@ -1,6 +1,7 @@
 """A Stable Diffusion checkpoint: its parts, its defaults, and what it refuses."""
 
 from jiuzhang_cli.checkpoints.clip_tokenizer import ClipTokenizer
+from jiuzhang_cli.checkpoints.lora import Loras
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.stable_diffusion.clip import Clip
@@ -30,6 +31,7 @@ class StableDiffusion:
             raise ModelError(f"{source.name}: the UNet's widths do not fit its text encoder and VAE.")
         self.scheduler_config = source.config("scheduler/scheduler_config.json")
         self.tokenizer = ClipTokenizer(source, self.clip.vocabulary)
+        self.loras = Loras([], [])  # the last request's, so that the next need not merge them again
 
     def painter(self, request: ImageRequest) -> DiffusionPainter:
         request.refuse(self.source.name, "references", "no_prefix_cache")

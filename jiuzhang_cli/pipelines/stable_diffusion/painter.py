@@ -11,12 +11,13 @@ from PIL import Image
 from torch import Tensor
 
 from jiuzhang_cli.checkpoints.lora import Loras
+from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.spellings import current_clip_name, current_vae_name
 from jiuzhang_cli.models.samplers import linear_step_plan
 from jiuzhang_cli.models.stable_diffusion.vae import Vae
 from jiuzhang_cli.pipelines.image_files import on_white
 from jiuzhang_cli.pipelines.images import ImageRequest, Settings, fractions, to_bytes
-from jiuzhang_cli.pipelines.runtime import Part, Timings, check_finite
+from jiuzhang_cli.pipelines.runtime import Timings, check_finite
 from jiuzhang_cli.pipelines.stable_diffusion.schedules import SAMPLERS, Schedule, first_noise_scale
 
 if TYPE_CHECKING:
@@ -50,12 +51,11 @@ class DiffusionPainter:
             Part("unet/diffusion_pytorch_model", [self.unet_plan, self.sampler_plan], ()),
             vae.with_optional(self.encode_plans, Vae.encoder_weights),
         ]
-        loras = Loras(request.loras, [self.clip_plan, self.unet_plan])
-        model.runtime.check_memory(model.source, parts, "Choose a smaller --size.")
+        if model.loras.files != list(request.loras):
+            model.loras = Loras(request.loras, [self.clip_plan, self.unet_plan])
         with self.timings.of("load"):
-            self.clip_weights, self.unet_weights, self.vae_weights = map(
-                loras.merged, model.runtime.weights(model.source, parts)
-            )
+            weights = model.runtime.weights(model.source, parts, "Choose a smaller --size.", model.loras.merged)
+        self.clip_weights, self.unet_weights, self.vae_weights = weights
 
     @cached_property
     def context(self) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jiuzhang_cli.checkpoints.source import Source, locate
 from jiuzhang_cli.checkpoints.tokenizer import chat_template
-from jiuzhang_cli.engine.memory import footprint
+from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.benchmarks.limits import Work
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_ROWS, SHORT_PROMPT, Figures, Workload, milliseconds
@@ -35,7 +35,7 @@ def described(model: TextModel, resolved: dict[str, Any]) -> dict[str, Any]:
 
 
 def weight_megabytes(decoding: Decoding) -> list[float]:
-    return [footprint([decoding.stage.plan]).weight_bytes / 1e6]
+    return [shared_bytes([decoding.stage.plan], "weight") / 1e6]
 
 
 class Single:

@@ -1,0 +1,32 @@
+"""Running the installed command."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+JZ = str(Path(sys.executable).with_name("jz"))
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+# A child's peak starts at its parent's size, so a small process stands between.
+MEASURE = """
+import resource, subprocess, sys
+code = subprocess.call(sys.argv[1:])
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(peak if sys.platform == "darwin" else 1024 * peak, file=sys.stderr)
+sys.exit(code)
+"""
+
+
+class Measured(NamedTuple):
+    stdout: str
+    stderr: str
+    seconds: float
+    peak_bytes: int
+
+
+def measured(*arguments):
+    start = time.perf_counter()
+    finished = subprocess.run([sys.executable, "-c", MEASURE, JZ, *map(str, arguments)], text=True, **PIPES)
+    assert finished.returncode == 0, finished.stderr
+    return Measured(finished.stdout, finished.stderr, time.perf_counter() - start, int(finished.stderr.split()[-1]))
