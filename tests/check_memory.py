@@ -34,6 +34,20 @@ def stable_diffusion(folder):
     return capped.peak_bytes <= 2 << 30 and difference <= 2 and ratio <= 1.25
 
 
+def batches(folder):
+    """This one downloads SmolLM2."""
+    runs = []
+    for count in (200, 2000):
+        rows = [f"Say something about {'the number ' * (1 + n % 20)}{n}." for n in range(count)]
+        (folder / "prompts.txt").write_text("\n".join(rows))
+        run = measured("gen-text", "--batch", folder / "prompts.txt", "-n", 16, "-o", folder / f"{count}.jsonl")
+        print(
+            f"{count} rows: {1000 * run.seconds / count:.0f} ms a row, peak {run.peak_bytes / 1e6:.0f} MB", flush=True
+        )
+        runs.append((run.seconds / count, run.peak_bytes))
+    return all(many <= 1.05 * few for few, many in zip(*runs, strict=True))
+
+
 def qwen_image(folder):
     if sys.argv[1:]:
         shutil.copytree(sys.argv[1], folder / "qwen-image")
@@ -46,7 +60,7 @@ def qwen_image(folder):
 
 if __name__ == "__main__":
     passed = []
-    for check in (stable_diffusion, qwen_image):
+    for check in (stable_diffusion, batches, qwen_image):
         with tempfile.TemporaryDirectory() as scratch:
             passed.append(check(Path(scratch)))
     sys.exit(0 if all(passed) else "A target was missed.")

@@ -1,5 +1,6 @@
 """Running the installed command."""
 
+import json
 import subprocess
 import sys
 import time
@@ -30,3 +31,10 @@ def measured(*arguments):
     finished = subprocess.run([sys.executable, "-c", MEASURE, JZ, *map(str, arguments)], text=True, **PIPES)
     assert finished.returncode == 0, finished.stderr
     return Measured(finished.stdout, finished.stderr, time.perf_counter() - start, int(finished.stderr.split()[-1]))
+
+
+def results(lines):
+    """A batch's results in the order of its rows, each of which must be there once."""
+    found = sorted(map(json.loads, lines.splitlines()), key=lambda result: result["index"])
+    assert [result["index"] for result in found] == list(range(len(found)))
+    return found

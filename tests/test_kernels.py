@@ -160,9 +160,7 @@ def test_more_threads_than_cores_race_to_the_same_logits(llama, monkeypatch, tea
     def logits(threads):
         decoding = TextModel(Source("llama", llama), Runtime(threads=threads)).start(8, 60)
         decoding.prefill(range(10, 18))
-        for token in range(40):
-            decoding.advance(token)
-        return decoding.logits.tolist()
+        return [decoding.advance(token).tolist() for token in range(40)]
 
     monkeypatch.setattr(program, "SMALLEST_CHUNK", 1)
     monkeypatch.setattr(program, "team", team)

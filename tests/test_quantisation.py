@@ -90,7 +90,7 @@ def test_sixteen_prompts_together_are_each_exactly_as_alone(packable, scheme):
         tokens = [int(decoding.prefill(prompt, slot).argmax()) for slot, prompt in enumerate(group)]
         for _ in range(5):
             tokens = decoding.advance(tokens).argmax(1)
-        return decoding.logits.copy()
+        return decoding.advance(tokens).copy()
 
     assert np.array_equal(decoded(prompts), np.concatenate([decoded([prompt]) for prompt in prompts]))
 

@@ -17,7 +17,8 @@ from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline
 from jiuzhang_cli.pipelines.image_loader import load_picture
-from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
+from jiuzhang_cli.pipelines.image_requests import ImageRequest
+from jiuzhang_cli.pipelines.images import open_image_model
 from jiuzhang_cli.pipelines.qwen_image.references import References
 from jiuzhang_cli.pipelines.runtime import Runtime
 

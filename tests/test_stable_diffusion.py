@@ -24,7 +24,8 @@ from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import stable_diffusion_pipeline
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
+from jiuzhang_cli.pipelines.image_requests import ImageRequest
+from jiuzhang_cli.pipelines.images import open_image_model
 from jiuzhang_cli.pipelines.runtime import Runtime
 from jiuzhang_cli.pipelines.stable_diffusion.schedules import SAMPLERS, Schedule
 

@@ -63,6 +63,10 @@ class HubSource(Source):
                 self._download(file)
         return super().fetch(files)
 
+    def identity(self) -> str:
+        """The commit, which reading the first config has pinned."""
+        return f"{self.repository}@{self.revision}"
+
     def need(self, file: str) -> Path:
         if self.offline and not self.find(file):
             raise Unreachable(f"{self.name}/{file} is not in the cache, and the hub cannot be reached.")

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from jiuzhang_cli.checkpoints import spellings
+from jiuzhang_cli.checkpoints.identity import digest_of
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.tensor_files import Tensors, open_tensors
 from jiuzhang_cli.errors import ModelError
@@ -37,7 +38,7 @@ class SingleFile(Source):
 
     def __init__(self, name: str, path: Path, companion: Callable[[], Source], lends_configs: bool) -> None:
         super().__init__(name, path.parent)
-        self._companion, self.lends_configs = companion, lends_configs
+        self.path, self._companion, self.lends_configs = path, companion, lends_configs
         self.tensors, self.metadata = open_tensors(path)
         if any(key.startswith("conditioner.embedders.") for key in self.tensors):
             raise ModelError(f"{name} is an SDXL model, which is not supported. Supported: SD 1.x and 2.x.")
@@ -57,6 +58,9 @@ class SingleFile(Source):
         if file == "model_index.json":
             return self.folder
         return self.companion.find(file) if file.startswith("tokenizer/") else None
+
+    def identity(self) -> str:
+        return digest_of(self.path) + (self.companion.identity() if self.lends_configs else "")
 
     def text(self, file: str) -> str:
         return self.companion.text(file)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jiuzhang_cli.checkpoints.identity import digest_of, folder_digest
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.config import Config
 
@@ -46,6 +47,10 @@ class Source:
 
     def fetch(self, files: Sequence[str]) -> list[Path]:
         return [self.need(file) for file in files]
+
+    def identity(self) -> str:
+        """Changes whenever the model does."""
+        return folder_digest(self.folder) + (digest_of(self.checkpoint) if self.checkpoint else "")
 
     def unpacked(self, stem: str) -> "Tensors | None":
         """A part's tensors, from a source that does not keep the part in files of its own."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cache
 from typing import Any, NoReturn
 
 from tokenizers import Tokenizer
@@ -41,8 +42,9 @@ def chat_template(source: Source) -> str | None:
     return template if isinstance(template, str) else None
 
 
-def render_chat(template: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], origin: str) -> str:
-    """The template is a stranger's code, so it runs in Jinja's sandbox. The messages are only ever its data."""
+@cache
+def _compiled(template: str, origin: str) -> Any:
+    """The template is a stranger's code, so it runs in Jinja's sandbox."""
     from jinja2 import nodes
     from jinja2.ext import Extension, loopcontrols
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -62,9 +64,14 @@ def render_chat(template: str, messages: Sequence[Mapping[str, Any]], variables:
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, Generation])
     jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     jinja.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    return jinja.from_string(template)
+
+
+def render_chat(template: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], origin: str) -> str:
+    """The messages are only ever the template's data."""
     context = {"add_generation_prompt": True, "tools": None, "documents": None, **variables, "messages": messages}
     try:
-        return jinja.from_string(template).render(context)
+        return str(_compiled(template, origin).render(context))
     except UsageError:
         raise
     except Exception as error:

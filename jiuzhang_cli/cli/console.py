@@ -12,6 +12,8 @@ from typing import Any, TextIO
 from jiuzhang_cli.errors import RunError
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# What a terminal obeys, what some readers take for a line's end, and the bytes of a file name that is not UTF-8.
+UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class ReaderGone(Exception):
@@ -45,7 +47,7 @@ def write_coloured(pieces: Sequence[tuple[str, str]]) -> None:
 
 
 def as_json(result: dict[str, Any]) -> str:
-    return json.dumps(result, ensure_ascii=False) + "\n"
+    return UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(result, ensure_ascii=False)) + "\n"
 
 
 def tell(message: str) -> None:
@@ -69,10 +71,10 @@ class Console:
             tell(message)
 
     @contextmanager
-    def progress(self, label: str, total: int, wanted: bool = True) -> Iterator[Callable[[], None]]:
-        """Gives a call that advances a bar with the time left."""
+    def progress(self, label: str, total: int, wanted: bool = True) -> Iterator[Callable[..., None]]:
+        """Gives a call that advances a bar with the time left, and writes any result that it is given."""
         if not (wanted and self.shows_progress):
-            yield lambda: None
+            yield lambda result="": write(result)
             return
         from rich.console import Console as Terminal
         from rich.progress import Progress
@@ -81,4 +83,12 @@ class Console:
             console=Terminal(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4
         ) as bar:
             task = bar.add_task(label, total=total)
-            yield lambda: bar.advance(task)
+
+            def advance(result: str = "") -> None:
+                bar.advance(task)
+                if result:
+                    bar.stop()
+                    write(result)
+                    bar.start()
+
+            yield advance

@@ -1,9 +1,8 @@
 """jz gen-image"""
 
-import math
 import os
 import sys
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,25 +11,25 @@ from typer import Argument, Context, Option
 from jiuzhang_cli.cli import options, prompts
 from jiuzhang_cli.cli.console import Console, as_json, write
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.pipelines.files import check_writable, write_whole
-from jiuzhang_cli.units import parse_size
+from jiuzhang_cli.pipelines.files import check_writable, numbered, write_whole
 
 EXAMPLES = (
     'jz gen-image "a red apple" -o out.png',
     'jz gen-image "一只可爱的猫" --seed 7 -o cat.webp',
     'jz gen-image "a lighthouse at dusk" -m sd15 --sampler dpmpp-2m-karras --steps 20',
     'jz gen-image "put the cat on the sofa" --image cat.png --image sofa.jpg -m qwen-image',
+    "jz gen-image --batch prompts.txt -o pictures --resume",
 )
 STDOUT = Path("-")
 
 
 def gen_image(
     context: Context,
-    prompt: Annotated[str, Argument(help="What to draw. - reads it from stdin.")],
+    prompt: Annotated[str | None, Argument(help="What to draw. - reads it from stdin.")] = None,
     model: options.Model = None,
     output: Annotated[
         Path | None,
-        Option("-o", "--output", metavar="FILE", help="A .png, .jpg or .webp file, or - for PNG on stdout."),
+        Option("-o", "--output", metavar="FILE", help="A .png, .jpg or .webp file, - for stdout, or a batch's folder."),
     ] = None,
     size: options.Size = None,
     steps: options.Steps = None,
@@ -44,7 +43,7 @@ def gen_image(
     sampler: Annotated[
         str | None, Option(metavar="NAME", help="For SD: ddim, euler, euler-a, dpmpp-2m, dpmpp-2m-karras or lcm.")
     ] = None,
-    images: options.Images = None,
+    image: options.Images = None,
     image_size: options.ImageSize = None,
     no_prefix_cache: Annotated[
         bool, Option("--no-prefix-cache", help="Recompute the prompt and references at every step, for comparison.")
@@ -62,6 +61,10 @@ def gen_image(
         str | None, Option(metavar="MODEL", help="For a single file: a model whose configs and tokenizer it uses.")
     ] = None,
     seed: options.Seed = None,
+    batch: options.Batch = None,
+    batch_format: options.BatchFormat = None,
+    resume: options.Resume = False,
+    ray: options.Ray = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
     revision: options.Revision = None,
@@ -74,98 +77,58 @@ def gen_image(
     max_memory: options.MaxMemory = None,
 ) -> None:
     """Draw a picture from a prompt, and print its path."""
-    from jiuzhang_cli.checkpoints.source import locate
+    from jiuzhang_cli.cli.image_requests import ImageBatch, image_order
     from jiuzhang_cli.pipelines import image_files
-    from jiuzhang_cli.pipelines.image_loader import load_picture
 
-    prompt, wanted_size = prompts.read_prompt(prompt), parse_size(size)
-    if not prompt.strip():
-        raise UsageError("The prompt is empty. Say what to draw.")
-    negative = negative and prompts.checked_text(negative, "--negative")
-    format = "PNG" if output in (None, STDOUT) else image_files.format_of(output or STDOUT)
-    if tracing := context.obj:
+    tracing = context.obj
+    console = Console(quiet or bool(tracing and tracing.quiet))
+    choices = options.choices(context.params, "image", console)
+    if batch is not None:
+        if output in (None, STDOUT) or output.suffix.lower() in (*image_files.FORMATS, ".jsonl"):
+            raise UsageError("--batch needs a folder for the pictures and results.jsonl. Name it with -o.")
+        ImageBatch(context, choices, console, output / "results.jsonl").run()
+        return
+    if prompt is None:
+        raise UsageError("Give a PROMPT, or --batch FILE.")
+    order = image_order(context.params | {"prompt": prompts.read_prompt(prompt)}, options.chosen_seed(seed), ())
+    format = "PNG" if output in (None, STDOUT) else image_files.format_of(output)
+    if tracing:
         tracing.check_output(output, json)
     paths = [None] * (count or 1) if tracing and not output else planned_paths(output, count, json)
-    references, loras = options.read_references(images, image_size), [parse_lora(text) for text in lora or ()]
-    if strength and not init:
-        raise UsageError("--strength cannot take effect without --init.")
-    first_picture = load_picture(init) if init else None
-
-    console, name, seed = (
-        Console(quiet or bool(tracing and tracing.quiet)),
-        options.chosen_model(model, "image"),
-        options.chosen_seed(seed),
-    )
-    source = locate(name, revision, variant, console.note, config)
-    runtime = options.make_runtime(console, device, backend, threads, max_memory, random_weights, quant)
+    source, runtime = choices.source(console.note), choices.runtime(console.note)
     if tracing:
-        tracing.watch(runtime, name, seed)
-    from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
+        tracing.watch(runtime, choices.model, order.seeds[0])
 
-    request = ImageRequest(
-        *(prompt, negative, wanted_size, steps, guidance, sampler),
-        references=references,
-        reference_side=image_size,
-        no_prefix_cache=no_prefix_cache,
-        init=first_picture,
-        strength=strength,
-        loras=loras,
-        prediction="v_prediction" if prediction_type == "v" else prediction_type,
-    )
-    painter = open_image_model(source, runtime).painter(request)
-    settings, written = painter.settings, []
-    for file, origin in zip(images or (), map(image_files.made_with, references), strict=True):
-        if origin and origin[1] == settings.size and seed <= origin[0] < seed + len(paths):
-            advice = "Editing with the same seed and size gives an over-sharpened near-copy: choose another --seed."
-            settings.warnings.append(f"{file} was made with seed {origin[0]} at this size. {advice}")
+    from jiuzhang_cli.pipelines.images import open_image_model
+
+    painter, written = open_image_model(source, runtime).painter(order.request), []
     if model is None and not os.environ.get("JZ_IMAGE_MODEL"):
         console.note(
             "Using the small bundled sticker model. For a full-size one: -m sd15 (4.3 GB) or -m qwen-image (33 GB)."
         )
-    for warning in settings.warnings:
+    for warning in order.warnings(painter.settings):
         console.note(warning)
-    # A picture gets shared, so it records a local model's name and not where that lives.
-    label = (Path(name).resolve().name if Path(name).exists() else name) + (
-        " (random weights)" if random_weights else ""
-    )
-
-    for image_seed, planned in enumerate(paths, seed):
+    for image_seed, planned in zip(order.seeds, paths, strict=True):
         with console.progress("Drawing", painter.facts["timesteps"], wanted=not tracing) as advance:
             pixels = painter.paint(image_seed, advance)
         if tracing and not planned:
             continue
-        content = image_files.encoded(pixels, format, image_files.parameters(settings, label, image_seed))
-        path = planned or image_files.free_name(prompt, image_seed)
+        content = image_files.encoded(
+            pixels, format, image_files.parameters(painter.settings, choices.label, image_seed)
+        )
+        path = planned or image_files.free_name(order.request.prompt, image_seed)
         if path == STDOUT:
             write(content)
         else:
             write_whole(path, content)
             write("" if json or tracing else f"{path}\n")
-        written.append({"path": str(path), "seed": image_seed, "width": settings.size[0], "height": settings.size[1]})
+        written.append(str(path))
     if tracing:
         tracing.report(**painter.facts)
     elif json:
-        fields = {"model": name, "images": written, "steps": settings.steps, "sampler": settings.sampler}
-        write(
-            as_json(
-                fields | {"timings": painter.timings, "warnings": settings.warnings, "random_weights": random_weights}
-            )
-        )
+        write(as_json(choices.result(replace(order, paths=written).fields(painter.settings, painter.timings))))
     else:
-        console.note(f"Seed: {seed}")
-
-
-def parse_lora(text: str) -> tuple[Path, float]:
-    """A name that exists is taken whole, so a file may have a colon in it."""
-    name, colon, weight = text.rpartition(":")
-    if Path(text).is_file():
-        return Path(text), 1.0
-    if not (colon and Path(name).is_file()):
-        raise UsageError(f"--lora {text}: there is no such file.")
-    with suppress(ValueError):
-        if math.isfinite(float(weight)):
-            return Path(name), float(weight)
-    raise UsageError(f"--lora {text}: the weight after the colon should be a number, such as 0.8.")
+        console.note(f"Seed: {order.seeds[0]}")
 
 
 def planned_paths(output: Path | None, count: int | None, json: bool) -> list[Path | None]:
@@ -179,7 +142,7 @@ def planned_paths(output: Path | None, count: int | None, json: bool) -> list[Pa
         if sys.stdout.isatty():
             raise UsageError("-o - would write a PNG to the terminal. Redirect it, or give a file name.")
         return [output]
-    paths = [output.with_stem(f"{output.stem}-{index}") for index in range(count)] if count else [output]
+    paths = numbered(output, count)
     for path in paths:
         check_writable(path)
     return list(paths)

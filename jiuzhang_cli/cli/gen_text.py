@@ -8,13 +8,14 @@ from typer import Argument, Context, Option
 from jiuzhang_cli.cli import options, prompts
 from jiuzhang_cli.cli.console import Console, as_json, write
 from jiuzhang_cli.cli.options import within
-from jiuzhang_cli.errors import RunError, UsageError
+from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.pipelines.files import check_writable, write_whole
 
 EXAMPLES = (
     'jz gen-text "Why do ponds freeze from the top?"',
     'jz gen-text --raw "Once upon a time" -n 64 --temperature 0.8 --seed 1',
     'jz gen-text --system "Summarise this." --json < notes.txt',
+    "jz gen-text --batch prompts.txt -o results.jsonl --resume",
 )
 
 
@@ -49,6 +50,10 @@ def gen_text(
     schema: Annotated[Path | None, Option(metavar="FILE", help="Answer only in JSON that fits this schema.")] = None,
     seed: options.Seed = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write here, not to stdout.")] = None,
+    batch: options.Batch = None,
+    batch_format: options.BatchFormat = None,
+    resume: options.Resume = False,
+    ray: options.Ray = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
     revision: options.Revision = None,
@@ -61,101 +66,51 @@ def gen_text(
     max_memory: options.MaxMemory = None,
 ) -> None:
     """Continue a prompt with a language model, streaming the text."""
-    given = {"PROMPT": prompt, "--messages": messages, "--ids": ids, "--system": system, "--template-arg": template_arg}
-    refuse_clashes({name for name, value in given.items() if value is not None} | ({"--raw"} if raw else set()))
-    if logprobs and not json:
-        raise UsageError("--logprobs appears only in the JSON. Add --json.")
-    stops = [prompts.checked_text(text, "--stop") for text in stop or ()]
-    if "" in stops:
-        raise UsageError("--stop cannot be empty.")
-    if tracing := context.obj:
+    from jiuzhang_cli.cli.text_requests import TextBatch, refuse_clashes, text_request
+
+    tracing = context.obj
+    console = Console(quiet or bool(tracing and tracing.quiet))
+    choices = options.choices(context.params, "text", console)
+    refuse_clashes(context.params)
+    if tracing:
         tracing.check_output(output, json and not output)
     output = None if output == Path("-") else output
     if output:
         check_writable(output)
-    if schema and (stops or ignore_eos):
-        raise UsageError("--schema decides where the answer ends, so it cannot go with --stop or --ignore-eos.")
-    rules = prompts.read_schema(schema) if schema else None
-    variables = prompts.parse_template_arguments(template_arg or [])
-    prompt_ids = None if ids is None else prompts.parse_ids(ids)
-    chat = read_chat(prompt, system, messages) if prompt_ids is None else []
-
-    console, name, seed = (
-        Console(quiet or bool(tracing and tracing.quiet)),
-        options.chosen_model(model, "text"),
-        options.chosen_seed(seed),
-    )
-    from jiuzhang_cli.checkpoints.source import locate
-
-    source = locate(name, revision, variant, console.note)
-    runtime = options.make_runtime(console, device, backend, threads, max_memory, random_weights, quant)
+    if batch is not None:
+        TextBatch(context, choices, console, output).run()
+        return
+    if logprobs and not json:
+        raise UsageError("--logprobs appears only in the JSON. Add --json.")
+    prompt = prompts.read_prompt(prompt) if ids is None and messages is None else None
+    request = text_request(context.params | {"prompt": prompt}, options.chosen_seed(seed))
+    source, runtime = choices.source(console.note), choices.runtime(console.note)
     if tracing:
-        tracing.watch(runtime, name, seed)
-    from jiuzhang_cli.pipelines.sampling import Sampling
-    from jiuzhang_cli.pipelines.text import TextModel, TextRequest
+        tracing.watch(runtime, choices.model, request.seed)
 
-    engine = TextModel(source, runtime)
-    if prompt_ids is None:
-        prompt_ids = engine.encode(chat[0]["content"]) if raw else engine.encode_chat(chat, variables)
-    filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
-    sampling = Sampling.resolve(engine.generation_config, temperature=temperature, **filters)
-    request = TextRequest(prompt_ids, max_tokens, sampling, seed, stops, ignore_eos, logprobs or 0, rules)
+    from jiuzhang_cli.pipelines.text import TextModel
 
-    streams = not (json or output or tracing)
-    with console.progress("Writing", max_tokens, wanted=not (streams or tracing)) as advance:
-        result = engine.generate(request, write if streams else lambda text: advance())
-    if schema and result.finish_reason in ("length", "context") and not runtime.dry:
-        advice = "Raise -n" if result.finish_reason == "length" else "Shorten the prompt"
-        raise RunError(
-            f"The JSON was cut short at {len(result.token_ids)} tokens. {advice}, or bound the schema's lengths."
-        )
+    engine, streams = TextModel(source, runtime), not (json or output or tracing)
+    answer = engine.generation(request)
+    with console.progress("Writing", answer.budget, wanted=not (streams or tracing)) as advance:
+        timings = engine.generate(answer, write if streams else lambda text: advance())
     if json:
-        fields = {
-            "model": name,
-            "prompt_ids": prompt_ids,
-            **vars(result),
-            "seed": seed,
-            "random_weights": random_weights,
-        }
-        rest = as_json({key: value for key, value in fields.items() if key != "logprobs" or logprobs})
+        rest = as_json(choices.result(answer.fields() | {"timings": timings}))
     elif engine.has_tokenizer:
-        rest = ("" if streams else result.text) + ("" if result.text.endswith("\n") else "\n")
+        rest = ("" if streams else answer.text) + ("" if answer.text.endswith("\n") else "\n")
     else:
-        rest = ",".join(map(str, result.token_ids)) + "\n"
+        rest = ",".join(map(str, answer.token_ids)) + "\n"
     if output:
         write_whole(output, rest.encode(errors="surrogateescape"))
     elif not tracing:
         write(rest)
     if tracing:
-        counts = {"prompt_tokens": len(prompt_ids), "generated_tokens": len(result.token_ids)}
+        counts = {"prompt_tokens": len(answer.prompt_ids), "generated_tokens": len(answer.token_ids)}
         tracing.report(**counts, tokens=sum(counts.values()))
         return
-
-    if result.finish_reason == "length":
+    if answer.finish_reason == "length":
         console.note(f"The answer was cut at {max_tokens} tokens. Raise -n for more.")
-    elif result.finish_reason == "context":
+    elif answer.finish_reason == "context":
         console.note(f"The answer was cut at the end of the model's context, {engine.architecture.context} tokens.")
-    if sampling.temperature and not json:
-        console.note(f"Seed: {seed}")
-
-
-def refuse_clashes(given: set[str]) -> None:
-    clashes = {
-        "--ids": ("PROMPT", "--messages", "--system", "--template-arg"),
-        "--raw": ("--messages", "--system", "--template-arg"),
-        "--messages": ("PROMPT", "--system"),
-    }
-    for option, others in clashes.items():
-        for other in others:
-            if {option, other} <= given:
-                raise UsageError(f"{option} and {other} cannot be used together. Drop one.")
-
-
-def read_chat(prompt: str | None, system: str | None, messages: Path | None) -> list[dict[str, Any]]:
-    if messages:
-        return prompts.read_messages(messages)
-    text = prompts.read_prompt(prompt)
-    if not text.strip():
-        raise UsageError("The prompt is empty.")
-    opening = [] if system is None else [{"role": "system", "content": prompts.checked_text(system, "--system")}]
-    return [*opening, {"role": "user", "content": text}]
+    if answer.sampling.temperature and not json:
+        console.note(f"Seed: {request.seed}")

@@ -77,7 +77,7 @@ def mask(
     if prompt is not None:
         from jiuzhang_cli.checkpoints.source import locate
         from jiuzhang_cli.inspection.masks.requests import request_layout
-        from jiuzhang_cli.pipelines.images import ImageRequest
+        from jiuzhang_cli.pipelines.image_requests import ImageRequest
 
         references, text = options.read_references(images, image_size), prompts.read_prompt(prompt)
         request = ImageRequest(text, size=parse_size(size), references=references, reference_side=image_size)

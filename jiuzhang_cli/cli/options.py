@@ -3,7 +3,8 @@
 import math
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -11,13 +12,12 @@ from typer import BadParameter, Option
 
 from jiuzhang_cli.cli.console import Console
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.pipelines.choices import Choices
 from jiuzhang_cli.pipelines.files import check_writable
 from jiuzhang_cli.units import LARGEST_SIDE, parse_bytes
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-    from jiuzhang_cli.pipelines.runtime import Runtime
 
 PLOTS = (".png", ".svg", ".pdf")
 DEFAULT_MODELS = {"text": "smollm2", "image": "sticker"}
@@ -36,6 +36,10 @@ def within(low: float, high: float, above: bool = False) -> Callable[[float | No
 
 def engine_option(*names: str, help: str, **settings: Any) -> Any:
     return Option(*names, help=help, rich_help_panel="Engine", **settings)
+
+
+def batch_option(*names: str, help: str, **settings: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Batches", **settings)
 
 
 Model = Annotated[
@@ -65,6 +69,12 @@ ImageSize = Annotated[
     int | None,
     Option(min=32, max=LARGEST_SIDE, metavar="N", help="Scale references to about N x N pixels. Default: 1024."),
 ]
+Batch = Annotated[
+    Path | None, batch_option(metavar="FILE", help="A prompt per line, or an object per line in a .jsonl. - is stdin.")
+]
+BatchFormat = Annotated[Literal["text", "jsonl"] | None, batch_option(help="Default: by the file's extension.")]
+Resume = Annotated[bool, batch_option("--resume", help="Finish an interrupted batch.")]
+Ray = Annotated[str | None, batch_option(metavar="ADDRESS", help="Spread the rows over a Ray cluster, or a local one.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Quiet = Annotated[bool, Option("-q", "--quiet", help="Print only errors on stderr.")]
 
@@ -77,12 +87,25 @@ def chosen_seed(seed: int | None) -> int:
     return secrets.randbits(32) if seed is None else seed
 
 
-def read_references(paths: list[Path] | None, side: int | None) -> list["Image"]:
+def read_references(paths: Sequence[Path | str] | None, side: int | None) -> list["Image"]:
     if side and not paths:
         raise UsageError("--image-size cannot take effect without --image.")
     from jiuzhang_cli.pipelines.image_loader import load_picture
 
-    return [load_picture(path) for path in paths or ()]
+    return [load_picture(Path(path)) for path in paths or ()]
+
+
+def parse_lora(text: str) -> tuple[Path, float]:
+    """A name that exists is taken whole, so a file may have a colon in it."""
+    name, colon, weight = text.rpartition(":")
+    if Path(text).is_file():
+        return Path(text), 1.0
+    if not (colon and Path(name).is_file()):
+        raise UsageError(f"--lora {text}: there is no such file.")
+    with suppress(ValueError):
+        if math.isfinite(float(weight)):
+            return Path(name), float(weight)
+    raise UsageError(f"--lora {text}: the weight after the colon should be a number, such as 0.8.")
 
 
 def check_plot(path: Path | None) -> None:
@@ -97,19 +120,18 @@ def check_device(device: str) -> None:
         raise UsageError(f"--device {device} is not available: this version runs on the CPU. Use auto or cpu.")
 
 
-def make_runtime(
-    console: Console,
-    device: str,
-    backend: str,
-    threads: int | None,
-    max_memory: str | None,
-    random_weights: bool,
-    quant: str,
-) -> "Runtime":
-    check_device(device)
-    budget = None if max_memory is None else parse_bytes(max_memory)
-    if random_weights:
+def choices(values: Mapping[str, Any], kind: str, console: Console) -> Choices:
+    """From a generating command's options."""
+    check_device(values["device"])
+    for name in ("resume", "ray", "batch_format"):
+        if values[name] not in (None, False) and values["batch"] is None:
+            raise UsageError(f"--{name.replace('_', '-')} cannot take effect without --batch.")
+    if values["random_weights"]:
         console.note("The weights are random, so the output is meaningless.")
-    from jiuzhang_cli.pipelines.runtime import Runtime
-
-    return Runtime(backend, threads or 0, budget, random_weights, console.note, quant=quant)
+    return Choices(
+        chosen_model(values["model"], kind),
+        config=values.get("config"),
+        threads=values["threads"] or 0,
+        max_memory=None if values["max_memory"] is None else parse_bytes(values["max_memory"]),
+        **{name: values[name] for name in ("revision", "variant", "random_weights", "backend", "quant")},
+    )

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ MOST_CHARACTERS = 4_000_000
 
 def checked_text(text: str, what: str) -> str:
     if re.search("[\0\ud800-\udfff]", text):
-        raise UsageError(f"{what} is not UTF-8 text. Save or type it as UTF-8.")
+        raise UsageError(
+            f"{what} is not UTF-8 text, but perhaps Windows-1252, GBK or UTF-16. Save or type it as UTF-8."
+        )
     if len(text) > MOST_CHARACTERS:
         raise UsageError(f"{what} is longer than {MOST_CHARACTERS:,} characters.")
     return text
@@ -47,7 +50,7 @@ def parse_ids(text: str) -> list[int]:
     return [int(part) for part in parts]
 
 
-def parse_template_arguments(pairs: list[str]) -> dict[str, Any]:
+def parse_template_arguments(pairs: Iterable[str]) -> dict[str, Any]:
     """A value is JSON where it can be, so that `false` is false, and otherwise text."""
     variables = {}
     for pair in pairs:
@@ -68,19 +71,18 @@ def read_json(path: Path) -> Any:
         raise UsageError(f"{path} is not valid JSON: {error}.") from error
 
 
-def read_schema(path: Path) -> dict[str, Any]:
-    if isinstance(schema := read_json(path), dict):
+def checked_schema(schema: Any, origin: str) -> dict[str, Any]:
+    if isinstance(schema, dict):
         return schema
-    raise UsageError(f'{path} should hold a JSON Schema, such as {{"type": "object"}}.')
+    raise UsageError(f'{origin} should hold a JSON Schema, such as {{"type": "object"}}.')
 
 
-def read_messages(path: Path) -> list[dict[str, Any]]:
+def checked_messages(data: Any, origin: str) -> list[dict[str, Any]]:
     """OpenAI's form: a list of messages, bare or under `messages`, whose content is text or a list of text parts."""
-    data = read_json(path)
     messages = data.get("messages") if isinstance(data, dict) else data
     if not isinstance(messages, list) or not messages:
-        raise UsageError(f'{path} should hold a list like [{{"role": "user", "content": "Hello"}}].')
-    return [_message(message, f"Message {number} of {path}") for number, message in enumerate(messages, 1)]
+        raise UsageError(f'{origin} should hold a list like [{{"role": "user", "content": "Hello"}}].')
+    return [_message(message, f"Message {number} of {origin}") for number, message in enumerate(messages, 1)]
 
 
 def _message(message: Any, what: str) -> dict[str, Any]:

@@ -50,6 +50,20 @@ class Caches:
         _, heads, _, head_width = self.tensors[name].shape
         return sum(self.lengths[name]) * heads * head_width
 
+    def share(self, source: int, target: int, length: int) -> None:
+        """Starts one slot with another's first positions."""
+        for name, tensor in self.tensors.items():
+            if length > self.lengths[name][source]:
+                raise PlanError(f"Slot {source} of pond {name} is dry before position {length}.")
+            tensor[target, :, :length] = tensor[source, :, :length]
+            self.lengths[name][target] = length
+
+    def empty(self, slot: int) -> None:
+        """With zeros, because a masked NaN would still reach the slot's next row."""
+        for name, tensor in self.tensors.items():
+            tensor[slot, :, : self.lengths[name][slot]] = 0
+            self.lengths[name][slot] = 0
+
     def admit(self, uses: Sequence[CacheUse], rows: Mapping[str, list[list[int]]]) -> None:
         """Check a run's (slot, length) pairs, then record the lengths that it will leave."""
         for use in uses:

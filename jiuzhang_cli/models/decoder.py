@@ -72,9 +72,11 @@ class Decoder:
         """Shipped tensors that the plan knowingly leaves alone."""
         return ("*.rotary_emb.inv_freq", *(["lm_head.weight"] if self.tied else []))
 
-    def plan(self, tokens: int, positions: int, rows: int = 1) -> Plan:
+    def plan(self, tokens: int, positions: int, rows: int = 1, slots: int = 1) -> Plan:
         """Takes up to `tokens` new tokens in each of `rows` caches, and gives the logits after the last."""
-        plan = Builder("text", "text", self.dtype, rows=rows, tokens=tokens, slots=rows, positions=positions)
+        plan = Builder(
+            "text", "text", self.dtype, rows=rows, tokens=tokens, slots=max(rows, slots), positions=positions
+        )
         w, cache_rows = plan.root, plan.input("rows", "rows", 2, dtype="int64")
         x = embed(w.model, plan.input("ids", "rows", "tokens", dtype="int64"), self)
         angles = rotary(w.model, plan.input("positions", "rows", "tokens", 1, dtype="int64"), self)

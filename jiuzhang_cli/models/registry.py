@@ -19,7 +19,7 @@ class TextArchitecture(Protocol):
     @property
     def unread(self) -> tuple[str, ...]: ...
 
-    def plan(self, tokens: int, positions: int, rows: int = 1) -> Plan:
+    def plan(self, tokens: int, positions: int, rows: int = 1, slots: int = 1) -> Plan:
         """Inputs `ids`, `positions` and `rows`; output `logits`."""
 
 

@@ -10,7 +10,7 @@ from jiuzhang_cli.engine.scheduler import Backend
 from jiuzhang_cli.engine.weights import Residency, streaming_bytes
 
 # A pipeline holds all the plans of these stages at once, and any other plan alone.
-LOOP_STAGES = ("denoise", "sampler")
+LOOP_STAGES = ("text", "denoise", "sampler")
 # Norms and biases are never worth streaming.
 SMALLEST_STREAMED = 1 << 16
 # Past this, a slab is mostly halo.

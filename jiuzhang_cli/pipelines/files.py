@@ -5,14 +5,14 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from jiuzhang_cli.errors import RunError, UsageError
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """Such as /dev/null or a named pipe, which must be written to and never replaced."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
@@ -21,13 +21,17 @@ def _scratch_beside(target: Path) -> Path:
     return target.with_name(f".jz-{secrets.token_hex(6)}.part")
 
 
+def numbered(output: Path, count: int | None) -> list[Path]:
+    return [output.with_stem(f"{output.stem}-{index}") for index in range(count)] if count else [output]
+
+
 def check_writable(path: Path) -> None:
     try:
         if path.is_dir():
             raise UsageError(f"{path} is a folder. Name a file.")
         if path.exists() and not os.access(path, os.W_OK):
             raise UsageError(f"Cannot write {path}: it is read-only.")
-        if not _is_stream(path):
+        if not is_stream(path):
             trial = _scratch_beside(path.resolve())
             trial.touch(exist_ok=False)
             trial.unlink()
@@ -44,16 +48,20 @@ def _failed(path: Path, error: OSError) -> RunError:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """What is written takes the path's place only if the block ends well."""
+def whole_file(path: Path, alone: bool = False) -> Iterator[BinaryIO]:
+    """What is written takes the path's place only if the block ends well.
+
+    A writer that is `alone` with the path always uses one scratch name, so that a retry clears what a kill left.
+    """
     try:
-        if _is_stream(path):
+        if is_stream(path):
             with path.open("wb") as file:
                 yield file
             return
         target = path.resolve()
-        scratch = _scratch_beside(target)
+        scratch = target.with_name(f".{target.name}.part") if alone else _scratch_beside(target)
         try:
+            scratch.unlink(missing_ok=True)
             with scratch.open("xb") as file:
                 if target.exists():
                     shutil.copymode(target, scratch)
@@ -67,25 +75,27 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
         raise _failed(path, error) from error
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    with whole_file(path) as file:
+def write_whole(path: Path, content: bytes, alone: bool = False) -> None:
+    with whole_file(path, alone) as file:
         file.write(content)
 
 
 class LineStream(io.FileIO):
     """Unbuffered, with one system call a line, so that a killed run leaves whole lines."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mode: str = "w") -> None:
         self.path = path
         try:
-            super().__init__(path, "w")
+            super().__init__(path, mode)
         except OSError as error:
             raise _failed(path, error) from error
 
     def write_line(self, line: str) -> None:
-        data = f"{line}\n".encode()
+        data, written = f"{line}\n".encode(errors="backslashreplace"), 0
         try:
-            while data:
-                data = data[self.write(data) :]
+            while written < len(data):
+                written += self.write(data[written:])
         except OSError as error:
+            with suppress(OSError):
+                self.truncate(self.seek(-written, os.SEEK_END))
             raise _failed(self.path, error) from error

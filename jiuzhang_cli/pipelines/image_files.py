@@ -14,7 +14,7 @@ from jiuzhang_cli import __version__
 from jiuzhang_cli.errors import UsageError
 
 if TYPE_CHECKING:
-    from jiuzhang_cli.pipelines.images import Settings
+    from jiuzhang_cli.pipelines.image_requests import Settings
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 

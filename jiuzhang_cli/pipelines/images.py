@@ -1,8 +1,6 @@
 """What every image pipeline takes and gives, and which one a checkpoint needs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -13,67 +11,10 @@ from torch import Tensor
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.registry import TEXT_ARCHITECTURES
+from jiuzhang_cli.pipelines.image_requests import ImageRequest, Settings, Size
 from jiuzhang_cli.pipelines.runtime import Runtime, Timings, check_finite
 
-Size = tuple[int, int]  # width, height
-
 SUPPORTED = "Stable Diffusion 1.x and 2.x, and Qwen-Image-2.1"
-# The request's fields that only some models take: the option, and such a model.
-OPTIONS = {
-    "references": ("--image", "qwen-image"),
-    "no_prefix_cache": ("--no-prefix-cache", "qwen-image"),
-    "init": ("--init", "sd15"),
-    "loras": ("--lora", "sd15"),
-    "prediction": ("--prediction-type", "sd15"),
-}
-
-
-@dataclass(frozen=True)
-class ImageRequest:
-    """None leaves a setting to the model."""
-
-    prompt: str
-    negative: str | None = None
-    size: Size | None = None
-    steps: int | None = None
-    guidance: float | None = None
-    sampler: str | None = None
-    references: Sequence[Image.Image] = ()  # RGBA
-    reference_side: int | None = None
-    no_prefix_cache: bool = False
-    init: Image.Image | None = None
-    strength: float | None = None
-    loras: Sequence[tuple[Path, float]] = ()
-    prediction: str | None = None
-
-    def refuse(self, model: str, *fields: str) -> None:
-        """For the fields that this kind of model has no use for."""
-        for name in fields:
-            if getattr(self, name):
-                option, example = OPTIONS[name]
-                raise UsageError(f"{model} does not take {option}. That needs a model such as -m {example}.")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """A request with every choice made. `negative` is None when there is no guidance."""
-
-    prompt: str
-    negative: str | None
-    size: Size
-    steps: int
-    guidance: float
-    sampler: str
-    warnings: list[str] = field(default_factory=list)
-    extras: dict[str, str] = field(default_factory=dict)  # more for a PNG to record
-
-    @property
-    def branch_prompts(self) -> list[str]:
-        return [self.prompt] if self.negative is None else [self.prompt, self.negative]
-
-    @property
-    def guidance_input(self) -> dict[str, Tensor]:
-        return {} if self.negative is None else {"guidance": torch.tensor([float(self.guidance)])}
 
 
 class Painter(Protocol):
@@ -123,6 +64,10 @@ def negative_prompt(request: ImageRequest, guidance: float) -> str | None:
     if guidance <= 1 and request.negative is not None:
         raise UsageError("--negative cannot take effect without --guidance above 1.")
     return (request.negative or "") if guidance > 1 else None
+
+
+def guidance_input(settings: Settings) -> dict[str, Tensor]:
+    return {} if settings.negative is None else {"guidance": torch.tensor([float(settings.guidance)])}
 
 
 def fractions(picture: Image.Image, device: str) -> Tensor:

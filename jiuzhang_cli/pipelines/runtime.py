@@ -46,6 +46,7 @@ class Runtime:
     observer: Callable[[Event], None] | None = None
     dry: bool = False
     quant: str = "none"
+    sharers: int = 1
     before_weights: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
@@ -53,7 +54,7 @@ class Runtime:
         self.threads = self.threads or cores
         torch.set_num_threads(self.threads)
         self.overhead = resident_bytes() + KERNEL_BYTES + (0 if self.quant == "none" else SLAB_BYTES)
-        self.available = resident_bytes() + available_bytes()
+        self.available = resident_bytes() + available_bytes() // self.sharers
         self.library, self.packer = Library(), Workspace(self.threads, self.note)
         self.packed: dict[str, QuantisedWeights] = {}
         self.shortfall: Shortfall | None = None

@@ -9,13 +9,17 @@ import numpy as np
 from jiuzhang_cli.errors import ModelError, RunError, UsageError
 
 
+def schema_words(tokenizer: Any, vocabulary: int, eos_ids: Collection[int]) -> Any:
+    """Slow to make, and good for any schema."""
+    try:
+        size = max(vocabulary, tokenizer.get_vocab_size())
+        return llguidance.LLTokenizer(tokenizer.to_str(), size, sorted(eos_ids) or None)
+    except ValueError as error:
+        raise ModelError(f"--schema cannot work with this model's tokenizer: {error}") from error
+
+
 class SchemaGuard:
-    def __init__(self, schema: dict[str, Any], tokenizer: Any, vocabulary: int, eos_ids: Collection[int]) -> None:
-        try:
-            size = max(vocabulary, tokenizer.get_vocab_size())
-            words = llguidance.LLTokenizer(tokenizer.to_str(), size, sorted(eos_ids) or None)
-        except ValueError as error:
-            raise ModelError(f"--schema cannot work with this model's tokenizer: {error}") from error
+    def __init__(self, schema: dict[str, Any], words: Any, vocabulary: int) -> None:
         # With free whitespace, a model can pad for ever and never finish.
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         try:

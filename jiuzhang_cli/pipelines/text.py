@@ -1,47 +1,28 @@
 """Text generation: prefill the prompt in chunks, then decode a token at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
+from jiuzhang_cli.backends.cpu.encoding import MAX_LINEAR_ROWS
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.tokenizer import chat_template, read_tokenizer, render_chat, special_tokens
+from jiuzhang_cli.engine.caches import Caches
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.registry import text_architecture
+from jiuzhang_cli.pipelines.budget import Fit
 from jiuzhang_cli.pipelines.decoding import Decoding
-from jiuzhang_cli.pipelines.logprobs import top_logprobs
+from jiuzhang_cli.pipelines.generation import Generation
 from jiuzhang_cli.pipelines.runtime import Runtime, Timings
-from jiuzhang_cli.pipelines.sampling import Sampler, Sampling
-from jiuzhang_cli.pipelines.streaming import Detokeniser, StopFilter
+from jiuzhang_cli.pipelines.sampling import Sampling
+from jiuzhang_cli.pipelines.text_requests import TextRequest
 
 if TYPE_CHECKING:
     from jiuzhang_cli.pipelines.schema import SchemaGuard
 
 # Scratch memory follows the chunk rather than the prompt.
 PREFILL_CHUNK = 512
-
-
-@dataclass(frozen=True)
-class TextRequest:
-    prompt_ids: Sequence[int]
-    max_tokens: int = 512
-    sampling: Sampling = Sampling()
-    seed: int = 0
-    stops: Sequence[str] = ()
-    ignore_eos: bool = False
-    logprobs: int = 0
-    schema: dict[str, Any] | None = None
-
-
-@dataclass
-class Completion:
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    finish_reason: Literal["eos", "stop", "length", "context"] = "length"
-    logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
-    timings: Timings = field(default_factory=Timings)
 
 
 class TextModel:
@@ -52,6 +33,7 @@ class TextModel:
         self.config = source.config("config.json")
         self.architecture = text_architecture(self.config)
         self.generation_config = source.config("generation_config.json", optional=True)
+        self.schema_words: Any = None
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -82,61 +64,67 @@ class TextModel:
         text = render_chat(template, messages, special_tokens(self.source) | dict(variables), self.source.name)
         return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def start(self, prompt_length: int, positions: int, rows: int = 1) -> Decoding:
-        plan = self.architecture.plan(min(prompt_length, PREFILL_CHUNK), positions, rows)
-        advice = "Lower -n, shorten the prompt, or try --quant or a smaller model."
-        (weights,) = self.runtime.weights(self.source, [Part("model", [plan], self.architecture.unread)], advice)
-        return Decoding(self.runtime.scheduler, self.runtime.scheduler.load(plan, weights))
+    def _part(self, prompt_length: int, positions: int, rows: int, any_prompt: bool) -> Part:
+        """One plan serves a lone request. Several rows, or prompts of any length, have plans of their own.
 
-    def generate(self, request: TextRequest, emit: Callable[[str], None] = lambda text: None) -> Completion:
-        """`emit` is called once per token with the text that became certain, which may be none."""
-        self._check(request)
-        prompt, result = request.prompt_ids, Completion()
+        The backend chooses kernels by a plan's capacity, so a short prompt needs a short plan to run as it would alone.
+        """
+        plan, tokens = self.architecture.plan, min(prompt_length, PREFILL_CHUNK)
+        plans = [plan(tokens, positions)]
+        if rows > 1 or any_prompt:
+            lengths = sorted({min(tokens, MAX_LINEAR_ROWS), tokens})
+            plans = [plan(1, positions, rows), *(plan(length, positions, 1, rows) for length in lengths)]
+        return Part("model", plans, self.architecture.unread)
+
+    def fit(self, prompt_length: int, positions: int, rows: int = 1) -> Fit | None:
+        return self.runtime.fit(self.runtime.estimate(self.source, [self._part(prompt_length, positions, rows, True)]))
+
+    def start(self, prompt_length: int, positions: int, rows: int = 1, any_prompt: bool = False) -> Decoding:
+        part, caches = self._part(prompt_length, positions, rows, any_prompt), Caches()
+        advice = "Lower -n, shorten the prompt, or try a smaller model."
+        (weights,), scheduler = self.runtime.weights(self.source, [part], advice), self.runtime.scheduler
+        return Decoding(scheduler, [scheduler.load(plan, weights, caches) for plan in part.plans])
+
+    def generation(self, request: TextRequest) -> Generation:
+        """The request, checked against this model."""
+        if request.ids is not None:
+            prompt = request.ids
+        else:
+            prompt = self.encode(request.raw) if request.raw else self.encode_chat(request.messages, request.variables)
+        sampling = Sampling.resolve(self.generation_config, **request.sampling)
+        self._check(request, prompt)
         budget = min(request.max_tokens, self.architecture.context - len(prompt))
-        result.finish_reason = "length" if budget == request.max_tokens else "context"
         eos_ids = set() if request.ignore_eos or self.runtime.dry else self.eos_ids
-        sampler = Sampler(request.sampling, request.seed, prompt)
-        detokeniser = Detokeniser(self.tokenizer.decode if self.has_tokenizer else lambda ids: "", prompt)
-        guard = self._guard(request.schema)
-        stops, pieces = StopFilter(request.stops), []
+        decode = self.tokenizer.decode if self.has_tokenizer else lambda ids: ""
+        return Generation(request, prompt, sampling, budget, eos_ids, decode, self._guard(request.schema))
 
-        with result.timings.of("load"):
-            decoding = self.start(len(prompt), len(prompt) + budget - 1)
-        with result.timings.of("prefill"):
-            logits = decoding.prefill(prompt)
-        with result.timings.of("decode"):
-            while len(result.token_ids) < budget and not stops.stopped:
-                if result.token_ids:
-                    logits = decoding.advance(result.token_ids[-1])[0]
-                token = sampler.choose(logits, guard.allowed() if guard else None)
-                result.token_ids.append(token)
-                if request.logprobs:
-                    result.logprobs.append(top_logprobs(logits, request.logprobs))
-                if token in eos_ids:
-                    result.finish_reason = "eos"
-                    break
-                pieces.append(stops.add(detokeniser.add(token)))
-                emit(pieces[-1])
-                if guard and guard.finishes_with(token):
-                    result.finish_reason = "stop"
-                    break
-        if not stops.stopped:
-            pieces.append(stops.add(detokeniser.flush()) + stops.flush())
-            emit(pieces[-1])
-        result.text = "".join(pieces)
-        result.finish_reason = "stop" if stops.stopped else result.finish_reason
-        return result
+    def generate(self, generation: Generation, emit: Callable[[str], None] = lambda text: None) -> Timings:
+        """`emit` is called once per token with the text that became certain, which may be none."""
+        timings = Timings()
+        with timings.of("load"):
+            decoding = self.start(len(generation.prompt_ids), generation.positions)
+        with timings.of("prefill"):
+            logits = decoding.prefill(generation.prompt_ids)
+        with timings.of("decode"):
+            emit(generation.take(logits))
+            while not generation.finish_reason:
+                emit(generation.take(decoding.advance(generation.token_ids[-1])[0]))
+        generation.check_whole()
+        return timings
 
     def _guard(self, schema: dict[str, Any] | None) -> "SchemaGuard | None":
         if schema is None:
             return None
-        from jiuzhang_cli.pipelines.schema import SchemaGuard
+        from jiuzhang_cli.pipelines.schema import SchemaGuard, schema_words
 
-        guard = SchemaGuard(schema, self.tokenizer, self.architecture.vocabulary, self.eos_ids)
+        self.schema_words = self.schema_words or schema_words(
+            self.tokenizer, self.architecture.vocabulary, self.eos_ids
+        )
+        guard = SchemaGuard(schema, self.schema_words, self.architecture.vocabulary)
         return None if self.runtime.dry else guard
 
-    def _check(self, request: TextRequest) -> None:
-        prompt, vocabulary, context = request.prompt_ids, self.architecture.vocabulary, self.architecture.context
+    def _check(self, request: TextRequest, prompt: Sequence[int]) -> None:
+        vocabulary, context = self.architecture.vocabulary, self.architecture.context
         if not prompt:
             raise UsageError("The prompt has no tokens.")
         if len(prompt) >= context:

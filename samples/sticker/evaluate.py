@@ -9,7 +9,8 @@ from PIL import Image, ImageDraw, ImageFont
 from subjects import SIZE, on_grey, pictures, subjects
 
 from jiuzhang_cli.checkpoints.source import locate
-from jiuzhang_cli.pipelines.images import ImageModel, ImageRequest, open_image_model
+from jiuzhang_cli.pipelines.image_requests import ImageRequest
+from jiuzhang_cli.pipelines.images import ImageModel, open_image_model
 from jiuzhang_cli.pipelines.runtime import Runtime
 
 LABEL_FONT = "/usr/share/fonts/opentype/noto/NotoSansCJK-Regular.ttc"  # Debian: fonts-noto-cjk

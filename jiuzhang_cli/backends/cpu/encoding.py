@@ -153,10 +153,15 @@ def take(out: Tensor, x: Tensor, *, axis: int, start: int, end: int | None) -> O
 ENCODERS: dict[str, Callable[..., Op | None]] = {
     "linear": linear,
     "gated_linear": lambda out, x, gate, up: product(out, x, gate, None, up, None),
+    "biased_linear_add": lambda out, x, weight, bias, residual: product(out, x, weight, bias, None, residual),
     "linear_add": lambda out, x, weight, residual: product(out, x, weight, None, None, residual),
-} | {
-    encoder.__name__: encoder
-    for encoder in (cached_attention, rms_norm, rope, update_cache, embedding, sinusoids, take)
+    "cached_attention": cached_attention,
+    "rms_norm": rms_norm,
+    "rope": rope,
+    "update_cache": update_cache,
+    "embedding": embedding,
+    "sinusoids": sinusoids,
+    "take": take,
 }
 
 

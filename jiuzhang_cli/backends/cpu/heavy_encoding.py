@@ -39,6 +39,7 @@ class HeavyEncoder:
 
     space: Workspace
     threads: int
+    takes_float32: bool = True  # Torch needs no widening for such weights, but its sums vary with the count of rows
 
     def encode(self, step: Step, tensors: Mapping[str, Tensor]) -> list[Op]:
         if step.machine not in HEAVY_MACHINES:
@@ -57,7 +58,7 @@ class HeavyEncoder:
     ) -> list[Op]:
         arguments, width = product_arguments(out, x, weight, bias, up, residual), x.shape[-1]
         rows, panels = x.numel() // width, ceil_divide(out.shape[-1], PANEL)
-        if not arguments or weight.dtype == torch.float32 or rows > MOST_ROWS:
+        if not arguments or (weight.dtype == torch.float32 and not self.takes_float32) or rows > MOST_ROWS:
             return []
         blocks = ceil_divide(rows, ROW_BLOCK)
         block = 4 * ceil_divide(rows, 4 * blocks)

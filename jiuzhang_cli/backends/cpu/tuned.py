@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from jiuzhang_cli.backends.cpu.encoding import Op, encode
+from jiuzhang_cli.backends.cpu.encoding import MAX_LINEAR_ROWS, Op, encode
 from jiuzhang_cli.backends.cpu.heavy_encoding import FEWEST_CHANNELS, MOST_ROWS, WIDEST_HEAD, HeavyEncoder
 from jiuzhang_cli.backends.cpu.program import Program
 from jiuzhang_cli.backends.cpu.torch_kernels import IN_PLACE, WITH_WORKSPACE, torch_launch
@@ -65,18 +65,24 @@ class Tuned:
         return max(own) + max(plain)
 
     def binder(self, plan: Plan, specs: Mapping[str, Spec], rows: Mapping[str, np.ndarray]) -> Bind:
-        return partial(
-            self._bind, HeavyEncoder(self.workspace, self.threads) if is_worth_compiling(plan, specs) else None
-        )
+        heavy = HeavyEncoder(self.workspace, self.threads, takes_float32=decodes(plan))
+
+        def compiled(step: Step, tensors: Mapping[str, Tensor]) -> list[Op]:
+            """By the pond's capacity and not its level, so that where a prompt is cut changes no bit of its cache."""
+            full, now = plan.pond[step.reads[0]].shape, specs[step.reads[0]].shape
+            if len(full) == 3 and full[1] > MAX_LINEAR_ROWS and now[1] > 1 and (ops := heavy.encode(step, tensors)):
+                return ops
+            return [op] if (op := encode(step, tensors)) else heavy.encode(step, tensors)
+
+        return partial(self._bind, compiled if is_worth_compiling(plan, specs) else lambda *_: [])
 
     def _bind(
-        self, heavy: HeavyEncoder | None, steps: Sequence[Step], tensors: Mapping[str, Tensor], stepwise: bool
+        self, compiled: Callable[..., list[Op]], steps: Sequence[Step], tensors: Mapping[str, Tensor], stepwise: bool
     ) -> list[Launch]:
         """Unless `stepwise`, each unbroken run of compiled steps becomes one program."""
         kernels = list[list[Op] | Launch]()
         for step in steps:
-            op = encode(step, tensors) if heavy else None
-            ops = [op] if op else heavy.encode(step, tensors) if heavy else []
+            ops = compiled(step, tensors)
             if ops and not stepwise and kernels and isinstance(kernels[-1], list):
                 kernels[-1] += ops
             else:

@@ -5,7 +5,8 @@ from jiuzhang_cli.attention.rule import filled
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.errors import ModelError, UsageError
-from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
+from jiuzhang_cli.pipelines.image_requests import ImageRequest
+from jiuzhang_cli.pipelines.images import open_image_model
 from jiuzhang_cli.pipelines.qwen_image.model import QwenImage
 from jiuzhang_cli.pipelines.runtime import Runtime
 from jiuzhang_cli.pipelines.text import TextModel

@@ -12,7 +12,8 @@ from jiuzhang_cli.models.qwen_image.transformer import Transformer
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
 from jiuzhang_cli.models.qwen_image.vision import VisionTower
 from jiuzhang_cli.pipelines.flow_schedule import flow_sigmas
-from jiuzhang_cli.pipelines.images import ImageRequest, Settings, Size, check_grid, negative_prompt
+from jiuzhang_cli.pipelines.image_requests import ImageRequest, Settings, Size
+from jiuzhang_cli.pipelines.images import check_grid, negative_prompt
 from jiuzhang_cli.pipelines.qwen_image.painter import QwenPainter
 from jiuzhang_cli.pipelines.qwen_image.prompt import Prompter
 from jiuzhang_cli.pipelines.qwen_image.references import References

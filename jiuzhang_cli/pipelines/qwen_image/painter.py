@@ -14,7 +14,8 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
 from jiuzhang_cli.models.qwen_image.vision import VisionTower
 from jiuzhang_cli.models.samplers import euler_plan
-from jiuzhang_cli.pipelines.images import Settings, to_bytes
+from jiuzhang_cli.pipelines.image_requests import Settings
+from jiuzhang_cli.pipelines.images import guidance_input, to_bytes
 from jiuzhang_cli.pipelines.qwen_image.denoisers import CachedPrefix, Velocities, WholeSequence
 from jiuzhang_cli.pipelines.qwen_image.prompt import Prompt
 from jiuzhang_cli.pipelines.qwen_image.references import References
@@ -92,7 +93,7 @@ class QwenPainter:
 
     def _denoised(self, latents: Tensor, on_step: Callable[[], None]) -> Tensor:
         velocities, sampler = self.load_denoiser(), self.scheduler.load(self.sampler_plan, self.transformer_weights)
-        guided = self.settings.guidance_input
+        guided = guidance_input(self.settings)
         with self.timings.of("denoise"):
             for sigmas in torch.tensor(self.sigmas).unfold(0, 2, 1):
                 inputs = {"latents": latents, "velocity": velocities(latents, 1000 * sigmas[0]), "sigmas": sigmas}

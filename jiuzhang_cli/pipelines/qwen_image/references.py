@@ -12,7 +12,8 @@ from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
 from jiuzhang_cli.models.qwen_image.vision import FRAMES, MERGE, PATCH, VisionTower
 from jiuzhang_cli.pipelines.image_files import on_white
-from jiuzhang_cli.pipelines.images import Size, fractions
+from jiuzhang_cli.pipelines.image_requests import Size
+from jiuzhang_cli.pipelines.images import fractions
 from jiuzhang_cli.pipelines.runtime import check_finite
 
 

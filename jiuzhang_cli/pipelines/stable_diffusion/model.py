@@ -7,7 +7,8 @@ from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.stable_diffusion.clip import Clip
 from jiuzhang_cli.models.stable_diffusion.unet import Unet
 from jiuzhang_cli.models.stable_diffusion.vae import Vae
-from jiuzhang_cli.pipelines.images import ImageRequest, Settings, Size, check_grid, negative_prompt
+from jiuzhang_cli.pipelines.image_requests import ImageRequest, Settings, Size
+from jiuzhang_cli.pipelines.images import check_grid, negative_prompt
 from jiuzhang_cli.pipelines.runtime import Runtime
 from jiuzhang_cli.pipelines.stable_diffusion.painter import DiffusionPainter
 from jiuzhang_cli.pipelines.stable_diffusion.schedules import PREDICTIONS, SAMPLERS, Schedule

@@ -16,7 +16,8 @@ from jiuzhang_cli.checkpoints.spellings import current_clip_name, current_vae_na
 from jiuzhang_cli.models.samplers import linear_step_plan
 from jiuzhang_cli.models.stable_diffusion.vae import Vae
 from jiuzhang_cli.pipelines.image_files import on_white
-from jiuzhang_cli.pipelines.images import ImageRequest, Settings, fractions, to_bytes
+from jiuzhang_cli.pipelines.image_requests import ImageRequest, Settings
+from jiuzhang_cli.pipelines.images import fractions, guidance_input, to_bytes
 from jiuzhang_cli.pipelines.runtime import Timings, check_finite
 from jiuzhang_cli.pipelines.stable_diffusion.schedules import SAMPLERS, Schedule, first_noise_scale
 
@@ -106,7 +107,7 @@ class DiffusionPainter:
                     noise=draw() if move.noise else torch.zeros(latents.shape),
                     estimate_weights=torch.tensor(move.estimate_weights(self.prediction)),
                     update_weights=torch.tensor(move.update_weights()),
-                    **self.settings.guidance_input,
+                    **guidance_input(self.settings),
                 )
                 latents, estimate = outputs["next_latents"], outputs["estimate"]
                 check_finite(latents, "denoise")

@@ -1,6 +1,6 @@
-"""Matrix products with many rows over 16-bit or quantised weights, which are widened a panel at a time in L1."""
+"""Matrix products with many rows. The weights are widened a panel at a time in L1."""
 
-from jiuzhang_cli.backends.cpu.encoding import Q8
+from jiuzhang_cli.backends.cpu.encoding import FLOAT32, Q8
 from jiuzhang_cli.backends.cpu.heavy_encoding import DEPTH_BLOCK, PANEL, PANELS_AT_ONCE, ROW_BLOCK
 from jiuzhang_cli.backends.cpu.kernels.panels import panel_product, stored_panel
 from jiuzhang_cli.backends.cpu.kernels.quantised import unpack_group
@@ -64,7 +64,7 @@ def wide_linear(start: int, end: int, at: int, scratch: int) -> None:
     blocked, weight, up, kind, rows = word(at, 1), word(at, 2), word(at, 4), word(at, 6), word(at, 7)
     width, outputs, block, span = arguments(at)[8:12]
     spans, depth_blocks, sides = -(-outputs // (span * PANEL)), -(-width // DEPTH_BLOCK), 2 if up else 1
-    weights, element_bytes = scratch + 4 * WEIGHTS_AT, 0 if kind >= Q8 else 2
+    weights, element_bytes = scratch + 4 * WEIGHTS_AT, 0 if kind >= Q8 else 4 if kind == FLOAT32 else 2
     for item in range(start, end):
         first_row, first_output = item // spans * block, item % spans * span * PANEL
         count, slots = min(block, rows - first_row), sides * min(span, -(-(outputs - first_output) // PANEL))

@@ -9,7 +9,8 @@ from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import opened
 from jiuzhang_cli.inspection.benchmarks.limits import Work
 from jiuzhang_cli.inspection.benchmarks.workload import IMAGE_PROMPT, WARM_UP_STEPS, Figures, Workload
 from jiuzhang_cli.pipelines.image_loader import load_picture
-from jiuzhang_cli.pipelines.images import ImageRequest, open_image_model
+from jiuzhang_cli.pipelines.image_requests import ImageRequest
+from jiuzhang_cli.pipelines.images import open_image_model
 
 
 class Contender:

@@ -67,16 +67,18 @@ class Single:
         return model.start(workload.prefill_tokens, positions)
 
     def measure(self) -> Figures:
-        greedy, sampler, logits = Sampler(Sampling(), 0, ()), Sampler(TYPICAL_SAMPLING, 0, ()), self.decoding.logits[0]
+        greedy, sampler = Sampler(Sampling(), 0, ()), Sampler(TYPICAL_SAMPLING, 0, ())
 
         def feed(ids: list[int]) -> None:
             greedy.choose(self.decoding.advance(ids)[0] if len(ids) == 1 else self.decoding.prefill(ids))
 
         figures, sampling = self.workload.time_text(self.decoding.lengths.fill, feed), []
         self.decoding.lengths.fill(self.workload.context)
+        token = 0
         for _ in range(min(16, self.workload.decode_tokens)):  # between real steps, so that the caches are as cold
+            logits = self.decoding.advance(token)[0]
             sampling.append(milliseconds(sampler.choose, logits))
-            self.decoding.advance(int(logits.argmax()))
+            token = int(logits.argmax())
         return figures | {"sampling": sampling, "weights": weight_megabytes(self.decoding)}
 
 

@@ -1,0 +1,110 @@
+"""From gen-image's options, given on the command line or by a batch's row, to an order for pictures."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.cli import options, prompts
+from jiuzhang_cli.cli.batch import Batch
+from jiuzhang_cli.cli.console import as_json
+from jiuzhang_cli.cli.rows import row_object, row_options
+from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.pipelines.batches.cluster import Hire
+from jiuzhang_cli.pipelines.files import check_writable, numbered
+from jiuzhang_cli.pipelines.image_files import format_of
+from jiuzhang_cli.pipelines.image_loader import load_picture
+from jiuzhang_cli.pipelines.image_requests import ImageRequest, Order
+from jiuzhang_cli.units import parse_size
+
+
+def image_order(values: Mapping[str, Any], seed: int, paths: Sequence[str]) -> Order:
+    if not (prompt := prompts.checked_text(values["prompt"] or "", "The prompt")).strip():
+        raise UsageError("The prompt is empty. Say what to draw.")
+    if values["strength"] and not values["init"]:
+        raise UsageError("--strength cannot take effect without --init.")
+    request = ImageRequest(
+        prompt,
+        negative=values["negative"] and prompts.checked_text(values["negative"], "--negative"),
+        size=parse_size(values["size"]),
+        references=options.read_references(values["image"], values["image_size"]),
+        reference_side=values["image_size"],
+        init=load_picture(Path(values["init"])) if values["init"] else None,
+        loras=[options.parse_lora(text) for text in values["lora"] or ()],
+        prediction="v_prediction" if values["prediction_type"] == "v" else values["prediction_type"],
+        **{name: values[name] for name in ("steps", "guidance", "sampler", "no_prefix_cache", "strength")},
+    )
+    return Order(request, range(seed, seed + (values["count"] or 1)), paths, [str(f) for f in values["image"] or ()])
+
+
+class ImageBatch(Batch):
+    row_names = (
+        *("prompt", "negative", "size", "steps", "guidance", "sampler", "seed", "count", "output"),
+        *("image", "image_size", "no_prefix_cache", "init", "strength", "lora", "prediction_type"),
+    )
+
+    @cached_property
+    def folder(self) -> Path:
+        return Path(self.context.params["output"])
+
+    @cached_property
+    def claimed(self) -> dict[str, int]:
+        """The names that rows chose, as a file system that ignores case sees them, and the row that has each."""
+        return {}
+
+    def paths(self, values: Mapping[str, Any], index: int) -> list[Path]:
+        if values["output"] is None:
+            return numbered(self.folder / f"{index:05}.png", values["count"])
+        name = Path(values["output"])
+        if name.name != str(name) or re.fullmatch(r"\d{5,}(-\d+)?\.png", name.name.lower()) or len(bytes(name)) > 200:
+            raise UsageError("A row's output is a short file name with no folder, and not a row number like 00001.png.")
+        format_of(name)
+        paths = numbered(self.folder / name, values["count"])
+        for path in paths:
+            if (owner := self.claimed.setdefault(path.name.casefold(), index)) != index:
+                raise UsageError(f"{path.name} is already the output of row {owner}.")
+        return paths
+
+    def skip(self, values: Mapping[str, Any], index: int) -> None:
+        self.paths(values, index)
+
+    def request(self, values: Mapping[str, Any], index: int, base_seed: int) -> Order:
+        seed = base_seed + index * (self.context.params["count"] or 1) if values["seed"] is None else values["seed"]
+        return image_order(values, seed, [str(path) for path in self.paths(values, index)])
+
+    def check(self, source: Source, request: Order | None) -> Hire:
+        from jiuzhang_cli.pipelines.batches.pictures import ImageWorker
+        from jiuzhang_cli.pipelines.images import open_image_model
+
+        model = open_image_model(source, self.choices.runtime(self.console.note, dry=True))
+        if request:
+            model.painter(request.request)
+        return ImageWorker
+
+    def before_rows(self) -> None:
+        """A batch that starts anew may find other pictures in its folder, and must replace none."""
+        assert self.results
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot make the folder {self.folder}: {error.strerror}.") from error
+        check_writable(self.results)
+        if self.results.exists() and (self.context.params["resume"] or self.results.stat().st_size):
+            return
+        for line in self.lines:
+            paths = []
+            with suppress(UsageError):
+                values = {k: v for k, v in row_object(line.whole(), self.format).items() if k != "id"}
+                paths = self.paths(self.defaults | row_options(self.context, values, self.row_names), line.position)
+            if taken := next((path for path in paths if path.exists()), None):
+                raise UsageError(f"{taken} exists, and this batch would replace it. Move it, or name another -o.")
+
+    def shown(self, result: dict[str, Any]) -> str:
+        return (
+            as_json(result)
+            if self.context.params["json"]
+            else "".join(f"{i['path']}\n" for i in result.get("images", ()))
+        )

@@ -1,0 +1,176 @@
+"""A batch on Ray. Ray places the workers and reports their deaths; rows go out and results come back as messages."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from itertools import islice
+from math import ceil
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from jiuzhang_cli import __version__
+from jiuzhang_cli.errors import JzError, RunError, UsageError
+from jiuzhang_cli.pipelines.batches.rows import Outcome, Row, Worker
+from jiuzhang_cli.pipelines.choices import Choices, Note, is_path
+
+Hire = Callable[[Choices, Note, int], Worker]
+# Decoding is bound by memory bandwidth, so more cores than this serve better as another worker.
+MOST_CORES = 8
+MOST_DEATHS = 3
+# The first setting keeps Ray on the loopback address, whatever its name suggests.
+PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token"}
+
+
+def check_address(address: str) -> None:
+    if not find_spec("ray"):
+        raise UsageError('--ray needs Ray. In the clone, run: pip install ".[ray]"')
+    if address in ("local", "auto"):
+        return
+    try:
+        parts = urlsplit(address if "//" in address else f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()  # Ray would retry for minutes
+    except ValueError as error:
+        raise UsageError(f"--ray takes local, auto, HOST:PORT or ray://HOST:PORT, not {address!r}.") from error
+    except OSError as error:
+        raise RunError(f"No Ray cluster answers at {address}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    if address == "local":
+        os.environ.update(PRIVATE)
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray would store one in the home folder
+    import ray
+
+    quiet, on_termination = {"logging_level": logging.ERROR, "log_to_driver": False}, signal.getsignal(signal.SIGTERM)
+    try:
+        if address == "local":
+            # Even with the dashboard and reporting off, this process asks three clouds' metadata services where it is.
+            with patch("ray._private.node.Node.start_api_server"):
+                ray.init(address, include_dashboard=False, object_store_memory=200 << 20, **quiet)
+        else:
+            ray.init(address, **quiet)
+    except (ConnectionError, RuntimeError) as error:
+        raise RunError(f"Cannot join Ray at {address}: {str(error).strip().splitlines()[0]}") from error
+    signal.signal(signal.SIGTERM, on_termination)
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+class JzWorker:
+    """The actor. Its model loads with its first rows, so that a fault in that comes back like any other."""
+
+    def __init__(self) -> None:
+        self.worker: Worker | None = None
+        self.notes: list[str] = []
+
+    def version(self) -> str:
+        return __version__
+
+    def run(self, hire: Hire, choices: Choices, size: int, rows: Sequence[Row]) -> tuple[list[Outcome], list[str]]:
+        self.notes.clear()
+        self.worker = self.worker or hire(choices, self.notes.append, size)
+        return list(self.worker.run(rows)), self.notes
+
+
+class Parcel(NamedTuple):
+    rows: Sequence[Row]  # none for a new worker, which gets rows only once it has been placed and has answered
+    deaths: int = 0
+
+
+def crew(nodes: Sequence[dict[str, float]], choices: Choices) -> tuple[dict[str, int], list[int]]:
+    """What one worker reserves, and how many of those each node holds."""
+    cores = [int(node.get("CPU", 0)) for node in nodes]
+    threads = choices.threads or min([MOST_CORES, *filter(None, cores)])
+    if not any(counts := [count // threads for count in cores]):
+        raise UsageError(f"No node of the cluster has {threads} cores for a worker. --threads sets how many it takes.")
+    return {"num_cpus": threads}, counts
+
+
+def spread(
+    address: str, hire: Hire, choices: Choices, rows: Iterator[Row], total: int, together: int, note: Note
+) -> Iterator[Outcome]:
+    """`together` is the most rows that go to a worker at once."""
+    with connected(address) as ray:
+        reserved, counts = crew([node["Resources"] for node in ray.nodes() if node["Alive"]], choices)
+        workers = min(sum(counts), total)
+        size, name = min(together, ceil(total / workers)), choices.model
+        # A worker has a current folder of its own.
+        paths = {
+            k: str(Path(v).expanduser().absolute())
+            for k in ("model", "config")
+            if (v := getattr(choices, k)) and is_path(v)
+        }
+        choices = replace(choices, threads=reserved["num_cpus"], sharers=min(max(counts), workers), **paths)  # type: ignore[arg-type]
+        note(f"Ray workers: {workers}.")
+        actors = ray.remote(**reserved)(JzWorker)
+        busy: dict[Any, tuple[Any, Parcel]] = {}
+        idle: list[Any] = []
+        waiting: deque[Parcel] = deque()
+
+        def start_worker(deaths: int = 0) -> None:
+            actor = actors.remote()
+            busy[actor.version.remote()] = actor, Parcel((), deaths)
+
+        for _ in range(workers):
+            start_worker()
+        while True:
+            if not waiting and (fresh := list(islice(rows, size))):
+                waiting.append(Parcel(fresh))
+            if waiting and idle:
+                actor, parcel = idle.pop(), waiting.popleft()
+                busy[actor.run.remote(hire, choices, size, parcel.rows)] = actor, parcel
+                continue
+            if not waiting and not any(parcel.rows for _, parcel in busy.values()):
+                return
+            (ready,), _ = ray.wait(list(busy))
+            actor, parcel = busy.pop(ready)
+            try:
+                reply = ray.get(ready)
+            except ray.exceptions.RayTaskError as error:
+                raise (
+                    error.cause
+                    if isinstance(error.cause, JzError)
+                    else RunError(f"A Ray worker failed: {error.cause!r}.")
+                ) from error
+            except ray.exceptions.RayError as error:
+                yield from _after_death(parcel, waiting, error, note)
+                ray.kill(actor)
+                start_worker(0 if parcel.rows else parcel.deaths + 1)
+                continue
+            idle.append(actor)
+            if not parcel.rows and reply != __version__:
+                raise RunError(
+                    f"A Ray worker has jz {reply}, and this is {__version__}. Install the same on every node."
+                )
+            for message in reply[1] if parcel.rows else ():
+                note(message)
+            for outcome in reply[0] if parcel.rows else ():
+                yield replace(outcome, result=outcome.result | ({} if "error" in outcome.result else {"model": name}))
+
+
+def _after_death(parcel: Parcel, waiting: deque[Parcel], error: Exception, note: Note) -> Iterator[Outcome]:
+    """After a second death the rows go singly, so that one which kills its workers fails alone."""
+    deaths = parcel.deaths + 1
+    if deaths < MOST_DEATHS:
+        note(f"A Ray worker died, and another takes its place. Rows to run again: {len(parcel.rows)}.")
+        groups = [parcel.rows] if deaths == 1 else [[row] for row in parcel.rows]
+        waiting.extend(Parcel(group, deaths) for group in groups if group)
+    elif parcel.rows:
+        yield parcel.rows[0].failed(f"{deaths} Ray workers died while running this row.")
+    else:
+        cause = str(error).strip().splitlines()[-1]
+        raise RunError(f"Ray workers die as they start. Is jz installed on every node? {cause}") from error

@@ -1,0 +1,47 @@
+"""Image rows, one after another."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from jiuzhang_cli.errors import JzError, ModelError, Shortfall
+from jiuzhang_cli.pipelines import image_files
+from jiuzhang_cli.pipelines.batches.rows import Outcome, Row
+from jiuzhang_cli.pipelines.choices import Choices, Note
+from jiuzhang_cli.pipelines.image_requests import ImageRequest, Order
+from jiuzhang_cli.pipelines.images import Painter, open_image_model
+
+# A failure of this kind is the whole batch's, unless the row set one of these options itself.
+EXCUSES = {ModelError: {"lora"}, Shortfall: {"size", "image", "image_size", "init", "guidance", "no_prefix_cache"}}
+
+
+class ImageWorker:
+    def __init__(self, choices: Choices, note: Note, rows: int) -> None:
+        self.choices, self.model = choices, open_image_model(choices.source(note), choices.runtime(note))
+        self.last: tuple[ImageRequest, Painter] | None = None
+
+    def run(self, rows: Iterable[Row]) -> Iterator[Outcome]:
+        for row in rows:
+            try:
+                yield self._drawn(row, row.request)
+            except JzError as error:
+                if any(isinstance(error, kind) and not row.own_options & own for kind, own in EXCUSES.items()):
+                    raise
+                yield row.failed(error)
+
+    def _painter(self, request: ImageRequest) -> Painter:
+        """Rows that differ only in their seeds encode their prompt once."""
+        if self.last and self.last[0] == request:
+            self.last[1].timings.clear()
+        else:
+            self.last = None  # its caches must go before the next request's are made
+            self.last = request, self.model.painter(request)
+        return self.last[1]
+
+    def _drawn(self, row: Row, order: Order) -> Outcome:
+        painter, files = self._painter(order.request), {}
+        for seed, path in zip(order.seeds, order.paths, strict=True):
+            recorded = image_files.parameters(painter.settings, self.choices.label, seed)
+            files[path] = image_files.encoded(
+                painter.paint(seed, lambda: None), image_files.format_of(Path(path)), recorded
+            )
+        return Outcome(row.heading | self.choices.result(order.fields(painter.settings, painter.timings)), files)
