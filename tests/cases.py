@@ -249,6 +249,11 @@ def mixture_of_experts(d):
     return Case([x, d.floats(*x.shape[:2], count), *weights], {"top": d.randint(1, count)})
 
 
+def stacked_experts(d):
+    case = mixture_of_experts(d)
+    return Case([*case.reads[:2], *(torch.cat(case.reads[first::3]) for first in (2, 3, 4))], case.attributes)
+
+
 def euler(d):
     x = d.tokens()
     return Case([x, d.floats(*x.shape), d.floats(2)])
@@ -261,7 +266,7 @@ CASES = {
     "guide": lambda d: Case([d.floats(2, d.size(), d.size()), d.floats(1)]),
     "norm_silu": rms_norm,
     "group_norm_silu": group_norm,
-    "geglu": lambda d: Case([d.tokens(2 * d.size())]),
+    **dict.fromkeys(["geglu", "swiglu"], lambda d: Case([d.tokens(2 * d.size())])),
 } | {
     make.__name__: make
     for make in (
@@ -280,6 +285,7 @@ CASES = {
         ),
         *(upsample, upsampled_conv2d, conv2d_add, biased_linear_add, geglu_linear, group_norm, weighted_sum, gaussian),
         mixture_of_experts,
+        stacked_experts,
         *(pool, merge_tokens, grid_sample),
         *(take, concat, spread, update_cache, cached_attention, prefixed_attention, attention, euler),
     )

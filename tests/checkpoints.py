@@ -3,6 +3,7 @@
 As a script, it writes the benchmark checkpoint of docs/performance.md to the folder given.
 """
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -65,6 +66,37 @@ def randomised(model):
     return model.eval()
 
 
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5e4, **settings}}
+
+
+TRAINED = {"factor": 4.0, "original_max_position_embeddings": 300}
+FAMILIES = {
+    "llama": {},
+    "tied float16 shards": {"dtype": torch.float16, "tie_word_embeddings": True, "shard_size": "100KB"},
+    "biased float32": {"dtype": torch.float32, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
+    "llama 2, linear": {"num_key_value_heads": 6, **rope("linear", factor=2.0)},
+    "llama 3": rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED),
+    "yarn": rope("yarn", **TRAINED),
+    "yarn, tuned": rope(
+        "yarn", beta_fast=8.0, beta_slow=2.0, mscale=1.5, mscale_all_dim=0.5, truncate=False, **TRAINED
+    ),
+    "mistral": {"kind": "mistral", "sliding_window": 40},
+    "mistral, no window": {"kind": "mistral", "sliding_window": None},
+    "qwen2": {"kind": "qwen2", "sliding_window": 5, "use_sliding_window": False},
+    "qwen2, window": {"kind": "qwen2", "sliding_window": 40, "use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {"kind": "qwen3", "tie_word_embeddings": True},
+    "hunyuan": {"kind": "hunyuan_v1_dense", **rope("dynamic", alpha=1000.0, factor=1.0)},
+    "hunyuan moe": {
+        "kind": "hunyuan_v1_moe",
+        "num_experts": 8,
+        "intermediate_size": 152,
+        "moe_topk": [3, 2],
+        **rope("dynamic", alpha=1000.0, factor=1.0),
+    },
+}
+
+
 def llama(folder, dtype=torch.bfloat16, shard_size="1GB", kind="llama", **changes):
     """Its sizes are odd on purpose, so that every kernel meets its edges."""
     torch.manual_seed(0)
@@ -72,7 +104,9 @@ def llama(folder, dtype=torch.bfloat16, shard_size="1GB", kind="llama", **change
     settings |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 20, "max_position_embeddings": 1200}
     settings |= {"bos_token_id": 1, "pad_token_id": 0, "eos_token_id": 2, "rope_theta": 50000.0, "rms_norm_eps": 1e-5}
     model = randomised(
-        transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings | changes))
+        transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(kind, **settings | copy.deepcopy(changes))
+        )
     )
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)

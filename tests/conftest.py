@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import shutil
 import sys
 from dataclasses import dataclass
@@ -10,7 +11,11 @@ import sd_checkpoints
 from hypothesis import settings
 
 from jiuzhang_cli.cli.main import run
+from jiuzhang_cli.engine import scheduler, weights
+from jiuzhang_cli.engine.device import Device
+from jiuzhang_cli.pipelines import budget, runtime
 
+os.environ["JZ_DEVICE"] = "cpu"  # test_gpu.py asks for a card by name
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -80,3 +85,17 @@ def own_llama(llama, tmp_path):
 @pytest.fixture
 def own_qwen(qwen, tmp_path):
     return shutil.copytree(qwen, tmp_path / "my qwen")
+
+
+@pytest.fixture
+def small_scale(monkeypatch):
+    """The budget is for the plans alone, and even the test checkpoints' weights are worth streaming."""
+    for module, name, value in [
+        (Device, "used_bytes", lambda _: 0),
+        (Device, "reserve_bytes", 0),
+        (runtime, "SLAB_BYTES", 0),
+        (budget, "SMALLEST_STREAMED", 1024),
+        (weights, "WINDOW_BYTES", 4096),
+        (scheduler, "WINDOW_BYTES", 4096),
+    ]:
+        monkeypatch.setattr(module, name, value)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from processes import results
 
+from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.scheduler import Scheduler
-from jiuzhang_cli.pipelines import runtime
 from jiuzhang_cli.pipelines.batches import lines
 
 STORED = Path(__file__).parent / "stored"
@@ -139,8 +139,8 @@ def test_a_row_of_nan_spoils_no_other(batch, own_llama):
 def test_a_tight_budget_takes_fewer_slots_and_fails_only_the_row_that_cannot_fit(batch, monkeypatch):
     rows = write_rows([{"prompt": "a"}, {"prompt": "b", "n": 1100}, *[{"prompt": "c"}] * 14])
     free = results(batch(rows, "--seed", 1).text)
-    monkeypatch.setattr(runtime, "resident_bytes", lambda: 0)
-    monkeypatch.setattr(runtime, "KERNEL_BYTES", 0)
+    monkeypatch.setattr(Device, "used_bytes", lambda _: 0)
+    monkeypatch.setattr(Device, "reserve_bytes", 0)
     tight = results(batch(rows, "--seed", 1, "--max-memory", "1.2MB").stdout)
     assert "needs" in tight.pop(1)["error"] and answers(tight) == answers([free[0], *free[2:]])
     batch(rows, "--max-memory", "1kB").refuses(4, "needs")

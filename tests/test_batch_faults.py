@@ -163,8 +163,14 @@ def test_a_row_that_kills_its_workers_fails_alone():
     assert "3 Ray workers died" in die(waiting.popleft())[0].result["error"] and len(waiting) == 1
 
 
-def test_a_worker_for_each_group_of_cores():
+def test_a_worker_for_each_card_or_group_of_cores():
     nodes = [{}, {"CPU": 32.0}, {"CPU": 12.0}]
     assert cluster.crew(nodes, Choices("m")) == ({"num_cpus": 8}, [0, 4, 1])
+    assert cluster.crew([*nodes, {"GPU": 2.0}], Choices("m", device="auto")) == (
+        {"num_cpus": 1, "num_gpus": 1},
+        [0, 0, 0, 2],
+    )
+    with pytest.raises(UsageError, match="cuda"):
+        cluster.crew(nodes, Choices("m", device="cuda"))
     with pytest.raises(UsageError, match="64 cores"):
         cluster.crew(nodes, Choices("m", threads=64))

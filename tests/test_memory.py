@@ -20,31 +20,16 @@ from jiuzhang_cli.backends.reference import Reference
 from jiuzhang_cli.backends.slabs import in_slabs
 from jiuzhang_cli.checkpoints.tensor_files import open_tensors, page_in
 from jiuzhang_cli.checkpoints.weights import RandomWeights, manifest
-from jiuzhang_cli.engine import scheduler, weights
+from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.memory import lay_out
 from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.machines import attention, products
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.qwen_image.vae import Vae
-from jiuzhang_cli.pipelines import budget, runtime
 from jiuzhang_cli.units import parse_bytes
 
 SAMPLES = Path(__file__).parent.parent / "samples"
-
-
-@pytest.fixture
-def small_scale(monkeypatch):
-    """The budget is for the plans alone, and even the test checkpoints' weights are worth streaming."""
-    for module, name, value in [
-        (runtime, "resident_bytes", lambda: 0),
-        (runtime, "KERNEL_BYTES", 0),
-        (runtime, "SLAB_BYTES", 0),
-        (budget, "SMALLEST_STREAMED", 1024),
-        (weights, "WINDOW_BYTES", 4096),
-        (scheduler, "WINDOW_BYTES", 4096),
-    ]:
-        monkeypatch.setattr(module, name, value)
 
 
 def least(stderr):
@@ -107,7 +92,7 @@ def test_a_streamed_run_can_be_traced_and_its_bad_weight_named(jz, small_scale, 
 
 
 def test_the_fastest_way_that_fits_is_chosen(jz, monkeypatch):
-    monkeypatch.setattr(runtime, "resident_bytes", lambda: 300_000_000)
+    monkeypatch.setattr(Device, "used_bytes", lambda _: 300_000_000)
     command = ["trace", "--dry-run", "--json", "gen-image", "x", "-m", SAMPLES / "jiuzhang-image", "--steps", 1]
     for allowed, way in [("6GiB", "resident"), ("4.5GiB", "staged"), ("2GiB", "streamed")]:
         summary = jz(*command, "--max-memory", allowed).json
@@ -115,7 +100,7 @@ def test_the_fastest_way_that_fits_is_chosen(jz, monkeypatch):
 
 
 def test_what_is_free_is_the_budget_and_bounds_max_memory(jz, llama, monkeypatch):
-    monkeypatch.setattr(runtime, "available_bytes", lambda: 1000)
+    monkeypatch.setattr(Device, "free_bytes", lambda _: 1000)
     for options in ([], ["--max-memory", "1TB"]):
         jz("gen-text", "hi", "-m", llama, *options).refuses(4, "needs", "there is only", "Lower -n")
 

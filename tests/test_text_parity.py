@@ -1,6 +1,5 @@
 """gen-text against transformers in float32."""
 
-import copy
 import json
 from pydoc_data.topics import topics
 
@@ -8,6 +7,7 @@ import checkpoints
 import pytest
 import torch
 import transformers
+from checkpoints import FAMILIES
 
 BACKENDS = ["tuned", "reference"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,41 +34,10 @@ def published_spelling(folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def rope(kind, **settings):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5e4, **settings}}
-
-
-TRAINED = {"factor": 4.0, "original_max_position_embeddings": 300}
-FAMILIES = {
-    "llama": {},
-    "tied float16 shards": {"dtype": torch.float16, "tie_word_embeddings": True, "shard_size": "100KB"},
-    "biased float32": {"dtype": torch.float32, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
-    "llama 2, linear": {"num_key_value_heads": 6, **rope("linear", factor=2.0)},
-    "llama 3": rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED),
-    "yarn": rope("yarn", **TRAINED),
-    "yarn, tuned": rope(
-        "yarn", beta_fast=8.0, beta_slow=2.0, mscale=1.5, mscale_all_dim=0.5, truncate=False, **TRAINED
-    ),
-    "mistral": {"kind": "mistral", "sliding_window": 40},
-    "mistral, no window": {"kind": "mistral", "sliding_window": None},
-    "qwen2": {"kind": "qwen2", "sliding_window": 5, "use_sliding_window": False},
-    "qwen2, window": {"kind": "qwen2", "sliding_window": 40, "use_sliding_window": True, "max_window_layers": 1},
-    "qwen3": {"kind": "qwen3", "tie_word_embeddings": True},
-    "hunyuan": {"kind": "hunyuan_v1_dense", **rope("dynamic", alpha=1000.0, factor=1.0)},
-    "hunyuan moe": {
-        "kind": "hunyuan_v1_moe",
-        "num_experts": 8,
-        "intermediate_size": 152,
-        "moe_topk": [3, 2],
-        **rope("dynamic", alpha=1000.0, factor=1.0),
-    },
-}
-
-
 @pytest.mark.parametrize("respell", [lambda folder: None, published_spelling])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_log_probabilities_through_prefill_and_decode(jz, tmp_path, family, respell):
-    folder = checkpoints.llama(tmp_path / "model", **copy.deepcopy(FAMILIES[family]))
+    folder = checkpoints.llama(tmp_path / "model", **FAMILIES[family])
     model = oracle(folder)
     respell(folder)
     for length in (1, 38, 60, 515, 700):

@@ -1,7 +1,7 @@
 """Fusing steps. A fused machine is a small tree of plain ones, from which it takes its rule, cost and meaning."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from inspect import getfullargspec
@@ -85,14 +85,14 @@ class Match:
         return True
 
 
-def fuse(plan: Plan) -> Plan:
+def fuse(plan: Plan, only: Collection[str] = tuple(FUSIONS)) -> Plan:
     readers = Counter(name for step in plan.steps for name in step.reads)
     steps = {step.write: step for step in plan.steps}
     private = {name: step for name, step in steps.items() if readers[name] == 1 and plan.pond[name].role == "scratch"}
     for root in reversed(plan.steps):
-        for name, tree in FUSIONS.items():
+        for name in only:
             match = Match()
-            if root.write in steps and match.covers(tree, root, private):
+            if root.write in steps and match.covers(FUSIONS[name], root, private):
                 for absorbed in match.steps[:-1]:
                     del steps[absorbed.write]
                 reads = tuple(pond for _, pond in sorted(match.reads.items()))

@@ -1,11 +1,20 @@
 """Plan-to-plan rewrites that suit any device."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from jiuzhang_cli.engine.plan import Plan, Step
+from jiuzhang_cli.engine.verifier import verify
 
 # Machines whose output row depends on the same row of their inputs alone.
 ROW_BY_ROW = {"add", "multiply", "silu", "linear", "conv2d", "attention", "group_norm", "layer_norm", "rms_norm"}
+
+
+def rewritten(plan: Plan, *passes: Callable[[Plan], Plan]) -> Plan:
+    for rewrite in passes:
+        result = rewrite(plan)
+        plan = plan if result == plan else verify(result)
+    return plan
 
 
 def drop_unread(plan: Plan) -> Plan:

@@ -26,14 +26,18 @@ def with_host_rows(step: Step, tensors: Mapping[str, Any], rows: Mapping[str, np
     return {name: rows[name] if name in rows else tensors[name] for name in (*step.reads, step.write)}
 
 
-def plain_spare_bytes(plan: Plan, step: Step) -> int:
+def plain_spare_bytes(plan: Plan, step: Step, widens: bool = True) -> int:
     """Plain compute makes its output, up to two more tensors as large as any it reads, and a widened weight."""
     if step.action == "update_cache":
         return 0
     ponds, out = [plan.pond[name] for name in step.reads], 4 * plan.pond[step.write].capacity
     if step.machine == "embedding":
         return out * (48 if ponds[1].dtype == "uint8" else 2)
-    narrow = [pond.spec for pond in ponds if pond.role == "weight" and pond.dtype != "float32"]
+    narrow = [
+        pond.spec
+        for pond in ponds
+        if pond.dtype == "uint8" or (widens and pond.role == "weight" and pond.dtype != "float32")
+    ]
     widened = max(((16 if spec.dtype == "uint8" else 4) * prod(matrix_size(spec)) for spec in narrow), default=0)
     read = [
         4 * pond.capacity // (pond.shape[0] if pond.role == "cache" else 1) for pond in ponds if pond.role != "weight"

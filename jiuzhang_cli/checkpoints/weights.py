@@ -11,11 +11,9 @@ from torch import Tensor
 
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.tensor_files import PICKLED, Tensors, open_tensors, page_in
-from jiuzhang_cli.engine.plan import Plan, Spec
+from jiuzhang_cli.engine.plan import FLOATS, Plan, Spec
 from jiuzhang_cli.engine.scheduler import spec_of
 from jiuzhang_cli.errors import ModelError
-
-STORED_TYPES = ("float32", "bfloat16", "float16")
 
 
 def manifest(plans: Iterable[Plan]) -> dict[str, Spec]:
@@ -74,8 +72,8 @@ class StoredWeights:
 
     def spec(self, name: str) -> Spec:
         spec = self.specs[name] = self.specs.get(name) or spec_of(self.tensor(name))
-        if spec.dtype not in STORED_TYPES:
-            raise ModelError(f"{self.origin}: {name} is {spec.dtype}. Supported: {', '.join(STORED_TYPES)}.")
+        if spec.dtype not in FLOATS:
+            raise ModelError(f"{self.origin}: {name} is {spec.dtype}. Supported: {', '.join(FLOATS)}.")
         return spec
 
     def tensor(self, name: str) -> Tensor:

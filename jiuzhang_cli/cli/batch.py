@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from typer import Context, Exit
 
@@ -22,8 +22,11 @@ from jiuzhang_cli.pipelines.batches.rows import Outcome, Row
 from jiuzhang_cli.pipelines.choices import Choices
 from jiuzhang_cli.pipelines.files import write_whole
 
+if TYPE_CHECKING:
+    from jiuzhang_cli.pipelines.runtime import Runtime
+
 # Beside a row's own options, these change what the results hold.
-ENGINE_OPTIONS = ("variant", "random_weights", "backend", "quant")
+ENGINE_OPTIONS = ("variant", "random_weights", "backend", "quant", "dtype")
 FILE_OPTIONS = ("schema", "image", "init", "lora")
 MOST_FAILURES_SHOWN = 5
 
@@ -43,7 +46,7 @@ class Batch:
     def request(self, values: Mapping[str, Any], index: int, base_seed: int) -> Any:
         raise NotImplementedError
 
-    def check(self, source: Source, request: Any | None) -> cluster.Hire:
+    def check(self, source: Source, runtime: "Runtime", request: Any | None) -> cluster.Hire:
         """Refuses a model or a `request` that cannot run, with no weight loaded, and gives the kind of worker."""
         raise NotImplementedError
 
@@ -76,7 +79,8 @@ class Batch:
         self.format, self.lines = self._format(), Lines(Path(given["batch"]), stack)
         # A JSON row can mend what the command line lacks, so only plain prompts stand or fall together.
         trial = self.request(self.defaults | {"prompt": "a"}, 0, 0) if self.format != "jsonl" else None
-        hire = self.check(source := self.choices.source(self.console.note), trial)
+        source, device = self.choices.source(self.console.note), self.choices.device if given["ray"] is None else "cpu"
+        hire = self.check(source, self.choices.runtime(self.console.note, dry=True, device=device), trial)
         self.before_rows()
         seed = options.chosen_seed(given["seed"])
         self.journal = self.results and Journal(self.results, self._settings(source), seed, given["resume"], stack)

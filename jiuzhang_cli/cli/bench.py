@@ -52,6 +52,7 @@ def bench(
     variant: options.Variant = None,
     random_weights: options.RandomWeights = False,
     device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
     threads: options.Threads = None,
     backend: options.Backend = "tuned",
     quant: options.Quant = "none",
@@ -75,7 +76,6 @@ def bench(
             raise UsageError(f"{names} can take effect only in `jz bench {'|'.join(filter(None, kinds))}`.")
     if max_regression is not None and not baseline:
         raise UsageError("--max-regression cannot take effect without --baseline.")
-    options.check_device(device)
     options.check_plot(plot)
     options.read_references(images, image_size)
     from jiuzhang_cli.inspection.benchmarks.results import Baseline
@@ -87,6 +87,8 @@ def bench(
         *(kind or "image", name, revision, variant, random_weights, backend),
         max_memory=parse_bytes(max_memory) if max_memory else None,
         quant=quant,
+        device=device,
+        dtype=dtype,
         context=context or 0,
         segments=DEFAULT_SEGMENTS if segments is None else segments,
         threads=threads or 0,

@@ -60,6 +60,7 @@ def gen_text(
     variant: options.Variant = None,
     random_weights: options.RandomWeights = False,
     device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
     threads: options.Threads = None,
     backend: options.Backend = "tuned",
     quant: options.Quant = "none",

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.cli import options, prompts
@@ -19,6 +19,9 @@ from jiuzhang_cli.pipelines.image_files import format_of
 from jiuzhang_cli.pipelines.image_loader import load_picture
 from jiuzhang_cli.pipelines.image_requests import ImageRequest, Order
 from jiuzhang_cli.units import parse_size
+
+if TYPE_CHECKING:
+    from jiuzhang_cli.pipelines.runtime import Runtime
 
 
 def image_order(values: Mapping[str, Any], seed: int, paths: Sequence[str]) -> Order:
@@ -75,11 +78,11 @@ class ImageBatch(Batch):
         seed = base_seed + index * (self.context.params["count"] or 1) if values["seed"] is None else values["seed"]
         return image_order(values, seed, [str(path) for path in self.paths(values, index)])
 
-    def check(self, source: Source, request: Order | None) -> Hire:
+    def check(self, source: Source, runtime: "Runtime", request: Order | None) -> Hire:
         from jiuzhang_cli.pipelines.batches.pictures import ImageWorker
         from jiuzhang_cli.pipelines.images import open_image_model
 
-        model = open_image_model(source, self.choices.runtime(self.console.note, dry=True))
+        model = open_image_model(source, runtime)
         if request:
             model.painter(request.request)
         return ImageWorker

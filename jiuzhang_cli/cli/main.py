@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -70,7 +71,7 @@ def explained(error: Exception) -> JzError:
         return error
     if isinstance(error, typer.TyperException):
         return UsageError(error.format_message())
-    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+    if isinstance(error, MemoryError) or re.search("can't allocate memory|out of memory", str(error)):
         return RunError("Out of memory. Ask for less, or choose a smaller model.")
     return RunError(f"Unexpected {type(error).__name__}: {error}\nJZ_DEBUG=1 shows where.")
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -34,6 +35,12 @@ def within(low: float, high: float, above: bool = False) -> Callable[[float | No
     return check
 
 
+def device_name(name: str) -> str:
+    if not re.fullmatch("auto|cpu|mps|cuda(:[0-9]{1,4})?", name):
+        raise BadParameter("it must be auto, cpu, cuda, cuda:N or mps.")
+    return name
+
+
 def engine_option(*names: str, help: str, **settings: Any) -> Any:
     return Option(*names, help=help, rich_help_panel="Engine", **settings)
 
@@ -50,7 +57,14 @@ Variant = Annotated[str | None, engine_option(metavar="NAME", help="A publisher'
 RandomWeights = Annotated[
     bool, engine_option("--random-weights", help="Run the config on random weights, for sizing and benchmarks.")
 ]
-Device = Annotated[str, engine_option(metavar="NAME", help="auto or cpu.")]
+Device = Annotated[
+    str,
+    engine_option(metavar="NAME", envvar="JZ_DEVICE", callback=device_name, help="auto, cpu, cuda, cuda:N or mps."),
+]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"],
+    engine_option(help="For products and attention. auto: float32 on a CPU, the checkpoint's type on a GPU."),
+]
 Threads = Annotated[
     int | None, engine_option(min=1, max=1024, metavar="N", help="Default: the cores this process may use.")
 ]
@@ -115,14 +129,8 @@ def check_plot(path: Path | None) -> None:
         check_writable(path)
 
 
-def check_device(device: str) -> None:
-    if device not in ("auto", "cpu"):
-        raise UsageError(f"--device {device} is not available: this version runs on the CPU. Use auto or cpu.")
-
-
 def choices(values: Mapping[str, Any], kind: str, console: Console) -> Choices:
     """From a generating command's options."""
-    check_device(values["device"])
     for name in ("resume", "ray", "batch_format"):
         if values[name] not in (None, False) and values["batch"] is None:
             raise UsageError(f"--{name.replace('_', '-')} cannot take effect without --batch.")
@@ -133,5 +141,8 @@ def choices(values: Mapping[str, Any], kind: str, console: Console) -> Choices:
         config=values.get("config"),
         threads=values["threads"] or 0,
         max_memory=None if values["max_memory"] is None else parse_bytes(values["max_memory"]),
-        **{name: values[name] for name in ("revision", "variant", "random_weights", "backend", "quant")},
+        **{
+            name: values[name]
+            for name in ("revision", "variant", "random_weights", "backend", "quant", "device", "dtype")
+        },
     )

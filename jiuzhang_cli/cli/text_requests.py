@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.cli import prompts
@@ -10,6 +10,9 @@ from jiuzhang_cli.cli.batch import Batch
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.pipelines.batches.cluster import Hire
 from jiuzhang_cli.pipelines.text_requests import TextRequest
+
+if TYPE_CHECKING:
+    from jiuzhang_cli.pipelines.runtime import Runtime
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 CLASHES = {
@@ -76,11 +79,11 @@ class TextBatch(Batch):
     def request(self, values: Mapping[str, Any], index: int, base_seed: int) -> TextRequest:
         return text_request(values, base_seed + index if values["seed"] is None else values["seed"])
 
-    def check(self, source: Source, request: TextRequest | None) -> Hire:
+    def check(self, source: Source, runtime: "Runtime", request: TextRequest | None) -> Hire:
         from jiuzhang_cli.pipelines.batches.texts import TextWorker
         from jiuzhang_cli.pipelines.text import TextModel
 
-        model = TextModel(source, self.choices.runtime(self.console.note, dry=True))
+        model = TextModel(source, runtime)
         if request:
             model.generation(request)
         return TextWorker

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from jiuzhang_cli.engine.memory import allocate
 from jiuzhang_cli.engine.plan import Plan, PlanError, Pond, Spec, Step
 
 
@@ -40,7 +41,9 @@ class Caches:
 
     def tensor(self, pond: Pond, device: str) -> Tensor:
         if pond.name not in self.tensors:
-            self.tensors[pond.name] = torch.empty(pond.shape, dtype=getattr(torch, pond.dtype), device=device)
+            self.tensors[pond.name] = (
+                allocate(pond.spec.nbytes, device).view(getattr(torch, pond.dtype)).view(pond.shape)
+            )
             self.lengths[pond.name] = [0] * pond.shape[0]
         if self.tensors[pond.name].shape != pond.shape:
             raise PlanError(f"Two plans give the cache pond {pond.name} different shapes.")

@@ -1,11 +1,101 @@
-"""Where ponds live."""
+"""Where ponds live. All that differs between the CPU and a card, apart from kernels, is asked of a `Device`."""
 
 import numpy as np
+import torch
 from torch import Tensor
+
+from jiuzhang_cli import system
+from jiuzhang_cli.errors import UsageError
+
+
+class Device:
+    """The CPU. Its memory is this process's resident memory."""
+
+    name = "cpu"
+    description = "cpu"
+    # Beside the ponds: the tokenizer, the compiled kernels and their workspace, as measured on SmolLM2 and SD 1.5.
+    reserve_bytes = 250_000_000
+
+    def synchronize(self) -> None:
+        """Waits for the work that has been launched."""
+
+    def supports(self, dtype: str) -> bool:
+        return True
+
+    def used_bytes(self) -> int:
+        return system.resident_bytes()
+
+    def peak_bytes(self) -> int:
+        return system.peak_resident_bytes()
+
+    def free_bytes(self) -> int:
+        return system.available_bytes()
+
+
+class Cuda(Device):
+    reserve_bytes = 1 << 30  # the libraries' workspaces, and gaps in Torch's allocator
+
+    def __init__(self, index: int) -> None:
+        torch.cuda.set_device(index)
+        self.name, self.description = f"cuda:{index}", f"cuda ({torch.cuda.get_device_name(index)})"
+        # Convolutions in float32 would otherwise be rounded to ten bits.
+        torch.backends.cudnn.allow_tf32 = False
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def supports(self, dtype: str) -> bool:
+        return dtype != "bfloat16" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def used_bytes(self) -> int:
+        return torch.cuda.memory_allocated()
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated()
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
+class Mps(Device):
+    name = description = "mps"
+    reserve_bytes = 1 << 30
+
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
+
+    def supports(self, dtype: str) -> bool:
+        return dtype != "bfloat16" or torch.backends.mps.is_macos_or_newer(14, 0)
+
+    def used_bytes(self) -> int:
+        return torch.mps.current_allocated_memory()
+
+    def peak_bytes(self) -> int:
+        """The driver keeps what it has once given out."""
+        return torch.mps.driver_allocated_memory()
+
+    def free_bytes(self) -> int:
+        return min(torch.mps.recommended_max_memory() - self.used_bytes(), system.available_bytes())
+
+
+def find_device(wanted: str) -> Device:
+    """`wanted` is auto, cpu, mps, cuda or cuda:N."""
+    kind, _, index = wanted.partition(":")
+    if kind in ("auto", "cuda") and torch.cuda.is_available():
+        if int(index or 0) >= torch.cuda.device_count():
+            raise UsageError(f"--device {wanted} is not here: the last card is cuda:{torch.cuda.device_count() - 1}.")
+        return Cuda(int(index or 0))
+    if kind in ("auto", "mps") and torch.backends.mps.is_available():
+        return Mps()
+    if kind in ("auto", "cpu"):
+        return Device()
+    is_built = torch.backends.cuda.is_built() if kind == "cuda" else torch.backends.mps.is_built()
+    cause = "Torch finds no such device" if is_built else "this Torch was built without it"
+    raise UsageError(f"--device {wanted} is not available: {cause}. Use --device cpu.")
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
-    """The one way that values leave a device. A pond with a shape and no memory reads as zeros."""
+    """The one way that a pipeline's values leave a device. A pond with a shape and no memory reads as zeros."""
     if tensor.is_meta:
         return np.zeros(tensor.shape, str(tensor.dtype).removeprefix("torch."))
     return tensor.cpu().numpy()

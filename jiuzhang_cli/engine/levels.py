@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from jiuzhang_cli.engine.machine import MACHINES
-from jiuzhang_cli.engine.plan import Plan, PlanError, Spec, Step
+from jiuzhang_cli.engine.plan import FLOATS, Plan, PlanError, Spec, Step
 
 
 def apply_rule(step: Step, reads: list[Spec]) -> Spec:
@@ -25,11 +25,11 @@ def survey(plan: Plan, inputs: Mapping[str, Spec]) -> dict[str, Spec]:
             if specs[name].level > plan.pond[name].capacity:
                 raise PlanError(_overflow(step, name, specs[name].level, plan.pond[name].capacity))
         spec, pond = apply_rule(step, [specs[name] for name in step.reads]), plan.pond[step.write]
-        if spec.dtype != pond.dtype:
+        if spec.dtype != pond.dtype and not (spec.dtype in FLOATS and pond.dtype in FLOATS):
             raise PlanError(f"{step} writes {spec.dtype} to the {pond.dtype} pond {pond.name}.")
         if spec.level > pond.capacity:
             raise PlanError(_overflow(step, pond.name, spec.level, pond.capacity))
-        specs[step.write] = spec
+        specs[step.write] = Spec(spec.shape, pond.dtype)  # a backend may hold floats in 16 bits
     return specs
 
 

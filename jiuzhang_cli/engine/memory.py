@@ -51,10 +51,10 @@ def lay_out(plan: Plan) -> Arena:
 
 
 def allocate(nbytes: int, device: str = "cpu") -> Tensor:
-    """Aligned bytes. NumPy asks the system for huge pages, which spares a large arena many faults and TLB misses."""
+    """Aligned zeros. NumPy asks the system for huge pages, which spares a large arena many faults and TLB misses."""
     if device != "cpu":
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
-    memory = np.empty(nbytes + ALIGNMENT, dtype=np.uint8)
+        return torch.zeros(nbytes, dtype=torch.uint8, device=device)
+    memory = np.zeros(nbytes + ALIGNMENT, dtype=np.uint8)
     return torch.from_numpy(memory[-memory.ctypes.data % ALIGNMENT :][:nbytes])
 
 

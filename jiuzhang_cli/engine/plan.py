@@ -15,6 +15,7 @@ Shape = tuple[int, ...]
 Attribute: TypeAlias = "bool | int | float | str | None | tuple[Attribute, ...]"
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "uint8": 1}
+FLOATS = ("float32", "bfloat16", "float16")
 
 
 class PlanError(ModelError):
@@ -53,10 +54,15 @@ class Pond:
     axes: tuple[str | None, ...] = ()
     steady: bool = False
     copies: int = 1  # above 1, its one row stands for this many alike
+    parts: tuple[str, ...] = ()  # of a weight that is these stored ones, end to end
 
     @property
     def spec(self) -> Spec:
         return Spec(self.shape, self.dtype)
+
+    @property
+    def stored_names(self) -> tuple[str, ...]:
+        return self.parts or (self.name,)
 
     @property
     def capacity(self) -> int:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from jiuzhang_cli.engine.caches import Caches, CacheUse, cache_uses
+from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.levels import survey
 from jiuzhang_cli.engine.memory import allocate, lay_out
 from jiuzhang_cli.engine.plan import Plan, PlanError, Pond, Spec, Step
@@ -95,8 +96,16 @@ def as_stored(plan: Plan, weights: Weights) -> Plan:
 class Scheduler:
     """A `dry` scheduler applies only the level rules: its ponds have shapes and no memory."""
 
-    def __init__(self, backend: Backend, observer: Callable[[Event], None] | None = None, dry: bool = False) -> None:
-        self.backend, self.observer, self.dry, self.device = backend, observer, dry, "meta" if dry else "cpu"
+    def __init__(
+        self,
+        backend: Backend,
+        observer: Callable[[Event], None] | None = None,
+        dry: bool = False,
+        device: Device | None = None,
+    ) -> None:
+        device = device or Device()
+        self.backend, self.observer, self.dry = backend, observer, dry
+        self.device, self.synchronize = "meta" if dry else device.name, device.synchronize
         self.shelf, self.iterations = Shelf(self.device, dry), Counter[str]()
 
     def load(self, plan: Plan, weights: Weights, caches: Caches | None = None) -> Stage:
@@ -117,14 +126,17 @@ class Scheduler:
         for name, rows in binding.rows.items():
             rows[:] = inputs[name].numpy()
         for name, tensor in inputs.items():
-            binding.tensors[name].copy_(tensor)
+            # CUDA has taken its own copy by the time that this returns, and does not wait for earlier steps.
+            binding.tensors[name].copy_(tensor, non_blocking=binding.tensors[name].is_cuda)
         launches = (
             [*binding.prologue, *binding.launches] if self._unsettled(stage, binding, inputs) else binding.launches
         )
         if self.observer:
             for index, launch in enumerate(launches, len(stage.plan.steps) - len(launches)):
+                self.synchronize()
                 step, start = stage.plan.steps[index], perf_counter()
                 launch()
+                self.synchronize()
                 seconds = 0.0 if self.dry else perf_counter() - start
                 appends = step.action == "update_cache"
                 level = stage.caches.level(step.write) if appends else binding.tensors[step.write].numel()

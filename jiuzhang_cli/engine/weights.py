@@ -54,7 +54,9 @@ class Shelf:
     def arrange(self, residency: Residency, plans: Iterable[Plan]) -> None:
         """For a new request, whose budget has no room for weights that its plans do not read."""
         self.residency, wanted = residency, {(p.domain, p.name) for plan in plans for p in plan.having("weight")}
-        self.kept = {p: t for p, t in self.kept.items() if (p.domain, p.name) in wanted and not self.streams(p)}
+        self.kept = {
+            p: t for p, t in self.kept.items() if (p.domain, p.stored_names[0]) in wanted and not self.streams(p)
+        }
 
     def streams(self, pond: Pond) -> bool:
         return pond.name in self.residency.streamed.get(pond.domain or "", ())
@@ -74,6 +76,11 @@ class Shelf:
     def fetch(self, pond: Pond, weights: Weights) -> Tensor:
         if self.dry:
             return placeholder(pond.spec)
+        if pond.parts:
+            whole, start = torch.empty(pond.shape, dtype=getattr(torch, pond.dtype), device=self.device), 0
+            for part in map(weights.tensor, pond.parts):
+                whole[start : (start := start + len(part))].copy_(part)
+            return whole
         # A pickle may hold any strides, and the compiled kernels assume none.
         return weights.tensor(pond.name).to(self.device, getattr(torch, pond.dtype)).contiguous()
 
@@ -110,6 +117,8 @@ class Stream:
     def tensors(self, now: Sequence[Pond], following: Sequence[Pond]) -> dict[str, Tensor]:
         held = self.ahead and self.ahead.result()
         tensors = {pond.name: self.shelf.fetch(pond, self.weights) for pond in now}
-        self.ahead = self.reader.submit(lambda: [self.weights.read_ahead(pond.name) for pond in following])
+        self.ahead = self.reader.submit(
+            lambda: [self.weights.read_ahead(name) for p in following for name in p.stored_names]
+        )
         del held
         return tensors

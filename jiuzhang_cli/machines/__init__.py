@@ -1,6 +1,7 @@
 """The primitives. Importing this package registers them.
 
-Activations are float32 with channels last, pictures included. Weights may be 16-bit, and are widened as they are used.
+Activations have channels last, pictures included. They are float32 unless a backend narrows them. Weights may be
+16-bit, and take the type of the activations as they are used.
 """
 
 from jiuzhang_cli.machines import attention, elementwise, experts, logistics, norms, positions, products, samplers

@@ -30,7 +30,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None = N
     if window:
         k, v = (x[:, :, -(window + q.shape[2] - 1) :] for x in (k, v))
     # Torch's fused kernel can take a row of NaN scores for a masked one and give zeros, hiding a damaged model.
-    return _fused(q, k, v, causal, window or k.shape[2]) + 0 * (q.sum() + k.sum())
+    return _fused(q, k, v, causal, window or k.shape[2]) + 0 * (q.sum(dtype=torch.float32) + k.sum(dtype=torch.float32))
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int) -> Tensor:

@@ -38,7 +38,7 @@ def affine_rule(x: Spec, *, scale: tuple[float, ...], shift: tuple[float, ...]) 
 
 @machine(affine_rule, per_element(2))
 def affine(x: Tensor, *, scale: tuple[float, ...], shift: tuple[float, ...]) -> Tensor:
-    return x.float() * torch.tensor(scale, device=x.device) + torch.tensor(shift, device=x.device)
+    return x.float() * torch.as_tensor(scale, device=x.device) + torch.as_tensor(shift, device=x.device)
 
 
 @machine(same, per_element(4))
@@ -65,6 +65,12 @@ def halved(x: Spec) -> Spec:
 def geglu(x: Tensor) -> Tensor:
     values, gates = x.chunk(2, dim=-1)
     return values * F.gelu(gates)
+
+
+@machine(halved, per_element(5))
+def swiglu(x: Tensor) -> Tensor:
+    gates, values = x.chunk(2, dim=-1)
+    return F.silu(gates) * values
 
 
 @machine(same, per_element(4))

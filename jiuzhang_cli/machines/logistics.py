@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jiuzhang_cli.engine.machine import machine, require
-from jiuzhang_cli.engine.plan import Shape, Spec
+from jiuzhang_cli.engine.plan import FLOATS, Shape, Spec
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -28,7 +28,7 @@ def take(x: Tensor, *, axis: int, start: int, end: int | None) -> Tensor:
 
 
 def concat_rule(*parts: Spec, axis: int) -> Spec:
-    require(len({(resized(part.shape, axis, 0), part.dtype) for part in parts}) == 1, "the other axes differ")
+    require(len({(resized(part.shape, axis, 0), part.dtype in FLOATS) for part in parts}) == 1, "the other axes differ")
     return Spec(resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype)
 
 
@@ -59,7 +59,9 @@ def spread_rule(x: Spec, *, factor: int, sources: tuple[int, ...]) -> Spec:
 def spread(x: Tensor, *, factor: int, sources: tuple[int, ...]) -> Tensor:
     """Grow each pixel into a square. `sources` gives the input channel for each (row, column, channel) of it."""
     batch, height, width, _ = x.shape
-    squares = x[..., list(sources)].view(batch, height, width, factor, factor, -1).transpose(2, 3)
+    squares = (
+        x[..., torch.as_tensor(sources, device=x.device)].view(batch, height, width, factor, factor, -1).transpose(2, 3)
+    )
     return squares.reshape(batch, height * factor, width * factor, -1)
 
 
@@ -79,7 +81,8 @@ def pool(x: Tensor, *, factor: int, sources: tuple[int, ...], channels: int) -> 
     """
     batch, height, width, _ = x.shape
     squares = x.view(batch, height // factor, factor, width // factor, -1).transpose(2, 3).flatten(3)
-    return F.pad(squares, (0, 1))[..., list(sources)].view(*squares.shape[:3], channels, -1).mean(-1)
+    chosen = F.pad(squares, (0, 1))[..., torch.as_tensor(sources, device=x.device)]
+    return chosen.view(*squares.shape[:3], channels, -1).mean(-1)
 
 
 def merge_tokens_rule(x: Spec, *, count: int) -> Spec:

@@ -36,10 +36,10 @@ def matrix_size(weight: Spec | Tensor) -> tuple[int, int]:
     return weight.shape[0] * BLOCK_ROWS, weight.shape[1] * GROUP_COLUMNS[weight.shape[2]]
 
 
-def widened(weight: Tensor) -> Tensor:
-    """The float32 matrix."""
+def widened(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The plain matrix."""
     if weight.dtype != torch.uint8:
-        return weight.flatten(1).float()
+        return weight.flatten(1).to(dtype)
 
     def per_row(index: int) -> Tensor:
         return weight[:, :, None, 32 * index : 32 * index + 32].view(torch.bfloat16).float()
@@ -50,4 +50,4 @@ def widened(weight: Tensor) -> Tensor:
         words = weight[..., 64:].view(torch.int32).unflatten(2, (Q4_GROUP // 8, 1, BLOCK_ROWS))
         nibbles = (words >> torch.arange(0, 32, 4, device=weight.device)[:, None]) & 15
         values = nibbles.flatten(2, 3) * per_row(0) + per_row(1)
-    return torch.reshape(values.permute(0, 3, 1, 2), matrix_size(weight))
+    return torch.reshape(values.permute(0, 3, 1, 2), matrix_size(weight)).to(dtype)

@@ -24,7 +24,8 @@ def sinusoids(
     positions: Tensor, *, frequencies: tuple[float, ...], axes: tuple[int, ...], scale: float = 1.0
 ) -> Tensor:
     """The cosines, then the sines, of each frequency times the position on that frequency's axis."""
-    angles = positions[..., list(axes)].float() * torch.tensor(frequencies, device=positions.device)
+    chosen = positions[..., torch.as_tensor(axes, device=positions.device)]
+    angles = chosen.float() * torch.as_tensor(frequencies, device=positions.device)
     return scale * torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 

@@ -25,8 +25,8 @@ def embedding_rule(ids: Spec, table: Spec) -> Spec:
 def embedding(ids: Tensor, table: Tensor) -> Tensor:
     if table.dtype != torch.uint8:
         return F.embedding(ids, table).float()
-    blocks, places = (ids // BLOCK_ROWS).unique(return_inverse=True)
-    return F.embedding(places * BLOCK_ROWS + ids % BLOCK_ROWS, widened(table[blocks]))
+    firsts = BLOCK_ROWS * torch.arange(ids.numel(), device=ids.device).view_as(ids)
+    return F.embedding(firsts + ids % BLOCK_ROWS, widened(table[ids.flatten() // BLOCK_ROWS]))
 
 
 def grid_sample_rule(places: Spec, table: Spec) -> Spec:
@@ -61,7 +61,7 @@ def linear_rule(x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
 
 @machine(linear_rule, product_flops)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x, widened(weight), None if bias is None else bias.float())
+    return F.linear(x, widened(weight, x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 def conv2d_rule(x: Spec, weight: Spec, bias: Spec, *, stride: int, padding: tuple[int, int]) -> Spec:

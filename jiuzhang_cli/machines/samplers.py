@@ -31,7 +31,10 @@ def euler(latents: Tensor, velocity: Tensor, sigmas: Tensor) -> Tensor:
 
 
 def weighted_sum_rule(weights: Spec, *terms: Spec) -> Spec:
-    require(weights.shape == (len(terms),) and len(set(terms)) == 1, "it takes like terms, and a weight for each")
+    require(
+        weights.shape == (len(terms),) and len({term.shape for term in terms}) == 1,
+        "it takes like terms, and a weight for each",
+    )
     return Spec(terms[0].shape)
 
 
@@ -41,7 +44,7 @@ def weighted_sum(weights: Tensor, *terms: Tensor) -> Tensor:
 
 
 def gaussian_rule(moments: Spec, noise: Spec) -> Spec:
-    require(halved(moments) == noise, "each channel needs a mean, a log variance and noise")
+    require(halved(moments).shape == noise.shape, "each channel needs a mean, a log variance and noise")
     return noise
 
 

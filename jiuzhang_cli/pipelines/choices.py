@@ -1,7 +1,7 @@
 """A user's choice of model and engine, as plain data that can be sent to another process."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,8 @@ class Choices:
     random_weights: bool = False
     backend: str = "tuned"
     quant: str = "none"
+    device: str = "cpu"
+    dtype: str = "auto"
     threads: int = 0
     max_memory: int | None = None
     sharers: int = 1  # the processes that divide this machine's memory
@@ -32,8 +34,16 @@ class Choices:
     def runtime(self, note: Note, **more: Any) -> "Runtime":
         from jiuzhang_cli.pipelines.runtime import Runtime
 
-        names = ("backend", "threads", "max_memory", "random_weights", "quant", "sharers")
+        names = ("backend", "threads", "max_memory", "random_weights", "quant", "device", "dtype", "sharers")
         return Runtime(note=note, **{name: getattr(self, name) for name in names} | more)
+
+    def from_anywhere(self) -> "Choices":
+        """For a process with another current folder."""
+
+        def absolute(model: str) -> str:
+            return str(Path(model).expanduser().absolute()) if is_path(model) else model
+
+        return replace(self, model=absolute(self.model), config=self.config and absolute(self.config))
 
     def result(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {"model": self.model, **fields, "random_weights": self.random_weights}

@@ -9,10 +9,12 @@ from PIL import Image
 from torch import Tensor
 
 from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.engine.device import to_host
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.registry import TEXT_ARCHITECTURES
 from jiuzhang_cli.pipelines.image_requests import ImageRequest, Settings, Size
-from jiuzhang_cli.pipelines.runtime import Runtime, Timings, check_finite
+from jiuzhang_cli.pipelines.runtime import Runtime
+from jiuzhang_cli.pipelines.stages import Timings, check_finite
 
 SUPPORTED = "Stable Diffusion 1.x and 2.x, and Qwen-Image-2.1"
 
@@ -77,6 +79,4 @@ def fractions(picture: Image.Image, device: str) -> Tensor:
 def to_bytes(image: Tensor) -> np.ndarray:
     """From the VAE's [1, height, width, channels] in about [-1, 1]."""
     check_finite(image, "VAE")
-    if image.is_meta:
-        return np.zeros((1, 1, image.shape[3]), np.uint8)
-    return (image[0] / 2 + 0.5).clamp_(0, 1).mul_(255).round_().byte().numpy()
+    return to_host((image[0] / 2 + 0.5).clamp_(0, 1).mul_(255).round_().byte())

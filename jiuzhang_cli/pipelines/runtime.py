@@ -1,14 +1,13 @@
 """How and where plans run: the options that every pipeline shares."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from time import perf_counter
 
 import torch
-from torch import Tensor
 
+from jiuzhang_cli.backends.card.backend import Card
 from jiuzhang_cli.backends.cpu.tuned import Tuned
 from jiuzhang_cli.backends.cpu.workspace import SLAB_BYTES, Workspace
 from jiuzhang_cli.backends.reference import Reference
@@ -17,16 +16,15 @@ from jiuzhang_cli.checkpoints.parts import Library, Part
 from jiuzhang_cli.checkpoints.quantised import QuantisedWeights, packed_specs
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.weights import is_at_hand, is_pickled, manifest
+from jiuzhang_cli.engine.device import find_device
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.engine.scheduler import Event, Scheduler, as_stored
 from jiuzhang_cli.engine.weights import Weights
-from jiuzhang_cli.errors import RunError, Shortfall, UsageError
+from jiuzhang_cli.errors import Shortfall, UsageError
 from jiuzhang_cli.pipelines.budget import Fit, Load, fit
-from jiuzhang_cli.system import available_bytes, core_quotas, resident_bytes
+from jiuzhang_cli.system import core_quotas
 from jiuzhang_cli.units import format_bytes
 
-# Beside the ponds: the tokenizer, the compiled kernels and their workspace, as measured on SmolLM2 and SD 1.5.
-KERNEL_BYTES = 250_000_000
 WAYS = {"staged": "one stage is loaded at a time", "streamed": "weights are streamed, which is slower"}
 
 
@@ -46,6 +44,8 @@ class Runtime:
     observer: Callable[[Event], None] | None = None
     dry: bool = False
     quant: str = "none"
+    device: str = "cpu"
+    dtype: str = "auto"
     sharers: int = 1
     before_weights: Callable[[], None] = lambda: None
 
@@ -53,19 +53,29 @@ class Runtime:
         cores = usable_cores()  # asked first, as setting the threads changes what Torch reports
         self.threads = self.threads or cores
         torch.set_num_threads(self.threads)
-        self.overhead = resident_bytes() + KERNEL_BYTES + (0 if self.quant == "none" else SLAB_BYTES)
-        self.available = resident_bytes() + available_bytes() // self.sharers
+        self.hardware = hardware = find_device(self.device)
+        self.on_cpu, is_narrow = hardware.name == "cpu", self.dtype not in ("auto", "float32")
+        if is_narrow and self.backend == "reference":
+            raise UsageError(f"--dtype {self.dtype} cannot take effect: the reference backend works in float32.")
+        if is_narrow and not hardware.supports(self.dtype):
+            raise UsageError(f"{hardware.description} has no {self.dtype} arithmetic. Choose another --dtype.")
+        self.arithmetic: dict[str, str] = {}  # by domain
+        self.overhead = hardware.used_bytes() + hardware.reserve_bytes + (0 if self.quant == "none" else SLAB_BYTES)
+        self.available = hardware.used_bytes() + hardware.free_bytes() // (self.sharers if self.on_cpu else 1)
         self.library, self.packer = Library(), Workspace(self.threads, self.note)
         self.packed: dict[str, QuantisedWeights] = {}
         self.shortfall: Shortfall | None = None
 
     @cached_property
     def kernels(self) -> Slabbing:
-        return Slabbing(Tuned(self.threads, self.note) if self.backend == "tuned" else Reference())
+        if self.backend == "reference":
+            return Slabbing(Reference())
+        is_compiled = self.on_cpu and self.dtype in ("auto", "float32")
+        return Slabbing(Tuned(self.threads, self.note) if is_compiled else Card(self.arithmetic))
 
     @cached_property
     def scheduler(self) -> Scheduler:
-        return Scheduler(self.kernels, self.observer, self.dry)
+        return Scheduler(self.kernels, self.observer, self.dry, self.hardware)
 
     @property
     def budget(self) -> int:
@@ -111,7 +121,11 @@ class Runtime:
         chosen = fit(loads, self.kernels.backend, self.budget - self.overhead)
         self.shortfall = None
         if (needed := chosen.nbytes + self.overhead) > self.budget:
-            limit = "--max-memory allows" if self.budget == self.max_memory else "there is only"
+            limit = (
+                "--max-memory allows"
+                if self.budget == self.max_memory
+                else f"{'there is' if self.on_cpu else 'the card has'} only"
+            )
             if not all(load.can_release for load in loads):
                 advice += " Weights in .safetensors files could be streamed, and these pickled ones cannot."
             need, budget = format_bytes(needed), format_bytes(self.budget)
@@ -126,11 +140,24 @@ class Runtime:
         loads = []
         for part, weights in zip(parts, stored, strict=True):
             adapted, packed = adapt(weights), self._packed_specs(part)
+            self.arithmetic[part.domain] = self._arithmetic(part, weights)
             is_made = self.random_weights or adapted is not weights
             made_from = {name: adapted.spec(name) for name in manifest(part.plans) if is_made or name in packed}
             plans = [as_stored(plan, adapted).with_specs(packed) for plan in part.plans]
-            loads.append(Load(plans, made_from, self.random_weights or not is_pickled(source, part.stem)))
+            # A card's weights are made on the host, and can always be dropped.
+            can_release = self.random_weights or not self.on_cpu or not is_pickled(source, part.stem)
+            loads.append(Load(plans, made_from if self.on_cpu else {}, can_release))
         return loads
+
+    def _arithmetic(self, part: Part, weights: Weights) -> str:
+        """By default, on a card, the type that most of the part is stored in."""
+        dtype, stored = self.dtype, Counter[str]()
+        if dtype == "auto" and not self.on_cpu and self.backend == "tuned":
+            for spec in map(weights.spec, manifest(part.plans)):
+                stored[spec.dtype] += spec.level
+            dtype = stored.most_common(1)[0][0]
+        overflows = (part.domain, dtype) == ("vae", "float16")
+        return "float32" if dtype == "auto" or overflows or not self.hardware.supports(dtype) else dtype
 
     def _packed_specs(self, part: Part) -> Mapping[str, Spec]:
         return {} if self.quant == "none" or part.domain == "vae" else packed_specs(part.plans, self.quant)
@@ -142,22 +169,3 @@ class Runtime:
             self.packed[part.domain] = QuantisedWeights(weights, self.packer.quantised)
         self.packed[part.domain].specs |= specs
         return self.packed[part.domain]
-
-
-def check_finite(values: Tensor, stage: str) -> None:
-    if not values.is_meta and not values.isfinite().all():
-        raise not_finite(stage)
-
-
-def not_finite(stage: str) -> RunError:
-    return RunError(f"The {stage} stage produced NaN or infinity. The weights may be damaged: fetch them again.")
-
-
-class Timings(dict[str, float]):
-    """Seconds by stage."""
-
-    @contextmanager
-    def of(self, stage: str) -> Iterator[None]:
-        start = perf_counter()
-        yield
-        self[stage] = self.get(stage, 0.0) + perf_counter() - start

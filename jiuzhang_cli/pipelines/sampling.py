@@ -8,7 +8,7 @@ import numpy as np
 
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.pipelines.runtime import not_finite
+from jiuzhang_cli.pipelines.stages import not_finite
 
 # This many nats below the best, a whole vocabulary of tokens adds up to less than a float64 can show.
 NEGLIGIBLE = 60

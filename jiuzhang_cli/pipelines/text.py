@@ -14,8 +14,9 @@ from jiuzhang_cli.models.registry import text_architecture
 from jiuzhang_cli.pipelines.budget import Fit
 from jiuzhang_cli.pipelines.decoding import Decoding
 from jiuzhang_cli.pipelines.generation import Generation
-from jiuzhang_cli.pipelines.runtime import Runtime, Timings
+from jiuzhang_cli.pipelines.runtime import Runtime
 from jiuzhang_cli.pipelines.sampling import Sampling
+from jiuzhang_cli.pipelines.stages import Timings
 from jiuzhang_cli.pipelines.text_requests import TextRequest
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ class TextModel:
 
     def generate(self, generation: Generation, emit: Callable[[str], None] = lambda text: None) -> Timings:
         """`emit` is called once per token with the text that became certain, which may be none."""
-        timings = Timings()
+        timings = Timings(self.runtime.scheduler)
         with timings.of("load"):
             decoding = self.start(len(generation.prompt_ids), generation.positions)
         with timings.of("prefill"):

@@ -85,7 +85,7 @@ def python_team(threads: int) -> Callable[[int, int], object]:
 
 @cache
 def scratch(threads: int) -> Tensor:
-    return allocate(threads * SCRATCH_BYTES).zero_()
+    return allocate(threads * SCRATCH_BYTES)
 
 
 class Walker:

@@ -12,14 +12,12 @@ from jiuzhang_cli.backends.cpu.program import Program
 from jiuzhang_cli.backends.cpu.torch_kernels import IN_PLACE, WITH_WORKSPACE, torch_launch
 from jiuzhang_cli.backends.cpu.workspace import Workspace
 from jiuzhang_cli.backends.fusion import fuse
-from jiuzhang_cli.backends.passes import drop_unread, hoist, share_rows, widen_vectors
+from jiuzhang_cli.backends.passes import drop_unread, hoist, rewritten, share_rows, widen_vectors
 from jiuzhang_cli.backends.reference import plain_spare_bytes
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.plan import Plan, Spec, Step
 from jiuzhang_cli.engine.scheduler import Bind, Launch
-from jiuzhang_cli.engine.verifier import verify
 
-PASSES = (drop_unread, share_rows, fuse, widen_vectors, hoist)
 # Loading the compiled kernels takes most of a second. A plan earns that back if it decodes, or is this heavy.
 HEAVY_FLOPS = 2e10
 
@@ -50,10 +48,7 @@ class Tuned:
         self.threads, self.note, self.workspace = threads, note, Workspace(threads, note)
 
     def lower(self, plan: Plan) -> Plan:
-        for rewrite in PASSES:
-            rewritten = rewrite(plan)
-            plan = plan if rewritten == plan else verify(rewritten)
-        return plan
+        return rewritten(plan, drop_unread, share_rows, fuse, widen_vectors, hoist)
 
     def spare_bytes(self, plan: Plan) -> int:
         compiles, own, plain = is_worth_compiling(plan, {pond.name: pond.spec for pond in plan.ponds}), [0], [0]

@@ -7,6 +7,7 @@ import torch
 
 from jiuzhang_cli.backends.cpu.encoding import linear
 from jiuzhang_cli.backends.cpu.workspace import Workspace
+from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.memory import allocate
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.inspection.benchmarks.workload import milliseconds
@@ -17,20 +18,26 @@ STREAMED_BYTES = 1 << 29
 SIDE = 2048
 
 
-def best_rate(amount: float, work: Callable[[], object]) -> float:
-    return 1000 * amount / min(milliseconds(work) for _ in range(5))
+def finished(work: Callable[[], object], device: Device) -> None:
+    work()
+    device.synchronize()
 
 
-def machine_limits(threads: int) -> dict[str, float]:
-    """Bandwidth is the better of Torch's sum and our own stream, which prefetches."""
-    matrix = allocate(STREAMED_BYTES).view(torch.float32).fill_(1).view(-1, 1024)
-    stream = linear(torch.empty(1, len(matrix)), torch.ones(1, 1024), matrix)
-    assert stream
-    reads = (matrix.sum, lambda: Workspace(threads).run(stream))
-    left, out = torch.ones(SIDE, SIDE), torch.empty(SIDE, SIDE)
+def machine_limits(threads: int, device: Device, dtype: torch.dtype) -> dict[str, float]:
+    """On a CPU, bandwidth is the better of Torch's sum and our own stream, which prefetches."""
+
+    def best_rate(amount: float, work: Callable[[], object]) -> float:
+        return 1000 * amount / min(milliseconds(finished, work, device) for _ in range(5))
+
+    growth = 1 if device.name == "cpu" else 4  # a card needs more work to hide the cost of starting it
+    matrix = allocate(growth * STREAMED_BYTES, device.name).view(torch.float32).fill_(1).view(-1, 1024)
+    reads: list[Callable[[], object]] = [matrix.sum]
+    if matrix.is_cpu and (stream := linear(torch.empty(1, len(matrix)), torch.ones(1, 1024), matrix)):
+        reads.append(lambda: Workspace(threads).run(stream))
+    left, out = torch.ones(2, growth * SIDE, growth * SIDE, dtype=dtype, device=device.name)
     return {
-        "bytes_per_second": max(best_rate(STREAMED_BYTES, read) for read in reads),
-        "flops_per_second": best_rate(2 * SIDE**3, lambda: torch.mm(left, left, out=out)),
+        "bytes_per_second": max(best_rate(matrix.nbytes, read) for read in reads),
+        "flops_per_second": best_rate(2 * len(left) ** 3, lambda: torch.mm(left, left, out=out)),
     }
 
 

@@ -39,6 +39,11 @@ def check_peers(names: Sequence[str], workload: Workload) -> None:
             raise UsageError(f"--against {name} needs a model folder's default weights, so that both read the same.")
 
 
+def check_device(names: Sequence[str], workload: Workload) -> None:
+    if "llama.cpp" in names and workload.device != "cpu":
+        raise UsageError("--against llama.cpp compares the two on the CPU. Add --device cpu.")
+
+
 def others(workload: Workload, peers: Sequence[str]) -> list[Entry]:
     """Everyone but our main contender, in the order of a round."""
     entries = []

@@ -12,7 +12,7 @@ from time import perf_counter, sleep
 from typing import Any
 
 from jiuzhang_cli.errors import ModelError, RunError, UsageError
-from jiuzhang_cli.inspection.benchmarks.lineups import PEERS, check_peers, others
+from jiuzhang_cli.inspection.benchmarks.lineups import PEERS, check_device, check_peers, others
 from jiuzhang_cli.inspection.benchmarks.results import FORMAT, OURS, Baseline, Result, summarise
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
 from jiuzhang_cli.system import machine_conditions
@@ -99,6 +99,7 @@ class Benchmark:
             self.workload = replace(
                 self.workload, folder=ours.conditions.pop("folder"), **ours.conditions.pop("resolved")
             )
+            check_device(self.peers, self.workload)
             work = ours.conditions.pop("work", {})
             conditions = machine_conditions(
                 [package for peer in self.peers for package in PEERS[peer].packages.values()]
@@ -126,7 +127,9 @@ class Benchmark:
         if workload.kind != "quality":
             start = perf_counter()
             ours.measure(warm_up=True)
-            if workload.kind != "attention" and not workload.context and perf_counter() - start < LONG_SECONDS:
+            # A card that holds every contender's model has no room for a command's.
+            has_commands = workload.kind != "attention" and not workload.context and workload.device == "cpu"
+            if has_commands and perf_counter() - start < LONG_SECONDS:
                 commands[OURS] = [sys.executable, "-m", "jiuzhang_cli", *workload.command_line()]
                 commands |= {e.label: worker_command(e.contender, workload, "--once") for e in entries if e.has_command}
                 commands["import torch, numba"] = [sys.executable, "-c", "import torch, numba"]

@@ -27,10 +27,11 @@ def serve(contender: str, workload: Workload, once: bool) -> None:
             engine.whole_command()
             return
         reply(getattr(engine, "conditions", {}))
+        peak_bytes = engine.hardware.peak_bytes if hasattr(engine, "hardware") else peak_resident_bytes
         for line in sys.stdin:
             work = getattr(engine, "warm_up", engine.measure) if line.strip() else engine.measure
             figures, counts_memory = work(), getattr(engine, "counts_memory", True)
-            reply(figures | ({"peak memory": [peak_resident_bytes() / 1e6]} if counts_memory else {}))
+            reply(figures | ({"peak memory": [peak_bytes() / 1e6]} if counts_memory else {}))
     except JzError as error:
         reply({"error": str(error), "exit_code": error.exit_code})
 

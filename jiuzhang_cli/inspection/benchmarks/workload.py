@@ -40,10 +40,13 @@ class Workload:
     backend: str
     max_memory: int | None
     quant: str = "none"
+    device: str = "cpu"
+    dtype: str = "auto"
     context: int = 0  # tokens already in the cache when decoding is timed
     segments: str = ""
     scratch: str = ""
     folder: str = ""
+    arithmetic: str = "float32"
     threads: int = 0
     size: tuple[int, int] | None = None
     steps: int | None = None
@@ -89,7 +92,7 @@ class Workload:
         )
         settings = {
             name: getattr(self, name)
-            for name in ("model", "revision", "variant", "backend", "threads", "steps", "quant")
+            for name in ("model", "revision", "variant", "backend", "threads", "steps", "quant", "device", "dtype")
         }
         words += [f"--{name}={value}" for name, value in settings.items() if value]
         return words + ["--random-weights"] * self.random_weights
@@ -108,10 +111,7 @@ class Workload:
         own = {
             "text": ("model", "random_weights", "backend", "quant", "context", "prefill_tokens", "decode_tokens"),
             "quality": ("model", "random_weights", "backend", "quant"),
-            "image": ("model", "random_weights", "backend", "size", "images", "image_size"),
+            "image": ("model", "random_weights", "backend", "quant", "size", "images", "image_size"),
             "attention": ("segments",),
         }
-        return {name: getattr(self, name) for name in ("kind", *own[self.kind], "threads")} | {
-            "device": "cpu",
-            "batch": 1,
-        }
+        return {name: getattr(self, name) for name in ("kind", *own[self.kind], "threads", "arithmetic")} | {"batch": 1}

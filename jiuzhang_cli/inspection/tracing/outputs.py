@@ -66,7 +66,9 @@ class Dump:
             self.nbytes += tensor.nbytes
             if self.nbytes > MOST_DUMP_BYTES:
                 raise UsageError(f"--dump {self.glob} matches more than {format_bytes(MOST_DUMP_BYTES)}. Narrow it.")
-            self.tensors[f"{record['stage']}/{record['iteration']}/{event.step.write}"] = tensor.contiguous().clone()
+            self.tensors[f"{record['stage']}/{record['iteration']}/{event.step.write}"] = tensor.to(
+                "cpu", copy=True
+            ).contiguous()
 
     def write(self, path: Path) -> None:
         write_whole(path, save(self.tensors))

@@ -17,7 +17,7 @@ from jiuzhang_cli.inspection.tracing.summary import Summary
 from jiuzhang_cli.inspection.tracing.view import step_line
 from jiuzhang_cli.pipelines.files import write_whole
 from jiuzhang_cli.pipelines.runtime import Runtime
-from jiuzhang_cli.system import machine_conditions, peak_resident_bytes, resident_bytes
+from jiuzhang_cli.system import machine_conditions
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,20 @@ class Session:
         settings = {name: getattr(runtime, name) for name in ("backend", "threads", "quant", "random_weights")}
         self.runtime, self.model = runtime, model
         self.conditions = settings | {
-            "device": "cpu",
+            "device": runtime.hardware.description,
+            "dtype": runtime.dtype,
             "seed": seed,
             "dry_run": runtime.dry,
             "stats": self.options.stats,
         }
 
+    @property
+    def _kernel_bytes(self) -> int:
+        return WALKER.nbytes if self.runtime.on_cpu else 0
+
     def _rest(self) -> None:
         """Memory is measured from here, without the kernels, as the prediction leaves them out."""
-        self.resting_bytes = self.resting_bytes or resident_bytes() - WALKER.nbytes
+        self.resting_bytes = self.resting_bytes or self.runtime.hardware.used_bytes() - self._kernel_bytes
 
     def _observe(self, event: Event) -> None:
         if not self.begun:
@@ -98,7 +103,7 @@ class Session:
         self.summary.facts = {"model": self.model, **self.conditions, **facts}
         self.summary.facts |= {"weight_bytes": self.recorder.weight_bytes, "cache_bytes": self.most_cache_bytes}
         self.summary.facts["residency"] = self.runtime.scheduler.shelf.residency.way
-        rise = peak_resident_bytes() - WALKER.nbytes - self.resting_bytes
+        rise = self.runtime.hardware.peak_bytes() - self._kernel_bytes - self.resting_bytes
         self.summary.facts["measured_bytes"] = None if options.dry_run else rise
         self._save_dump()
         if options.plot:

@@ -25,7 +25,7 @@ def projection(values: Tensor) -> list[float]:
     Unlike the other statistics, they change when values swap places or signs.
     """
     whole = len(values) // FOLD
-    within, across = _directions(1, FOLD).to(values.device), _directions(2, 1 << whole.bit_length()).to(values.device)
+    within, across = _directions(1, FOLD), _directions(2, 1 << whole.bit_length())
     rest = values[whole * FOLD :]
     folded = torch.cat([values[: whole * FOLD].view(whole, FOLD) @ within, rest[None] @ within[: len(rest)]])
     return [total / sqrt(len(values)) for total in (folded.double() * across[: whole + 1]).sum(0).tolist()]
@@ -33,7 +33,7 @@ def projection(values: Tensor) -> list[float]:
 
 def statistics(tensor: Tensor) -> dict[str, Any]:
     """NaN and infinity are counted, and stand as zeros in the rest, which keeps the log valid JSON."""
-    values, bad = tensor.flatten().float(), 0
+    values, bad = tensor.cpu().flatten().float(), 0
     low, high = torch.aminmax(values)
     if not (low.isfinite() and high.isfinite()):
         bad, values = int((~values.isfinite()).sum()), values.nan_to_num(0, 0, 0)

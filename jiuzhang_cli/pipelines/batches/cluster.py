@@ -12,7 +12,6 @@ from dataclasses import replace
 from importlib.util import find_spec
 from itertools import islice
 from math import ceil
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -20,7 +19,7 @@ from urllib.parse import urlsplit
 from jiuzhang_cli import __version__
 from jiuzhang_cli.errors import JzError, RunError, UsageError
 from jiuzhang_cli.pipelines.batches.rows import Outcome, Row, Worker
-from jiuzhang_cli.pipelines.choices import Choices, Note, is_path
+from jiuzhang_cli.pipelines.choices import Choices, Note
 
 Hire = Callable[[Choices, Note, int], Worker]
 # Decoding is bound by memory bandwidth, so more cores than this serve better as another worker.
@@ -94,6 +93,13 @@ class Parcel(NamedTuple):
 def crew(nodes: Sequence[dict[str, float]], choices: Choices) -> tuple[dict[str, int], list[int]]:
     """What one worker reserves, and how many of those each node holds."""
     cores = [int(node.get("CPU", 0)) for node in nodes]
+    cards = [int(node.get("GPU", 0)) for node in nodes]
+    if choices.device not in ("auto", "cpu") and not (choices.device == "cuda" and any(cards)):
+        raise UsageError(
+            f"--device {choices.device} is not available: a worker has the CPU, or one of the cluster's cards as cuda."
+        )
+    if choices.device != "cpu" and any(cards):
+        return {"num_cpus": choices.threads or 1, "num_gpus": 1}, cards
     threads = choices.threads or min([MOST_CORES, *filter(None, cores)])
     if not any(counts := [count // threads for count in cores]):
         raise UsageError(f"No node of the cluster has {threads} cores for a worker. --threads sets how many it takes.")
@@ -108,13 +114,8 @@ def spread(
         reserved, counts = crew([node["Resources"] for node in ray.nodes() if node["Alive"]], choices)
         workers = min(sum(counts), total)
         size, name = min(together, ceil(total / workers)), choices.model
-        # A worker has a current folder of its own.
-        paths = {
-            k: str(Path(v).expanduser().absolute())
-            for k in ("model", "config")
-            if (v := getattr(choices, k)) and is_path(v)
-        }
-        choices = replace(choices, threads=reserved["num_cpus"], sharers=min(max(counts), workers), **paths)  # type: ignore[arg-type]
+        device, sharers = "cuda" if "num_gpus" in reserved else "cpu", min(max(counts), workers)
+        choices = replace(choices.from_anywhere(), device=device, threads=reserved["num_cpus"], sharers=sharers)
         note(f"Ray workers: {workers}.")
         actors = ray.remote(**reserved)(JzWorker)
         busy: dict[Any, tuple[Any, Parcel]] = {}

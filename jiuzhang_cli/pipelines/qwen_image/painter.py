@@ -19,7 +19,7 @@ from jiuzhang_cli.pipelines.images import guidance_input, to_bytes
 from jiuzhang_cli.pipelines.qwen_image.denoisers import CachedPrefix, Velocities, WholeSequence
 from jiuzhang_cli.pipelines.qwen_image.prompt import Prompt
 from jiuzhang_cli.pipelines.qwen_image.references import References
-from jiuzhang_cli.pipelines.runtime import Timings, check_finite
+from jiuzhang_cli.pipelines.stages import Timings, check_finite, check_step
 
 if TYPE_CHECKING:
     from jiuzhang_cli.pipelines.qwen_image.model import QwenImage
@@ -30,7 +30,11 @@ class QwenPainter:
         self, model: "QwenImage", settings: Settings, sigmas: list[float], references: References | None, cached: bool
     ) -> None:
         self.settings, self.sigmas, self.references = settings, sigmas, references
-        self.scheduler, self.timings, self.facts = model.runtime.scheduler, Timings(), {"timesteps": settings.steps}
+        self.scheduler, self.timings, self.facts = (
+            model.runtime.scheduler,
+            Timings(model.runtime.scheduler),
+            {"timesteps": settings.steps},
+        )
         self.system_length, self.channels = model.prompter.system_length, model.vae.channels
         self.target = height, width = settings.size[1] // SCALE, settings.size[0] // SCALE
         texts = settings.branch_prompts
@@ -98,6 +102,7 @@ class QwenPainter:
             for sigmas in torch.tensor(self.sigmas).unfold(0, 2, 1):
                 inputs = {"latents": latents, "velocity": velocities(latents, 1000 * sigmas[0]), "sigmas": sigmas}
                 latents = self.scheduler.run(sampler, **inputs, **guided)["next_latents"]
-                check_finite(latents, "denoise")
+                check_step(latents)
                 on_step()
+            check_finite(latents, "denoise")
         return latents

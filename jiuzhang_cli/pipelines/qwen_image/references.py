@@ -14,7 +14,7 @@ from jiuzhang_cli.models.qwen_image.vision import FRAMES, MERGE, PATCH, VisionTo
 from jiuzhang_cli.pipelines.image_files import on_white
 from jiuzhang_cli.pipelines.image_requests import Size
 from jiuzhang_cli.pipelines.images import fractions
-from jiuzhang_cli.pipelines.runtime import check_finite
+from jiuzhang_cli.pipelines.stages import check_finite
 
 
 class References:

@@ -18,8 +18,8 @@ from jiuzhang_cli.models.stable_diffusion.vae import Vae
 from jiuzhang_cli.pipelines.image_files import on_white
 from jiuzhang_cli.pipelines.image_requests import ImageRequest, Settings
 from jiuzhang_cli.pipelines.images import fractions, guidance_input, to_bytes
-from jiuzhang_cli.pipelines.runtime import Timings, check_finite
 from jiuzhang_cli.pipelines.stable_diffusion.schedules import SAMPLERS, Schedule, first_noise_scale
+from jiuzhang_cli.pipelines.stages import Timings, check_finite, check_step
 
 if TYPE_CHECKING:
     from jiuzhang_cli.pipelines.stable_diffusion.model import StableDiffusion
@@ -30,7 +30,7 @@ class DiffusionPainter:
         self, model: "StableDiffusion", request: ImageRequest, settings: Settings, schedule: Schedule, prediction: str
     ) -> None:
         self.settings, self.schedule, self.prediction = settings, schedule, prediction
-        self.scheduler, self.timings = model.runtime.scheduler, Timings()
+        self.scheduler, self.timings = model.runtime.scheduler, Timings(model.runtime.scheduler)
         self.moves = SAMPLERS[settings.sampler](schedule)
         self.facts = {"alpha_bars": len(schedule.sigmas), "timesteps": len(self.moves)}
         self.ids = torch.tensor(model.tokenizer.chunks(settings.branch_prompts))
@@ -110,6 +110,7 @@ class DiffusionPainter:
                     **guidance_input(self.settings),
                 )
                 latents, estimate = outputs["next_latents"], outputs["estimate"]
-                check_finite(latents, "denoise")
+                check_step(latents)
                 on_step()
+            check_finite(latents, "denoise")
         return latents

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 
+from jiuzhang_cli.engine.device import find_device
 from jiuzhang_cli.inspection.benchmarks.workload import IMAGE_PROMPT, WARM_UP_STEPS, Figures, Workload
 from jiuzhang_cli.pipelines.image_loader import load_picture
 
@@ -19,17 +20,17 @@ class StillsProcessor(transformers.Qwen3VLProcessor):  # type: ignore[misc]
         pass
 
 
-def qwen_image_pipeline(folder: Path) -> Any:
+def qwen_image_pipeline(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     processor = StillsProcessor(
         image_processor=transformers.Qwen2VLImageProcessorPil.from_pretrained(folder / "processor"),
         tokenizer=transformers.AutoTokenizer.from_pretrained(folder / "processor", trust_remote_code=False),
         chat_template=(folder / "processor/chat_template.jinja").read_text(encoding="utf-8"),
     )
-    encoder = transformers.Qwen3VLForConditionalGeneration.from_pretrained(folder / "text_encoder", dtype=torch.float32)
+    encoder = transformers.Qwen3VLForConditionalGeneration.from_pretrained(folder / "text_encoder", dtype=dtype)
     pipeline = diffusers.QwenImage21Pipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(folder / "scheduler"),
-        vae=diffusers.AutoencoderKLQwenImage21.from_pretrained(folder / "vae").float(),
-        transformer=diffusers.QwenImage21Transformer2DModel.from_pretrained(folder / "transformer").float(),
+        vae=diffusers.AutoencoderKLQwenImage21.from_pretrained(folder / "vae", dtype=dtype),
+        transformer=diffusers.QwenImage21Transformer2DModel.from_pretrained(folder / "transformer", dtype=dtype),
         text_encoder=encoder,
         processor=processor,
         sample_sigmas=json.loads((folder / "model_index.json").read_bytes()).get("sample_sigmas"),
@@ -38,9 +39,9 @@ def qwen_image_pipeline(folder: Path) -> Any:
     return pipeline
 
 
-def stable_diffusion_pipeline(folder: Path) -> Any:
+def stable_diffusion_pipeline(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     unchecked = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-    pipeline = diffusers.StableDiffusionPipeline.from_pretrained(folder, dtype=torch.float32, **unchecked)
+    pipeline = diffusers.StableDiffusionPipeline.from_pretrained(folder, dtype=dtype, **unchecked)
     pipeline.scheduler = diffusers.DDIMScheduler.from_config(pipeline.scheduler.config)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
@@ -51,19 +52,25 @@ class Contender:
         torch.set_num_threads(workload.threads)
         assert workload.size
         self.workload, folder = workload, Path(workload.folder)
+        self.hardware, dtype = find_device(workload.device), getattr(torch, workload.arithmetic)
         self.settings: dict[str, Any] = dict(zip(("width", "height"), workload.size, strict=True))
         if (folder / "unet").exists():
-            self.pipeline = stable_diffusion_pipeline(folder)
+            self.pipeline = stable_diffusion_pipeline(folder, dtype)
             denoiser = self.pipeline.unet
         else:
-            self.pipeline = qwen_image_pipeline(folder)
+            self.pipeline = qwen_image_pipeline(folder, dtype)
             denoiser, references = self.pipeline.transformer, [load_picture(Path(file)) for file in workload.images]
             self.settings |= {"image": references or None, "output_resolution": workload.image_size or 1024}
             if workload.steps:
                 self.pipeline.register_to_config(sample_sigmas=None)
+        self.pipeline.to(self.hardware.name)
         self.marks: list[float] = []
-        denoiser.register_forward_pre_hook(lambda *_: self.marks.append(perf_counter()))
-        denoiser.register_forward_hook(lambda *_: self.marks.append(perf_counter()))
+        denoiser.register_forward_pre_hook(self._mark)
+        denoiser.register_forward_hook(self._mark)
+
+    def _mark(self, *_: object) -> None:
+        self.hardware.synchronize()
+        self.marks.append(perf_counter())
 
     def paint(self, steps: int) -> Any:
         generator = torch.Generator().manual_seed(0)

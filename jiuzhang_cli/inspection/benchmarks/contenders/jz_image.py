@@ -3,9 +3,8 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
-from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import opened
+from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import opened, settled
 from jiuzhang_cli.inspection.benchmarks.limits import Work
 from jiuzhang_cli.inspection.benchmarks.workload import IMAGE_PROMPT, WARM_UP_STEPS, Figures, Workload
 from jiuzhang_cli.pipelines.image_loader import load_picture
@@ -29,10 +28,10 @@ class Contender:
         settings = self.model.painter(self.request).settings
         work = Work()
         open_image_model(*opened(workload, note, dry=True, observer=work)).painter(self.request).paint(0, lambda: None)
-        resolved = {"threads": runtime.threads, "size": settings.size, "peer_steps": settings.steps}
-        self.conditions: dict[str, Any] = {"folder": str(source.need("model_index.json").parent), "resolved": resolved}
-        self.conditions |= {"steps": settings.steps, "guidance": settings.guidance, "arithmetic": "float32"}
-
+        folder, self.hardware = source.need("model_index.json").parent, runtime.hardware
+        arithmetic = runtime.arithmetic.get("unet") or runtime.arithmetic["transformer"]
+        self.conditions = settled(runtime, folder, arithmetic, size=settings.size, peer_steps=settings.steps)
+        self.conditions |= {"steps": settings.steps, "guidance": settings.guidance}
         self.conditions["work"] = {"step": work.of("denoise", settings.steps), "vae": work.of("vae_decode")}
 
     def warm_up(self) -> Figures:
@@ -40,9 +39,13 @@ class Contender:
         return {}
 
     def measure(self) -> Figures:
-        start, step_ends = perf_counter(), []
+        def mark() -> None:
+            self.hardware.synchronize()
+            step_ends.append(perf_counter())
+
+        start, step_ends = perf_counter(), list[float]()
         painter = self.model.painter(self.request)
-        pixels = painter.paint(0, lambda: step_ends.append(perf_counter()))
+        pixels = painter.paint(0, mark)
         figures = {"picture": [1000 * (perf_counter() - start)]}
         self.workload.keep_picture(self.label, pixels)
         figures |= {stage: [1000 * seconds] for stage, seconds in painter.timings.items() if stage != "load"}

@@ -1,9 +1,10 @@
 from dataclasses import replace
 from pydoc_data.topics import topics
 
-from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import Note, described, opened, weight_megabytes
+from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import described, opened, weight_megabytes
 from jiuzhang_cli.inspection.benchmarks.quality import QUALITY_TOKENS, divergence, keep_reference
 from jiuzhang_cli.inspection.benchmarks.workload import Figures, Workload
+from jiuzhang_cli.pipelines.choices import Note
 from jiuzhang_cli.pipelines.text import TextModel
 
 
@@ -13,10 +14,10 @@ class Contender:
     counts_memory = False
 
     def __init__(self, workload: Workload, note: Note) -> None:
-        exact = TextModel(*opened(workload, note, quant="none"))
+        exact = TextModel(*opened(workload, note, quant="none", dtype="float32"))
         count = min(QUALITY_TOKENS, exact.architecture.context)
-        self.decoding = TextModel(*opened(workload, note)).start(1, count)
-        self.conditions = described(exact, {})
+        self.decoding = (model := TextModel(*opened(workload, note))).start(1, count)
+        self.conditions = described(model, {})
         self.workload = replace(workload, **self.conditions["resolved"])
         ids = exact.encode(topics["specialnames"])[:count] if exact.has_tokenizer else self.workload.token_ids(count)
         keep_reference(workload, ids, exact.start(1, count).advance)

@@ -1,37 +1,40 @@
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from jiuzhang_cli.checkpoints.source import Source, locate
+from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.tokenizer import chat_template
 from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.benchmarks.limits import Work
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_ROWS, SHORT_PROMPT, Figures, Workload, milliseconds
+from jiuzhang_cli.pipelines.choices import Choices, Note
 from jiuzhang_cli.pipelines.decoding import Decoding
 from jiuzhang_cli.pipelines.runtime import Runtime
 from jiuzhang_cli.pipelines.sampling import Sampler, Sampling
 from jiuzhang_cli.pipelines.text import TextModel
 
-Note = Callable[[str], None]
 TYPICAL_SAMPLING = Sampling(temperature=0.8, top_p=0.95, repetition_penalty=1.1)
 
 
 def opened(workload: Workload, note: Note, **options: Any) -> tuple[Source, Runtime]:
-    settings = {
-        name: getattr(workload, name) for name in ("backend", "threads", "max_memory", "random_weights", "quant")
-    }
-    return locate(workload.model, workload.revision, workload.variant, note), Runtime(note=note, **settings | options)
+    choices = Choices(**{f.name: getattr(workload, f.name) for f in fields(Choices) if hasattr(workload, f.name)})
+    return choices.source(note), choices.runtime(note, **options)
+
+
+def settled(runtime: Runtime, folder: Path, arithmetic: str, **resolved: Any) -> dict[str, Any]:
+    """The conditions that every kind reports, and what the other contenders are to copy."""
+    resolved |= {"threads": runtime.threads, "device": runtime.hardware.name, "arithmetic": arithmetic}
+    return {"folder": str(folder), "resolved": resolved, "device": runtime.hardware.description}
 
 
 def described(model: TextModel, resolved: dict[str, Any]) -> dict[str, Any]:
-    resolved |= {"threads": model.runtime.threads, "vocabulary": model.architecture.vocabulary}
-    plan = model.architecture.plan(1, 1)
-    conditions: dict[str, Any] = {"folder": str(model.source.need("config.json").parent), "resolved": resolved}
-    conditions |= {"weights": max(plan.having("weight"), key=lambda pond: pond.capacity).dtype}
-    return conditions | {"arithmetic": "float32", "cache": "float32"}
+    folder, arithmetic = model.source.need("config.json").parent, model.runtime.arithmetic["text"]
+    stored = max(model.architecture.plan(1, 1).having("weight"), key=lambda pond: pond.capacity).dtype
+    conditions = settled(model.runtime, folder, arithmetic, vocabulary=model.architecture.vocabulary, **resolved)
+    return conditions | {"weights": stored, "cache": arithmetic}
 
 
 def weight_megabytes(decoding: Decoding) -> list[float]:
@@ -52,7 +55,7 @@ class Single:
         }
         resolved |= {"has_chat": model.has_tokenizer and chat_template(model.source) is not None}
         self.decoding = self._started(model, replace(workload, **resolved))
-        self.conditions = described(model, resolved)
+        self.conditions, self.hardware = described(model, resolved), model.runtime.hardware
         self.workload = workload = replace(workload, **self.conditions["resolved"])
 
         work = Work()
@@ -101,7 +104,8 @@ class Batch:
 
     def __init__(self, workload: Workload, note: Note) -> None:
         self.workload = workload
-        self.decoding = TextModel(*opened(workload, note)).start(1, workload.decode_tokens, BATCH_ROWS)
+        model = TextModel(*opened(workload, note))
+        self.decoding, self.hardware = model.start(1, workload.decode_tokens, BATCH_ROWS), model.runtime.hardware
 
     def measure(self) -> Figures:
         self.decoding.lengths.fill(0)

@@ -1,5 +1,6 @@
 import torch
 
+from jiuzhang_cli.engine.device import find_device
 from jiuzhang_cli.inspection.benchmarks.limits import machine_limits
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
 
@@ -9,4 +10,6 @@ class Contender:
 
     def __init__(self, workload: Workload) -> None:
         torch.set_num_threads(workload.threads)
-        self.conditions = machine_limits(workload.threads)
+        self.conditions = machine_limits(
+            workload.threads, find_device(workload.device), getattr(torch, workload.arithmetic)
+        )

@@ -3,6 +3,7 @@ from typing import Any
 import torch
 import transformers
 
+from jiuzhang_cli.engine.device import find_device
 from jiuzhang_cli.inspection.benchmarks.workload import COMMAND_TOKENS, TEXT_PROMPT, Figures, Workload
 
 
@@ -11,7 +12,8 @@ class Contender:
         torch.set_num_threads(workload.threads)
         self.workload, self.cache = workload, transformers.DynamicCache()
         load: Any = transformers.AutoModelForCausalLM.from_pretrained
-        self.model = load(workload.folder, dtype=torch.float32, trust_remote_code=False)
+        self.hardware, dtype = find_device(workload.device), getattr(torch, workload.arithmetic)
+        self.model = load(workload.folder, dtype=dtype, trust_remote_code=False).to(self.hardware.name)
 
     def measure(self) -> Figures:
         return self.workload.time_text(self.rewind, self.feed)
@@ -24,7 +26,9 @@ class Contender:
 
     @torch.inference_mode()
     def feed(self, ids: list[int]) -> None:
-        self.cache = self.model(torch.tensor([ids]), past_key_values=self.cache, logits_to_keep=1).past_key_values
+        tokens = torch.tensor([ids], device=self.hardware.name)
+        self.cache = self.model(tokens, past_key_values=self.cache, logits_to_keep=1).past_key_values
+        self.hardware.synchronize()
 
     def whole_command(self) -> None:
         settings = {"do_sample": False, "min_new_tokens": COMMAND_TOKENS, "max_new_tokens": COMMAND_TOKENS}

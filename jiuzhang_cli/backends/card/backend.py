@@ -1,0 +1,45 @@
+"""Lowers a plan for a card, and binds its kernels."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import torch
+
+from jiuzhang_cli.backends.card.kernels import launch
+from jiuzhang_cli.backends.card.passes import ATTENTIONS, merge_projections, set_arithmetic, stack_experts
+from jiuzhang_cli.backends.fusion import fuse
+from jiuzhang_cli.backends.passes import drop_unread, hoist, rewritten, share_rows, widen_vectors
+from jiuzhang_cli.backends.reference import plain_spare_bytes
+from jiuzhang_cli.engine.machine import MACHINES
+from jiuzhang_cli.engine.plan import Plan, Spec, Step
+from jiuzhang_cli.engine.scheduler import Bind
+from jiuzhang_cli.machines.attention import SLAB_SCORES
+
+
+def score_bytes(plan: Plan, step: Step) -> int:
+    """In case Torch has no fused kernel for this attention: a slab's scores, their softmax and a mask."""
+    if step.machine not in ATTENTIONS:
+        return 0
+    reads = [plan.pond[name].spec for name in step.reads]
+    head_width = step.options.get("head_width") or reads[-2].shape[3]
+    return 12 * min(MACHINES[step.machine].cost(reads, step.options).flops // (4 * head_width), SLAB_SCORES)
+
+
+class Card:
+    def __init__(self, arithmetic: Mapping[str, str]) -> None:
+        self.arithmetic = arithmetic  # by domain
+
+    def lower(self, plan: Plan) -> Plan:
+        # Projections merge before any is dropped, so that plans which share weights share the merged ones.
+        merging = (share_rows, partial(fuse, only=("gated_linear",)), merge_projections, stack_experts, drop_unread)
+        return rewritten(
+            plan, *merging, widen_vectors, partial(set_arithmetic, dtype=self.arithmetic[plan.domain]), hoist
+        )
+
+    def spare_bytes(self, plan: Plan) -> int:
+        return max(plain_spare_bytes(plan, step, widens=False) + score_bytes(plan, step) for step in plan.steps)
+
+    def binder(self, plan: Plan, specs: Mapping[str, Spec], rows: Mapping[str, np.ndarray]) -> Bind:
+        arithmetic = getattr(torch, self.arithmetic[plan.domain])
+        return lambda steps, tensors, _: [launch(step, tensors, rows, arithmetic) for step in steps]
