@@ -54,8 +54,9 @@ def qwen_image(folder):
     model = full_size("qwen-image", folder / "qwen-image")
     print(f"{sum(file.stat().st_size for file in model.rglob('*.safetensors')) / 1e9:.1f} GB of weights")
     Image.linear_gradient("L").save(reference := folder / "reference.png")
-    options = ["--size", "256x256", "--steps", 2, "--image", reference, "--image-size", 256, "--max-memory", "8GiB"]
-    return picture(model, folder / "out.png", *options)[0].peak_bytes <= 8 << 30
+    options = ["--size", "256x256", "--steps", 2, "--image", reference, "--max-memory", "8GiB"]
+    runs = [picture(model, folder / "out.png", *options, *more)[0] for more in (["--image-size", 256], [])]
+    return all(run.peak_bytes <= 8 << 30 for run in runs)
 
 
 if __name__ == "__main__":

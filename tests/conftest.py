@@ -93,7 +93,7 @@ def small_scale(monkeypatch):
     for module, name, value in [
         (Device, "used_bytes", lambda _: 0),
         (Device, "reserve_bytes", 0),
-        (runtime, "SLAB_BYTES", 0),
+        (runtime, "PACKING_BYTES", 0),
         (budget, "SMALLEST_STREAMED", 1024),
         (weights, "WINDOW_BYTES", 4096),
         (scheduler, "WINDOW_BYTES", 4096),

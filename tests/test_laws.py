@@ -25,6 +25,7 @@ from jiuzhang_cli.engine.verifier import verify
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import Decoder
 from jiuzhang_cli.models.layers import linear, silu
+from jiuzhang_cli.models.text import Sizes
 
 BACKENDS = [Reference(), Tuned(2, print)]
 LAYERS = ("cli", "inspection", "pipelines", "checkpoints", "models", "backends", "machines", "engine", "attention")
@@ -62,7 +63,7 @@ class TestPondIsolation:
 
     def test_only_update_cache_writes_a_cache(self):
         with pytest.raises(PlanError, match="may not write the cache pond"):
-            verify(with_step(DECODER.plan(2, 4), 2, write="model.layers.0.self_attn.key_cache"))
+            verify(with_step(DECODER.plan(Sizes(2, 4)), 2, write="model.layers.0.self_attn.key_cache"))
 
     def test_a_weight_stays_in_its_domain(self):
         plan = perceptron()
@@ -95,13 +96,16 @@ class TestPondIsolation:
             assert all(a[1] <= b[0] or b[1] <= a[0] for a, b in combinations(spans, 2))
 
     def test_scratch_does_not_grow_with_depth(self):
-        assert lay_out(replace(DECODER, layers=20).plan(8, 8)).nbytes <= 1.5 * lay_out(DECODER.plan(8, 8)).nbytes
+        assert (
+            lay_out(replace(DECODER, layers=20).plan(Sizes(8, 8))).nbytes
+            <= 1.5 * lay_out(DECODER.plan(Sizes(8, 8))).nbytes
+        )
 
 
 class TestExplicitLogistics:
     @pytest.mark.parametrize("backend", BACKENDS)
     def test_a_plan_round_trips_through_json_and_still_runs(self, backend):
-        plan = backend.lower(DECODER.plan(3, 8))
+        plan = backend.lower(DECODER.plan(Sizes(3, 8)))
         copy = Plan.from_json(plan.to_json())
         assert copy == plan
         first, second = (decode(*loaded(p)[:2], 3, [[0, 3]]) for p in (plan, copy))
@@ -165,14 +169,14 @@ class TestWaterLevel:
         + [([[1, 2], [1, 2]], "two rows")],
     )
     def test_cache_rows_are_checked_before_any_compute(self, backend, rows, message):
-        scheduler, stage, events = loaded(DECODER.plan(2, 4, rows=2), backend)
+        scheduler, stage, events = loaded(DECODER.plan(Sizes(2, 4, rows=2)), backend)
         with pytest.raises(PlanError, match=f"step model.layers.0.self_attn.key_cache.*{message}"):
             decode(scheduler, stage, 2, rows)
         assert not events
 
     @pytest.mark.parametrize("dry", [False, True])
     def test_a_cache_level_is_the_sum_of_its_rows(self, dry):
-        scheduler, stage, events = loaded(DECODER.plan(4, 9, rows=2), dry=dry)
+        scheduler, stage, events = loaded(DECODER.plan(Sizes(4, 9, rows=2)), dry=dry)
         for tokens, rows in [(4, [[1, 4]]), (2, [[0, 2]]), (1, [[0, 3], [1, 5]]), (1, [[1, 1]])]:
             decode(scheduler, stage, tokens, rows)
         levels = [event.level for event in events if event.step.write == "model.layers.1.self_attn.value_cache"]
@@ -181,7 +185,7 @@ class TestWaterLevel:
     def test_a_plan_is_sized_from_a_config_alone(self):
         sizes = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
         sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
-        plans = [Decoder.read(Config(sizes, "test")).plan(32, 100)]
+        plans = [Decoder.read(Config(sizes, "test")).plan(Sizes(32, 100))]
         assert shared_bytes(plans, "weight") == 2 * 8_030_261_248  # Llama 3 8B's published parameter count
         assert shared_bytes(plans, "cache") == 32 * 2 * 8 * 128 * 100 * 4
 
@@ -211,7 +215,7 @@ class TestMatrixDriven:
 
     @pytest.mark.parametrize("backend", BACKENDS)
     def test_ragged_rows_decode_as_they_do_alone(self, backend):
-        scheduler, stage, _ = loaded(DECODER.plan(5, 9, rows=2), backend)
+        scheduler, stage, _ = loaded(DECODER.plan(Sizes(5, 9, rows=2)), backend)
         decode(scheduler, stage, 5, [[0, 5]]), decode(scheduler, stage, 2, [[1, 2]])
         alone = torch.cat([decode(scheduler, stage, 1, [row]) for row in ([1, 3], [0, 6])])
         torch.testing.assert_close(decode(scheduler, stage, 1, [[1, 3], [0, 6]]), alone)
@@ -232,7 +236,7 @@ class TestMatrixDriven:
     def test_the_backends_traces_line_up(self):
         traces = []
         for backend in BACKENDS:
-            seen, plan = {}, DECODER.plan(3, 3)
+            seen, plan = {}, DECODER.plan(Sizes(3, 3))
             scheduler = Scheduler(
                 backend, lambda e, seen=seen: seen.update({e.step.write: e.tensors[e.step.write].clone()})
             )

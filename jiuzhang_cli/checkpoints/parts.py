@@ -2,6 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import partial
+
+from torch import Tensor
 
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.weights import RandomWeights, StoredWeights, manifest, read_parts
@@ -19,14 +23,23 @@ class Part:
     plans: Sequence[Plan]
     unread: Sequence[str]
     rename: Callable[[str], str] = str  # from a name in the files to the plans' name
+    transposed: Sequence[str] = ()
 
     @property
     def domain(self) -> str:
         return self.plans[0].domain
 
+    def is_transposed(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.transposed)
+
     def with_optional(self, plans: Sequence[Plan], tensors: Sequence[str]) -> "Part":
         """For `tensors` that only some requests need: they count as unread unless there are `plans` for them."""
         return replace(self, plans=[*self.plans, *plans], unread=[*self.unread, *(() if plans else tensors)])
+
+
+def _turned(load: Callable[[], Tensor]) -> Tensor:
+    tensor = load()
+    return tensor.T if tensor.ndim == 2 else tensor
 
 
 class Library:
@@ -42,6 +55,7 @@ class Library:
         for part, tensors in zip(unopened, read_parts(source, [part.stem for part in unopened]), strict=True):
             origin = "/".join([source.name, *part.stem.split("/")[:-1]])
             renamed = {part.rename(name): load for name, load in tensors.items()}
+            renamed |= {name: partial(_turned, load) for name, load in renamed.items() if part.is_transposed(name)}
             self.stored[source.name, part.stem] = StoredWeights(part.domain, origin, renamed)
         for part in parts:
             self.stored[source.name, part.stem].check(manifest(part.plans), part.unread)

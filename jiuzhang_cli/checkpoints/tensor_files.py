@@ -16,11 +16,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from jiuzhang_cli.checkpoints.weight_files import PICKLED
 from jiuzhang_cli.errors import ModelError
 
 # Each call gives its tensor, memory-mapped where the format allows.
 Tensors = dict[str, Callable[[], Tensor]]
-PICKLED = (".bin", ".ckpt", ".pt", ".pth")
 TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
 TYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)

@@ -1,16 +1,15 @@
 """Weights for one domain: memory-mapped and checked strictly against the plans, or random."""
 
-import re
 import zlib
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
 
 import torch
 from torch import Tensor
 
 from jiuzhang_cli.checkpoints.source import Source
-from jiuzhang_cli.checkpoints.tensor_files import PICKLED, Tensors, open_tensors, page_in
+from jiuzhang_cli.checkpoints.tensor_files import Tensors, open_tensors, page_in
+from jiuzhang_cli.checkpoints.weight_files import weight_files
 from jiuzhang_cli.engine.plan import FLOATS, Plan, Spec
 from jiuzhang_cli.engine.scheduler import spec_of
 from jiuzhang_cli.errors import ModelError
@@ -18,33 +17,6 @@ from jiuzhang_cli.errors import ModelError
 
 def manifest(plans: Iterable[Plan]) -> dict[str, Spec]:
     return {pond.name: pond.spec for plan in plans for pond in plan.having("weight")}
-
-
-def weight_files(source: Source, stem: str) -> list[str]:
-    """`stem` is the path less its extension, such as `vae/diffusion_pytorch_model`."""
-    if source.checkpoint:
-        return [source.checkpoint.name]
-    variant = f".{source.variant}" if source.variant else ""
-    single, index = f"{stem}{variant}.safetensors", f"{stem}.safetensors.index{variant}.json"
-    if source.has(single):
-        return [single]
-    if not source.find(index):
-        pickled = re.sub(r"\bmodel$", "pytorch_model", stem) + f"{variant}.bin"
-        return [pickled if source.has(pickled) else single]
-    shards = source.config(index).section("weight_map")
-    names = sorted({shards.get(tensor, str) for tensor in shards.values})
-    if not names or any(Path(name).name != name or "\\" in name for name in names):
-        raise shards.fault("the shards must be files in the same folder")
-    return [str(PurePosixPath(stem).with_name(name)) for name in names]
-
-
-def is_at_hand(source: Source, stem: str) -> bool:
-    return source.unpacked(stem) is not None or all(map(source.holds, weight_files(source, stem)))
-
-
-def is_pickled(source: Source, stem: str) -> bool:
-    files = [source.name] if source.unpacked(stem) is not None else weight_files(source, stem)
-    return files[0].lower().endswith(PICKLED)
 
 
 def read_parts(source: Source, stems: Sequence[str]) -> list[Tensors]:

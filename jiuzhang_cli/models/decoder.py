@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
+from jiuzhang_cli.engine.builder import Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.layers import appended, kv_cache, linear, rms_norm, swiglu
+from jiuzhang_cli.models.layers import appended, embedding, kv_cache, linear, rms_norm, swiglu
 from jiuzhang_cli.models.rotary import read_rotary
+from jiuzhang_cli.models.text import Sizes, Storage, last_token, text_plan
 
 
 class Experts(NamedTuple):
@@ -68,27 +69,18 @@ class Decoder:
         )
 
     @property
-    def unread(self) -> tuple[str, ...]:
-        """Shipped tensors that the plan knowingly leaves alone."""
-        return ("*.rotary_emb.inv_freq", *(["lm_head.weight"] if self.tied else []))
+    def storage(self) -> Storage:
+        return Storage(unread=("*.rotary_emb.inv_freq", *(["lm_head.weight"] if self.tied else [])))
 
-    def plan(self, tokens: int, positions: int, rows: int = 1, slots: int = 1) -> Plan:
-        """Takes up to `tokens` new tokens in each of `rows` caches, and gives the logits after the last."""
-        plan = Builder(
-            "text", "text", self.dtype, rows=rows, tokens=tokens, slots=max(rows, slots), positions=positions
-        )
-        w, cache_rows = plan.root, plan.input("rows", "rows", 2, dtype="int64")
-        x = embed(w.model, plan.input("ids", "rows", "tokens", dtype="int64"), self)
-        angles = rotary(w.model, plan.input("positions", "rows", "tokens", 1, dtype="int64"), self)
+    def plan(self, sizes: Sizes) -> Plan:
+        plan, ids, positions, cache_rows = text_plan(sizes, self.dtype, 1)
+        w = plan.root
+        x, angles = embedding(w.model.embed_tokens, ids, self.vocabulary, self.width), rotary(w.model, positions, self)
         for layer in range(self.layers):
             x = block(w.model.layers[layer], x, angles, cache_rows, self, layer)
-        x = rms_norm(w.model.norm, call("take", x, at=w.model.last_token, axis=1, start=-1, end=None), self.eps)
+        x = rms_norm(w.model.norm, last_token(w.model, x), self.eps)
         head = w.model.embed_tokens if self.tied else w.lm_head
         return plan.finish(logits=call("linear", x, head.weight(self.vocabulary, self.width)))
-
-
-def embed(w: Scope, ids: Value, c: Decoder) -> Value:
-    return call("embedding", ids, w.embed_tokens.weight(c.vocabulary, c.width), at=w.embed_tokens)
 
 
 def rotary(w: Scope, positions: Value, c: Decoder, axes: tuple[int, ...] = ()) -> Value:

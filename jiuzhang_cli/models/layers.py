@@ -19,6 +19,10 @@ def linear(w: Scope, x: Value, outputs: int, bias: bool = False) -> Value:
     return call("linear", x, w.weight(outputs, x.width), *([w.bias(outputs)] if bias else []), at=w)
 
 
+def embedding(w: Scope, ids: Value, count: int, width: int) -> Value:
+    return call("embedding", ids, w.weight(count, width), at=w)
+
+
 def conv(w: Scope, x: Value, outputs: int, size: int = 3, stride: int = 1, padding: tuple[int, int] = (1, 1)) -> Value:
     weights = w.weight(outputs, x.width, size, size), w.bias(outputs)
     if size == 1:

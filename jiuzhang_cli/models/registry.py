@@ -1,36 +1,19 @@
 """Which architecture a text model's config asks for."""
 
-from collections.abc import Callable
-from typing import Protocol
+from pkgutil import resolve_name
 
-from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.models import families
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.decoder import Decoder
+from jiuzhang_cli.models.text import TextArchitecture
 
-
-class TextArchitecture(Protocol):
-    @property
-    def vocabulary(self) -> int: ...
-
-    @property
-    def context(self) -> int: ...
-
-    @property
-    def unread(self) -> tuple[str, ...]: ...
-
-    def plan(self, tokens: int, positions: int, rows: int = 1, slots: int = 1) -> Plan:
-        """Inputs `ids`, `positions` and `rows`; output `logits`."""
-
-
-TEXT_ARCHITECTURES: dict[str, Callable[[Config], TextArchitecture]] = {
-    "llama": Decoder.read,
-    "mistral": families.mistral,
-    "qwen2": families.qwen2,
-    "qwen3": families.qwen3,
-    "hunyuan": families.hunyuan,
-    "hunyuan_v1_dense": families.hunyuan,
-    "hunyuan_v1_moe": families.hunyuan,
+# For each model_type, the function in this package that reads its config.
+TEXT_ARCHITECTURES = {
+    "llama": "decoder:Decoder.read",
+    "mistral": "families:mistral",
+    "qwen2": "families:qwen2",
+    "qwen3": "families:qwen3",
+    "hunyuan": "families:hunyuan",
+    "hunyuan_v1_dense": "families:hunyuan",
+    "hunyuan_v1_moe": "families:hunyuan",
 }
 
 
@@ -38,4 +21,5 @@ def text_architecture(config: Config) -> TextArchitecture:
     kind = config.get("model_type", str)
     if kind not in TEXT_ARCHITECTURES:
         raise config.fault(f"the architecture {kind!r} is not supported. Supported: {', '.join(TEXT_ARCHITECTURES)}")
-    return TEXT_ARCHITECTURES[kind](config)
+    architecture: TextArchitecture = resolve_name(f"{__package__}.{TEXT_ARCHITECTURES[kind]}")(config)
+    return architecture

@@ -13,6 +13,8 @@ from jiuzhang_cli.engine.weights import Residency, streaming_bytes
 LOOP_STAGES = ("text", "denoise", "sampler")
 # Norms and biases are never worth streaming.
 SMALLEST_STREAMED = 1 << 16
+# Of the room that streaming leaves, this share keeps weights. The rest is a margin that costs almost no time.
+KEPT_SHARE = 0.9
 # Past this, a slab is mostly halo.
 MOST_HALVINGS = 5
 
@@ -51,7 +53,7 @@ class Need:
         """The largest weights are kept first, which spreads the reading evenly over the layers."""
         if self.working + sum(self.weights.values()) <= room:
             return frozenset()
-        spare, names = room - self.least, []
+        spare, names = KEPT_SHARE * (room - self.least), []
         for name, nbytes in sorted(self.weights.items(), key=lambda item: -item[1]):
             if nbytes >= SMALLEST_STREAMED and nbytes > spare:
                 names.append(name)

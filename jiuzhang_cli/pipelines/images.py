@@ -1,6 +1,6 @@
 """What every image pipeline takes and gives, and which one a checkpoint needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -31,6 +31,9 @@ class Painter(Protocol):
 
 
 class ImageModel(Protocol):
+    @property
+    def stems(self) -> Sequence[str]: ...
+
     def painter(self, request: ImageRequest) -> Painter: ...
 
 

@@ -9,13 +9,14 @@ import torch
 
 from jiuzhang_cli.backends.card.backend import Card
 from jiuzhang_cli.backends.cpu.tuned import Tuned
-from jiuzhang_cli.backends.cpu.workspace import SLAB_BYTES, Workspace
+from jiuzhang_cli.backends.cpu.workspace import PACKING_BYTES, Workspace
 from jiuzhang_cli.backends.reference import Reference
 from jiuzhang_cli.backends.slabs import Slabbing
 from jiuzhang_cli.checkpoints.parts import Library, Part
 from jiuzhang_cli.checkpoints.quantised import QuantisedWeights, packed_specs
 from jiuzhang_cli.checkpoints.source import Source
-from jiuzhang_cli.checkpoints.weights import is_at_hand, is_pickled, manifest
+from jiuzhang_cli.checkpoints.weight_files import is_at_hand, is_pickled
+from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.engine.device import find_device
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.engine.scheduler import Event, Scheduler, as_stored
@@ -60,7 +61,7 @@ class Runtime:
         if is_narrow and not hardware.supports(self.dtype):
             raise UsageError(f"{hardware.description} has no {self.dtype} arithmetic. Choose another --dtype.")
         self.arithmetic: dict[str, str] = {}  # by domain
-        self.overhead = hardware.used_bytes() + hardware.reserve_bytes + (0 if self.quant == "none" else SLAB_BYTES)
+        self.overhead = hardware.used_bytes() + hardware.reserve_bytes + (0 if self.quant == "none" else PACKING_BYTES)
         self.available = hardware.used_bytes() + hardware.free_bytes() // (self.sharers if self.on_cpu else 1)
         self.library, self.packer = Library(), Workspace(self.threads, self.note)
         self.packed: dict[str, QuantisedWeights] = {}
@@ -142,7 +143,8 @@ class Runtime:
             adapted, packed = adapt(weights), self._packed_specs(part)
             self.arithmetic[part.domain] = self._arithmetic(part, weights)
             is_made = self.random_weights or adapted is not weights
-            made_from = {name: adapted.spec(name) for name in manifest(part.plans) if is_made or name in packed}
+            made = (name for name in manifest(part.plans) if is_made or name in packed or part.is_transposed(name))
+            made_from = {name: adapted.spec(name) for name in made}
             plans = [as_stored(plan, adapted).with_specs(packed) for plan in part.plans]
             # A card's weights are made on the host, and can always be dropped.
             can_release = self.random_weights or not self.on_cpu or not is_pickled(source, part.stem)

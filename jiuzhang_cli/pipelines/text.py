@@ -8,9 +8,11 @@ from jiuzhang_cli.backends.cpu.encoding import MAX_LINEAR_ROWS
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.tokenizer import chat_template, read_tokenizer, render_chat, special_tokens
+from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.engine.caches import Caches
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.registry import text_architecture
+from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.pipelines.budget import Fit
 from jiuzhang_cli.pipelines.decoding import Decoding
 from jiuzhang_cli.pipelines.generation import Generation
@@ -70,12 +72,13 @@ class TextModel:
 
         The backend chooses kernels by a plan's capacity, so a short prompt needs a short plan to run as it would alone.
         """
-        plan, tokens = self.architecture.plan, min(prompt_length, PREFILL_CHUNK)
-        plans = [plan(tokens, positions)]
+        tokens, storage = min(prompt_length, PREFILL_CHUNK), self.architecture.storage
+        sizes = [Sizes(tokens, positions)]
         if rows > 1 or any_prompt:
             lengths = sorted({min(tokens, MAX_LINEAR_ROWS), tokens})
-            plans = [plan(1, positions, rows), *(plan(length, positions, 1, rows) for length in lengths)]
-        return Part("model", plans, self.architecture.unread)
+            sizes = [Sizes(1, positions, rows), *(Sizes(length, positions, slots=rows) for length in lengths)]
+        plans = list(map(self.architecture.plan, sizes))
+        return Part(TEXT, plans, storage.unread, lambda name: name.removeprefix(storage.prefix), storage.transposed)
 
     def fit(self, prompt_length: int, positions: int, rows: int = 1) -> Fit | None:
         return self.runtime.fit(self.runtime.estimate(self.source, [self._part(prompt_length, positions, rows, True)]))

@@ -13,8 +13,8 @@ from jiuzhang_cli.machines.packing import BLOCK_ROWS, matrix_size
 
 # Memory costs nothing until it is touched, and a buffer that regrows strands the old one with the ops bound to it.
 RESERVED_ELEMENTS = 1 << 24
-# Quantised matrices are cut from slabs, so that even small ones lie in huge pages.
-SLAB_BYTES = 64 << 20
+# Quantised matrices are cut from blocks this large, so that even small ones lie in huge pages.
+PACKING_BYTES = 64 << 20
 
 
 def is_ready(weight: Tensor) -> bool:
@@ -25,7 +25,7 @@ class Workspace:
     def __init__(self, threads: int = 1, note: Callable[[str], None] = lambda message: None) -> None:
         self.threads, self.note = threads, note
         self.buffers: dict[str, Tensor] = {}
-        self.slab = allocate(0)
+        self.unused = allocate(0)
 
     def matrix(self, use: str, rows: int, columns: int) -> Tensor:
         if use not in self.buffers or len(self.buffers[use]) < rows * columns:
@@ -46,9 +46,9 @@ class Workspace:
         return out
 
     def quantised(self, matrix: Tensor, spec: Spec) -> Tensor:
-        if len(self.slab) < spec.nbytes:
-            self.slab = allocate(max(spec.nbytes, SLAB_BYTES))
-        out, self.slab = self.slab[: spec.nbytes].view(spec.shape), self.slab[spec.nbytes :]
+        if len(self.unused) < spec.nbytes:
+            self.unused = allocate(max(spec.nbytes, PACKING_BYTES))
+        out, self.unused = self.unused[: spec.nbytes].view(spec.shape), self.unused[spec.nbytes :]
         arguments = (out, matrix, kind_of(matrix), kind_of(out), len(matrix), matrix.shape[1])
         self.run(Op(Opcode.QUANTISE, -(-len(matrix) // (2 * BLOCK_ROWS)), arguments, matrix.nbytes))
         return out

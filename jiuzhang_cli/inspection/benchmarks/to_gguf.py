@@ -9,14 +9,16 @@ import gguf
 import llama_cpp
 
 from jiuzhang_cli.checkpoints.parts import Part
+from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import opened
 from jiuzhang_cli.inspection.benchmarks.workload import GGUF_TYPES, Workload
 from jiuzhang_cli.models.decoder import Decoder
+from jiuzhang_cli.models.text import Sizes
 
 
 def convert(workload: Workload, target: Path) -> None:
-    source, runtime = opened(workload, print)
+    source, runtime = opened(workload, print, quant="none")
     if source.config("config.json").get("model_type", str) != "llama":
         sys.exit("only Llama models are converted for llama.cpp")
     c = Decoder.read(source.config("config.json"))
@@ -36,9 +38,10 @@ def convert(workload: Workload, target: Path) -> None:
     out.add_tokenizer_model("none")
     out.add_vocab_size(c.vocabulary)
 
-    (weights,) = runtime.weights(source, [Part("model", [c.plan(1, 1)], c.unread)], "")
+    plans = [c.plan(Sizes(1, 1))]
+    (weights,) = runtime.weights(source, [Part(TEXT, plans, c.storage.unread)], "")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, c.layers)
-    for name, spec in manifest([c.plan(1, 1)]).items():
+    for name, spec in manifest(plans).items():
         weight = weights.tensor(name).half() if len(spec.shape) == 2 else weights.tensor(name).float()
         if "q_proj" in name or "k_proj" in name:  # ggml rotates neighbours, where transformers rotates halves
             weight = weight.unflatten(0, (-1, 2, c.head_width // 2)).transpose(1, 2).flatten(0, 2)

@@ -5,6 +5,7 @@ from jiuzhang_cli.attention.rule import filled
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.pipelines.image_requests import ImageRequest
 from jiuzhang_cli.pipelines.images import open_image_model
 from jiuzhang_cli.pipelines.qwen_image.model import QwenImage
@@ -25,4 +26,4 @@ def request_layout(source: Source, request: ImageRequest) -> tuple[Layout, int]:
         raise UsageError(f"--image and --size cannot take effect: {source.name} is a text model.")
     model = TextModel(source, Runtime(dry=True))
     length = len(model.encode_chat([{"role": "user", "content": request.prompt}], {}))
-    return Layout.of(filled((), length), None), shared_bytes([model.architecture.plan(1, length)], "cache")
+    return Layout.of(filled((), length), None), shared_bytes([model.architecture.plan(Sizes(1, length))], "cache")

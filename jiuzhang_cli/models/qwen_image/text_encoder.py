@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from jiuzhang_cli.engine.builder import Builder
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.decoder import Decoder, block, embed, rotary
+from jiuzhang_cli.models.decoder import Decoder, block, rotary
+from jiuzhang_cli.models.layers import embedding
 from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
 from jiuzhang_cli.models.rotary import rope_section
 
@@ -37,7 +38,7 @@ class TextEncoder:
         c = self.decoder
         plan = Builder("text_encoder", "text_encoder", c.dtype)
         w = plan.root.model.language_model
-        x = embed(w, plan.input("ids", 1, sequence.text_tokens, dtype="int64"), c)
+        x = embedding(w.embed_tokens, plan.input("ids", 1, sequence.text_tokens, dtype="int64"), c.vocabulary, c.width)
         if sequence.grids:
             x = sequence.interleaved(w.sequence, x, plan.input("images", 1, sequence.image_tokens, c.width))
         angles = rotary(w, plan.input("positions", 1, len(sequence), 3, dtype="int64"), c, self.axes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.layers import layer_norm, linear
+from jiuzhang_cli.models.layers import embedding, layer_norm, linear
 
 CONTEXT = 77
 
@@ -44,8 +44,7 @@ class Clip:
     def plan(self, chunks: int) -> Plan:
         plan = Builder("text_encoder", "text_encoder", self.dtype)
         w, ids = plan.root.text_model, plan.input("ids", chunks, CONTEXT, dtype="int64")
-        tokens = w.embeddings.token_embedding
-        x = call("embedding", ids, tokens.weight(self.vocabulary, self.width), at=tokens)
+        x = embedding(w.embeddings.token_embedding, ids, self.vocabulary, self.width)
         x = x + w.embeddings.position_embedding.weight(CONTEXT, self.width)
         for layer in range(self.layers):
             x = block(w.encoder.layers[layer], x, self)

@@ -6,6 +6,7 @@ from math import sqrt
 import numpy as np
 
 from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TRANSFORMER, VAE
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.qwen_image.text_encoder import TextEncoder
 from jiuzhang_cli.models.qwen_image.transformer import Transformer
@@ -27,6 +28,8 @@ MOST_REFERENCES = 10
 
 
 class QwenImage:
+    stems = (TEXT_ENCODER, TRANSFORMER, VAE)
+
     def __init__(self, source: Source, runtime: Runtime) -> None:
         self.source, self.runtime = source, runtime
         self.encoder_config = source.config("text_encoder/config.json")

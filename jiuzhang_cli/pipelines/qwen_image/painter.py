@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from jiuzhang_cli.checkpoints.parts import Part
+from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TRANSFORMER, VAE
 from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
@@ -49,9 +50,9 @@ class QwenPainter:
         self.layout = prefixes[0].then(self.target)
         self.cache_bytes = shared_bytes(self.denoiser.plans, "cache")
 
-        encoder = Part("text_encoder/model", self.encode_plans, model.encoder.unread)
-        transformer = Part("transformer/diffusion_pytorch_model", [*self.denoiser.plans, self.sampler_plan], ())
-        vae = Part("vae/diffusion_pytorch_model", [self.decode_plan], model.vae.unread)
+        encoder = Part(TEXT_ENCODER, self.encode_plans, model.encoder.unread)
+        transformer = Part(TRANSFORMER, [*self.denoiser.plans, self.sampler_plan], ())
+        vae = Part(VAE, [self.decode_plan], model.vae.unread)
         encoder = encoder.with_optional([references.vision_plan] if references else [], VisionTower.weights)
         vae = vae.with_optional(references.vae_plans if references else [], Vae.encoder_weights)
         advice = "Choose a smaller --size or --image-size, fewer references, or a smaller model."

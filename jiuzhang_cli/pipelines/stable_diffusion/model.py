@@ -3,6 +3,7 @@
 from jiuzhang_cli.checkpoints.clip_tokenizer import ClipTokenizer
 from jiuzhang_cli.checkpoints.lora import Loras
 from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, UNET, VAE
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.stable_diffusion.clip import Clip
 from jiuzhang_cli.models.stable_diffusion.unet import Unet
@@ -23,6 +24,8 @@ SD2_V_SIDE = 768
 
 
 class StableDiffusion:
+    stems = (TEXT_ENCODER, UNET, VAE)
+
     def __init__(self, source: Source, runtime: Runtime) -> None:
         self.source, self.runtime = source, runtime
         self.unet = Unet.read(source.config("unet/config.json"))

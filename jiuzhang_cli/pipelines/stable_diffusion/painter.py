@@ -13,6 +13,7 @@ from torch import Tensor
 from jiuzhang_cli.checkpoints.lora import Loras
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.spellings import current_clip_name, current_vae_name
+from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, UNET, VAE
 from jiuzhang_cli.models.samplers import linear_step_plan
 from jiuzhang_cli.models.stable_diffusion.vae import Vae
 from jiuzhang_cli.pipelines.image_files import on_white
@@ -46,10 +47,10 @@ class DiffusionPainter:
         self.sampler_plan = linear_step_plan("unet", (height, width, model.vae.channels), branches)
         self.encode_plans = [model.vae.encode_plan(*settings.size[::-1])] if self.init else []
         self.decode_plan = model.vae.decode_plan(height, width)
-        vae = Part("vae/diffusion_pytorch_model", [self.decode_plan], (), current_vae_name)
+        vae = Part(VAE, [self.decode_plan], (), current_vae_name)
         parts = [
-            Part("text_encoder/model", [self.clip_plan], model.clip.unread, current_clip_name),
-            Part("unet/diffusion_pytorch_model", [self.unet_plan, self.sampler_plan], ()),
+            Part(TEXT_ENCODER, [self.clip_plan], model.clip.unread, current_clip_name),
+            Part(UNET, [self.unet_plan, self.sampler_plan], ()),
             vae.with_optional(self.encode_plans, Vae.encoder_weights),
         ]
         if model.loras.files != list(request.loras):

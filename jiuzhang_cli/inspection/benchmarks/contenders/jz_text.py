@@ -10,6 +10,7 @@ from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.benchmarks.limits import Work
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_ROWS, SHORT_PROMPT, Figures, Workload, milliseconds
+from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.pipelines.choices import Choices, Note
 from jiuzhang_cli.pipelines.decoding import Decoding
 from jiuzhang_cli.pipelines.runtime import Runtime
@@ -32,7 +33,7 @@ def settled(runtime: Runtime, folder: Path, arithmetic: str, **resolved: Any) ->
 
 def described(model: TextModel, resolved: dict[str, Any]) -> dict[str, Any]:
     folder, arithmetic = model.source.need("config.json").parent, model.runtime.arithmetic["text"]
-    stored = max(model.architecture.plan(1, 1).having("weight"), key=lambda pond: pond.capacity).dtype
+    stored = max(model.architecture.plan(Sizes(1, 1)).having("weight"), key=lambda pond: pond.capacity).dtype
     conditions = settled(model.runtime, folder, arithmetic, vocabulary=model.architecture.vocabulary, **resolved)
     return conditions | {"weights": stored, "cache": arithmetic}
 
