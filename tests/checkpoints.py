@@ -87,6 +87,7 @@ FAMILIES = {
     "qwen2, window": {"kind": "qwen2", "sliding_window": 40, "use_sliding_window": True, "max_window_layers": 1},
     "qwen3": {"kind": "qwen3", "tie_word_embeddings": True},
     "hunyuan": {"kind": "hunyuan_v1_dense", **rope("dynamic", alpha=1000.0, factor=1.0)},
+    "gpt2": {"kind": "gpt2", "n_inner": 150},
     "hunyuan moe": {
         "kind": "hunyuan_v1_moe",
         "num_experts": 8,

@@ -11,6 +11,7 @@ from checkpoints import FAMILIES
 
 BACKENDS = ["tuned", "reference"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 
 
 def oracle(model):
@@ -19,6 +20,8 @@ def oracle(model):
 
 def published_spelling(folder):
     config = json.loads((folder / "config.json").read_text())
+    if "rope_parameters" not in config:
+        return
     rope = config.pop("rope_parameters")
     config |= {"rope_theta": rope.pop("rope_theta"), "torch_dtype": config.pop("dtype"), "layer_types": None}
     kind = rope.pop("rope_type")
@@ -73,3 +76,14 @@ def test_real_smollm2_is_token_identical(jz, smollm, prompt):
         assert result["prompt_ids"] == inputs["input_ids"][0].tolist()
         assert result["token_ids"] == expected
         assert result["text"] == tokenizer.decode(expected, skip_special_tokens=True).rstrip("\ufffd")
+
+
+@pytest.mark.parametrize("length", [5, 700])
+def test_real_gpt2_is_token_identical(jz, length):
+    model, tokenizer = oracle(GPT2), transformers.AutoTokenizer.from_pretrained(GPT2)
+    prompt = tokenizer.decode(tokenizer(topics["specialnames"][:4000]).input_ids[:length])
+    inputs = tokenizer(prompt, return_tensors="pt")
+    expected = model.generate(**inputs, do_sample=False, max_new_tokens=32)[0].tolist()
+    for backend in BACKENDS:
+        result = jz("gen-text", prompt, "-m", GPT2, "--raw", "-n", 32, "--json", "--backend", backend).json
+        assert result["prompt_ids"] + result["token_ids"] == expected

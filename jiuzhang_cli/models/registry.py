@@ -14,6 +14,7 @@ TEXT_ARCHITECTURES = {
     "hunyuan": "families:hunyuan",
     "hunyuan_v1_dense": "families:hunyuan",
     "hunyuan_v1_moe": "families:hunyuan",
+    "gpt2": "gpt2:Gpt2.read",
 }
 
 
