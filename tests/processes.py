@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 JZ = str(Path(sys.executable).with_name("jz"))
+ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "samples"
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 # A child's peak starts at its parent's size, so a small process stands between.
 MEASURE = """

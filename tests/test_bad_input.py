@@ -3,6 +3,9 @@
 import errno
 import json
 import os
+import random
+import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,9 @@ import torch
 from checkpoints import edit_json, edit_weights
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.main import get_command
 
+from jiuzhang_cli.cli.main import app
 from jiuzhang_cli.cli.prompts import parse_ids
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.units import parse_bytes, parse_size
@@ -230,3 +235,83 @@ def test_parsers_read_what_people_type():
     assert parse_size(" 512 X 768") == parse_size("512×768") == (512, 768)
     assert parse_ids("[1, 2, 3]") == parse_ids("1,2,3,") == [1, 2, 3]
     assert [parse_bytes(text) for text in ("8GiB", "8g", "1.5 MB")] == [8 << 30, 8 << 30, 1_500_000]
+
+
+def numeric_options():
+    root = get_command(app)
+    commands = {"gen-text": ["hi", "-n", 2], "gen-image": ["a frog"], "mask": ["--segments", "text"], "bench": ["text"]}
+    for command, usual in commands.items():
+        for option in root.commands[command].params:
+            if option.metavar in ("N", "K", "T", "P", "R", "G", "S", "PCT", "SIZE", "WxH"):
+                yield pytest.param([command, *usual], option.opts[-1], id=f"{command} {option.opts[-1]}")
+
+
+@pytest.mark.parametrize(("command", "option"), list(numeric_options()))
+def test_every_number_refuses_nonsense_and_survives_a_huge_value(jz, llama, monkeypatch, command, option):
+    monkeypatch.setenv("JZ_TEXT_MODEL", str(llama))
+    for value in ("-1", "nan", "inf", "", "1e999"):
+        jz(*command, f"{option}={value}").refuses(2)
+    if command[0] != "bench":
+        outcome = jz(*command, f"{option}={10**30}")
+        assert outcome.code in (0, 1, 2) and "Unexpected" not in outcome.stderr
+
+
+ABSURD = [0, -1, 1 << 24, 10**30, 0.5, float("inf"), "x", [], [0], {"a": 1}, True]
+
+
+@pytest.mark.parametrize(
+    ("model", "file"),
+    [("llama", "config.json"), ("llama", "generation_config.json")]
+    + [("qwen", f"{part}/config.json") for part in ("transformer", "vae")]
+    + [("sd", f"{part}/config.json") for part in ("unet", "vae", "text_encoder")]
+    + [(model, "scheduler/scheduler_config.json") for model in ("sd", "qwen")],
+)
+def test_an_absurd_value_in_any_config_key_is_named_or_harmless(jz, request, model, file):
+    """Each key gets a few of the values here, and every one with JZ_THOROUGH=1."""
+    config = shutil.copytree(request.getfixturevalue(model), "model") + f"/{file}"
+    command = ["gen-text", "hi", "-n", 1] if model == "llama" else ["gen-image", "x", "--size", "32x32", "--steps", 1]
+    usual, draw = json.loads(Path(config).read_text()), random.Random(file)
+    for key in usual:
+        for value in ABSURD if os.environ.get("JZ_THOROUGH") else draw.sample(ABSURD, 1):
+            Path(config).write_text(json.dumps(usual | {key: value}))
+            outcome = jz(*command, "-m", "model")
+            assert outcome.code != 1 and "Unexpected" not in outcome.stderr, (key, value, outcome.stderr)
+
+
+@pytest.mark.parametrize("command", [["gen-text", ""], ["gen-image", " \n"], ["gen-image", "-"]])
+def test_an_empty_prompt(jz, command):
+    jz(*command).refuses(2, "empty")
+
+
+def test_pulling_checks_a_local_model(jz, own_llama):
+    assert jz("pull", own_llama).text == f"{own_llama}\n"
+    edit_json(own_llama / "config.json", num_hidden_layers=3)
+    jz("pull", own_llama).refuses(3, "missing")
+
+
+@pytest.mark.parametrize("option", ["--schema", "--messages"])
+def test_json_files_as_editors_save_them(jz, llama, option):
+    content = {"enum": ["池 ẽ"]} if option == "--schema" else [{"role": "user", "content": "池 ẽ"}]
+    command, answers = (
+        ["gen-text", *["hi"] * (option == "--schema"), "-m", llama, "-n", 20, option, "my file.json"],
+        set(),
+    )
+    for encoding, newline, end in product(["utf-8", "utf-8-sig"], ["\n", "\r\n"], ["", "\n\n"]):
+        text = json.dumps(content, ensure_ascii=False, indent="\t") + end
+        Path("my file.json").write_text(text, encoding=encoding, newline=newline)
+        answers.add(jz(*command).text)
+    assert len(answers) == 1
+    Path("my file.json").write_text(text, encoding="utf-16")
+    jz(*command).refuses(2, "my file.json", "UTF-8")
+
+
+@given(st.integers(1, 999), st.sampled_from(["", "k", "m", "g", "t"]), st.sampled_from(["", " "]), st.booleans())
+def test_amounts_of_memory_read_back(count, prefix, gap, is_binary):
+    unit = f"{prefix}{'i' * bool(is_binary and prefix)}b"
+    expected = count * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " ")
+    assert parse_bytes(f"{count}{gap}{unit}") == parse_bytes(f" {count}{unit.upper()} ") == expected
+
+
+@given(st.integers(1, 8192), st.integers(1, 8192), st.sampled_from(["x", "X", " × ", "*"]))
+def test_sizes_read_back(width, height, times):
+    assert parse_size(f"{width}{times}{height}") == (width, height)

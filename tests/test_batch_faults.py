@@ -16,7 +16,7 @@ import pytest
 from processes import JZ, PIPES, measured, results
 
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.pipelines.batches import cluster
+from jiuzhang_cli.pipelines.batches import cluster, ray_session
 from jiuzhang_cli.pipelines.batches.rows import Row
 from jiuzhang_cli.pipelines.choices import Choices
 from jiuzhang_cli.pipelines.runtime import usable_cores
@@ -123,7 +123,7 @@ def test_a_killed_ray_worker_loses_no_row_and_ray_stays_on_loopback(command, che
 
 HOST = """
 import sys
-from jiuzhang_cli.pipelines.batches.cluster import connected
+from jiuzhang_cli.pipelines.batches.ray_session import connected
 with connected("local") as ray:
     print(ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()
@@ -133,7 +133,7 @@ with connected("local") as ray:
 def test_a_cluster_that_is_already_running_sends_pictures_and_faults_back(jz, own_qwen, tmp_path):
     Path("rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "size": "33x33"}\n')
     command = ["gen-image", "-m", "../my qwen", "--batch", "rows.jsonl", "--size", "32x32", "--seed", "1", "-q"]
-    settings = {"env": os.environ | cluster.PRIVATE | {"RAY_AUTH_TOKEN": "5" * 64}, "text": True, **PIPES}
+    settings = {"env": os.environ | ray_session.PRIVATE | {"RAY_AUTH_TOKEN": "5" * 64}, "text": True, **PIPES}
     assert jz(*command, "-o", "here").code == 1
     with subprocess.Popen([sys.executable, "-c", HOST], stdin=subprocess.PIPE, cwd="/", **settings) as host:
         command += ["--ray", host.stdout.readline().strip()]

@@ -1,7 +1,6 @@
 """The GPU path with no GPU: every plan on Torch's meta device, with each call audited."""
 
 from collections import defaultdict
-from pathlib import Path
 
 import checkpoints
 import pytest
@@ -10,6 +9,7 @@ from cases import cases
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from processes import SAMPLES
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -20,7 +20,6 @@ from jiuzhang_cli.engine.plan import Step
 from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.pipelines import runtime
 
-SAMPLES = Path(__file__).parent.parent / "samples"
 HOST_READS = {"_local_scalar_dense", "nonzero", "_unique2", "masked_select", "equal", "is_nonzero"}
 
 

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from PIL import Image
 
 COMMIT = "a" * 40
 
@@ -18,8 +20,10 @@ class Hub(BaseHTTPRequestHandler):
         path, files = self.path.partition("?")[0], self.server.files
         self.server.requests.append((self.command, path))
         status, headers, body = *self.server.refusal, b""
-        if status == 200 and path.startswith("/api/models/"):
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+        if self.server.limits(self.command, path):
+            status, headers = 429, {"RateLimit": '"resolvers";r=0;t=300', "Retry-After": "300"}
+        elif status == 200 and path.startswith("/api/models/"):
+            siblings = [{"rfilename": name} for name in files]
             body = json.dumps({"id": "some/model", "sha": COMMIT, "siblings": siblings}).encode()
         elif status == 200 and (name := path.split("/", 5)[-1]) in files:
             body = files[name]
@@ -42,7 +46,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(llama, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {file.name: file.read_bytes() for file in llama.iterdir()} | {"pytorch_model.bin": b"unwanted"}
-    server.requests, server.refusal = [], (200, {})
+    server.requests, server.refusal, server.limits = [], (200, {}), lambda method, path: False
     environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
     environment |= {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -119,3 +123,45 @@ def test_an_unreachable_hub(hub):
     hub.server_close()
     finished = hub.jz()
     assert finished.returncode == 3 and "cannot be reached" in finished.stderr
+
+
+@pytest.mark.parametrize(("method", "file"), [("HEAD", "config.json"), ("GET", "model.safetensors")])
+def test_a_rate_limit_part_of_the_way_is_not_waited_out(hub, method, file):
+    hub.limits = lambda asked, path: asked == method and path.endswith(file)
+    finished = hub.jz()
+    assert finished.returncode == 3 and "429" in finished.stderr.splitlines()[-1]
+    hub.limits = lambda method, path: False
+    assert hub.jz().returncode == 0
+
+
+def test_a_hub_that_never_answers(jz, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        script = "import jiuzhang_cli.checkpoints.hub as h, jiuzhang_cli.cli.main as m; h.TIMEOUT_SECONDS = 1; m.main()"
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}",
+            "HF_HOME": ".",
+            "NO_PROXY": "127.0.0.1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        command = [sys.executable, "-c", script, "pull", "some/model"]
+        finished = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=60)
+    assert finished.returncode == 3 and "cannot be reached" in finished.stderr
+
+
+@pytest.mark.parametrize("alias", ["smollm2", "qwen-image"])
+def test_a_pulled_model_is_listed_as_cached_and_needs_no_hub(hub, qwen, tmp_path, alias):
+    Image.new("RGB", (32, 32)).save(picture := tmp_path / "in.png")
+    request = ["gen-text", "hi", "-n", "2"]
+    if alias == "qwen-image":
+        hub.files = {str(file.relative_to(qwen)): file.read_bytes() for file in qwen.rglob("*.*")}
+        request = ["gen-image", "x", "--image", picture, "--image-size", "32", "--steps", "1", "-o", picture]
+    hub.command = []
+
+    def cached():
+        return {model["alias"] for model in json.loads(hub.jz("models", "--json").stdout)["models"] if model["cached"]}
+
+    assert cached() == {"sticker"} and not hub.requests
+    pulled = hub.jz("pull", alias)
+    assert pulled.stdout.endswith(f"{COMMIT}\n") and "Downloading" in pulled.stderr
+    hub.requests.clear()
+    assert cached() == {"sticker", alias} and hub.jz(*request, "-m", alias).returncode == 0 and not hub.requests

@@ -1,6 +1,7 @@
 """Every tuned kernel against its reference machine, on generated shapes."""
 
 import ctypes
+import json
 import mmap
 import os
 import platform
@@ -200,3 +201,29 @@ def test_other_processors(cpu, features, tmp_path):
     ]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_model_of_any_sizes_runs_as_on_the_reference_backend(tmp_path, seed):
+    d = Draw(seed)
+    kv_heads, length = d.size(3), d.choice([1, d.size(48), 49 + d.size(200)])
+    sizes = {
+        "hidden_size": d.size(300),
+        "intermediate_size": d.size(600),
+        "vocab_size": d.size(400),
+        "model_type": "llama",
+    }
+    sizes |= {"num_attention_heads": kv_heads * d.size(9), "num_key_value_heads": kv_heads, "num_hidden_layers": 1}
+    sizes |= {"head_dim": d.choice([2, 158, 160, 162, 4096, 2 * d.size()]), "dtype": str(d.weight_type)[6:]}
+    (tmp_path / "config.json").write_text(json.dumps(sizes))
+
+    def logits(**options):
+        decoding = TextModel(Source("model", tmp_path), Runtime(random_weights=True, **options)).start(
+            length, length + 1
+        )
+        return [
+            decoding.prefill([n % sizes["vocab_size"] for n in range(length)]).tolist(),
+            decoding.advance(0)[0].tolist(),
+        ]
+
+    torch.testing.assert_close(logits(threads=1 + seed % 3), logits(backend="reference"), rtol=0, atol=1e-4)

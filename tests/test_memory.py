@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import checkpoints
 import numpy as np
@@ -12,7 +11,7 @@ from cases import cases
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from processes import measured
+from processes import SAMPLES, measured
 from safetensors.torch import save_file
 
 from jiuzhang_cli import system
@@ -28,8 +27,6 @@ from jiuzhang_cli.machines import attention, products
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.qwen_image.vae import Vae
 from jiuzhang_cli.units import parse_bytes
-
-SAMPLES = Path(__file__).parent.parent / "samples"
 
 
 def least(stderr):

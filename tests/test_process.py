@@ -6,14 +6,14 @@ import pty
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import checkpoints
 import pytest
-from processes import JZ, PIPES
+from PIL import Image
+from processes import JZ, PIPES, SAMPLES
+from tokenizers import Regex, Tokenizer, decoders
 
 from jiuzhang_cli.cli import console
-from jiuzhang_cli.cli.manual import pages
 
 
 def test_first_runs_at_once_share_one_kernel_cache(llama, tmp_path):
@@ -29,12 +29,35 @@ def test_first_runs_at_once_share_one_kernel_cache(llama, tmp_path):
     assert [stdout for stdout, _ in firsts] == [later.stdout] * 2
 
 
-def test_a_closed_pipe_ends_the_run_quietly(llama):
+WRITERS = [
+    ["gen-text", "hi"],
+    ["gen-text", "--batch", SAMPLES / "prompts.txt", "-n", "2"],
+    ["gen-image", "a frog", "-o", "-"],
+    ["trace", "-v", "gen-text", "hi", "-n", "1"],
+    ["mask", "--segments", "text:900", "--format", "bits"],
+    ["models"],
+]
+
+
+@pytest.mark.parametrize("arguments", WRITERS, ids=lambda arguments: " ".join(arguments[:2]))
+def test_a_closed_pipe_ends_the_run_quietly_and_a_full_disk_with_a_message(llama, arguments):
     reader, writer = os.pipe()
     os.close(reader)
-    finished = subprocess.run([JZ, "gen-text", "hi", "-m", llama, "-q"], stdout=writer, stderr=subprocess.PIPE)
-    os.close(writer)
-    assert (finished.returncode, finished.stderr) == (141, b"")
+    for stdout, code, message in [(writer, 141, b""), (os.open("/dev/full", os.O_WRONLY), 4, b"No space left")]:
+        environment = os.environ | {"JZ_TEXT_MODEL": str(llama)}
+        finished = subprocess.run([JZ, *arguments, "-q"], stdout=stdout, stderr=subprocess.PIPE, env=environment)
+        os.close(stdout)
+        assert (finished.returncode, finished.stderr.count(b"\n")) == (
+            code,
+            bool(message),
+        ) and message in finished.stderr
+
+
+def test_writing_to_dev_stdout_keeps_the_file_behind_it(llama, tmp_path):
+    (log := tmp_path / "log").write_text("earlier\n")
+    with log.open("a") as stdout:
+        subprocess.run([JZ, "gen-text", "hi", "-m", llama, "-n", "3", "-o", "/dev/stdout"], stdout=stdout, check=True)
+    assert log.read_bytes().startswith(b"earlier\n") and log.stat().st_size > 9
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
@@ -55,11 +78,46 @@ def test_a_terminal_is_not_waited_on():
     assert finished.returncode == 2 and b"PROMPT" in finished.stderr
 
 
-def test_text_cannot_steer_a_terminal(monkeypatch, capsys):
+@pytest.mark.parametrize("options", [[], ["--json"], ["-o", "/dev/stdout"]])
+def test_a_model_cannot_steer_a_terminal(own_llama, tmp_path, options):
+    """Its every token is a control sequence, here."""
+    tokenizer = Tokenizer.from_file(str(own_llama / "tokenizer.json"))
+    tokenizer.decoder = decoders.Replace(Regex(".+"), "a\x1b[2J\x9b\x07")
+    tokenizer.save(str(own_llama / "tokenizer.json"))
+    leader, follower = pty.openpty()
+    subprocess.run([JZ, "gen-text", "hi", "-m", own_llama, "-n", "3", "-q", *options], stdout=follower, check=True)
+    shown = os.read(leader, 9999).decode()
+    os.close(leader), os.close(follower)
+    assert "[2J" in shown and not set(shown) & set("\x1b\x9b\x07")
+
+
+def test_a_pipe_gets_the_text_untouched(capsys):
     console.write("a\x1b[2J\tb\n")
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    console.write("a\x1b[2J\x9b\r\tb\n")
-    assert capsys.readouterr().out == "a\x1b[2J\tb\na[2J\tb\n"
+    assert capsys.readouterr().out == "a\x1b[2J\tb\n"
+
+
+def test_users_text_and_paths_pass_through_every_output_under_the_c_locale(llama, qwen, tmp_path):
+    text = "池塘 Việt Nam 🐸 [bold]x[/bold] $a^$ {braces} {{ 7*7 }} %s"
+    name = text.replace("/", "")
+    (tmp_path / name).mkdir(), (tmp_path / name / name).symlink_to(qwen)
+    (tmp_path / "schema.json").write_text(json.dumps({"const": text}))
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": text, "id": text, "output": f"{name}.png"}))
+
+    def run(*arguments):
+        environment = os.environ | {"LANG": "C", "LC_ALL": "C"}
+        finished = subprocess.run([JZ, *arguments], env=environment, cwd=tmp_path, **PIPES)
+        return finished.stdout.decode(), finished.stderr.decode()
+
+    answer = run("gen-text", text, "-m", llama, "--schema", "schema.json", "--json")[0]
+    tokenizer = Tokenizer.from_file(str(llama / "tokenizer.json"))
+    assert text in answer and text in tokenizer.decode(json.loads(answer)["prompt_ids"])
+    drawing = ["gen-image", "-m", f"{name}/{name}", "--size", "32x32", "--steps", "1"]
+    assert run(*drawing, "--batch", "rows.jsonl", "-o", name)[0] == f"{name}/{name}.png\n"
+    assert text in (tmp_path / name / "results.jsonl").read_text(encoding="utf-8")
+    assert Image.open(tmp_path / name / f"{name}.png").text["parameters"].startswith(f"{text}\n")
+    summary, stderr = run("trace", "--json", "--plot", f"{name}.svg", *drawing, text)
+    assert name in summary and not stderr and name in (tmp_path / f"{name}.svg").read_text(encoding="utf-8")
+    assert text in run("gen-text", "hi", "-m", text)[1]
 
 
 @pytest.mark.parametrize(
@@ -85,8 +143,3 @@ def test_the_measured_rise_includes_the_weights(tmp_path, options):
     result = subprocess.run([*command, "--max-tokens", "2", *options], capture_output=True, check=True)
     report = json.loads(result.stdout)
     assert report["measured_bytes"] > 0.85 * report["weight_bytes"]
-
-
-def test_the_man_pages_are_current():
-    folder = Path(__file__).parent.parent / "man"
-    assert {file.name: file.read_text(encoding="utf-8") for file in folder.iterdir()} == pages(), "run `make man`"

@@ -5,8 +5,16 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from httpx2 import HTTPError
-from huggingface_hub import errors, hf_hub_download, logging, try_to_load_from_cache
+from httpx2 import HTTPError, Response
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    logging,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from jiuzhang_cli.checkpoints.source import Source
@@ -18,6 +26,12 @@ TIMEOUT_SECONDS = 15
 
 class Unreachable(ModelError):
     pass
+
+
+def refuse_to_wait(response: Response) -> None:
+    """The client would sleep through a rate limit, for minutes at a time."""
+    if response.status_code == 429:
+        raise Unreachable("The hub answered 429, too many requests. Try again later, or set HF_TOKEN.")
 
 
 class HubSource(Source):
@@ -40,9 +54,9 @@ class HubSource(Source):
         if (cached := self._cached(file)) is not None or self.offline:
             return isinstance(cached, str)
         try:
-            if file not in self._sizes:
+            if file not in self._listing:
                 self._download(file)  # fails, and the cache then remembers the absence for runs with no network
-            return file in self._sizes
+            return file in self._listing
         except Unreachable:
             # Another program may have filled the cache without asking for this file.
             self.offline = self.pinned or any(
@@ -57,7 +71,7 @@ class HubSource(Source):
 
     def fetch(self, files: Sequence[str]) -> list[Path]:
         if missing := [file for file in files if not self.holds(file)]:
-            size = sum(self._sizes.get(file, 0) for file in missing)
+            size = sum(map(self._size, missing))
             self.note(f"Downloading {format_bytes(size)} from {self.repository}.")
             for file in missing:
                 self._download(file)
@@ -82,13 +96,23 @@ class HubSource(Source):
         return Path(path)
 
     @cached_property
-    def _sizes(self) -> dict[str, int]:
+    def _listing(self) -> set[str]:
         """Asked for before any download, because this call fails at once where a download would keep retrying."""
         from huggingface_hub import model_info
 
         with self._explained():
-            info = model_info(self.repository, revision=self.revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
-        return {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            if refuse_to_wait not in (hooks := get_session().event_hooks["response"]):
+                hooks.append(refuse_to_wait)
+            info = model_info(self.repository, revision=self.revision, timeout=TIMEOUT_SECONDS)
+        return {file.rfilename for file in info.siblings or ()}
+
+    def _size(self, file: str) -> int:
+        """Some mirrors list no sizes, so each file is asked for its own."""
+        if file not in self._listing:
+            raise ModelError(f"{self.name} has no {file}. Check that the model is complete.")
+        with self._explained():
+            url = hf_hub_url(self.repository, file, revision=self.revision)
+            return get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size or 0
 
     def _download(self, file: str) -> str | None:
         with self._explained():
@@ -111,9 +135,7 @@ class HubSource(Source):
             ) from error
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
-            advice = (
-                "Try again later" if status == 429 or status >= 500 else "Check the name, and HF_TOKEN if it is private"
-            )
+            advice = "Try again later" if status >= 500 else "Check the name, and HF_TOKEN if it is private"
             raise Unreachable(f"The hub answered {status} for {self.repository}. {advice}.") from error
         except (HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
             raise Unreachable(

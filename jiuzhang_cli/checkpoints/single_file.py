@@ -56,7 +56,7 @@ class SingleFile(Source):
 
     def find(self, file: str) -> Path | None:
         if file == "model_index.json":
-            return self.folder
+            return self.path
         return self.companion.find(file) if file.startswith("tokenizer/") else None
 
     def identity(self) -> str:

@@ -48,6 +48,9 @@ class Source:
     def fetch(self, files: Sequence[str]) -> list[Path]:
         return [self.need(file) for file in files]
 
+    def is_text_model(self) -> bool:
+        return not self.find("model_index.json") and self.find("config.json") is not None
+
     def identity(self) -> str:
         """Changes whenever the model does."""
         return folder_digest(self.folder) + (digest_of(self.checkpoint) if self.checkpoint else "")

@@ -18,7 +18,8 @@ from jiuzhang_cli.errors import JzError, UsageError
 from jiuzhang_cli.pipelines.batches import cluster
 from jiuzhang_cli.pipelines.batches.journal import Journal
 from jiuzhang_cli.pipelines.batches.lines import Lines
-from jiuzhang_cli.pipelines.batches.rows import Outcome, Row
+from jiuzhang_cli.pipelines.batches.ray_session import check_address
+from jiuzhang_cli.pipelines.batches.rows import Hire, Outcome, Row
 from jiuzhang_cli.pipelines.choices import Choices
 from jiuzhang_cli.pipelines.files import write_whole
 
@@ -46,7 +47,7 @@ class Batch:
     def request(self, values: Mapping[str, Any], index: int, base_seed: int) -> Any:
         raise NotImplementedError
 
-    def check(self, source: Source, runtime: "Runtime", request: Any | None) -> cluster.Hire:
+    def check(self, source: Source, runtime: "Runtime", request: Any | None) -> Hire:
         """Refuses a model or a `request` that cannot run, with no weight loaded, and gives the kind of worker."""
         raise NotImplementedError
 
@@ -75,7 +76,7 @@ class Batch:
         if given["resume"] and not self.results:
             raise UsageError("--resume needs the file of results. Name it with -o.")
         if given["ray"] is not None:
-            cluster.check_address(given["ray"])
+            check_address(given["ray"])
         self.format, self.lines = self._format(), Lines(Path(given["batch"]), stack)
         # A JSON row can mend what the command line lacks, so only plain prompts stand or fall together.
         trial = self.request(self.defaults | {"prompt": "a"}, 0, 0) if self.format != "jsonl" else None

@@ -1,17 +1,17 @@
 """jz bench"""
 
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from jiuzhang_cli.cli import options
 from jiuzhang_cli.cli.console import Console, as_json, tell, write
 from jiuzhang_cli.cli.prompts import read_json
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.inspection.tables import table
 from jiuzhang_cli.pipelines.files import write_whole
-from jiuzhang_cli.units import parse_bytes, parse_size
+from jiuzhang_cli.units import parse_size
 
 EXAMPLES = (
     "jz bench",
@@ -24,6 +24,7 @@ WITH_A_MODEL = ("text", "image", "quality")
 
 
 def bench(
+    context: Context,
     kind: Annotated[
         Literal["text", "image", "attention", "quality"] | None,
         Argument(help="Without it, a short offline run of the bundled model."),
@@ -40,7 +41,9 @@ def bench(
         float | None, Option(metavar="PCT", callback=options.within(0, 1e6), help="Exit 1 past this. Default: 10.")
     ] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the results (.png, .svg, .pdf).")] = None,
-    context: Annotated[int | None, Option(min=1, metavar="N", help="Time decoding after this many tokens.")] = None,
+    cached: Annotated[
+        int | None, Option("--context", min=1, metavar="N", help="Time decoding after this many tokens.")
+    ] = None,
     segments: Annotated[str | None, Option(metavar="LAYOUT", help="For attention, as in jz mask.")] = None,
     size: options.Size = None,
     steps: options.Steps = None,
@@ -63,12 +66,12 @@ def bench(
         ("-m, --revision and --variant", model is not None or revision or variant, WITH_A_MODEL),
         (
             "--random-weights, --backend and --max-memory",
-            random_weights or backend != "tuned" or max_memory,
+            random_weights or backend != "tuned" or max_memory is not None,
             (*WITH_A_MODEL, None),
         ),
-        ("--size, --steps and --image", size or steps or images, ("image", None)),
+        ("--size, --steps and --image", size is not None or steps or images, ("image", None)),
         ("--quant", quant != "none", WITH_A_MODEL),
-        ("--context", context, ("text",)),
+        ("--context", cached, ("text",)),
         ("--segments", segments is not None, ("attention",)),
         ("--runs", runs, ("text", "image", "attention", None)),
     ):
@@ -80,18 +83,16 @@ def bench(
     options.read_references(images, image_size)
     from jiuzhang_cli.inspection.benchmarks.results import Baseline
     from jiuzhang_cli.inspection.benchmarks.runner import Benchmark
+    from jiuzhang_cli.inspection.benchmarks.view import as_text
     from jiuzhang_cli.inspection.benchmarks.workload import Workload
 
-    name = options.chosen_model(model, "image" if kind == "image" else "text") if kind else "sticker"
+    console, rounds = Console(quiet), 1 if kind == "quality" else runs or 5
+    given = context.params | ({} if kind else {"model": "sticker"})
     workload = Workload(
-        *(kind or "image", name, revision, variant, random_weights, backend),
-        max_memory=parse_bytes(max_memory) if max_memory else None,
-        quant=quant,
-        device=device,
-        dtype=dtype,
-        context=context or 0,
+        kind=kind or "image",
+        **asdict(options.choices(given, "image" if kind == "image" else "text", console)),
+        context=cached or 0,
         segments=DEFAULT_SEGMENTS if segments is None else segments,
-        threads=threads or 0,
         size=parse_size(size),
         steps=steps,
         images=tuple(map(str, images or ())),
@@ -99,7 +100,6 @@ def bench(
     )
     peers = [] if against is None else list(dict.fromkeys(peer.strip().lower() for peer in against.split(",")))
     earlier = Baseline.read(read_json(baseline), str(baseline)) if baseline else None
-    console, rounds = Console(quiet), 1 if kind == "quality" else runs or 5
     with console.progress("Measuring", rounds + 1) as advance:
         allowance = 10 if max_regression is None else max_regression
         report = Benchmark(workload, peers, rounds, earlier, allowance, console.note).report(advance)
@@ -111,36 +111,3 @@ def bench(
     if slower := [f"{c['name']} by {c['percent']:.0f}%" for c in report.get("baseline", ()) if c["regressed"]]:
         tell(f"jz: worse than {baseline}: {', '.join(slower)}.")
         raise Exit(1)
-
-
-def as_text(report: dict[str, Any]) -> str:
-    rows = [["", "engine", "unit", "typical", "p50", "p95", "p99", "samples", "tokens/s", "over jz", "of limit"]]
-    for result in report["results"]:
-        figures = [result[key] for key in ("typical", "p50", "p95", "p99")]
-        row = [
-            result["name"],
-            result["engine"],
-            result["unit"],
-            *(f"{x:.0f}" if x >= 100 else f"{x:.3g}" for x in figures),
-        ]
-        row += [str(result["samples"]), f"{1000 / result['typical']:.1f}" if result["unit"] == "ms/token" else ""]
-        row += [
-            f"{result['ratio']:.2f}x" if result["ratio"] else "",
-            f"{share:.0%}" if (share := result["share_of_limit"]) else "",
-        ]
-        rows.append(row)
-    lines = [*table(rows, left=3).splitlines(), ""]
-    for label, levels in report.get("largest_pixel_difference", {}).items():
-        lines.append(f"The picture from {label} differs from ours by at most {levels}/255.")
-    for change in report.get("baseline", ()):
-        lines.append(
-            f"{'WORSE' if change['regressed'] else 'ok   '} {change['name']}: {change['percent']:+.1f}% on the baseline"
-        )
-    if limits := report.get("limits"):
-        lines.append(
-            f"limits: {limits['bytes_per_second'] / 1e9:.1f} GB/s, {limits['flops_per_second'] / 1e9:.0f} GFLOP/s"
-        )
-    versions = ", ".join(f"{package} {number}" for package, number in report["conditions"]["versions"].items())
-    return (
-        "\n".join([*lines, *(f"{k}: {v}" for k, v in (report["conditions"] | {"versions": versions}).items())]) + "\n"
-    )

@@ -20,6 +20,7 @@ EXAMPLES = (
     'jz gen-image "put the cat on the sofa" --image cat.png --image sofa.jpg -m qwen-image',
     "jz gen-image --batch prompts.txt -o pictures --resume",
 )
+SMALL_MODEL = "Using the small bundled sticker model. For a full-size one: -m sd15 (4.3 GB) or -m qwen-image (33 GB)."
 STDOUT = Path("-")
 
 
@@ -104,32 +105,31 @@ def gen_image(
 
     painter, written = open_image_model(source, runtime).painter(order.request), []
     if model is None and not os.environ.get("JZ_IMAGE_MODEL"):
-        console.note(
-            "Using the small bundled sticker model. For a full-size one: -m sd15 (4.3 GB) or -m qwen-image (33 GB)."
-        )
+        console.note(SMALL_MODEL)
     for warning in order.warnings(painter.settings):
         console.note(warning)
     for image_seed, planned in zip(order.seeds, paths, strict=True):
         with console.progress("Drawing", painter.facts["timesteps"], wanted=not tracing) as advance:
             pixels = painter.paint(image_seed, advance)
-        if tracing and not planned:
-            continue
-        content = image_files.encoded(
-            pixels, format, image_files.parameters(painter.settings, choices.label, image_seed)
-        )
-        path = planned or image_files.free_name(order.request.prompt, image_seed)
-        if path == STDOUT:
-            write(content)
-        else:
-            write_whole(path, content)
-            write("" if json or tracing else f"{path}\n")
-        written.append(str(path))
+        if planned or not tracing:
+            path = planned or image_files.free_name(order.request.prompt, image_seed)
+            recorded = image_files.parameters(painter.settings, choices.label, image_seed)
+            deliver(image_files.encoded(pixels, format, recorded), path, announce=not (json or tracing))
+            written.append(str(path))
     if tracing:
         tracing.report(**painter.facts)
     elif json:
         write(as_json(choices.result(replace(order, paths=written).fields(painter.settings, painter.timings))))
     else:
         console.note(f"Seed: {order.seeds[0]}")
+
+
+def deliver(content: bytes, path: Path, announce: bool) -> None:
+    if path == STDOUT:
+        write(content)
+    else:
+        write_whole(path, content)
+        write(f"{path}\n" if announce else "")
 
 
 def planned_paths(output: Path | None, count: int | None, json: bool) -> list[Path | None]:

@@ -1,12 +1,12 @@
 """jz gen-text"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
 from jiuzhang_cli.cli import options, prompts
-from jiuzhang_cli.cli.console import Console, as_json, write
+from jiuzhang_cli.cli.console import CONTROL_CHARACTERS, Console, as_json, write
 from jiuzhang_cli.cli.options import within
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.pipelines.files import check_writable, write_whole
@@ -19,10 +19,6 @@ EXAMPLES = (
 )
 
 
-def sampling_option(help: str, **settings: Any) -> Any:
-    return Option(help=help, rich_help_panel="Sampling", **settings)
-
-
 def gen_text(
     context: Context,
     prompt: Annotated[str | None, Argument(help="Read from stdin if absent or -.")] = None,
@@ -33,16 +29,16 @@ def gen_text(
     messages: Annotated[Path | None, Option(metavar="FILE", help="A conversation as OpenAI-style JSON.")] = None,
     ids: Annotated[str | None, Option(metavar="1,2,3", help="The prompt as token ids.")] = None,
     template_arg: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="A chat template variable.")] = None,
-    temperature: Annotated[float | None, sampling_option("0 is greedy.", metavar="T", callback=within(0, 100))] = None,
-    top_k: Annotated[int | None, sampling_option("Keep the K likeliest; 0 keeps all.", metavar="K", min=0)] = None,
+    temperature: Annotated[float | None, Option(metavar="T", callback=within(0, 100), help="0 is greedy.")] = None,
+    top_k: Annotated[int | None, Option(metavar="K", min=0, help="Keep the K likeliest; 0 keeps all.")] = None,
     top_p: Annotated[
-        float | None, sampling_option("Keep the likeliest that add up to P.", metavar="P", callback=within(0, 1, True))
+        float | None, Option(metavar="P", callback=within(0, 1, True), help="Keep the likeliest that add up to P.")
     ] = None,
     min_p: Annotated[
-        float | None, sampling_option("Drop those under P times the best.", metavar="P", callback=within(0, 1))
+        float | None, Option(metavar="P", callback=within(0, 1), help="Drop those under P times the best.")
     ] = None,
     repetition_penalty: Annotated[
-        float | None, sampling_option("Above 1 discourages repeats.", metavar="R", callback=within(0.01, 100))
+        float | None, Option(metavar="R", callback=within(0.01, 100), help="Above 1 discourages repeats.")
     ] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end token.")] = False,
@@ -102,6 +98,7 @@ def gen_text(
     else:
         rest = ",".join(map(str, answer.token_ids)) + "\n"
     if output:
+        rest = CONTROL_CHARACTERS.sub("", rest) if output.is_char_device() else rest  # it may be a terminal
         write_whole(output, rest.encode(errors="surrogateescape"))
     elif not tracing:
         write(rest)

@@ -13,7 +13,7 @@ from jiuzhang_cli.cli.batch import Batch
 from jiuzhang_cli.cli.console import as_json
 from jiuzhang_cli.cli.rows import row_object, row_options
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.pipelines.batches.cluster import Hire
+from jiuzhang_cli.pipelines.batches.rows import Hire
 from jiuzhang_cli.pipelines.files import check_writable, numbered
 from jiuzhang_cli.pipelines.image_files import format_of
 from jiuzhang_cli.pipelines.image_loader import load_picture

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from jiuzhang_cli import __version__
-from jiuzhang_cli.cli import bench, gen_image, gen_text, mask, trace
+from jiuzhang_cli.cli import bench, gen_image, gen_text, mask, models, pull, trace
 from jiuzhang_cli.cli.console import ReaderGone, tell, write
 from jiuzhang_cli.errors import JzError, RunError, UsageError
 
@@ -20,6 +20,8 @@ COMMANDS: dict[str, tuple[Callable[..., None], tuple[str, ...]]] = {
     "gen-image": (gen_image.gen_image, gen_image.EXAMPLES),
     "mask": (mask.mask, mask.EXAMPLES),
     "bench": (bench.bench, bench.EXAMPLES),
+    "models": (models.models, models.EXAMPLES),
+    "pull": (pull.pull, pull.EXAMPLES),
 }
 
 TRACE_COMMANDS = {name: COMMANDS[name] for name in ("gen-text", "gen-image")} | {
@@ -28,10 +30,17 @@ TRACE_COMMANDS = {name: COMMANDS[name] for name in ("gen-text", "gen-image")} | 
 
 
 def epilog(examples: tuple[str, ...]) -> str:
-    return "\n\n".join(["Examples:", *examples])
+    return "\n  ".join(["\b\nExamples:", *examples])  # the mark keeps lines unwrapped, so that they can be pasted
 
 
-app = typer.Typer(name="jz", context_settings={"help_option_names": ["-h", "--help"]}, pretty_exceptions_enable=False)
+EXAMPLES = tuple(examples[0] for _, examples in COMMANDS.values())
+app = typer.Typer(
+    name="jz",
+    epilog=epilog(EXAMPLES),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 trace_app = typer.Typer(callback=trace.trace, invoke_without_command=True, epilog=epilog(trace.EXAMPLES))
 app.add_typer(trace_app, name="trace")
 for _group, _commands in ((app, COMMANDS), (trace_app, TRACE_COMMANDS)):

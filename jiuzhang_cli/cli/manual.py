@@ -8,7 +8,7 @@ from typer.main import get_command
 
 from jiuzhang_cli import __version__
 from jiuzhang_cli.cli import trace
-from jiuzhang_cli.cli.main import COMMANDS, app
+from jiuzhang_cli.cli.main import COMMANDS, EXAMPLES, app
 
 TRACED = {
     "gen-text, gen-image": "Trace this command, with its own arguments. With neither, the bundled model is traced.",
@@ -16,7 +16,7 @@ TRACED = {
 }
 EXIT_STATUS = {
     "0": "Done.",
-    "1": "A check failed.",
+    "1": "A check failed, or some rows of a batch did.",
     "2": "Bad usage or input.",
     "3": "The model is missing, damaged, unsupported or of the wrong kind.",
     "4": "The run failed: not enough memory, NaN or infinity, or a failed write.",
@@ -54,7 +54,7 @@ def page(name: str, command: Any, body: list[str], examples: list[str]) -> str:
 def pages() -> dict[str, str]:
     root: Any = get_command(app)
     commands = terms("COMMANDS", {f"jz-{name}(1)": command.help for name, command in root.commands.items()})
-    written = {"jz.1": page("jz", root, commands, [examples[0] for _, examples in COMMANDS.values()])}
+    written = {"jz.1": page("jz", root, commands, list(EXAMPLES))}
     for name, (_, examples) in COMMANDS.items():
         written[f"jz-{name}.1"] = page(f"jz {name}", root.commands[name], [], list(examples))
     diff = root.commands["trace"].commands["diff"]

@@ -41,40 +41,26 @@ def device_name(name: str) -> str:
     return name
 
 
-def engine_option(*names: str, help: str, **settings: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Engine", **settings)
-
-
-def batch_option(*names: str, help: str, **settings: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Batches", **settings)
-
-
 Model = Annotated[
     str | None, Option("-m", "--model", metavar="MODEL", help="An alias, a folder, a checkpoint file or a hub id.")
 ]
-Revision = Annotated[str | None, engine_option(metavar="REV", help="A hub branch, tag or commit.")]
-Variant = Annotated[str | None, engine_option(metavar="NAME", help="A publisher's other weight files, such as fp16.")]
+Revision = Annotated[str | None, Option(metavar="REV", help="A hub branch, tag or commit.")]
+Variant = Annotated[str | None, Option(metavar="NAME", help="A publisher's other weight files, such as fp16.")]
 RandomWeights = Annotated[
-    bool, engine_option("--random-weights", help="Run the config on random weights, for sizing and benchmarks.")
+    bool, Option("--random-weights", help="Run the config on random weights, for sizing and benchmarks.")
 ]
 Device = Annotated[
     str,
-    engine_option(metavar="NAME", envvar="JZ_DEVICE", callback=device_name, help="auto, cpu, cuda, cuda:N or mps."),
+    Option(metavar="NAME", envvar="JZ_DEVICE", callback=device_name, help="auto, cpu, cuda, cuda:N or mps."),
 ]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
-    engine_option(help="For products and attention. auto: float32 on a CPU, the checkpoint's type on a GPU."),
+    Option(help="For products and attention. auto: float32 on a CPU, the checkpoint's type on a GPU."),
 ]
-Threads = Annotated[
-    int | None, engine_option(min=1, max=1024, metavar="N", help="Default: the cores this process may use.")
-]
-Backend = Annotated[Literal["tuned", "reference"], engine_option(help="reference runs each step in plain Torch.")]
-Quant = Annotated[
-    Literal["none", "q8", "q4"], engine_option(help="Weights in 8 bits, or for text 4: smaller, and lossy.")
-]
-MaxMemory = Annotated[
-    str | None, engine_option(metavar="SIZE", help="Stay within this, such as 8GiB. Default: what is free.")
-]
+Threads = Annotated[int | None, Option(min=1, max=1024, metavar="N", help="Default: the cores this process may use.")]
+Backend = Annotated[Literal["tuned", "reference"], Option(help="reference runs each step in plain Torch.")]
+Quant = Annotated[Literal["none", "q8", "q4"], Option(help="Weights in 8 bits, or for text 4: smaller, and lossy.")]
+MaxMemory = Annotated[str | None, Option(metavar="SIZE", help="Stay within this, such as 8GiB. Default: what is free.")]
 Seed = Annotated[int | None, Option(callback=within(0, 2**63), metavar="N", help="Default: random, and reported.")]
 Size = Annotated[str | None, Option(metavar="WxH", help="Default: the model's own.")]
 Steps = Annotated[int | None, Option(min=1, max=1000, metavar="N", help="Denoising steps. Default: the model's own.")]
@@ -84,11 +70,11 @@ ImageSize = Annotated[
     Option(min=32, max=LARGEST_SIDE, metavar="N", help="Scale references to about N x N pixels. Default: 1024."),
 ]
 Batch = Annotated[
-    Path | None, batch_option(metavar="FILE", help="A prompt per line, or an object per line in a .jsonl. - is stdin.")
+    Path | None, Option(metavar="FILE", help="A prompt per line, or an object per line in a .jsonl. - is stdin.")
 ]
-BatchFormat = Annotated[Literal["text", "jsonl"] | None, batch_option(help="Default: by the file's extension.")]
-Resume = Annotated[bool, batch_option("--resume", help="Finish an interrupted batch.")]
-Ray = Annotated[str | None, batch_option(metavar="ADDRESS", help="Spread the rows over a Ray cluster, or a local one.")]
+BatchFormat = Annotated[Literal["text", "jsonl"] | None, Option(help="Default: by the file's extension.")]
+Resume = Annotated[bool, Option("--resume", help="Finish an interrupted batch.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Spread the rows over a Ray cluster, or a local one.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Quiet = Annotated[bool, Option("-q", "--quiet", help="Print only errors on stderr.")]
 
@@ -130,9 +116,9 @@ def check_plot(path: Path | None) -> None:
 
 
 def choices(values: Mapping[str, Any], kind: str, console: Console) -> Choices:
-    """From a generating command's options."""
+    """From a command's options."""
     for name in ("resume", "ray", "batch_format"):
-        if values[name] not in (None, False) and values["batch"] is None:
+        if values.get(name) not in (None, False) and values["batch"] is None:
             raise UsageError(f"--{name.replace('_', '-')} cannot take effect without --batch.")
     if values["random_weights"]:
         console.note("The weights are random, so the output is meaningless.")

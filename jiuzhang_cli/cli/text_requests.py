@@ -8,7 +8,7 @@ from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.cli import prompts
 from jiuzhang_cli.cli.batch import Batch
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.pipelines.batches.cluster import Hire
+from jiuzhang_cli.pipelines.batches.rows import Hire
 from jiuzhang_cli.pipelines.text_requests import TextRequest
 
 if TYPE_CHECKING:

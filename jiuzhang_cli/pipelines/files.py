@@ -13,8 +13,9 @@ from jiuzhang_cli.errors import RunError, UsageError
 
 
 def is_stream(path: Path) -> bool:
-    """Such as /dev/null or a named pipe, which must be written to and never replaced."""
-    return path.exists() and not path.is_file() and not path.is_dir()
+    """Such as /dev/stdout or a named pipe, which must be added to and never replaced."""
+    is_descriptor = str(path.absolute()).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
+    return path.exists() and (is_descriptor or not path.is_file()) and not path.is_dir()
 
 
 def _scratch_beside(target: Path) -> Path:
@@ -55,7 +56,7 @@ def whole_file(path: Path, alone: bool = False) -> Iterator[BinaryIO]:
     """
     try:
         if is_stream(path):
-            with path.open("wb") as file:
+            with path.open("ab") as file:
                 yield file
             return
         target = path.resolve()
@@ -86,7 +87,7 @@ class LineStream(io.FileIO):
     def __init__(self, path: Path, mode: str = "w") -> None:
         self.path = path
         try:
-            super().__init__(path, mode)
+            super().__init__(path, "a" if is_stream(path) else mode)
         except OSError as error:
             raise _failed(path, error) from error
 

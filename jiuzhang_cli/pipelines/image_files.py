@@ -6,6 +6,7 @@ import re
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unicodedata import normalize
 
 import numpy as np
 from PIL import Image, PngImagePlugin
@@ -27,7 +28,7 @@ def format_of(path: Path) -> str:
 
 def free_name(prompt: str, seed: int) -> Path:
     """In the current folder. Only the prompt's letters and digits are used, so it cannot steer the path."""
-    stem = "-".join(re.findall(r"[^\W_]+", prompt.lower()))[:40].strip("-") or "image"
+    stem = "-".join(re.findall(r"[^\W_]+", normalize("NFC", prompt).lower()))[:40].strip("-") or "image"
     names = (Path(f"{stem}-{seed}{f'-{attempt}' if attempt > 1 else ''}.png") for attempt in count(1))
     return next(name for name in names if not name.exists() and not name.is_symlink())
 

@@ -40,7 +40,7 @@ class ImageModel(Protocol):
 def open_image_model(source: Source, runtime: Runtime) -> ImageModel:
     if runtime.quant == "q4":
         raise UsageError("--quant q4 applies only to text models. Image models take q8.")
-    if not source.find("model_index.json") and source.find("config.json"):
+    if source.is_text_model():
         kind = source.config("config.json").get("model_type", str, "unknown")
         advice = "A text model goes with `jz gen-text`." if kind in TEXT_ARCHITECTURES else f"Supported: {SUPPORTED}."
         raise ModelError(f"{source.name} ({kind}) is not a supported image pipeline. {advice}")

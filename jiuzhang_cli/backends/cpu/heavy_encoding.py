@@ -9,6 +9,8 @@ from torch import Tensor
 
 from jiuzhang_cli.backends.cpu.encoding import KINDS, Op, Opcode, float_bits, product_arguments
 from jiuzhang_cli.backends.cpu.workspace import Workspace
+from jiuzhang_cli.backends.fusion import FUSIONS
+from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.plan import Step
 
 # Products are computed this many columns at a time: output channels in a convolution, queries in attention.
@@ -161,4 +163,4 @@ class HeavyEncoder:
         return [Op(Opcode.LAYER_NORM, x.numel() // x.shape[-1], arguments, x.nbytes)]
 
 
-HEAVY_MACHINES = tuple(name for name in vars(HeavyEncoder) if not name.startswith("_") and name != "encode")
+HEAVY_MACHINES = tuple(name for name in vars(HeavyEncoder) if name in {*MACHINES, *FUSIONS})

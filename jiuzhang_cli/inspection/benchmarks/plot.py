@@ -1,12 +1,12 @@
 """A benchmark as bars: one panel for each figure, one bar for each engine."""
 
-import io
 from itertools import groupby
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from jiuzhang_cli.inspection.benchmarks.results import OURS
+from jiuzhang_cli.inspection.figures import saved
 
 
 def plot(report: dict[str, Any], format: str) -> bytes:
@@ -39,5 +39,4 @@ def plot(report: dict[str, Any], format: str) -> bytes:
         axes.tick_params(labelsize=8, length=0)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.suptitle("Less is better. Ticks mark single runs.", fontsize=9)
-    figure.savefig(buffer := io.BytesIO(), format=format, dpi=130)
-    return buffer.getvalue()
+    return saved(figure, format, dpi=130)

@@ -94,7 +94,7 @@ class Benchmark:
     def report(self, on_round: Callable[[], None]) -> dict[str, Any]:
         check_peers(self.peers, self.workload)
         with ExitStack() as stack:
-            self.workload.scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            self.workload = replace(self.workload, scratch=stack.enter_context(tempfile.TemporaryDirectory()))
             ours = Worker(OURS, worker_command(f"jz_{self.workload.kind}", self.workload), stack, self.note)
             self.workload = replace(
                 self.workload, folder=ours.conditions.pop("folder"), **ours.conditions.pop("resolved")

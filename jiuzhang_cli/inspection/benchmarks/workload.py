@@ -8,12 +8,26 @@ from typing import Any
 
 import numpy as np
 
+from jiuzhang_cli.pipelines.choices import Choices
+
 # As in llama-bench: a prompt into an empty cache, and single tokens from an empty cache.
 PREFILL_TOKENS = 512
 DECODE_TOKENS = 128
 SHORT_PROMPT = 32
 BATCH_ROWS = 16
 COMMAND_TOKENS = 16
+COMMAND_SETTINGS = (
+    "model",
+    "revision",
+    "variant",
+    "backend",
+    "threads",
+    "quant",
+    "device",
+    "dtype",
+    "steps",
+    "image_size",
+)
 GGUF_TYPES = {"none": "F16", "q8": "Q8_0", "q4": "Q4_0"}
 WARM_UP_STEPS = 2
 TEXT_PROMPT = "Why do ponds freeze from the top?"
@@ -28,26 +42,16 @@ def milliseconds(work: Callable[..., object], *arguments: Any) -> float:
     return 1000 * (perf_counter() - start)
 
 
-@dataclass
-class Workload:
-    """The first contender, ours, resolves the fields from `folder` on, so that the peers do the same work."""
+@dataclass(frozen=True, kw_only=True)
+class Workload(Choices):
+    """The first contender, ours, resolves the device, the threads and the fields from `folder` on, for the peers."""
 
     kind: str
-    model: str
-    revision: str | None
-    variant: str | None
-    random_weights: bool
-    backend: str
-    max_memory: int | None
-    quant: str = "none"
-    device: str = "cpu"
-    dtype: str = "auto"
     context: int = 0  # tokens already in the cache when decoding is timed
     segments: str = ""
     scratch: str = ""
     folder: str = ""
     arithmetic: str = "float32"
-    threads: int = 0
     size: tuple[int, int] | None = None
     steps: int | None = None
     peer_steps: int = 0  # `steps`, or the model's own
@@ -57,44 +61,32 @@ class Workload:
     prefill_tokens: int = PREFILL_TOKENS
     decode_tokens: int = DECODE_TOKENS
     has_chat: bool = True
-    context_is_filled: bool = False
 
     def token_ids(self, count: int) -> list[int]:
         return [(100 + index) % self.vocabulary for index in range(count)]
 
-    def time_text(self, rewind: Callable[[int], object], feed: Callable[[list[int]], object]) -> Figures:
-        """`rewind` cuts the cache to a length. `feed` runs the model on more tokens, up to the last one's logits."""
+    def time_text(self, held: int, rewind: Callable[[int], object], feed: Callable[[list[int]], object]) -> Figures:
+        """`rewind` cuts the cache, which has `held` tokens, to a length. `feed` runs the model on more tokens."""
         figures = {}
         if not self.context:
             rewind(0)
             figures["prefill"] = [milliseconds(feed, self.token_ids(self.prefill_tokens)) / self.prefill_tokens]
-        elif not self.context_is_filled:
+        elif not held:
             feed(self.token_ids(self.context))
-            self.context_is_filled = True
         rewind(self.context)
         return figures | {"decode": [milliseconds(feed, [token]) for token in self.token_ids(self.decode_tokens)]}
 
     def command_line(self) -> list[str]:
         """The whole `jz` run that is timed from outside, imports and all."""
+        settings = {name: getattr(self, name) for name in COMMAND_SETTINGS}
         if self.kind == "text":
             prompt = [TEXT_PROMPT] if self.has_chat else ["--ids", ",".join(map(str, self.token_ids(8)))]
             words = ["gen-text", *prompt, f"--max-tokens={COMMAND_TOKENS}", "--ignore-eos", "--temperature=0"]
         else:
-            assert self.size
-            words = [
-                "gen-image",
-                IMAGE_PROMPT,
-                "--size={}x{}".format(*self.size),
-                f"--output={Path(self.scratch, 'jz.png')}",
-            ]
-        words += [f"--image={file}" for file in self.images] + [f"--image-size={self.image_size}"] * bool(
-            self.image_size
-        )
-        settings = {
-            name: getattr(self, name)
-            for name in ("model", "revision", "variant", "backend", "threads", "steps", "quant", "device", "dtype")
-        }
-        words += [f"--{name}={value}" for name, value in settings.items() if value]
+            words = ["gen-image", IMAGE_PROMPT, *(f"--image={file}" for file in self.images)]
+            settings |= {"size": "x".join(map(str, self.size or ())), "output": Path(self.scratch, "jz.png")}
+        settings |= {"max_memory": self.max_memory and f"{self.max_memory}B"}
+        words += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value]
         return words + ["--random-weights"] * self.random_weights
 
     def keep_picture(self, label: str, pixels: np.ndarray) -> None:

@@ -1,15 +1,13 @@
 """A mask as a figure. It is drawn from the segments as vector shapes, so its size does not follow the token count."""
 
-import io
-
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from jiuzhang_cli.attention.checks import Block
+from jiuzhang_cli.inspection.figures import saved
 from jiuzhang_cli.inspection.masks.cells import FAULT, HIDDEN, any_in_blocks, blocks_by_kind
 from jiuzhang_cli.inspection.masks.report import Report
 
@@ -61,7 +59,4 @@ def plot(report: Report, format: str) -> bytes:
     axes.set_title(f"{length:,} tokens, {report.density:.1%} of cells allowed", fontsize=10)
     handles = [Patch(facecolor=k.colour, edgecolor="#333333", linewidth=0.5, label=k.meaning) for k in (*shown, HIDDEN)]
     figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False, fontsize=8, columnspacing=1.2)
-    buffer = io.BytesIO()
-    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default Type 3 fonts
-        figure.savefig(buffer, format=format, dpi=200)
-    return buffer.getvalue()
+    return saved(figure, format, dpi=200)

@@ -15,7 +15,7 @@ from jiuzhang_cli.pipelines.text import TextModel
 
 def request_layout(source: Source, request: ImageRequest) -> tuple[Layout, int]:
     """The layout, and the bytes of cache that its prefix fills."""
-    if source.find("model_index.json") or not source.find("config.json"):
+    if not source.is_text_model():
         drawer = open_image_model(source, Runtime(dry=True))
         if not isinstance(drawer, QwenImage):
             raise ModelError(f"{source.name} has no block-causal mask: in a UNet, every pixel sees every other.")

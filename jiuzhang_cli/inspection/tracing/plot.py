@@ -1,6 +1,5 @@
 """Levels and memory over the steps of a run."""
 
-import io
 from typing import NamedTuple
 
 from jiuzhang_cli.inspection.tracing.recorder import Record
@@ -44,6 +43,8 @@ class Series:
         from matplotlib.figure import Figure
         from matplotlib.ticker import FuncFormatter
 
+        from jiuzhang_cli.inspection.figures import literal_text, saved
+
         figure, points = Figure(figsize=(9, 5.5), layout="constrained"), self.points
         levels, memory = figure.subplots(2, sharex=True)
         steps = [point.step for point in points]
@@ -61,7 +62,7 @@ class Series:
                 label="each cache",
             )
         levels.set(yscale="log", ylabel="level of the pond written")
-        levels.set_title(title, fontsize=11, parse_math=False)
+        levels.set_title(title, fontsize=11, **literal_text())
         levels.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8, markerscale=3)
 
         memory.fill_between(steps, [p.live_bytes for p in points], step="post", color=COLOURS[4], label="live")
@@ -74,5 +75,4 @@ class Series:
         memory.set(xlabel="step", ylabel="memory", ylim=(0, 1.18 * peak.reserved_bytes))
         memory.yaxis.set_major_formatter(FuncFormatter(lambda value, _: format_bytes(value) if value else "0"))
         memory.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
-        figure.savefig(buffer := io.BytesIO(), format=format, dpi=130)
-        return buffer.getvalue()
+        return saved(figure, format, dpi=130)

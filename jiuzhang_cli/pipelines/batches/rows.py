@@ -1,10 +1,11 @@
 """What goes to a batch's worker and what comes back. Both may cross a network."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from jiuzhang_cli.errors import JzError
+from jiuzhang_cli.pipelines.choices import Choices, Note
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,7 @@ class Worker(Protocol):
     """It loads its model once. A fault of one row is that row's outcome, and a fault of the model is raised."""
 
     def run(self, rows: Iterable[Row]) -> Iterator[Outcome]: ...
+
+
+# Makes a worker, given the most rows that it will hold at once.
+Hire = Callable[[Choices, Note, int], Worker]

@@ -18,7 +18,7 @@ from jiuzhang_cli.machines import packing
 def cache_folder() -> Path:
     """Numba would notice a change only in the walker's own file, so the folder is named after all the sources."""
     sources = [*sorted(Path(__file__).parent.parent.rglob("*.py")), Path(packing.__file__)]
-    digest = sha256(b"".join(source.read_bytes() for source in sources) + numba.__version__.encode())
+    digest = sha256(b"".join(source.read_bytes() for source in sources) + os.fsencode(numba.__version__ + __file__))
     return Path(os.environ.get("JZ_CACHE") or user_cache_path("jiuzhang")) / "kernels" / digest.hexdigest()[:16]
 
 

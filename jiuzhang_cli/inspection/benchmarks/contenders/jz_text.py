@@ -1,4 +1,4 @@
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -11,7 +11,7 @@ from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.benchmarks.limits import Work
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_ROWS, SHORT_PROMPT, Figures, Workload, milliseconds
 from jiuzhang_cli.models.text import Sizes
-from jiuzhang_cli.pipelines.choices import Choices, Note
+from jiuzhang_cli.pipelines.choices import Note
 from jiuzhang_cli.pipelines.decoding import Decoding
 from jiuzhang_cli.pipelines.runtime import Runtime
 from jiuzhang_cli.pipelines.sampling import Sampler, Sampling
@@ -21,8 +21,7 @@ TYPICAL_SAMPLING = Sampling(temperature=0.8, top_p=0.95, repetition_penalty=1.1)
 
 
 def opened(workload: Workload, note: Note, **options: Any) -> tuple[Source, Runtime]:
-    choices = Choices(**{f.name: getattr(workload, f.name) for f in fields(Choices) if hasattr(workload, f.name)})
-    return choices.source(note), choices.runtime(note, **options)
+    return workload.source(note), workload.runtime(note, **options)
 
 
 def settled(runtime: Runtime, folder: Path, arithmetic: str, **resolved: Any) -> dict[str, Any]:
@@ -76,7 +75,7 @@ class Single:
         def feed(ids: list[int]) -> None:
             greedy.choose(self.decoding.advance(ids)[0] if len(ids) == 1 else self.decoding.prefill(ids))
 
-        figures, sampling = self.workload.time_text(self.decoding.lengths.fill, feed), []
+        figures, sampling = self.workload.time_text(self.decoding.lengths[0], self.decoding.lengths.fill, feed), []
         self.decoding.lengths.fill(self.workload.context)
         token = 0
         for _ in range(min(16, self.workload.decode_tokens)):  # between real steps, so that the caches are as cold

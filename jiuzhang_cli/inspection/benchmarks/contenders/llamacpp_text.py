@@ -28,7 +28,10 @@ class Contender:
         if self.workload.kind == "quality":
             return divergence(self.workload, self.advance) | weights
         return (
-            self.workload.time_text(lambda length: setattr(self.model, "n_tokens", length), self.model.eval) | weights
+            self.workload.time_text(
+                self.model.n_tokens, lambda length: setattr(self.model, "n_tokens", length), self.model.eval
+            )
+            | weights
         )
 
     def advance(self, token: int) -> np.ndarray:

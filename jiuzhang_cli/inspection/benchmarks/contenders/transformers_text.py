@@ -16,7 +16,7 @@ class Contender:
         self.model = load(workload.folder, dtype=dtype, trust_remote_code=False).to(self.hardware.name)
 
     def measure(self) -> Figures:
-        return self.workload.time_text(self.rewind, self.feed)
+        return self.workload.time_text(self.cache.get_seq_length(), self.rewind, self.feed)
 
     def rewind(self, length: int) -> None:
         if not length:

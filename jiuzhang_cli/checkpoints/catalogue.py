@@ -1,0 +1,29 @@
+"""What is known of each alias without asking the hub."""
+
+from typing import NamedTuple
+
+from jiuzhang_cli.checkpoints.hub import HubSource
+from jiuzhang_cli.checkpoints.source import locate
+from jiuzhang_cli.checkpoints.weight_files import TEXT, TEXT_ENCODER, TRANSFORMER, UNET, VAE, is_at_hand
+
+
+class Entry(NamedTuple):
+    kind: str
+    nbytes: int  # of the default files
+    licence: str
+    stems: tuple[str, ...]
+
+
+CATALOGUE = {
+    "smollm2": Entry("text", 269_000_000, "Apache-2.0", (TEXT,)),
+    "sticker": Entry("image", 18_500_000, "Noto Emoji art: OFL-1.1, Apache-2.0", (TEXT_ENCODER, TRANSFORMER, VAE)),
+    "sd15": Entry("image", 4_300_000_000, "CreativeML OpenRAIL-M", (TEXT_ENCODER, UNET, VAE)),
+    "qwen-image": Entry("image", 33_000_000_000, "Qwen Research License", (TEXT_ENCODER, TRANSFORMER, VAE)),
+}
+
+
+def is_cached(alias: str, variant: str | None = None) -> bool:
+    source = locate(alias, None, variant, lambda message: None)
+    if isinstance(source, HubSource):
+        source.offline = True
+    return all(is_at_hand(source, stem) for stem in CATALOGUE[alias].stems)

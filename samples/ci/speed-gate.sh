@@ -1,0 +1,12 @@
+#!/bin/sh
+# Fails if a benchmark is clearly slower than a stored one from the same kind of machine. The first run stores it.
+# Usage: speed-gate.sh BASELINE.json PERCENT [BENCH ARGUMENT...]
+set -eu
+baseline=$1 percent=$2
+shift 2
+if [ -e "$baseline" ]; then
+    jz bench "$@" --baseline "$baseline" --max-regression "$percent"
+else
+    report=$(jz bench "$@" --json)
+    printf '%s\n' "$report" >"$baseline"
+fi

@@ -1,0 +1,69 @@
+"""The scripts in samples/ci, each passing and each failing."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+from processes import JZ, PIPES, SAMPLES, results
+
+
+@pytest.fixture
+def script(jz):
+    def run(name, *arguments, **options):
+        environment = os.environ | {"PATH": f"{Path(JZ).parent}{os.pathsep}{os.environ['PATH']}"}
+        command = [SAMPLES / "ci" / f"{name}.sh", *map(str, arguments)]
+        return subprocess.run(command, env=environment, text=True, **PIPES, **options)
+
+    return run
+
+
+def test_the_mask_gate(script):
+    np.save("causal mask.npy", np.tri(4, dtype=bool))
+    assert [script("mask-gate", layout, "causal mask.npy").returncode for layout in ("text:4", "text:2,img0:2")] == [
+        0,
+        1,
+    ]
+
+
+def test_the_fit_gate(script):
+    request = ["gen-text", "--ids", "1,2", "-n", 1, "-m", SAMPLES / "llama-1b-shape"]
+    assert [script("fit-gate", budget, *request).returncode for budget in ("8GiB", "2GiB", "100MB")] == [0, 1, 4]
+
+
+def test_the_regression_gate(script):
+    codes = [
+        script("regression-gate", "good.jsonl", "gen-image", prompt, "--steps", 1).returncode
+        for prompt in ("cat", "dog")
+    ]
+    assert codes == [0, 1]
+
+
+def test_the_speed_gate(script):
+    arguments = ["old.json", 50, "attention", "--segments", "text,target", "--runs", 1]
+    assert script("speed-gate", *arguments).returncode == 0
+    report = json.loads(Path("old.json").read_text())
+    report["results"][0]["runs"] = [1e-9]
+    Path("old.json").write_text(json.dumps(report))
+    slower = script("speed-gate", *arguments)
+    assert slower.returncode == 1 and "worse than" in slower.stderr
+
+
+def test_json_extraction(script):
+    pond = json.loads(script("extract-json", input="Mill Pond is 4 metres deep and frozen.").stdout)
+    jsonschema.validate(pond, json.loads((SAMPLES / "pond.schema.json").read_text()))
+
+
+def test_the_resumable_batch(script):
+    first, again = (script("resumable-batch", SAMPLES / "prompts.txt", "my pictures") for _ in range(2))
+    assert len(first.stdout.splitlines()) == len(results(Path("my pictures/results.jsonl").read_bytes())) == 3
+    assert (again.returncode, again.stdout) == (0, "")
+
+
+def test_the_workflow_uses_every_script():
+    used = re.findall(r"samples/ci/([\w-]+\.sh)", (SAMPLES / "ci/github-workflow.yml").read_text())
+    assert set(used) == {file.name for file in SAMPLES.glob("ci/*.sh")}
