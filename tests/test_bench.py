@@ -7,9 +7,9 @@ import checkpoints
 import pytest
 from PIL import Image
 
-from jiuzhang_cli.cli.bench import as_text
 from jiuzhang_cli.inspection.benchmarks import lineups
 from jiuzhang_cli.inspection.benchmarks.results import Baseline, summarise
+from jiuzhang_cli.inspection.benchmarks.view import as_text
 
 
 def by_name(report):

@@ -20,9 +20,18 @@ EXAMPLES = (
     "jz bench text --baseline old.json --max-regression 10",
 )
 DEFAULT_SEGMENTS = "text:32,img0:32x32,img1:32x32,text:32,target:32x32"
-WITH_A_MODEL = ("text", "image", "quality")
+# The kinds that an option applies to, where that is not all of them. None is the bare command.
+TAKEN_BY: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(("model", "revision", "variant", "quant"), ("text", "image", "quality")),
+    **dict.fromkeys(("random_weights", "backend", "max_memory"), ("text", "image", "quality", None)),
+    **dict.fromkeys(("size", "steps", "images"), ("image", None)),
+    "cached": ("text",),
+    "segments": ("attention",),
+    "runs": ("text", "image", "attention", None),
+}
 
 
+@options.taking(options.engine)
 def bench(
     context: Context,
     kind: Annotated[
@@ -51,32 +60,12 @@ def bench(
     image_size: options.ImageSize = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
-    revision: options.Revision = None,
-    variant: options.Variant = None,
-    random_weights: options.RandomWeights = False,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    threads: options.Threads = None,
-    backend: options.Backend = "tuned",
-    quant: options.Quant = "none",
-    max_memory: options.MaxMemory = None,
 ) -> None:
     """Time a model on this machine, beside other engines if asked."""
-    for names, given, kinds in (
-        ("-m, --revision and --variant", model is not None or revision or variant, WITH_A_MODEL),
-        (
-            "--random-weights, --backend and --max-memory",
-            random_weights or backend != "tuned" or max_memory is not None,
-            (*WITH_A_MODEL, None),
-        ),
-        ("--size, --steps and --image", size is not None or steps or images, ("image", None)),
-        ("--quant", quant != "none", WITH_A_MODEL),
-        ("--context", cached, ("text",)),
-        ("--segments", segments is not None, ("attention",)),
-        ("--runs", runs, ("text", "image", "attention", None)),
-    ):
-        if given and kind not in kinds:
-            raise UsageError(f"{names} can take effect only in `jz bench {'|'.join(filter(None, kinds))}`.")
+    for option in context.command.params:
+        kinds = TAKEN_BY.get(option.name or "", (kind,))
+        if kind not in kinds and context.params[option.name or ""] not in (option.default, None, (), []):
+            raise UsageError(f"{option.opts[-1]} can take effect only in `jz bench {'|'.join(filter(None, kinds))}`.")
     if max_regression is not None and not baseline:
         raise UsageError("--max-regression cannot take effect without --baseline.")
     options.check_plot(plot)

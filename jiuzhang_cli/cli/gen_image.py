@@ -24,6 +24,7 @@ SMALL_MODEL = "Using the small bundled sticker model. For a full-size one: -m sd
 STDOUT = Path("-")
 
 
+@options.taking(options.batches, options.engine)
 def gen_image(
     context: Context,
     prompt: Annotated[str | None, Argument(help="What to draw. - reads it from stdin.")] = None,
@@ -62,21 +63,8 @@ def gen_image(
         str | None, Option(metavar="MODEL", help="For a single file: a model whose configs and tokenizer it uses.")
     ] = None,
     seed: options.Seed = None,
-    batch: options.Batch = None,
-    batch_format: options.BatchFormat = None,
-    resume: options.Resume = False,
-    ray: options.Ray = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
-    revision: options.Revision = None,
-    variant: options.Variant = None,
-    random_weights: options.RandomWeights = False,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    threads: options.Threads = None,
-    backend: options.Backend = "tuned",
-    quant: options.Quant = "none",
-    max_memory: options.MaxMemory = None,
 ) -> None:
     """Draw a picture from a prompt, and print its path."""
     from jiuzhang_cli.cli.image_requests import ImageBatch, image_order
@@ -85,7 +73,7 @@ def gen_image(
     tracing = context.obj
     console = Console(quiet or bool(tracing and tracing.quiet))
     choices = options.choices(context.params, "image", console)
-    if batch is not None:
+    if context.params["batch"] is not None:
         if output in (None, STDOUT) or output.suffix.lower() in (*image_files.FORMATS, ".jsonl"):
             raise UsageError("--batch needs a folder for the pictures and results.jsonl. Name it with -o.")
         ImageBatch(context, choices, console, output / "results.jsonl").run()

@@ -19,6 +19,7 @@ EXAMPLES = (
 )
 
 
+@options.taking(options.batches, options.engine)
 def gen_text(
     context: Context,
     prompt: Annotated[str | None, Argument(help="Read from stdin if absent or -.")] = None,
@@ -46,21 +47,8 @@ def gen_text(
     schema: Annotated[Path | None, Option(metavar="FILE", help="Answer only in JSON that fits this schema.")] = None,
     seed: options.Seed = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write here, not to stdout.")] = None,
-    batch: options.Batch = None,
-    batch_format: options.BatchFormat = None,
-    resume: options.Resume = False,
-    ray: options.Ray = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
-    revision: options.Revision = None,
-    variant: options.Variant = None,
-    random_weights: options.RandomWeights = False,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    threads: options.Threads = None,
-    backend: options.Backend = "tuned",
-    quant: options.Quant = "none",
-    max_memory: options.MaxMemory = None,
 ) -> None:
     """Continue a prompt with a language model, streaming the text."""
     from jiuzhang_cli.cli.text_requests import TextBatch, refuse_clashes, text_request
@@ -74,7 +62,7 @@ def gen_text(
     output = None if output == Path("-") else output
     if output:
         check_writable(output)
-    if batch is not None:
+    if context.params["batch"] is not None:
         TextBatch(context, choices, console, output).run()
         return
     if logprobs and not json:

@@ -6,6 +6,8 @@ import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -77,6 +79,40 @@ Resume = Annotated[bool, Option("--resume", help="Finish an interrupted batch.")
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Spread the rows over a Ray cluster, or a local one.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Quiet = Annotated[bool, Option("-q", "--quiet", help="Print only errors on stderr.")]
+
+
+def engine(
+    revision: Revision = None,
+    variant: Variant = None,
+    random_weights: RandomWeights = False,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    threads: Threads = None,
+    backend: Backend = "tuned",
+    quant: Quant = "none",
+    max_memory: MaxMemory = None,
+) -> None:
+    """The options that `choices` reads."""
+
+
+def batches(batch: Batch = None, batch_format: BatchFormat = None, resume: Resume = False, ray: Ray = None) -> None:
+    """The options that a `Batch` reads."""
+
+
+def taking(*groups: Callable[..., None]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command these groups of options after its own. Their values are in its context's `params`."""
+
+    def extend(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def extended(**values: Any) -> None:
+            command(**{name: values[name] for name in signature(command).parameters})
+
+        parameters = [parameter for part in (command, *groups) for parameter in signature(part).parameters.values()]
+        vars(extended)["__signature__"] = Signature(parameters)
+        extended.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return extended
+
+    return extend
 
 
 def chosen_model(model: str | None, kind: str) -> str:
