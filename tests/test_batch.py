@@ -146,6 +146,24 @@ def test_a_tight_budget_takes_fewer_slots_and_fails_only_the_row_that_cannot_fit
     batch(rows, "--max-memory", "1kB").refuses(4, "needs")
 
 
+def test_rows_that_each_just_fit_are_still_as_alone(batch, small_scale):
+    rows = write_rows([{"ids": [5, 6, 7], "n": 520}, {"ids": list(range(10, 70))}])
+    options = ["--seed", 1, "--ignore-eos", "--logprobs", 2]
+    assert answers(results(batch(rows, *options, "--max-memory", "1MB").text)) == answers(
+        results(batch(rows, *options).text)
+    )
+
+
+def test_a_resume_notices_a_change_in_a_shard_of_any_name(batch, own_llama):
+    shard = (own_llama / "model.safetensors").rename(own_llama / "part-1.safetensors")
+    index = {"weight_map": {"lm_head.weight": shard.name}}
+    (own_llama / "model.safetensors.index.json").write_text(json.dumps(index))
+    command = [write_rows([{"prompt": "a"}]), "-o", "out.jsonl", "--resume"]
+    assert batch(*command, model=own_llama).code == 0
+    checkpoints.edit_weights(shard, lambda w: w["lm_head.weight"].neg_())
+    batch(*command, model=own_llama).refuses(2, "the model")
+
+
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.lists(
@@ -286,7 +304,8 @@ def test_a_new_batch_replaces_no_picture_and_a_broken_model_fails_no_row(jz, own
     for more in ([], ["--resume"]):
         jz(*command, *more).refuses(2, "00001.png")
     Path("00001.png").unlink()
-    jz(*command, "--max-memory", "1MB").refuses(4, "needs")
+    for rows in ("rows.txt", write_rows([{"prompt": "a", "size": "96x96"}])):
+        jz(*command, "--batch", rows, "--max-memory", "1MB").refuses(4, "needs")
     (own_qwen / "vae/diffusion_pytorch_model.safetensors").unlink()
     jz(*command).refuses(3, "vae")
     assert not Path("results.jsonl").read_bytes()

@@ -77,6 +77,12 @@ def test_a_full_disk_leaves_whole_lines(jz, command, check_whole):
     check_whole()
 
 
+@pytest.mark.parametrize("room", [10, 4000, 5200])
+def test_an_input_that_cannot_be_copied_whole_is_not_run_in_part(command, room):
+    assert Path("rows.txt").stat().st_size > room
+    with_disk_of(room, *command)
+
+
 def test_pictures_survive_a_full_disk_and_a_kill(jz, qwen):
     Path("rows.txt").write_text("".join(f"pond {n}\n" for n in range(12)))
     command = ["gen-image", "-m", str(qwen), "--batch", "rows.txt", "--size", "32x32", "--steps", "1", "--resume"]

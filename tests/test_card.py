@@ -82,7 +82,7 @@ def card(monkeypatch):
         card.plans[stage.name] = stage.plan
         return outputs
 
-    monkeypatch.setattr(runtime, "find_device", lambda name: card)
+    monkeypatch.setattr(runtime, "find_device", lambda *_: card)
     monkeypatch.setattr(Scheduler, "run", audited_run)
     return card
 
@@ -180,6 +180,7 @@ def test_auto_prefers_cuda_then_mps_and_an_absent_device_is_refused(jz, llama, m
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     for name, value in {"device_count": lambda: 2, "set_device": id, "get_device_name": str}.items():
         monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: None)
     for cuda, mps, kind in [(True, True, Cuda), (False, True, Mps), (False, False, Device)]:
         monkeypatch.setattr(torch.cuda, "is_available", lambda cuda=cuda: cuda)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda mps=mps: mps)
@@ -187,6 +188,28 @@ def test_auto_prefers_cuda_then_mps_and_an_absent_device_is_refused(jz, llama, m
         for absent in ["cuda:2", *["cuda"] * (not cuda), *["mps"] * (not mps)]:
             jz("gen-text", "hi", "-m", llama, "--device", absent).refuses(2, absent)
     assert not torch.backends.cudnn.allow_tf32
+
+
+def test_a_card_that_torch_cannot_drive_is_passed_over_or_named(jz, llama, monkeypatch):
+    def fail(index):
+        raise RuntimeError("CUDA error: no kernel image is available\nMore advice")
+
+    for name, value in {"is_available": lambda: True, "device_count": lambda: 1, "set_device": fail}.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    outcome = jz("gen-text", "hi", "-m", llama, "-n", 1, "--device", "auto")
+    assert outcome.code == 0 and "Running on the CPU" in outcome.stderr
+    jz("gen-text", "hi", "-m", llama, "--device", "cuda").refuses(2, "no kernel image")
+
+
+def test_what_fits_a_small_card_is_not_refused(jz, card):
+    def residency(*command):
+        return jz("trace", "--dry-run", "--json", *command).json["residency"]
+
+    text = ["gen-text", "-m", SAMPLES / "llama-1b-shape", "--ids", "1,2", "-n", 1]
+    assert residency(*text, "--quant", "q8", "--max-memory", "1.8GB") == "resident"
+    picture = ["gen-image", "x", "-m", SAMPLES / "jiuzhang-image", "--steps", 1, "--dtype", "float16"]
+    assert residency(*picture, "--max-memory", "3GB") == "staged"
 
 
 @given(st.integers(1, 1 << 20))

@@ -1,5 +1,6 @@
 """The card backend's results. Each test runs on a card if there is one, and always with the CPU in its place."""
 
+from itertools import product
 from pathlib import Path
 
 import checkpoints
@@ -38,24 +39,39 @@ def pixels(file):
     return np.array(Image.open(file)).astype(int)
 
 
-@pytest.mark.parametrize("kind", sorted(checkpoints.FAMILIES))
-def test_text_in_float32_is_the_reference_backends(jz, device, tmp_path, kind):
-    model = checkpoints.llama(tmp_path, **checkpoints.FAMILIES[kind])
+@pytest.mark.parametrize(
+    ("kind", "quant"), [*product(checkpoints.FAMILIES, ["none"]), *product(["llama", "hunyuan moe"], ["q8", "q4"])]
+)
+def test_text_in_float32_is_the_reference_backends(jz, device, tmp_path, kind, quant):
+    packable = {} if quant == "none" else {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
+    model = checkpoints.llama(tmp_path, **checkpoints.FAMILIES[kind] | packable)
     Path("rows.txt").write_text("".join(f"{'pond ' * count}\n" for count in (1, 3, 9, 130, 131)))
-    command = ["gen-text", "-m", model, "--batch", "rows.txt", "-n", 6, "--logprobs", 3, "--ignore-eos"]
+    command = [
+        "gen-text",
+        "-m",
+        model,
+        "--batch",
+        "rows.txt",
+        "-n",
+        6,
+        "--logprobs",
+        3,
+        "--ignore-eos",
+        "--quant",
+        quant,
+    ]
     found, expected = (results(jz(*command, *o).text) for o in (["--device", device, "--dtype", "float32"], EXACT))
     np.testing.assert_allclose([row["logprobs"] for row in found], [row["logprobs"] for row in expected], atol=1e-4)
 
 
-@pytest.mark.parametrize("options", [[], ["--quant", "q8"]])
-@pytest.mark.parametrize("kind", ["sd", "qwen", "sticker"])
+@pytest.mark.parametrize(("kind", "options"), [("qwen", []), *product(["sd", "sticker"], [[], ["--quant", "q8"]])])
 def test_pictures_in_float32_are_the_reference_backends(jz, device, request, kind, options):
     Image.linear_gradient("L").save("in.png")
     own = {
         "sd": ["--init", "in.png", "--size", "64x64"],
         "qwen": ["--image", "in.png", "--image-size", 64, "--guidance", 2],
     }
-    model, options = kind if kind == "sticker" else request.getfixturevalue(kind), [] if kind == "qwen" else options
+    model = kind if kind == "sticker" else request.getfixturevalue(kind)
     command = ["gen-image", "a frog", "-m", model, "--steps", 3, "--seed", 1, *own.get(kind, []), *options]
     assert (
         jz(*command, "-o", "a.png", "--device", device, "--dtype", "float32").code

@@ -110,6 +110,17 @@ def test_pickled_weights_are_not_counted_on_to_stream(jz, small_scale, own_llama
     jz(*command, *cap).refuses(4, "pickled")
 
 
+def test_a_pickle_counts_beside_what_is_made_from_it(jz, small_scale, tmp_path):
+    model = checkpoints.llama(
+        tmp_path / "model", hidden_size=256, intermediate_size=1024, num_attention_heads=4, num_hidden_layers=30
+    )
+    stored = open_tensors(model / "model.safetensors").tensors
+    torch.save({name: load().clone() for name, load in stored.items()}, model / "pytorch_model.bin")
+    (model / "model.safetensors").unlink()
+    refusal = jz("gen-text", "hi", "-m", model, "-n", 1, "--quant", "q8", "--max-memory", "1kB")
+    assert least(refusal.stderr) > 1.4 * (model / "pytorch_model.bin").stat().st_size
+
+
 @pytest.mark.parametrize("kind", ["text", "quantised", "image"])
 def test_measured_memory_stays_within_the_least_budget_accepted(tmp_path, kind):
     if kind == "image":
@@ -176,10 +187,11 @@ def test_slabs_shrink_a_large_picture(qwen):
         assert min(lay_out(in_slabs(plan, size >> n)).nbytes for n in range(4)) < 0.6 * lay_out(plan).nbytes
 
 
-@pytest.mark.parametrize("name", ["conv2d", "attention", "cached_attention", "prefixed_attention"])
+@pytest.mark.parametrize("name", ["conv2d", "linear", "attention", "cached_attention", "prefixed_attention"])
 def test_a_machine_gives_the_same_in_slabs(name, monkeypatch):
     expected = [MACHINES[name].compute(*case.reads, **case.attributes) for case in cases(name)]
     monkeypatch.setattr(products, "SLAB_BYTES", 9000)
+    monkeypatch.setattr(products, "WIDENED_AT_ONCE", 900)
     monkeypatch.setattr(attention, "SLAB_SCORES", 1)
     monkeypatch.setattr(attention, "MASK_ROWS", 2)
     found = [MACHINES[name].compute(*case.reads, **case.attributes) for case in cases(name)]

@@ -86,7 +86,7 @@ def test_sixteen_prompts_together_are_each_exactly_as_alone(packable, scheme):
     )
 
     def decoded(group):
-        decoding = model.start(80, 90, rows=len(group))
+        decoding = model.start(max(map(len, group)), 90, rows=len(group))
         tokens = [int(decoding.prefill(prompt, slot).argmax()) for slot, prompt in enumerate(group)]
         for _ in range(5):
             tokens = decoding.advance(tokens).argmax(1)

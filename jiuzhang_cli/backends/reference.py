@@ -10,7 +10,7 @@ from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.plan import Plan, Spec, Step
 from jiuzhang_cli.engine.scheduler import Bind, Launch
 from jiuzhang_cli.machines.packing import matrix_size
-from jiuzhang_cli.machines.products import SLAB_BYTES
+from jiuzhang_cli.machines.products import SLAB_BYTES, WIDENED_AT_ONCE
 
 
 def plain_launch(step: Step, tensors: Mapping[str, Any]) -> Launch:
@@ -33,17 +33,16 @@ def plain_spare_bytes(plan: Plan, step: Step, widens: bool = True) -> int:
     ponds, out = [plan.pond[name] for name in step.reads], 4 * plan.pond[step.write].capacity
     if step.machine == "embedding":
         return out * (48 if ponds[1].dtype == "uint8" else 2)
-    narrow = [
-        pond.spec
-        for pond in ponds
-        if pond.dtype == "uint8" or (widens and pond.role == "weight" and pond.dtype != "float32")
-    ]
-    widened = max(((16 if spec.dtype == "uint8" else 4) * prod(matrix_size(spec)) for spec in narrow), default=0)
+    weights = [pond.spec for pond in ponds if pond.role == "weight"]
+    bytes_each = {"uint8": 16, "float32": 0} if widens else {"uint8": 16, "float32": 0, "bfloat16": 0, "float16": 0}
+    widened = max((bytes_each.get(w.dtype, 4) * min(prod(matrix_size(w)), WIDENED_AT_ONCE) for w in weights), default=0)
+    if step.machine == "stacked_experts":  # it fetches a copy of one expert
+        widened += sum(weight.nbytes for weight in weights) // ponds[1].shape[-1]
     read = [
         4 * pond.capacity // (pond.shape[0] if pond.role == "cache" else 1) for pond in ponds if pond.role != "weight"
     ]
     if step.machine == "conv2d":  # it works a slab at a time
-        return out + min(2 * (read[0] + out), 3 * SLAB_BYTES) + widened + 4 * ponds[1].capacity
+        return out + min(2 * (read[0] + out), 3 * SLAB_BYTES) + 8 * ponds[1].capacity
     return out + 2 * max([out, *read]) + widened + (sum(read) if "attention" in step.machine else 0)
 
 

@@ -19,9 +19,9 @@ LOCAL = {"conv2d", "linear", "rms_norm", "silu", "add", "affine", "upsample", "s
 class Slabbing:
     """A backend that first cuts the plans of the domains in `largest_ponds`."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, largest_ponds: Mapping[str, int] | None = None) -> None:
         self.backend, self.binder, self.spare_bytes = backend, backend.binder, backend.spare_bytes
-        self.largest_ponds: Mapping[str, int] = {}
+        self.largest_ponds = largest_ponds or {}
 
     def lower(self, plan: Plan) -> Plan:
         size = self.largest_ponds.get(plan.domain)

@@ -1,6 +1,6 @@
 """Models on the Hugging Face hub. A cached model runs with no network, and all its files come from one commit."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -77,7 +77,7 @@ class HubSource(Source):
                 self._download(file)
         return super().fetch(files)
 
-    def identity(self) -> str:
+    def identity(self, weight_files: Iterable[str]) -> str:
         """The commit, which reading the first config has pinned."""
         return f"{self.repository}@{self.revision}"
 

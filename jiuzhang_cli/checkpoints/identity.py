@@ -1,19 +1,21 @@
 """Telling whether a model is still the same one, wherever it lies and whatever it is called."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from hashlib import file_digest, sha256
 from pathlib import Path
 
 FOLDERS = (".", "text_encoder", "unet", "transformer", "vae", "tokenizer", "processor", "scheduler")
-FILES: tuple[str, ...] = (
+FILES = (
     "*config.json",
     "model_index.json",
     "jiuzhang.json",
     "tokenizer.json",
     "vocab.json",
     "merges.txt",
+    "special_tokens_map.json",
+    "chat_template.jinja",
 )
-FILES += ("special_tokens_map.json", "chat_template.jinja", "*model*.safetensors*", "*model*.bin")
 
 
 def digest_of(path: Path) -> str:
@@ -21,8 +23,9 @@ def digest_of(path: Path) -> str:
         return file_digest(file, "sha256").hexdigest()
 
 
-def folder_digest(folder: Path) -> str:
+def folder_digest(folder: Path, weights: Iterable[str]) -> str:
     """Of the files that a model can consist of, so that results kept beside them do not count."""
     files = (file for name in FOLDERS for file in sorted((folder / name).glob("*")) if file.is_file())
-    own = (file for file in files if any(fnmatchcase(file.name, pattern) for pattern in FILES))
+    own = [file for file in files if any(fnmatchcase(file.name, pattern) for pattern in FILES)]
+    own += [folder / name for name in dict.fromkeys(weights) if (folder / name).is_file()]
     return sha256(repr([(file.relative_to(folder).as_posix(), digest_of(file)) for file in own]).encode()).hexdigest()

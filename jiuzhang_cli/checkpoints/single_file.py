@@ -1,7 +1,7 @@
 """A whole Stable Diffusion model in one file of the original layout, presented as if it were a diffusers folder."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -59,8 +59,8 @@ class SingleFile(Source):
             return self.path
         return self.companion.find(file) if file.startswith("tokenizer/") else None
 
-    def identity(self) -> str:
-        return digest_of(self.path) + (self.companion.identity() if self.lends_configs else "")
+    def identity(self, weight_files: Iterable[str]) -> str:
+        return digest_of(self.path) + (self.companion.identity(()) if self.lends_configs else "")
 
     def text(self, file: str) -> str:
         return self.companion.text(file)

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jiuzhang_cli.checkpoints.identity import digest_of, folder_digest
+from jiuzhang_cli.checkpoints.identity import folder_digest
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.config import Config
 
@@ -51,9 +51,9 @@ class Source:
     def is_text_model(self) -> bool:
         return not self.find("model_index.json") and self.find("config.json") is not None
 
-    def identity(self) -> str:
+    def identity(self, weight_files: Iterable[str]) -> str:
         """Changes whenever the model does."""
-        return folder_digest(self.folder) + (digest_of(self.checkpoint) if self.checkpoint else "")
+        return folder_digest(self.folder, weight_files)
 
     def unpacked(self, stem: str) -> "Tensors | None":
         """A part's tensors, from a source that does not keep the part in files of its own."""

@@ -1,6 +1,7 @@
 """Which of a model's files hold a part's weights."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from jiuzhang_cli.checkpoints.source import Source
@@ -26,6 +27,11 @@ def weight_files(source: Source, stem: str) -> list[str]:
     if not names or any(Path(name).name != name or "\\" in name for name in names):
         raise shards.fault("the shards must be files in the same folder")
     return [str(PurePosixPath(stem).with_name(name)) for name in names]
+
+
+def every_weight_file(source: Source) -> Iterator[str]:
+    """For any kind of model, so some will not exist."""
+    return (file for stem in (TEXT, TEXT_ENCODER, UNET, TRANSFORMER, VAE) for file in weight_files(source, stem))
 
 
 def is_at_hand(source: Source, stem: str) -> bool:

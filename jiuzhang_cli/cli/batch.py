@@ -11,6 +11,7 @@ from typer import Context, Exit
 
 from jiuzhang_cli.checkpoints.identity import digest_of
 from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.checkpoints.weight_files import every_weight_file
 from jiuzhang_cli.cli import options
 from jiuzhang_cli.cli.console import Console, as_json, tell
 from jiuzhang_cli.cli.rows import row_object, row_options
@@ -123,7 +124,11 @@ class Batch:
                 stored[parameter.opts[-1]] = _by_content(name, value) if name in FILE_OPTIONS else value
         stored |= {"--batch-format": "jsonl"} if self.format == "jsonl" else {}
         facts = {"command": self.context.info_name, "input": self.lines.digest, "rows": self.lines.count}
-        return facts | {"model": source.identity(), "options": json.loads(json.dumps(stored)), "seed": given["seed"]}
+        return facts | {
+            "model": source.identity(every_weight_file(source)),
+            "options": json.loads(json.dumps(stored)),
+            "seed": given["seed"],
+        }
 
     def _rows(self, base_seed: int, advance: Callable[[str], None]) -> Iterator[Row]:
         for line in self.lines:

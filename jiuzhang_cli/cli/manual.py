@@ -34,7 +34,8 @@ ENVIRONMENT = {
 
 
 def roff(text: str) -> str:
-    return r"\&" + text.replace("\\", r"\e").replace("-", r"\-")
+    escaped = text.replace("\\", r"\e").replace("-", r"\-")
+    return r"\&" + "".join(letter if letter.isascii() else rf"\[u{ord(letter):04X}]" for letter in escaped)
 
 
 def terms(title: str, entries: dict[str, str]) -> list[str]:

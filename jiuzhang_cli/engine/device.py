@@ -1,5 +1,7 @@
 """Where ponds live. All that differs between the CPU and a card, apart from kernels, is asked of a `Device`."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,9 +17,13 @@ class Device:
     description = "cpu"
     # Beside the ponds: the tokenizer, the compiled kernels and their workspace, as measured on SmolLM2 and SD 1.5.
     reserve_bytes = 250_000_000
+    fuses_attention = True  # where the heads are not grouped
 
     def synchronize(self) -> None:
         """Waits for the work that has been launched."""
+
+    def release(self) -> None:
+        """Gives back the memory that Torch's allocator kept from dropped tensors."""
 
     def supports(self, dtype: str) -> bool:
         return True
@@ -37,12 +43,16 @@ class Cuda(Device):
 
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)
+        torch.ones(1, device=f"cuda:{index}")  # fails if this Torch has no kernels for the card
         self.name, self.description = f"cuda:{index}", f"cuda ({torch.cuda.get_device_name(index)})"
         # Convolutions in float32 would otherwise be rounded to ten bits.
         torch.backends.cudnn.allow_tf32 = False
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()
 
     def supports(self, dtype: str) -> bool:
         return dtype != "bfloat16" or torch.cuda.is_bf16_supported(including_emulation=False)
@@ -60,9 +70,13 @@ class Cuda(Device):
 class Mps(Device):
     name = description = "mps"
     reserve_bytes = 1 << 30
+    fuses_attention = False
 
     def synchronize(self) -> None:
         torch.mps.synchronize()
+
+    def release(self) -> None:
+        torch.mps.empty_cache()
 
     def supports(self, dtype: str) -> bool:
         return dtype != "bfloat16" or torch.backends.mps.is_macos_or_newer(14, 0)
@@ -78,13 +92,19 @@ class Mps(Device):
         return min(torch.mps.recommended_max_memory() - self.used_bytes(), system.available_bytes())
 
 
-def find_device(wanted: str) -> Device:
+def find_device(wanted: str, note: Callable[[str], None] = lambda message: None) -> Device:
     """`wanted` is auto, cpu, mps, cuda or cuda:N."""
     kind, _, index = wanted.partition(":")
     if kind in ("auto", "cuda") and torch.cuda.is_available():
         if int(index or 0) >= torch.cuda.device_count():
             raise UsageError(f"--device {wanted} is not here: the last card is cuda:{torch.cuda.device_count() - 1}.")
-        return Cuda(int(index or 0))
+        try:
+            return Cuda(int(index or 0))
+        except RuntimeError as error:
+            problem = f"The card cannot be used: {str(error).strip().splitlines()[0].rstrip('.')}."
+            if kind == "cuda":
+                raise UsageError(f"{problem} Use --device cpu.") from error
+            note(f"{problem} Running on the CPU.")
     if kind in ("auto", "mps") and torch.backends.mps.is_available():
         return Mps()
     if kind in ("auto", "cpu"):

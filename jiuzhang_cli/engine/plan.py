@@ -100,6 +100,7 @@ class Plan:
     ponds: tuple[Pond, ...]
     steps: tuple[Step, ...]
     prologue: int = 0
+    arithmetic: str = "float32"  # of its products and attention
 
     @cached_property
     def pond(self) -> Mapping[str, Pond]:
@@ -133,7 +134,7 @@ class Plan:
         data = json.loads(text)
         ponds = tuple(Pond(**{key: _frozen(value) for key, value in pond.items()}) for pond in data["ponds"])
         steps = tuple(Step(**{key: _frozen(value) for key, value in step.items()}) for step in data["steps"])
-        return cls(data["stage"], data["domain"], ponds, steps, data["prologue"])
+        return cls(**data | {"ponds": ponds, "steps": steps})
 
 
 def _frozen(value: Any) -> Any:

@@ -106,7 +106,7 @@ class Scheduler:
         device = device or Device()
         self.backend, self.observer, self.dry = backend, observer, dry
         self.device, self.synchronize = "meta" if dry else device.name, device.synchronize
-        self.shelf, self.iterations = Shelf(self.device, dry), Counter[str]()
+        self.shelf, self.iterations = Shelf(device, dry), Counter[str]()
 
     def load(self, plan: Plan, weights: Weights, caches: Caches | None = None) -> Stage:
         plan = verify(self.backend.lower(verify(as_stored(plan, weights))))

@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.plan import Plan, Pond, Spec, Step
 
 # A window of steps closes once it streams this much.
@@ -42,8 +43,8 @@ def placeholder(spec: Spec) -> Tensor:
 class Shelf:
     """The weights that stay between runs and requests."""
 
-    def __init__(self, device: str, dry: bool) -> None:
-        self.device, self.dry, self.residency = device, dry, Residency()
+    def __init__(self, device: Device, dry: bool) -> None:
+        self.hardware, self.device, self.dry, self.residency = device, device.name, dry, Residency()
         self.sources: dict[str | None, Weights] = {}
         self.kept: dict[Pond, Tensor] = {}
 
@@ -68,6 +69,7 @@ class Shelf:
             stay = self.residency.way == "resident"
             self.kept = {p: t for p, t in self.kept.items() if (is_same if p.domain == plan.domain else stay)}
             self.sources[plan.domain] = weights
+            self.hardware.release()
         for pond in ponds:
             if pond not in self.kept and not self.streams(pond):
                 self.kept[pond] = self.fetch(pond, weights)
@@ -97,10 +99,10 @@ def windows(steps: Sequence[Step], streamed: Mapping[str, Pond], most_bytes: int
         yield window
 
 
-def streaming_bytes(plan: Plan, sizes: Mapping[str, int]) -> int:
-    """The most that streaming weights of these sizes holds at once: one window, and the next being read ahead."""
-    by_step = sorted(sum(sizes.get(name, 0) for name in step.reads) for step in plan.steps)
-    return min(sum(by_step[-2:]) + 2 * WINDOW_BYTES, sum(by_step))
+def streaming_bytes(plan: Plan, sizes: Mapping[str, int], on_host: bool) -> int:
+    """The most that streaming weights of these sizes holds at once: a window, and on the host the next one too."""
+    by_step, count = sorted(sum(sizes.get(name, 0) for name in step.reads) for step in plan.steps), 1 + on_host
+    return min(sum(by_step[-count:]) + count * WINDOW_BYTES, sum(by_step))
 
 
 class Stream:

@@ -1,6 +1,6 @@
 """Machines that multiply by, or look up in, a weight matrix."""
 
-from math import isqrt
+from math import isqrt, prod
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from jiuzhang_cli.machines.packing import BLOCK_ROWS, matrix_size, widened
 
 # A convolution takes a large picture in slabs of about this size, as Torch may gather every patch of what it is given.
 SLAB_BYTES = 32 << 20
+# A weight of another type than its input is converted this many elements at a time.
+WIDENED_AT_ONCE = 1 << 24
 
 
 def embedding_rule(ids: Spec, table: Spec) -> Spec:
@@ -61,7 +63,13 @@ def linear_rule(x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
 
 @machine(linear_rule, product_flops)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x, widened(weight, x.dtype), None if bias is None else bias.to(x.dtype))
+    rows = (
+        len(weight) if weight.dtype == x.dtype else max(len(weight) * WIDENED_AT_ONCE // prod(matrix_size(weight)), 1)
+    )
+    if rows >= len(weight):
+        return F.linear(x, widened(weight, x.dtype), None if bias is None else bias.to(x.dtype))
+    out = torch.cat([F.linear(x, widened(block, x.dtype)) for block in weight.split(rows)], dim=-1)
+    return out if bias is None else out + bias.to(x.dtype)
 
 
 def conv2d_rule(x: Spec, weight: Spec, bias: Spec, *, stride: int, padding: tuple[int, int]) -> Spec:

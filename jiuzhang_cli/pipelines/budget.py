@@ -1,9 +1,9 @@
 """Fitting a request into the memory there is: the fastest way that does, from its plans alone."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from jiuzhang_cli.backends.slabs import in_slabs
+from jiuzhang_cli.backends.slabs import Slabbing
 from jiuzhang_cli.engine.memory import lay_out, shared_bytes
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.engine.scheduler import Backend
@@ -27,6 +27,7 @@ class Load:
     # The stored form of any weight that is not simply mapped, but made: packed, merged, turned or drawn at random.
     made_from: Mapping[str, Spec]
     can_release: bool
+    on_host: bool  # where read-ahead counts too
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Need:
     weights: dict[str, int]
     working: int
     streaming: int
+    caches: int
 
     @property
     def least(self) -> int:
@@ -75,8 +77,9 @@ def measure(load: Load, backend: Backend, rewrite: Callable[[Plan], Plan]) -> Ne
     weights = {pond.name: pond.spec.nbytes for plan in plans for pond in plan.having("weight")}
     making = max((spec.nbytes for spec in load.made_from.values()), default=0)
     passing = weights | {name: max(spec.nbytes, weights.get(name, 0)) for name, spec in load.made_from.items()}
-    streaming = max(streaming_bytes(plan, passing) for plan in plans)
-    return Need(weights, making + max((looping if loops else own) + spare for loops, own, spare in sizes), streaming)
+    streaming = max(streaming_bytes(plan, passing, load.on_host) for plan in plans)
+    most = making + max((looping if loops else own) + spare for loops, own, spare in sizes)
+    return Need(weights, most, streaming, shared_bytes(plans, "cache"))
 
 
 def slab_sizes(load: Load) -> Iterator[int]:
@@ -86,11 +89,11 @@ def slab_sizes(load: Load) -> Iterator[int]:
 
 
 def fit(loads: Sequence[Load], backend: Backend, room: int) -> Fit:
-    """If nothing fits, the way that needs least."""
-    lasting = shared_bytes((plan for load in loads for plan in load.plans), "cache")
+    """If nothing fits, the way that needs least. The loads come in the order in which they first run."""
+    pinned = sum(spec.nbytes for load in loads if not load.can_release for spec in load.made_from.values())
 
     def resident(needs: Sequence[Need]) -> Fit:
-        return Fit(lasting + sum(sum(n.weights.values()) for n in needs) + max(n.working for n in needs))
+        return Fit(pinned + sum(sum(n.weights.values()) + n.caches for n in needs) + max(n.working for n in needs))
 
     # Lowering takes time, and at most doubles the weights, so a run with room to spare is not lowered twice.
     if 2 * (rough := resident([measure(load, backend, lambda plan: plan) for load in loads])).nbytes <= room:
@@ -98,28 +101,30 @@ def fit(loads: Sequence[Load], backend: Backend, room: int) -> Fit:
     needs = [measure(load, backend, backend.lower) for load in loads]
     if (whole := resident(needs)).nbytes <= room:
         return whole
-    lasting += sum(sum(need.weights.values()) for load, need in zip(loads, needs, strict=True) if not load.can_release)
+    lasting = pinned + sum(
+        sum(n.weights.values()) for load, n in zip(loads, needs, strict=True) if not load.can_release
+    )
     streamed, largest_ponds, peak = {}, dict[str, int](), 0
     for load, need in zip(loads, needs, strict=True):
-        domain = load.plans[0].domain
+        domain, lasting = load.plans[0].domain, lasting + need.caches
         need, largest_pond = _slabbed(load, need, backend, room - lasting)
         largest_ponds |= {domain: largest_pond} if largest_pond else {}
         streamed[domain] = names = need.streamed(max(room - lasting, need.least))
         kept = sum(nbytes for name, nbytes in need.weights.items() if name not in names)
-        peak = max(peak, need.working + kept + (need.streaming if names else 0))
-    return Fit(lasting + peak, Residency("streamed" if any(streamed.values()) else "staged", streamed), largest_ponds)
+        peak = max(peak, lasting + need.working + kept + (need.streaming if names else 0))
+    return Fit(peak, Residency("streamed" if any(streamed.values()) else "staged", streamed), largest_ponds)
 
 
 def _slabbed(load: Load, whole: Need, backend: Backend, room: int) -> tuple[Need, int | None]:
     """With the thickest slabs that fit, or none."""
 
     def released(need: Need) -> Need:
-        return need if load.can_release else Need({}, need.working, 0)
+        return need if load.can_release else replace(need, weights={}, streaming=0)
 
     best: tuple[Need, int | None] = released(whole), None
     for size in slab_sizes(load):
         if best[0].least <= room:
             break
-        cut = released(measure(load, backend, lambda plan, size=size: backend.lower(in_slabs(plan, size))))  # type: ignore[misc]
+        cut = released(measure(load, backend, Slabbing(backend, {load.plans[0].domain: size}).lower))
         best = (cut, size) if cut.least < 0.95 * best[0].least else best
     return best

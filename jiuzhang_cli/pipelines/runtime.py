@@ -54,7 +54,7 @@ class Runtime:
         cores = usable_cores()  # asked first, as setting the threads changes what Torch reports
         self.threads = self.threads or cores
         torch.set_num_threads(self.threads)
-        self.hardware = hardware = find_device(self.device)
+        self.hardware = hardware = find_device(self.device, self.note)
         self.on_cpu, is_narrow = hardware.name == "cpu", self.dtype not in ("auto", "float32")
         if is_narrow and self.backend == "reference":
             raise UsageError(f"--dtype {self.dtype} cannot take effect: the reference backend works in float32.")
@@ -72,7 +72,9 @@ class Runtime:
         if self.backend == "reference":
             return Slabbing(Reference())
         is_compiled = self.on_cpu and self.dtype in ("auto", "float32")
-        return Slabbing(Tuned(self.threads, self.note) if is_compiled else Card(self.arithmetic))
+        return Slabbing(
+            Tuned(self.threads, self.note) if is_compiled else Card(self.arithmetic, self.hardware.fuses_attention)
+        )
 
     @cached_property
     def scheduler(self) -> Scheduler:
@@ -142,13 +144,13 @@ class Runtime:
         for part, weights in zip(parts, stored, strict=True):
             adapted, packed = adapt(weights), self._packed_specs(part)
             self.arithmetic[part.domain] = self._arithmetic(part, weights)
-            is_made = self.random_weights or adapted is not weights
+            is_made = self.random_weights or adapted is not weights or self.dtype not in ("auto", "float32")
             made = (name for name in manifest(part.plans) if is_made or name in packed or part.is_transposed(name))
             made_from = {name: adapted.spec(name) for name in made}
             plans = [as_stored(plan, adapted).with_specs(packed) for plan in part.plans]
             # A card's weights are made on the host, and can always be dropped.
             can_release = self.random_weights or not self.on_cpu or not is_pickled(source, part.stem)
-            loads.append(Load(plans, made_from if self.on_cpu else {}, can_release))
+            loads.append(Load(plans, made_from if self.on_cpu else {}, can_release, self.on_cpu))
         return loads
 
     def _arithmetic(self, part: Part, weights: Weights) -> str:

@@ -17,18 +17,9 @@ from jiuzhang_cli.engine.scheduler import Bind
 from jiuzhang_cli.machines.attention import SLAB_SCORES
 
 
-def score_bytes(plan: Plan, step: Step) -> int:
-    """In case Torch has no fused kernel for this attention: a slab's scores, their softmax and a mask."""
-    if step.machine not in ATTENTIONS:
-        return 0
-    reads = [plan.pond[name].spec for name in step.reads]
-    head_width = step.options.get("head_width") or reads[-2].shape[3]
-    return 12 * min(MACHINES[step.machine].cost(reads, step.options).flops // (4 * head_width), SLAB_SCORES)
-
-
 class Card:
-    def __init__(self, arithmetic: Mapping[str, str]) -> None:
-        self.arithmetic = arithmetic  # by domain
+    def __init__(self, arithmetic: Mapping[str, str], fuses_attention: bool = True) -> None:
+        self.arithmetic, self.fuses_attention = arithmetic, fuses_attention  # the first by domain
 
     def lower(self, plan: Plan) -> Plan:
         # Projections merge before any is dropped, so that plans which share weights share the merged ones.
@@ -38,8 +29,19 @@ class Card:
         )
 
     def spare_bytes(self, plan: Plan) -> int:
-        return max(plain_spare_bytes(plan, step, widens=False) + score_bytes(plan, step) for step in plan.steps)
+        return max(plain_spare_bytes(plan, step, widens=False) + self._score_bytes(plan, step) for step in plan.steps)
+
+    def _score_bytes(self, plan: Plan, step: Step) -> int:
+        """Where Torch may have no fused kernel for an attention: a slab's scores, their softmax and a mask."""
+        if step.machine not in ATTENTIONS:
+            return 0
+        q, keys, *_ = reads = [plan.pond[name].spec for name in step.reads]
+        head_width = step.options.get("head_width") or reads[-2].shape[3]
+        key_width = keys.shape[1] * head_width if step.machine == "cached_attention" else keys.shape[-1]
+        if self.fuses_attention and key_width == q.shape[-1] and head_width % 8 == 0:
+            return 0
+        return 12 * min(MACHINES[step.machine].cost(reads, step.options).flops // (4 * head_width), SLAB_SCORES)
 
     def binder(self, plan: Plan, specs: Mapping[str, Spec], rows: Mapping[str, np.ndarray]) -> Bind:
-        arithmetic = getattr(torch, self.arithmetic[plan.domain])
+        arithmetic = getattr(torch, plan.arithmetic)
         return lambda steps, tensors, _: [launch(step, tensors, rows, arithmetic) for step in steps]

@@ -87,11 +87,6 @@ def set_arithmetic(plan: Plan, dtype: str) -> Plan:
         is_weight = pond.role == "weight" and any(wanted[pond.name])
         if (is_scratch or is_weight or pond.role == "cache") and pond.dtype not in ("uint8", "int64"):
             chosen[pond.name] = dtype
-    return plan.with_dtypes(
-        chosen
-        | {
-            step.reads[1]: "float32"
-            for step in plan.steps
-            if step.write in routers and plan.pond[step.reads[1]].dtype != "uint8"
-        }
-    )
+    gates = (plan.pond[step.reads[1]] for step in plan.steps if step.write in routers)
+    chosen |= {pond.name: "float32" for pond in gates if pond.dtype != "uint8"}
+    return replace(plan.with_dtypes(chosen), arithmetic=dtype)

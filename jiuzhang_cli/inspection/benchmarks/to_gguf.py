@@ -11,7 +11,7 @@ import llama_cpp
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.checkpoints.weights import manifest
-from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import opened
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import opened
 from jiuzhang_cli.inspection.benchmarks.workload import GGUF_TYPES, Workload
 from jiuzhang_cli.models.decoder import Decoder
 from jiuzhang_cli.models.text import Sizes

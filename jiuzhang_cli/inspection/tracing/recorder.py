@@ -112,7 +112,9 @@ class Recorder:
         caches: set[Caches] = {alive.caches for alive in self._stages}
         self.cache_bytes = sum(tensor.nbytes for shared in caches for tensor in shared.tensors.values())
         streamed = {name: pond.spec.nbytes for name, pond in stage.stream.ponds.items()}
-        self.held_bytes = stage.stream.shelf.nbytes + streaming_bytes(stage.plan, streamed)
+        self.held_bytes = stage.stream.shelf.nbytes + streaming_bytes(
+            stage.plan, streamed, stage.stream.shelf.device == "cpu"
+        )
         self.reserved_bytes = self.held_bytes + self.cache_bytes + sum(m.arena_bytes for m in self._stages.values())
 
 

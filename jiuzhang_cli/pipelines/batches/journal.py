@@ -53,7 +53,8 @@ class Journal:
             raise UsageError(f"{self.beside} is damaged, so the batch cannot be resumed. Name another -o.") from error
         now = {"--seed": self.seed if settings["seed"] is None else settings["seed"], **settings["options"]}
         if changed := changed + sorted(name for name in before | now if before.get(name) != now.get(name)):
-            raise UsageError(f"Cannot resume {self.path}: {', '.join(changed)} changed. Undo that, or name another -o.")
+            other = "name another -o" if self.path.stat().st_size else "start again without --resume"
+            raise UsageError(f"Cannot resume {self.path}: {', '.join(changed)} changed. Undo that, or {other}.")
 
     def _recover(self) -> None:
         """A line without its end was cut by the kill. It goes, and its row runs again."""

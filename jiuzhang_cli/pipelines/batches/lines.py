@@ -45,8 +45,9 @@ class Lines:
             raise UsageError(f"{self.name} is {kind}. Save it as UTF-8.")
         try:
             copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-            copy.write(head)
-            shutil.copyfileobj(original, copy)
+            with open(copy.fileno(), "wb", closefd=False) as writer:  # noqa: PTH123  (unbuffered, a write may fall short)
+                writer.write(head)
+                shutil.copyfileobj(original, writer)
         except OSError as error:
             raise RunError(f"Cannot keep a copy of {path}: {error.strerror}. TMPDIR says where it goes.") from error
         self.file = io.TextIOWrapper(io.BufferedReader(copy), "utf-8-sig", "surrogateescape")

@@ -12,6 +12,7 @@ from jiuzhang_cli.pipelines.images import Painter, open_image_model
 
 # A failure of this kind is the whole batch's, unless the row set one of these options itself.
 EXCUSES = {ModelError: {"lora"}, Shortfall: {"size", "image", "image_size", "init", "guidance", "no_prefix_cache"}}
+SMALLEST = (64, 64)
 
 
 class ImageWorker:
@@ -24,9 +25,18 @@ class ImageWorker:
             try:
                 yield self._drawn(row, row.request)
             except JzError as error:
-                if any(isinstance(error, kind) and not row.own_options & own for kind, own in EXCUSES.items()):
-                    raise
+                for kind, own in EXCUSES.items():
+                    if isinstance(error, kind) and not (row.own_options & own and self._can_draw(row.request.request)):
+                        raise
                 yield row.failed(error)
+
+    def _can_draw(self, request: ImageRequest) -> bool:
+        """Whether the plainest request runs, so that a failure is not the model's or the machine's."""
+        try:
+            self._painter(ImageRequest("a", size=request.size and SMALLEST, prediction=request.prediction))
+        except JzError as error:
+            return not isinstance(error, tuple(EXCUSES))
+        return True
 
     def _painter(self, request: ImageRequest) -> Painter:
         """Rows that differ only in their seeds encode their prompt once."""

@@ -30,7 +30,7 @@ class Running:
 class TextWorker:
     def __init__(self, choices: Choices, note: Note, rows: int) -> None:
         self.choices, self.model = choices, TextModel(choices.source(note), choices.runtime(note))
-        self.most_slots, self.positions = min(MOST_SLOTS, rows), 0
+        self.most_slots, self.positions, self.longest_prompt = min(MOST_SLOTS, rows), 0, 0
         self.decoding: Decoding | None = None
         self.prompts: dict[int, Sequence[int]] = {}  # what each slot's cache starts with, least recently used first
         self.running: dict[int, Running] = {}
@@ -58,29 +58,26 @@ class TextWorker:
 
     def _suits(self, generation: Generation) -> bool:
         """Caches that were enlarged at the cost of slots shrink again for shorter rows."""
-        is_crowded = (
-            len(self.prompts) < self.most_slots and 4 * max(generation.positions, FEWEST_POSITIONS) <= self.positions
-        )
-        return generation.positions <= self.positions and not is_crowded
+        is_short = 4 * max(generation.positions, FEWEST_POSITIONS) <= self.positions
+        has_room = generation.positions <= self.positions and len(generation.prompt_ids) <= self.longest_prompt
+        return has_room and not (is_short and len(self.prompts) < self.most_slots)
 
     def _resize(self, generation: Generation) -> None:
-        """The most slots that leave the weights resident, or else the most that fit at all."""
         self.decoding, self.prompts, self.positions = None, {}, 0
-        roomy = min(
-            max(1 << (generation.positions - 1).bit_length(), FEWEST_POSITIONS), self.model.architecture.context
-        )
-        sizes = [(roomy, roomy, self.most_slots >> n) for n in range(self.most_slots.bit_length())]
-        fitting = []
-        for size in sizes:
-            if (fit := self.model.fit(*size)) and fit.residency.way == "resident":
-                fitting = [size]
-                break
-            fitting += [size] if fit else []
-        prompt_length, positions, slots = (
-            fitting[0] if fitting else (len(generation.prompt_ids), generation.positions, 1)
-        )
-        self.decoding = self.model.start(prompt_length, positions, slots, any_prompt=True)
-        self.prompts, self.positions = dict.fromkeys(range(slots), ()), positions
+        longest_prompt, positions, slots = self._sizes(generation)
+        self.decoding = self.model.start(longest_prompt, positions, slots, any_prompt=True)
+        self.prompts, self.positions, self.longest_prompt = dict.fromkeys(range(slots), ()), positions, longest_prompt
+
+    def _sizes(self, generation: Generation) -> tuple[int, int, int]:
+        """The most slots that leave the weights resident, or else the most that fit, or else just this row's needs."""
+        roomy = max(1 << (generation.positions - 1).bit_length(), FEWEST_POSITIONS)
+        roomy, fitting = min(roomy, self.model.architecture.context), []
+        for slots in (self.most_slots >> halvings for halvings in range(self.most_slots.bit_length())):
+            if fit := self.model.fit(roomy, roomy, slots):
+                if fit.residency.way == "resident":
+                    return roomy, roomy, slots
+                fitting.append((roomy, roomy, slots))
+        return fitting[0] if fitting else (len(generation.prompt_ids), generation.positions, 1)
 
     def _admit(self, row: Row, generation: Generation) -> Iterator[Outcome]:
         assert self.decoding

@@ -72,6 +72,7 @@ class QwenPainter:
         with self.timings.of("text_encoder"):
             branches = zip(self.prompts, self.encode_plans, strict=True)
             conditions = [shared | {"features": self._features(prompt, plan, seen)} for prompt, plan in branches]
+        seen.clear()
         with self.timings.of("prefix"):
             return self.denoiser.start(self.scheduler, self.transformer_weights, conditions)
 

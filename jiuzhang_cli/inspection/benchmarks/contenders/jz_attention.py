@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import settled
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import settled
 from jiuzhang_cli.inspection.benchmarks.limits import finished
 from jiuzhang_cli.inspection.benchmarks.workload import Figures, Workload, milliseconds
 from jiuzhang_cli.inspection.masks.arrays import check_dense

@@ -4,7 +4,7 @@ from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
 
-from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import opened, settled
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import opened, settled
 from jiuzhang_cli.inspection.benchmarks.limits import Work
 from jiuzhang_cli.inspection.benchmarks.workload import IMAGE_PROMPT, WARM_UP_STEPS, Figures, Workload
 from jiuzhang_cli.pipelines.image_loader import load_picture

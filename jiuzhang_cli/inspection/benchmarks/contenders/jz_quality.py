@@ -1,7 +1,7 @@
 from dataclasses import replace
 from pydoc_data.topics import topics
 
-from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import described, opened, weight_megabytes
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import described, opened, weight_megabytes
 from jiuzhang_cli.inspection.benchmarks.quality import QUALITY_TOKENS, divergence, keep_reference
 from jiuzhang_cli.inspection.benchmarks.workload import Figures, Workload
 from jiuzhang_cli.pipelines.choices import Note

@@ -1,44 +1,19 @@
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.checkpoints.tokenizer import chat_template
-from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import described, opened, weight_megabytes
 from jiuzhang_cli.inspection.benchmarks.limits import Work
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_ROWS, SHORT_PROMPT, Figures, Workload, milliseconds
-from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.pipelines.choices import Note
 from jiuzhang_cli.pipelines.decoding import Decoding
-from jiuzhang_cli.pipelines.runtime import Runtime
 from jiuzhang_cli.pipelines.sampling import Sampler, Sampling
 from jiuzhang_cli.pipelines.text import TextModel
 
 TYPICAL_SAMPLING = Sampling(temperature=0.8, top_p=0.95, repetition_penalty=1.1)
-
-
-def opened(workload: Workload, note: Note, **options: Any) -> tuple[Source, Runtime]:
-    return workload.source(note), workload.runtime(note, **options)
-
-
-def settled(runtime: Runtime, folder: Path, arithmetic: str, **resolved: Any) -> dict[str, Any]:
-    """The conditions that every kind reports, and what the other contenders are to copy."""
-    resolved |= {"threads": runtime.threads, "device": runtime.hardware.name, "arithmetic": arithmetic}
-    return {"folder": str(folder), "resolved": resolved, "device": runtime.hardware.description}
-
-
-def described(model: TextModel, resolved: dict[str, Any]) -> dict[str, Any]:
-    folder, arithmetic = model.source.need("config.json").parent, model.runtime.arithmetic["text"]
-    stored = max(model.architecture.plan(Sizes(1, 1)).having("weight"), key=lambda pond: pond.capacity).dtype
-    conditions = settled(model.runtime, folder, arithmetic, vocabulary=model.architecture.vocabulary, **resolved)
-    return conditions | {"weights": stored, "cache": arithmetic}
-
-
-def weight_megabytes(decoding: Decoding) -> list[float]:
-    return [shared_bytes([decoding.stage.plan], "weight") / 1e6]
 
 
 class Single:

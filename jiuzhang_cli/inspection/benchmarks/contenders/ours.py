@@ -1,0 +1,34 @@
+"""What all of our own contenders do: open the model, and report the conditions."""
+
+from pathlib import Path
+from typing import Any
+
+from jiuzhang_cli.checkpoints.source import Source
+from jiuzhang_cli.engine.memory import shared_bytes
+from jiuzhang_cli.inspection.benchmarks.workload import Workload
+from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.pipelines.choices import Note
+from jiuzhang_cli.pipelines.decoding import Decoding
+from jiuzhang_cli.pipelines.runtime import Runtime
+from jiuzhang_cli.pipelines.text import TextModel
+
+
+def opened(workload: Workload, note: Note, **options: Any) -> tuple[Source, Runtime]:
+    return workload.source(note), workload.runtime(note, **options)
+
+
+def settled(runtime: Runtime, folder: Path, arithmetic: str, **resolved: Any) -> dict[str, Any]:
+    """The conditions that every kind reports, and what the other contenders are to copy."""
+    resolved |= {"threads": runtime.threads, "device": runtime.hardware.name, "arithmetic": arithmetic}
+    return {"folder": str(folder), "resolved": resolved, "device": runtime.hardware.description}
+
+
+def described(model: TextModel, resolved: dict[str, Any]) -> dict[str, Any]:
+    folder, arithmetic = model.source.need("config.json").parent, model.runtime.arithmetic["text"]
+    stored = max(model.architecture.plan(Sizes(1, 1)).having("weight"), key=lambda pond: pond.capacity).dtype
+    conditions = settled(model.runtime, folder, arithmetic, vocabulary=model.architecture.vocabulary, **resolved)
+    return conditions | {"weights": stored, "cache": arithmetic}
+
+
+def weight_megabytes(decoding: Decoding) -> list[float]:
+    return [shared_bytes([decoding.stage.plan], "weight") / 1e6]
