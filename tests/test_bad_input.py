@@ -283,10 +283,19 @@ def test_an_empty_prompt(jz, command):
     jz(*command).refuses(2, "empty")
 
 
-def test_pulling_checks_a_local_model(jz, own_llama):
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("config.json", lambda path: edit_json(path, num_hidden_layers=3)),
+        ("generation_config.json", lambda path: edit_json(path, eos_token_id="x")),
+        ("tokenizer.json", Path.unlink),
+        ("chat_template.jinja", lambda path: path.write_text("{% if")),
+    ],
+)
+def test_pulling_refuses_a_model_that_could_not_run(jz, own_llama, file, damage):
     assert jz("pull", own_llama).text == f"{own_llama}\n"
-    edit_json(own_llama / "config.json", num_hidden_layers=3)
-    jz("pull", own_llama).refuses(3, "missing")
+    damage(own_llama / file)
+    jz("pull", own_llama).refuses(3)
 
 
 @pytest.mark.parametrize("option", ["--schema", "--messages"])

@@ -107,6 +107,7 @@ BAD_ROWS = {
     '{"prompt": "x", "max_tokens": true}': "true",
     '{"prompt": "x", "raw": "perhaps"}': "raw",
     '{"prompt": ["x"]}': "prompt",
+    '{"prompt": "x", "id": 1e999}': "JSON",
     '{"prompt": "\\ud800"}': "UTF-8",
     '{"prompt": "x", "ids": [1]}': "together",
     '{"ids": [99999]}': "vocabulary",
@@ -167,7 +168,7 @@ def test_a_resume_notices_a_change_in_a_shard_of_any_name(batch, own_llama):
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.lists(
-        st.tuples(st.sampled_from(["a", "池 🐸", "{x}\u2028[b]", '{"a": 1}', "-"]), st.sampled_from(["", " ", "\t"])),
+        st.tuples(st.sampled_from(["a", "池 🐸", "{x}\u2028[b]", "{a: 1}", "-"]), st.sampled_from(["", " ", "\t"])),
         min_size=1,
         max_size=4,
     ),
@@ -215,6 +216,7 @@ def test_a_legacy_encoding_or_json_from_a_pipe_fails_its_row(batch):
         (["gen-image", "--batch", "rows.txt", "-o", "rows.txt"], "folder"),
         (["gen-image", "--batch", "rows.txt", "-o", "out", "--size", "64x64"], "128x128"),
         (["gen-image"], "PROMPT"),
+        (["gen-text", "--batch", "rows.jsonl.txt"], "--batch-format"),
     ],
 )
 def test_refusals_leave_nothing(jz, llama, monkeypatch, arguments, word):
@@ -222,6 +224,22 @@ def test_refusals_leave_nothing(jz, llama, monkeypatch, arguments, word):
     Path("rows.txt").write_text("a frog")
     jz(*arguments).refuses(2, word)
     assert [file.read_text() for file in Path().iterdir()] == ["a frog"]
+
+
+def test_a_bad_command_line_is_not_blamed_on_json_rows_unless_one_mends_it(jz, batch):
+    rows = write_rows([{"prompt": "a frog"}, {"prompt": "xyzzy", "steps": 1}])
+    jz("gen-image", "--batch", rows, "-o", "out", "--size", "banana").refuses(2, "WIDTHxHEIGHT")
+    batch(rows, "--temperature", 0, "--top-k", 5).refuses(2, "--top-k")
+    assert not Path("out").exists() and batch(write_rows([{"prompt": "a", "temperature": 0}]), "--top-p", 0.5).code == 0
+    rows = write_rows([{"prompt": "a frog"}, {"prompt": "xyzzy", "steps": 1, "guidance": 2}])
+    outcome = jz("gen-image", "--batch", rows, "-o", "out", "--negative", "blur")
+    assert (outcome.code, outcome.stdout) == (1, b"out/00001.png\n") and "Line 2: The model knew none" in outcome.stderr
+
+
+def test_a_batch_with_no_results_yet_starts_anew_under_other_options(batch):
+    command = [write_rows([{"prompt": "a"}]), "-o", "out.jsonl", "--resume"]
+    batch(*command, "--max-memory", "1kB").refuses(4, "Lower -n")
+    assert batch(*command, "-n", 1).code == 0
 
 
 def test_a_cut_anywhere_in_the_results_is_mended_with_the_stored_seed(batch):
@@ -301,7 +319,7 @@ def test_pictures_are_as_alone_and_named_safely(jz, qwen):
 def test_a_new_batch_replaces_no_picture_and_a_broken_model_fails_no_row(jz, own_qwen):
     command = ["gen-image", "-m", own_qwen, "--size", "32x32", "--batch", write_rows(["a", "b"], "rows.txt"), "-o", "."]
     Path("00001.png").write_text("mine")
-    for more in ([], ["--resume"]):
+    for more in ([], ["--resume"], ["--resume"]):
         jz(*command, *more).refuses(2, "00001.png")
     Path("00001.png").unlink()
     for rows in ("rows.txt", write_rows([{"prompt": "a", "size": "96x96"}])):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -29,7 +30,7 @@ class Hub(BaseHTTPRequestHandler):
             body = files[name]
             headers = {"ETag": hashlib.sha256(body).hexdigest()}
         elif status == 200:
-            status, headers = 404, {"X-Error-Code": "EntryNotFound"}
+            status, headers = 404, {}  # as a mirror does, without the hub's error code
         self.send_response(status)
         for key, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": str(len(body))}).items():
             self.send_header(key, value)
@@ -165,3 +166,11 @@ def test_a_pulled_model_is_listed_as_cached_and_needs_no_hub(hub, qwen, tmp_path
     assert pulled.stdout.endswith(f"{COMMIT}\n") and "Downloading" in pulled.stderr
     hub.requests.clear()
     assert cached() == {"sticker", alias} and hub.jz(*request, "-m", alias).returncode == 0 and not hub.requests
+
+
+def test_a_damaged_copy_is_mended_by_force(hub):
+    hub.command = ["pull", "some/model"]
+    weights = Path(hub.jz().stdout.strip(), "model.safetensors")
+    weights.resolve().write_bytes(b"cut")
+    assert "--force" in hub.jz().stderr and hub.jz("--force").returncode == 0
+    assert weights.read_bytes() == hub.files["model.safetensors"]

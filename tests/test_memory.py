@@ -196,3 +196,13 @@ def test_a_machine_gives_the_same_in_slabs(name, monkeypatch):
     monkeypatch.setattr(attention, "MASK_ROWS", 2)
     found = [MACHINES[name].compute(*case.reads, **case.attributes) for case in cases(name)]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("kind", "option"), [("sd", "--init"), ("qwen", "--image")])
+def test_a_large_input_picture_keeps_to_the_budget(request, tmp_path, kind, option):
+    Image.new("RGB", (5000, 5000)).save(tmp_path / "large.png")
+    command = ["gen-image", "x", "-m", request.getfixturevalue(kind), option, tmp_path / "large.png", "--size", "32x32"]
+    command += ["--steps", 2, "-o", tmp_path / "out.png", *["--image-size", 32] * (kind == "qwen"), "--max-memory"]
+    with pytest.raises(AssertionError, match="large.png needs 400 MB"):
+        measured(*command, "700MB")
+    assert measured(*command, "800MB").peak_bytes <= 800e6

@@ -20,10 +20,11 @@ CATALOGUE = {
     "sd15": Entry("image", 4_300_000_000, "CreativeML OpenRAIL-M", (TEXT_ENCODER, UNET, VAE)),
     "qwen-image": Entry("image", 33_000_000_000, "Qwen Research License", (TEXT_ENCODER, TRANSFORMER, VAE)),
 }
+VOCABULARIES = ("tokenizer.json", "processor/tokenizer.json", "tokenizer/vocab.json")
 
 
 def is_cached(alias: str, variant: str | None = None) -> bool:
     source = locate(alias, None, variant, lambda message: None)
     if isinstance(source, HubSource):
         source.offline = True
-    return all(is_at_hand(source, stem) for stem in CATALOGUE[alias].stems)
+    return any(map(source.holds, VOCABULARIES)) and all(is_at_hand(source, stem) for stem in CATALOGUE[alias].stems)

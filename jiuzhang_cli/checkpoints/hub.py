@@ -1,12 +1,15 @@
 """Models on the Hugging Face hub. A cached model runs with no network, and all its files come from one commit."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from httpx2 import HTTPError, Response
 from huggingface_hub import (
+    constants,
     errors,
     get_hf_file_metadata,
     get_session,
@@ -15,6 +18,7 @@ from huggingface_hub import (
     logging,
     try_to_load_from_cache,
 )
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from jiuzhang_cli.checkpoints.source import Source
@@ -26,6 +30,11 @@ TIMEOUT_SECONDS = 15
 
 class Unreachable(ModelError):
     pass
+
+
+class Listing(NamedTuple):
+    commit: str
+    files: set[str]
 
 
 def refuse_to_wait(response: Response) -> None:
@@ -41,6 +50,7 @@ class HubSource(Source):
         super().__init__(name, Path(), variant)
         self.repository, self.revision, self.note = repository, revision, note
         self.pinned = self.offline = False
+        self.refetched: set[str] | None = None  # if set, the cache is trusted only for these
         logging.set_verbosity_error()
 
     def find(self, file: str) -> Path | None:
@@ -54,9 +64,9 @@ class HubSource(Source):
         if (cached := self._cached(file)) is not None or self.offline:
             return isinstance(cached, str)
         try:
-            if file not in self._listing:
-                self._download(file)  # fails, and the cache then remembers the absence for runs with no network
-            return file in self._listing
+            if file not in self._listing.files:
+                self._remember_absent(file)
+            return file in self._listing.files
         except Unreachable:
             # Another program may have filled the cache without asking for this file.
             self.offline = self.pinned or any(
@@ -88,6 +98,8 @@ class HubSource(Source):
 
     def _cached(self, file: str) -> object:
         """The file's path, a marker if it is known to be absent, or None if the hub has not been asked."""
+        if self.refetched is not None and file not in self.refetched:
+            return None
         with self._explained():
             return try_to_load_from_cache(self.repository, file, revision=self.revision)
 
@@ -95,8 +107,16 @@ class HubSource(Source):
         self.revision, self.pinned = Path(path).parents[file.count("/")].name, True
         return Path(path)
 
+    def _remember_absent(self, file: str) -> None:
+        """As the client does after a 404 from the hub, though not from every mirror. Later runs then need not ask."""
+        folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.repository, repo_type="model"))
+        if re.fullmatch("[0-9a-f]{40}", self._listing.commit):
+            with suppress(OSError):
+                (marker := folder / ".no_exist" / self._listing.commit / file).parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+
     @cached_property
-    def _listing(self) -> set[str]:
+    def _listing(self) -> Listing:
         """Asked for before any download, because this call fails at once where a download would keep retrying."""
         from huggingface_hub import model_info
 
@@ -104,12 +124,12 @@ class HubSource(Source):
             if refuse_to_wait not in (hooks := get_session().event_hooks["response"]):
                 hooks.append(refuse_to_wait)
             info = model_info(self.repository, revision=self.revision, timeout=TIMEOUT_SECONDS)
-        return {file.rfilename for file in info.siblings or ()}
+        return Listing(info.sha or "", {file.rfilename for file in info.siblings or ()})
 
     def _size(self, file: str) -> int:
         """Some mirrors list no sizes, so each file is asked for its own."""
-        if file not in self._listing:
-            raise ModelError(f"{self.name} has no {file}. Check that the model is complete.")
+        if file not in self._listing.files:
+            raise self.lacks(file)
         with self._explained():
             url = hf_hub_url(self.repository, file, revision=self.revision)
             return get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size or 0
@@ -117,9 +137,14 @@ class HubSource(Source):
     def _download(self, file: str) -> str | None:
         with self._explained():
             try:
-                return hf_hub_download(self.repository, file, revision=self.revision)
+                path = hf_hub_download(
+                    self.repository, file, revision=self.revision, force_download=self.refetched is not None
+                )
             except errors.RemoteEntryNotFoundError:
                 return None
+        if self.refetched is not None:
+            self.refetched.add(file)
+        return str(path)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -135,7 +160,7 @@ class HubSource(Source):
             ) from error
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
-            advice = "Try again later" if status >= 500 else "Check the name, and HF_TOKEN if it is private"
+            advice = "Try again later" if status >= 500 else "Check the name, any --revision, and HF_TOKEN"
             raise Unreachable(f"The hub answered {status} for {self.repository}. {advice}.") from error
         except (HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
             raise Unreachable(

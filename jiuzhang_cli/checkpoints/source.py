@@ -62,7 +62,11 @@ class Source:
     def need(self, file: str) -> Path:
         if path := self.find(file):
             return path
-        raise ModelError(f"{self.name} has no {file}. Check that the model is complete.")
+        raise self.lacks(file)
+
+    def lacks(self, file: str) -> ModelError:
+        doubt = "it has that --variant" if f".{self.variant}." in file else "the model is complete"
+        return ModelError(f"{self.name} has no {file}. Check that {doubt}.")
 
     def text(self, file: str) -> str:
         try:

@@ -38,7 +38,9 @@ def open_tensors(path: Path) -> TensorFile:
                 raise ModelError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
             return TensorFile(_unpickled(path), {}) if path.suffix.lower() in PICKLED else _mapped(path, file)
     except SafetensorError as error:
-        raise ModelError(f"{path} is damaged or cut short ({error}). Fetch it again.") from error
+        raise ModelError(
+            f"{path} is damaged or cut short ({error}). Fetch it again: `jz pull --force` does for a hub model."
+        ) from error
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror or error}.") from error
 

@@ -77,10 +77,15 @@ class Console:
             yield lambda result="": write(result)
             return
         from rich.console import Console as Terminal
-        from rich.progress import Progress
+        from rich.progress import MofNCompleteColumn, Progress
 
         with Progress(
-            console=Terminal(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            console=Terminal(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
         ) as bar:
             task = bar.add_task(label, total=total)
 

@@ -73,10 +73,14 @@ def gen_image(
     tracing = context.obj
     console = Console(quiet or bool(tracing and tracing.quiet))
     choices = options.choices(context.params, "image", console)
+    is_default_model = model is None and not os.environ.get("JZ_IMAGE_MODEL")
     if context.params["batch"] is not None:
         if output in (None, STDOUT) or output.suffix.lower() in (*image_files.FORMATS, ".jsonl"):
             raise UsageError("--batch needs a folder for the pictures and results.jsonl. Name it with -o.")
-        ImageBatch(context, choices, console, output / "results.jsonl").run()
+        batch = ImageBatch(context, choices, console, output / "results.jsonl")
+        if is_default_model:
+            console.note(SMALL_MODEL)
+        batch.run()
         return
     if prompt is None:
         raise UsageError("Give a PROMPT, or --batch FILE.")
@@ -92,7 +96,7 @@ def gen_image(
     from jiuzhang_cli.pipelines.images import open_image_model
 
     painter, written = open_image_model(source, runtime).painter(order.request), []
-    if model is None and not os.environ.get("JZ_IMAGE_MODEL"):
+    if is_default_model:
         console.note(SMALL_MODEL)
     for warning in order.warnings(painter.settings):
         console.note(warning)

@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.cli import options, prompts
-from jiuzhang_cli.cli.batch import Batch
+from jiuzhang_cli.cli.batch import Batch, Check
 from jiuzhang_cli.cli.console import as_json
-from jiuzhang_cli.cli.rows import row_object, row_options
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.pipelines.batches.rows import Hire
-from jiuzhang_cli.pipelines.files import check_writable, numbered
+from jiuzhang_cli.pipelines.files import numbered
 from jiuzhang_cli.pipelines.image_files import format_of
 from jiuzhang_cli.pipelines.image_loader import load_picture
 from jiuzhang_cli.pipelines.image_requests import ImageRequest, Order
-from jiuzhang_cli.units import parse_size
+from jiuzhang_cli.units import parse_bytes, parse_size
 
 if TYPE_CHECKING:
     from jiuzhang_cli.pipelines.runtime import Runtime
@@ -29,13 +28,14 @@ def image_order(values: Mapping[str, Any], seed: int, paths: Sequence[str]) -> O
         raise UsageError("The prompt is empty. Say what to draw.")
     if values["strength"] and not values["init"]:
         raise UsageError("--strength cannot take effect without --init.")
+    budget = values["max_memory"] and parse_bytes(values["max_memory"])
     request = ImageRequest(
         prompt,
         negative=values["negative"] and prompts.checked_text(values["negative"], "--negative"),
         size=parse_size(values["size"]),
-        references=options.read_references(values["image"], values["image_size"]),
+        references=options.read_references(values["image"], values["image_size"], budget),
         reference_side=values["image_size"],
-        init=load_picture(Path(values["init"])) if values["init"] else None,
+        init=load_picture(Path(values["init"]), budget) if values["init"] else None,
         loras=[options.parse_lora(text) for text in values["lora"] or ()],
         prediction="v_prediction" if values["prediction_type"] == "v" else values["prediction_type"],
         **{name: values[name] for name in ("steps", "guidance", "sampler", "no_prefix_cache", "strength")},
@@ -51,7 +51,7 @@ class ImageBatch(Batch):
 
     @cached_property
     def folder(self) -> Path:
-        return Path(self.context.params["output"])
+        return Path(self.given["output"])
 
     @cached_property
     def claimed(self) -> dict[str, int]:
@@ -67,47 +67,38 @@ class ImageBatch(Batch):
         format_of(name)
         paths = numbered(self.folder / name, values["count"])
         for path in paths:
-            if (owner := self.claimed.setdefault(path.name.casefold(), index)) != index:
-                raise UsageError(f"{path.name} is already the output of row {owner}.")
+            if self.claimed.setdefault(path.name.casefold(), index) != index:
+                raise UsageError(f"An earlier row also has the output {path.name}.")
         return paths
 
     def skip(self, values: Mapping[str, Any], index: int) -> None:
         self.paths(values, index)
 
     def request(self, values: Mapping[str, Any], index: int, base_seed: int) -> Order:
-        seed = base_seed + index * (self.context.params["count"] or 1) if values["seed"] is None else values["seed"]
+        seed = base_seed + index * (self.given["count"] or 1) if values["seed"] is None else values["seed"]
         return image_order(values, seed, [str(path) for path in self.paths(values, index)])
 
-    def check(self, source: Source, runtime: "Runtime", request: Order | None) -> Hire:
+    def opened(self, source: Source, dry: "Runtime") -> tuple[Check, Hire]:
         from jiuzhang_cli.pipelines.batches.pictures import ImageWorker
         from jiuzhang_cli.pipelines.images import open_image_model
 
-        model = open_image_model(source, runtime)
-        if request:
-            model.painter(request.request)
-        return ImageWorker
+        model = open_image_model(source, dry)
+        return lambda order: model.painter(order.request), ImageWorker
 
-    def before_rows(self) -> None:
-        """A batch that starts anew may find other pictures in its folder, and must replace none."""
-        assert self.results
+    def prepare_results(self, results: Path) -> None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"Cannot make the folder {self.folder}: {error.strerror}.") from error
-        check_writable(self.results)
-        if self.results.exists() and (self.context.params["resume"] or self.results.stat().st_size):
-            return
+        super().prepare_results(results)
+
+    def check_unclaimed(self) -> None:
         for line in self.lines:
             paths = []
             with suppress(UsageError):
-                values = {k: v for k, v in row_object(line.whole(), self.format).items() if k != "id"}
-                paths = self.paths(self.defaults | row_options(self.context, values, self.row_names), line.position)
+                paths = self.paths(self.defaults | self.own_options(line, {}), line.position)
             if taken := next((path for path in paths if path.exists()), None):
                 raise UsageError(f"{taken} exists, and this batch would replace it. Move it, or name another -o.")
 
     def shown(self, result: dict[str, Any]) -> str:
-        return (
-            as_json(result)
-            if self.context.params["json"]
-            else "".join(f"{i['path']}\n" for i in result.get("images", ()))
-        )
+        return as_json(result) if self.given["json"] else "".join(f"{i['path']}\n" for i in result.get("images", ()))

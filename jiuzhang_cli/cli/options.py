@@ -123,12 +123,12 @@ def chosen_seed(seed: int | None) -> int:
     return secrets.randbits(32) if seed is None else seed
 
 
-def read_references(paths: Sequence[Path | str] | None, side: int | None) -> list["Image"]:
+def read_references(paths: Sequence[Path | str] | None, side: int | None, budget: int | None = None) -> list["Image"]:
     if side and not paths:
         raise UsageError("--image-size cannot take effect without --image.")
     from jiuzhang_cli.pipelines.image_loader import load_picture
 
-    return [load_picture(Path(path)) for path in paths or ()]
+    return [load_picture(Path(path), budget) for path in paths or ()]
 
 
 def parse_lora(text: str) -> tuple[Path, float]:

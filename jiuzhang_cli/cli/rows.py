@@ -1,6 +1,7 @@
 """One line of a batch, read into options by the command's own definitions of them."""
 
 import json
+import re
 from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path
@@ -15,21 +16,27 @@ from jiuzhang_cli.errors import UsageError
 INLINE = ("messages", "schema")
 
 
+def row_format(path: Path) -> str | None:
+    """By the file's name. None for a pipe, which may hold either."""
+    *inner, last = [suffix.lower() for suffix in path.suffixes] or [""]
+    if last in (".json", ".csv", ".tsv") or (last == ".txt" and inner[-1:] == [".jsonl"]):
+        raise UsageError(
+            f"A batch is a prompt per line, or JSON Lines. If {path} is either, say which with --batch-format."
+        )
+    return "jsonl" if last in (".jsonl", ".ndjson") else "text" if path.is_file() else None
+
+
 def row_object(text: str, format: str | None) -> dict[str, Any]:
-    """`format` is None for a pipe that was not said to hold either."""
     checked_text(text, "It")
-    if format == "text":
+    if format is None and re.match(r'\s*\{\s*"', text):
+        raise UsageError("It could be a prompt or a JSON row. Say which with --batch-format text or jsonl.")
+    if format != "jsonl":
         return {"prompt": text}
     try:
         values = json.loads(text)
+        json.dumps(isinstance(values, dict) and values.get("id"), allow_nan=False)  # it is copied to the result
     except (ValueError, RecursionError) as error:
-        if format is None:
-            return {"prompt": text}
         raise UsageError(f"It is not valid JSON: {getattr(error, 'msg', error)}.") from error
-    if format is None and not (isinstance(values, dict) and values.keys() & {"prompt", "messages", "ids"}):
-        return {"prompt": text}
-    if format is None:
-        raise UsageError("It could be a prompt or a JSON row. Say which with --batch-format text or jsonl.")
     if not isinstance(values, dict):
         raise UsageError('It should be a JSON object, such as {"prompt": "Hello"}.')
     checked_text(json.dumps(values, ensure_ascii=False), "It")

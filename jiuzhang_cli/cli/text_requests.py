@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from jiuzhang_cli.checkpoints.source import Source
 from jiuzhang_cli.cli import prompts
-from jiuzhang_cli.cli.batch import Batch
+from jiuzhang_cli.cli.batch import Batch, Check
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.pipelines.batches.rows import Hire
 from jiuzhang_cli.pipelines.text_requests import TextRequest
@@ -14,7 +14,8 @@ from jiuzhang_cli.pipelines.text_requests import TextRequest
 if TYPE_CHECKING:
     from jiuzhang_cli.pipelines.runtime import Runtime
 
-SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+FILTERS = ("top_k", "top_p", "min_p")
+SAMPLING = ("temperature", *FILTERS, "repetition_penalty")
 CLASHES = {
     "ids": ("prompt", "messages", "system", "template_arg"),
     "raw": ("messages", "system", "template_arg"),
@@ -77,13 +78,12 @@ class TextBatch(Batch):
     together = 64
 
     def request(self, values: Mapping[str, Any], index: int, base_seed: int) -> TextRequest:
+        if values["temperature"] == 0 != self.given["temperature"]:  # the command line's filters are for the other rows
+            values = {**values, **{name: None for name in FILTERS if values[name] == self.given[name]}}
         return text_request(values, base_seed + index if values["seed"] is None else values["seed"])
 
-    def check(self, source: Source, runtime: "Runtime", request: TextRequest | None) -> Hire:
+    def opened(self, source: Source, dry: "Runtime") -> tuple[Check, Hire]:
         from jiuzhang_cli.pipelines.batches.texts import TextWorker
         from jiuzhang_cli.pipelines.text import TextModel
 
-        model = TextModel(source, runtime)
-        if request:
-            model.generation(request)
-        return TextWorker
+        return TextModel(source, dry).generation, TextWorker

@@ -17,8 +17,8 @@ def pull_model(source: Source, dry: Runtime) -> Path:
     """An unsupported model is refused from its configs. A dry request then checks the weights against the plans."""
     if source.is_text_model():
         text = TextModel(source, dry)
-        text.generation(TextRequest(ids=[0]))
-        chat_template(source), source.find("tokenizer_config.json")
+        chat = TextRequest(messages=[{"role": "user", "content": "a"}])
+        text.generation(chat if chat_template(source) else TextRequest(raw="a"))
         read_parts(source, [TEXT])
         text.start(1, 1)
         return source.need("config.json").parent

@@ -131,6 +131,8 @@ class Runtime:
             )
             if not all(load.can_release for load in loads):
                 advice += " Weights in .safetensors files could be streamed, and these pickled ones cannot."
+            if self.quant != "none" and self.on_cpu:
+                advice += " Streaming needs less without --quant."
             need, budget = format_bytes(needed), format_bytes(self.budget)
             self.shortfall = Shortfall(f"This run needs at least {need} of memory, and {limit} {budget}. {advice}")
             if not self.dry:

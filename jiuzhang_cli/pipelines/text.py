@@ -98,9 +98,11 @@ class TextModel:
         sampling = Sampling.resolve(self.generation_config, **request.sampling)
         self._check(request, prompt)
         budget = min(request.max_tokens, self.architecture.context - len(prompt))
-        eos_ids = set() if request.ignore_eos or self.runtime.dry else self.eos_ids
+        eos_ids = set() if request.ignore_eos else self.eos_ids
         decode = self.tokenizer.decode if self.has_tokenizer else lambda ids: ""
-        return Generation(request, prompt, sampling, budget, eos_ids, decode, self._guard(request.schema))
+        return Generation(
+            request, prompt, sampling, budget, () if self.runtime.dry else eos_ids, decode, self._guard(request.schema)
+        )
 
     def generate(self, generation: Generation, emit: Callable[[str], None] = lambda text: None) -> Timings:
         """`emit` is called once per token with the text that became certain, which may be none."""

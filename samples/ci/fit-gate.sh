@@ -2,6 +2,7 @@
 # Fails unless a request fits a budget with all its weights resident, which is its full speed. It needs no weights.
 # Usage: fit-gate.sh BUDGET gen-text|gen-image ARGUMENT...
 set -eu
+[ $# -ge 2 ] || { sed -n 's/^# //p' "$0" >&2; exit 2; }
 budget=$1
 shift
 summary=$(jz trace --dry-run --json "$@" --max-memory "$budget")

@@ -2,6 +2,7 @@
 # Fails if a benchmark is clearly slower than a stored one from the same kind of machine. The first run stores it.
 # Usage: speed-gate.sh BASELINE.json PERCENT [BENCH ARGUMENT...]
 set -eu
+[ $# -ge 2 ] || { sed -n 's/^# //p' "$0" >&2; exit 2; }
 baseline=$1 percent=$2
 shift 2
 if [ -e "$baseline" ]; then

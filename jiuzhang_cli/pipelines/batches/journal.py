@@ -15,46 +15,54 @@ FORMAT = 1
 class Journal:
     """`settings` are what the results depend on. A `seed` of None takes the stored one, or else `fresh_seed`."""
 
-    def __init__(self, path: Path, settings: dict[str, Any], fresh_seed: int, resume: bool, stack: ExitStack) -> None:
-        self.path, self.beside = path, path.with_name(f"{path.name}.settings.json")
-        self.done, self.failures = bytearray(settings["rows"]), 0
-        self.seed = fresh_seed if settings["seed"] is None else settings["seed"]
-        if is_stream(path) and resume:
-            raise UsageError(f"--resume needs the results in a file, and {path} is not one.")
+    def __init__(self, path: Path, settings: dict[str, Any], fresh_seed: int, stack: ExitStack) -> None:
+        self.path, self.beside, self.settings = path, path.with_name(f"{path.name}.settings.json"), settings
+        self.done, self.failures, self.seed = bytearray(settings["rows"]), 0, fresh_seed
         self.stream = stack.enter_context(LineStream(path, "a"))
-        if is_stream(path):
-            return
         try:
-            fcntl.flock(self.stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not is_stream(path):
+                fcntl.flock(self.stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise UsageError(f"Another batch is writing {path}. Wait for it, or name another -o.") from error
-        if resume and self.beside.exists():
-            self._compare(settings)
-            self._recover()
-        elif path.stat().st_size and resume:
-            raise UsageError(f"{path} cannot be resumed without its settings, {self.beside}. Name another -o.")
-        elif path.stat().st_size:
-            raise UsageError(f"{path} already holds results. Finish them with --resume, or name another -o.")
-        else:
-            stored = {"format": FORMAT} | settings | {"seed": self.seed}
+
+    def resume(self) -> bool:
+        """False if there is nothing to resume. With no results yet, other settings are simply another batch."""
+        if is_stream(self.path):
+            raise UsageError(f"--resume needs the results in a file, and {self.path} is not one.")
+        try:
+            self.seed = self._stored_seed()
+        except UsageError:
+            if self.path.stat().st_size:
+                raise
+            return False
+        self._recover()
+        return True
+
+    def check_empty(self) -> None:
+        if not is_stream(self.path) and self.path.stat().st_size:
+            raise UsageError(f"{self.path} already holds results. Finish them with --resume, or name another -o.")
+
+    def begin(self) -> None:
+        if not is_stream(self.path):
+            stored = {"format": FORMAT} | self.settings | {"seed": self.seed}
             write_whole(self.beside, json.dumps(stored, indent=1).encode() + b"\n", alone=True)
 
-    def _compare(self, settings: dict[str, Any]) -> None:
+    def _stored_seed(self) -> int:
+        """Given only if the other settings are the same."""
         try:
-            stored = json.loads(self.beside.read_bytes())
+            stored, settings = json.loads(self.beside.read_bytes()), self.settings
             if stored["format"] != FORMAT:
                 raise UsageError(
                     f"{self.beside} is in format {stored['format']}, and this jz reads {FORMAT}. Upgrade jz."
                 )
-            self.seed, before = int(stored["seed"]), {"--seed": stored["seed"], **stored["options"]}
-            parts = {"command": "the command", "input": "the input", "model": "the model"}
-            changed = [words for key, words in parts.items() if stored[key] != settings[key]]
+            seed, before = int(stored["seed"]), {"--seed": stored["seed"], **stored["options"]}
+            changed = [f"the {key}" for key in ("command", "input", "model") if stored[key] != settings[key]]
         except (OSError, ValueError, LookupError, TypeError) as error:
-            raise UsageError(f"{self.beside} is damaged, so the batch cannot be resumed. Name another -o.") from error
-        now = {"--seed": self.seed if settings["seed"] is None else settings["seed"], **settings["options"]}
+            raise UsageError(f"Cannot resume: {self.beside} is missing or damaged. Name another -o.") from error
+        now = {"--seed": seed if settings["seed"] is None else settings["seed"], **settings["options"]}
         if changed := changed + sorted(name for name in before | now if before.get(name) != now.get(name)):
-            other = "name another -o" if self.path.stat().st_size else "start again without --resume"
-            raise UsageError(f"Cannot resume {self.path}: {', '.join(changed)} changed. Undo that, or {other}.")
+            raise UsageError(f"Cannot resume {self.path}: {', '.join(changed)} changed. Undo that, or name another -o.")
+        return seed
 
     def _recover(self) -> None:
         """A line without its end was cut by the kill. It goes, and its row runs again."""
