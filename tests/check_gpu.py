@@ -6,6 +6,7 @@ python tests/check_gpu.py [--rehearse]
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -62,6 +63,7 @@ def verdicts(kind, folder):
 if __name__ == "__main__":
     if not (REHEARSES or torch.cuda.is_available()):
         sys.exit("Torch finds no CUDA card. --rehearse runs without one.")
+    os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parent.parent)  # so that jz need not be installed
     start, tests = time.monotonic(), Path(__file__).with_name("test_gpu.py")
     passed = [
         subprocess.call([sys.executable, "-m", "pytest", "-q", tests, "-k", "stand_in" if REHEARSES else "real_card"])

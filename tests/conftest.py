@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import checkpoints
 import pytest
@@ -85,6 +86,13 @@ def own_llama(llama, tmp_path):
 @pytest.fixture
 def own_qwen(qwen, tmp_path):
     return shutil.copytree(qwen, tmp_path / "my qwen")
+
+
+@pytest.fixture
+def among_code(jz):
+    """The current folder holds Python files, as a checkpoint's may. None may be imported."""
+    for module in ("jiuzhang_cli", "torch", "numba", "tokenizers"):
+        Path(f"{module}.py").write_text(f"raise SystemExit('{module}.py was run')")
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Batches as real processes: killed, out of disk, long, and on Ray. No row is lost or doubled."""
 
-import json
 import os
 import resource
 import signal
@@ -107,7 +106,7 @@ def test_memory_is_flat_from_200_rows_to_2000(llama, tmp_path):
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="two workers need two cores")
-def test_a_killed_ray_worker_loses_no_row_and_ray_stays_on_loopback(command, check_whole):
+def test_a_killed_ray_worker_loses_no_row_and_ray_stays_on_loopback(command, check_whole, among_code):
     options = ["-o", OUT, "--ray", "local", "--threads", str(usable_cores() // 2)]
     with subprocess.Popen([JZ, *command, *options], text=True, **PIPES) as process:
         wait_for_lines(OUT, 1, process)
@@ -131,24 +130,38 @@ HOST = """
 import sys
 from jiuzhang_cli.pipelines.batches.ray_session import connected
 with connected("local") as ray:
+    from ray.util.client.server.server import serve
+    server = serve("127.0.0.1", int(sys.argv[1]), ray_connect_handler=lambda *_, **__: None)
     print(ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()
 """
 
 
-def test_a_cluster_that_is_already_running_sends_pictures_and_faults_back(jz, own_qwen, tmp_path):
+def test_a_cluster_that_is_already_running_sends_pictures_and_faults_back(jz, own_qwen, among_code):
     Path("rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "size": "33x33"}\n')
     command = ["gen-image", "-m", "../my qwen", "--batch", "rows.jsonl", "--size", "32x32", "--seed", "1", "-q"]
-    settings = {"env": os.environ | ray_session.PRIVATE | {"RAY_AUTH_TOKEN": "5" * 64}, "text": True, **PIPES}
+    environment = os.environ | ray_session.PRIVATE | {"RAY_AUTH_TOKEN": "5" * 64}
     assert jz(*command, "-o", "here").code == 1
-    with subprocess.Popen([sys.executable, "-c", HOST], stdin=subprocess.PIPE, cwd="/", **settings) as host:
-        command += ["--ray", host.stdout.readline().strip()]
-        there = subprocess.run([JZ, *command, "-o", "there"], **settings)
-        (own_qwen / "vae/diffusion_pytorch_model.safetensors").unlink()
-        broken = subprocess.run([JZ, *command, "-o", "broken"], **settings)
-    assert (there.returncode, there.stderr.count("\n")) == (1, 2), there.stderr
-    assert Path("there/00000.png").read_bytes() == Path("here/00000.png").read_bytes()
-    assert json.loads(Path("there/results.jsonl").read_text().splitlines()[0])["model"] == "../my qwen"
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+
+    def run(folder, address, **variables):
+        arguments = [JZ, *command, "-o", folder, "--ray", address]
+        return subprocess.run(arguments, env=environment | variables, text=True, timeout=240, **PIPES)
+
+    settings = {"env": environment, "stdin": subprocess.PIPE, "cwd": "/", "text": True, **PIPES}
+    with subprocess.Popen([sys.executable, "-c", HOST, str(port)], **settings) as host:
+        address = host.stdout.readline().strip()
+        runs = {"direct": run("direct", address)}
+        weights = own_qwen / "vae/diffusion_pytorch_model.safetensors"
+        hidden = weights.rename("hidden")
+        broken = run("broken", "auto", RAY_ADDRESS=address)
+        hidden.rename(weights)
+        runs["client"] = run("client", f"ray://127.0.0.1:{port}")  # last, as the host stops when its client leaves
+    for folder, finished in runs.items():
+        assert (finished.returncode, finished.stderr.count("\n")) == (1, 2), finished.stderr
+        assert Path(folder, "00000.png").read_bytes() == Path("here/00000.png").read_bytes()
+        assert results(Path(folder, "results.jsonl").read_bytes())[0]["model"] == "../my qwen"
     assert broken.returncode == 3 and broken.stderr.count("\n") == 1
 
 

@@ -18,7 +18,7 @@ def by_name(report):
     return {(result["name"], result["engine"]): result for result in report["results"]}
 
 
-def test_text_beside_a_peer(jz, llama):
+def test_text_beside_a_peer(jz, llama, among_code):
     report = jz("bench", "text", "-m", llama, "--runs", 1, "--against", "transformers", "--json").json
     results = by_name(report)
     ours, peer = results["decode", "jz"], results["decode", "transformers"]

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from typing import Any
 from jiuzhang_cli.errors import ModelError, RunError, UsageError
 from jiuzhang_cli.inspection.benchmarks.lineups import PEERS, check_device, check_peers, others
 from jiuzhang_cli.inspection.benchmarks.results import FORMAT, OURS, Baseline, Result, summarise
-from jiuzhang_cli.inspection.benchmarks.workload import Workload
+from jiuzhang_cli.inspection.benchmarks.workload import PYTHON, Workload
 from jiuzhang_cli.system import machine_conditions
 
 UNITS = {"prefill": "ms/token", "decode": "ms/token", "peak memory": "MB", "weights": "MB"}
@@ -30,14 +29,8 @@ Samples = dict[str, dict[str, list[list[float]]]]
 
 
 def worker_command(contender: str, workload: Workload, *more: str) -> list[str]:
-    return [
-        sys.executable,
-        "-m",
-        "jiuzhang_cli.inspection.benchmarks.worker",
-        contender,
-        json.dumps(asdict(workload)),
-        *more,
-    ]
+    module = "jiuzhang_cli.inspection.benchmarks.worker"
+    return [*PYTHON, "-m", module, contender, json.dumps(asdict(workload)), *more]
 
 
 class Worker:
@@ -130,9 +123,9 @@ class Benchmark:
             # A card that holds every contender's model has no room for a command's.
             has_commands = workload.kind != "attention" and not workload.context and workload.device == "cpu"
             if has_commands and perf_counter() - start < LONG_SECONDS:
-                commands[OURS] = [sys.executable, "-m", "jiuzhang_cli", *workload.command_line()]
+                commands[OURS] = [*PYTHON, "-m", "jiuzhang_cli", *workload.command_line()]
                 commands |= {e.label: worker_command(e.contender, workload, "--once") for e in entries if e.has_command}
-                commands["import torch, numba"] = [sys.executable, "-c", "import torch, numba"]
+                commands["import torch, numba"] = [*PYTHON, "-c", "import torch, numba"]
             for worker in workers[1:]:
                 worker.measure(warm_up=True)
             for label, command in commands.items():

@@ -1,5 +1,6 @@
 """What every contender in a benchmark is asked to do."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ import numpy as np
 
 from jiuzhang_cli.pipelines.choices import Choices
 
+# Without -P a child imports from the current folder, which may be a checkpoint's.
+PYTHON = (sys.executable, "-P")
 # As in llama-bench: a prompt into an empty cache, and single tokens from an empty cache.
 PREFILL_TOKENS = 512
 DECODE_TOKENS = 128

@@ -24,7 +24,7 @@ def check_address(address: str) -> None:
         return
     try:
         parts = urlsplit(address if "//" in address else f"//{address}")
-        if not (parts.hostname and parts.port):
+        if parts.scheme not in ("", "ray") or not (parts.hostname and parts.port):
             raise ValueError
         socket.create_connection((parts.hostname, parts.port), timeout=10).close()  # Ray would retry for minutes
     except ValueError as error:
@@ -35,6 +35,8 @@ def check_address(address: str) -> None:
 
 @contextmanager
 def connected(address: str) -> Iterator[Any]:
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address
     if address == "local":
         os.environ.update(PRIVATE)
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray would store one in the home folder
@@ -42,14 +44,18 @@ def connected(address: str) -> Iterator[Any]:
 
     import ray
 
-    quiet, on_termination = {"logging_level": logging.ERROR, "log_to_driver": False}, signal.getsignal(signal.SIGTERM)
+    on_termination = signal.getsignal(signal.SIGTERM)
+    settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if "://" not in address:
+        # Only a client's job keeps the current folder, which may be a checkpoint's, off the workers' import path.
+        settings["job_config"] = ray.job_config.JobConfig(_client_job=True)
     try:
         if address == "local":
             # Even with the dashboard and reporting off, this process asks three clouds' metadata services where it is.
             with patch("ray._private.node.Node.start_api_server"):
-                ray.init(address, include_dashboard=False, object_store_memory=200 << 20, **quiet)
+                ray.init(address, include_dashboard=False, object_store_memory=200 << 20, **settings)
         else:
-            ray.init(address, **quiet)
+            ray.init(address, **settings)
     except (ConnectionError, RuntimeError) as error:
         raise RunError(f"Cannot join Ray at {address}: {str(error).strip().splitlines()[0]}") from error
     signal.signal(signal.SIGTERM, on_termination)

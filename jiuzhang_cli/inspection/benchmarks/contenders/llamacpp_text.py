@@ -1,6 +1,5 @@
 import json
 import subprocess
-import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -8,14 +7,14 @@ import llama_cpp
 import numpy as np
 
 from jiuzhang_cli.inspection.benchmarks.quality import divergence
-from jiuzhang_cli.inspection.benchmarks.workload import Figures, Workload
+from jiuzhang_cli.inspection.benchmarks.workload import PYTHON, Figures, Workload
 
 
 class Contender:
     def __init__(self, workload: Workload, variant: str = "") -> None:
         self.workload, self.file = workload, Path(workload.scratch, "model.gguf")
         if not self.file.exists():  # in another process, so that converting does not count towards this one's memory
-            converter = [sys.executable, "-m", "jiuzhang_cli.inspection.benchmarks.to_gguf"]
+            converter = [*PYTHON, "-m", "jiuzhang_cli.inspection.benchmarks.to_gguf"]
             subprocess.run([*converter, json.dumps(asdict(workload)), self.file], check=True)
         settings = {"n_threads": workload.threads, "n_threads_batch": workload.threads, "verbose": False}
         self.model = llama_cpp.Llama(
