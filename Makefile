@@ -6,11 +6,12 @@ BIN := .venv/bin
 demo: .venv/runtime
 	$(BIN)/jz gen-image "a red apple" -o out.png
 
+# Two test processes share the cores, so their idle threads must sleep and not spin.
 test: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 man: .venv/runtime
 	$(BIN)/python -m jiuzhang_cli.cli.manual man
