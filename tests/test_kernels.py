@@ -13,7 +13,7 @@ import pytest
 import torch
 from cases import CASES, Case, Draw, cases
 
-from jiuzhang_cli.backends.cpu import program, torch_kernels
+from jiuzhang_cli.backends.cpu import heavy_encoding, program, torch_kernels
 from jiuzhang_cli.backends.cpu.encoding import ENCODERS, encode
 from jiuzhang_cli.backends.cpu.heavy_encoding import HEAVY_MACHINES, HeavyEncoder
 from jiuzhang_cli.backends.cpu.program import Program
@@ -69,7 +69,8 @@ def test_compiled_kernel(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", HEAVY_MACHINES)
-def test_compiled_heavy_kernel(name):
+def test_compiled_heavy_kernel(name, monkeypatch):
+    monkeypatch.setattr(heavy_encoding, "MOST_ROWS", 20)
     ran, space = 0, torch_kernels.Workspace()
     for index, case in enumerate(cases(name, 60)):
         step, tensors, expected = staged(name, case)
@@ -90,6 +91,14 @@ def test_compiled_products_across_blocks(seed):
     step, tensors, expected = staged("gated_linear", Case([d.floats(1, 301 + seed, matrix_size(gate)[1]), gate, up]))
     Program(HeavyEncoder(torch_kernels.Workspace(), 3).encode(step, tensors), 3, print)()
     assert_agrees(tensors["out"], expected)
+
+
+def test_compiled_gelu_is_as_close_as_torchs_over_the_whole_line():
+    x = torch.cat([torch.linspace(-15, 15, 3001), torch.tensor([-1e30, 1e30, 1e-30, torch.nan])])[None, :, None]
+    step, tensors, _ = staged("geglu_linear", Case([x, torch.tensor([[0.0], [1.0]]), torch.tensor([1.0, 0.0])]))
+    Program(HeavyEncoder(torch_kernels.Workspace(), 2).encode(step, tensors), 2, print)()
+    exact = torch.nn.functional.gelu(x.double()).float()
+    torch.testing.assert_close(tensors["out"], exact, rtol=3e-7, atol=2e-7, equal_nan=True)
 
 
 @pytest.mark.parametrize(("queries", "keys", "width"), [(300, 77, 40), (33, 500, 160), (1, 1, 1), (64, 97, 7)])

@@ -17,7 +17,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from sd_checkpoints import SCHEDULER, WEIGHTS, single_file, stable_diffusion, weight_file
 
-from jiuzhang_cli.backends.cpu import tuned
+from jiuzhang_cli.backends.cpu import heavy_encoding, tuned
 from jiuzhang_cli.checkpoints import source as sources
 from jiuzhang_cli.checkpoints.clip_tokenizer import ClipTokenizer
 from jiuzhang_cli.checkpoints.source import Source
@@ -305,6 +305,13 @@ def test_loras(jz, sd, styles):
     ours = drawn(jz, sd, *options)
     assert_close(ours, reference(pipeline))
     assert np.abs(ours - drawn(jz, sd)).max() > 20
+
+
+@pytest.mark.parametrize("is_torch_narrow", [False, True])
+def test_products_on_either_kind_of_processor(jz, sd, monkeypatch, is_torch_narrow):
+    monkeypatch.setattr(tuned, "is_torch_narrow", lambda: is_torch_narrow)
+    monkeypatch.setattr(heavy_encoding, "MOST_ROWS", 100)
+    assert_close(drawn(jz, sd), reference(stable_diffusion_pipeline(sd)))
 
 
 def test_a_lora_leaves_the_loaded_model_as_it_was(sd, tmp_path):

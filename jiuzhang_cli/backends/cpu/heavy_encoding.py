@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,6 +43,7 @@ class HeavyEncoder:
     space: Workspace
     threads: int
     takes_float32: bool = True  # Torch needs no widening for such weights, but its sums vary with the count of rows
+    takes_all: bool = True  # of the products, which then run MOST_ROWS at a time
 
     def encode(self, step: Step, tensors: Mapping[str, Tensor]) -> list[Op]:
         if step.machine not in HEAVY_MACHINES:
@@ -57,11 +59,23 @@ class HeavyEncoder:
         bias: Tensor | None = None,
         residual: Tensor | None = None,
         up: Tensor | None = None,
+        up_bias: Tensor | None = None,
     ) -> list[Op]:
-        arguments, width = product_arguments(out, x, weight, bias, up, residual), x.shape[-1]
-        rows, panels = x.numel() // width, ceil_divide(out.shape[-1], PANEL)
-        if not arguments or (weight.dtype == torch.float32 and not self.takes_float32) or rows > MOST_ROWS:
+        """With `up`, the first product gates the second: through SiLU, or through GELU where they have biases."""
+        rows = x.numel() // x.shape[-1]
+        is_torchs = rows > MOST_ROWS or (weight.dtype == torch.float32 and not self.takes_float32)
+        if not product_arguments(out, x, weight, bias, up, residual) or (is_torchs and not self.takes_all):
             return []
+        ops, step = [], ceil_divide(rows, ceil_divide(rows, MOST_ROWS))
+        for first in range(0, rows, step):
+            target, source = (whole.view(rows, -1)[first : first + step] for whole in (out, x))
+            addend = None if residual is None else residual.view(rows, -1)[first : first + step]
+            ops += self._product(product_arguments(target, source, weight, bias, up, addend), up_bias)
+        return ops
+
+    def _product(self, arguments: tuple[Any, ...], up_bias: Tensor | None) -> list[Op]:
+        out, x, _, _, up, *_, rows, width, outputs = arguments
+        panels = ceil_divide(outputs, PANEL)
         blocks = ceil_divide(rows, ROW_BLOCK)
         block = 4 * ceil_divide(rows, 4 * blocks)
         spans = ceil_divide(panels * (1 if up is None else 2), PANELS_AT_ONCE)
@@ -74,7 +88,7 @@ class HeavyEncoder:
             Op(
                 Opcode.WIDE_LINEAR,
                 blocks * ceil_divide(panels, span),
-                (out, blocked, *arguments[2:], block, span),
+                (out, blocked, *arguments[2:], block, span, up_bias),
                 HEAVY,
             ),
         ]
@@ -86,6 +100,10 @@ class HeavyEncoder:
 
     def gated_linear(self, out: Tensor, x: Tensor, gate: Tensor, up: Tensor) -> list[Op]:
         return self.linear(out, x, gate, up=up)
+
+    def geglu_linear(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> list[Op]:
+        (up, gate), (up_bias, gate_bias) = weight.chunk(2), bias.chunk(2)
+        return self.linear(out, x, gate, gate_bias, up=up, up_bias=up_bias)
 
     def conv2d(
         self,

@@ -1,9 +1,10 @@
 """Chooses a kernel for each step of a lowered plan."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from jiuzhang_cli.backends.cpu.encoding import MAX_LINEAR_ROWS, Op, encode
@@ -17,9 +18,16 @@ from jiuzhang_cli.backends.reference import plain_spare_bytes
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.plan import Plan, Spec, Step
 from jiuzhang_cli.engine.scheduler import Bind, Launch
+from jiuzhang_cli.system import processor
 
 # Loading the compiled kernels takes most of a second. A plan earns that back if it decodes, or is this heavy.
 HEAVY_FLOPS = 2e10
+
+
+@cache
+def is_torch_narrow() -> bool:
+    """On AMD's processors MKL leaves AVX-512 unused, and Torch's products run at half the speed of ours."""
+    return "AMD" in processor() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def decodes(plan: Plan) -> bool:
@@ -60,7 +68,7 @@ class Tuned:
         return max(own) + max(plain)
 
     def binder(self, plan: Plan, specs: Mapping[str, Spec], rows: Mapping[str, np.ndarray]) -> Bind:
-        heavy = HeavyEncoder(self.workspace, self.threads, takes_float32=decodes(plan))
+        heavy = HeavyEncoder(self.workspace, self.threads, takes_float32=decodes(plan), takes_all=is_torch_narrow())
 
         def compiled(step: Step, tensors: Mapping[str, Tensor]) -> list[Op]:
             """By the pond's capacity and not its level, so that where a prompt is cut changes no bit of its cache."""

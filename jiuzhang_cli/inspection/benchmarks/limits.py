@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from jiuzhang_cli.backends.cpu.encoding import linear
+from jiuzhang_cli.backends.cpu.heavy_encoding import HeavyEncoder
 from jiuzhang_cli.backends.cpu.workspace import Workspace
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.memory import allocate
@@ -24,20 +25,25 @@ def finished(work: Callable[[], object], device: Device) -> None:
 
 
 def machine_limits(threads: int, device: Device, dtype: torch.dtype) -> dict[str, float]:
-    """On a CPU, bandwidth is the better of Torch's sum and our own stream, which prefetches."""
+    """On a CPU, each is the better of Torch's routine and our own kernel."""
 
     def best_rate(amount: float, work: Callable[[], object]) -> float:
         return 1000 * amount / min(milliseconds(finished, work, device) for _ in range(5))
 
+    space = Workspace(threads)
     growth = 1 if device.name == "cpu" else 4  # a card needs more work to hide the cost of starting it
     matrix = allocate(growth * STREAMED_BYTES, device.name).view(torch.float32).fill_(1).view(-1, 1024)
     reads: list[Callable[[], object]] = [matrix.sum]
     if matrix.is_cpu and (stream := linear(torch.empty(1, len(matrix)), torch.ones(1, 1024), matrix)):
-        reads.append(lambda: Workspace(threads).run(stream))
+        reads.append(lambda: space.run(stream))
     left, out = torch.ones(2, growth * SIDE, growth * SIDE, dtype=dtype, device=device.name)
+    products: list[Callable[[], object]] = [lambda: torch.mm(left, left, out=out)]
+    if left.is_cpu and dtype == torch.float32:
+        ops = HeavyEncoder(space, threads).linear(out, left, left)
+        products.append(lambda: space.run(*ops))
     return {
         "bytes_per_second": max(best_rate(matrix.nbytes, read) for read in reads),
-        "flops_per_second": best_rate(2 * len(left) ** 3, lambda: torch.mm(left, left, out=out)),
+        "flops_per_second": max(best_rate(2 * len(left) ** 3, product) for product in products),
     }
 
 

@@ -24,6 +24,9 @@ FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 ELEMENT_BYTES = {BFLOAT16: 2, FLOAT16: 2, FLOAT32: 4}
 # Least squares for the relative error of exp on [-ln(2) / 2, ln(2) / 2], highest power first.
 EXP_COEFFICIENTS = (0.0082917407, 0.0419152737, 0.16667664, 0.499988969, 0.999999665, 1.00000007)
+# Least squares for the normal tail past x, as exp(-x^2 / 2) times a polynomial in t = 1 / (1 + TAIL_SCALE x).
+TAIL_SCALE = 0.275
+TAIL_COEFFICIENTS = (-0.1143460052, 0.4499067455, -0.3276006347, 0.3312014247, 0.04320201969, 0.1176364633, 0.0)
 
 # No fast-math: NaN must survive, and sums must not depend on the optimiser's mood.
 kernel = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -204,6 +207,19 @@ exp = primitive(vector, vector)(emit_exp)
 def silu(builder: Any, x: Any) -> Any:
     falling = builder.fneg(emit_larger(builder, floats(-64.0), x))
     return builder.fdiv(x, builder.fadd(floats(1.0), emit_exp(builder, falling)))
+
+
+@primitive(vector, vector)
+def gelu(builder: Any, x: Any) -> Any:
+    """The exact kind, x times the normal distribution's function, to float32's precision. NaN gives NaN."""
+    size = llvm(builder, f"llvm.fabs.v{LANES}f32", FLOATS, x)
+    t = builder.fdiv(floats(1.0), emit_fma(builder, size, floats(TAIL_SCALE), floats(1.0)))
+    series = floats(TAIL_COEFFICIENTS[0])
+    for coefficient in TAIL_COEFFICIENTS[1:]:
+        series = emit_fma(builder, series, t, floats(coefficient))
+    tail = builder.fmul(series, emit_exp(builder, builder.fmul(builder.fmul(x, x), floats(-0.5))))
+    is_negative = builder.fcmp_ordered("<", x, floats(0.0))
+    return builder.fmul(x, builder.select(is_negative, tail, builder.fsub(floats(1.0), tail)))
 
 
 def define_operator(symbol: Any, instruction: str) -> None:

@@ -6,7 +6,7 @@ from jiuzhang_cli.backends.cpu.kernels.panels import panel_product, stored_panel
 from jiuzhang_cli.backends.cpu.kernels.quantised import unpack_group
 from jiuzhang_cli.backends.cpu.kernels.rowwise import copy_floats
 from jiuzhang_cli.backends.cpu.kernels.scalars import arguments, word
-from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, get, kernel, load, prefetch, put, silu, splat, store
+from jiuzhang_cli.backends.cpu.kernels.vectors import LANES, gelu, get, kernel, load, prefetch, put, silu, splat, store
 from jiuzhang_cli.machines.packing import BLOCK_ROWS, Q4_GROUP, Q8_GROUP
 
 # One thread's scratch, in floats: sums [panel, row, PANEL], then one panel of weights.
@@ -45,13 +45,16 @@ def widen_panel(kind: int, out: int, weight: int, output: int, outputs: int, fir
 @kernel
 def write_panel(at: int, sums: int, first_row: int, rows: int, output: int) -> None:
     out, bias, up, residual, outputs = word(at, 0), word(at, 3), word(at, 4), word(at, 5), word(at, 9)
+    up_bias = word(at, 12)
     for row in range(rows):
         for lane in range(0, min(PANEL, outputs - output), LANES):
             y, left = get(sums, row * PANEL + lane), outputs - output - lane
             target = (first_row + row) * outputs + output + lane
             if bias:
                 y = y + load(bias, output + lane, left)
-            if up:
+            if up_bias:
+                y = gelu(y) * (get(sums, SUMS_FLOATS + row * PANEL + lane) + load(up_bias, output + lane, left))
+            elif up:
                 y = silu(y) * get(sums, SUMS_FLOATS + row * PANEL + lane)
             if residual:
                 y = y + load(residual, target, left)
