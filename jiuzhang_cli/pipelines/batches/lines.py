@@ -41,8 +41,8 @@ class Lines:
         except OSError as error:
             raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head:
-            kind = "UTF-32 text or binary data" if b"\0\0" in head else "UTF-16 text"
-            raise UsageError(f"{self.name} is {kind}. Save it as UTF-8.")
+            bits = 32 if b"\0\0" in head else 16
+            raise UsageError(f"{self.name} is UTF-{bits} text or binary data. Save it as UTF-8.")
         try:
             copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
             with open(copy.fileno(), "wb", closefd=False) as writer:  # noqa: PTH123  (unbuffered, a write may fall short)
