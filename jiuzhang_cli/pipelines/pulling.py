@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from jiuzhang_cli.checkpoints.source import Source
-from jiuzhang_cli.checkpoints.tokenizer import chat_template
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.checkpoints.weights import read_parts
 from jiuzhang_cli.pipelines.image_requests import ImageRequest
@@ -18,7 +17,7 @@ def pull_model(source: Source, dry: Runtime) -> Path:
     if source.is_text_model():
         text = TextModel(source, dry)
         chat = TextRequest(messages=[{"role": "user", "content": "a"}])
-        text.generation(chat if chat_template(source) else TextRequest(raw="a"))
+        text.generation(chat if text.template else TextRequest(raw="a"))
         read_parts(source, [TEXT])
         text.start(1, 1)
         return source.need("config.json").parent

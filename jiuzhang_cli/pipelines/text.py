@@ -47,10 +47,18 @@ class TextModel:
         return self.source.find("tokenizer.json") is not None
 
     @cached_property
+    def template(self) -> str | None:
+        return chat_template(self.source)
+
+    @cached_property
+    def specials(self) -> dict[str, str]:
+        return special_tokens(self.source)
+
+    @cached_property
     def eos_ids(self) -> set[int]:
         """The config, the generation config and the tokenizer can each name their own."""
         ids = {*self.config.items("eos_token_id", int, ()), *self.generation_config.items("eos_token_id", int, ())}
-        token = self.has_tokenizer and special_tokens(self.source).get("eos_token")
+        token = self.has_tokenizer and self.specials.get("eos_token")
         return ids | {self.tokenizer.token_to_id(token)} - {None} if token else ids
 
     def encode(self, text: str) -> list[int]:
@@ -58,13 +66,13 @@ class TextModel:
         return list(self.tokenizer.encode(text).ids)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
-        tokenizer, template = self.tokenizer, chat_template(self.source)
+        tokenizer, template = self.tokenizer, self.template
         if template is None:
             raise UsageError(f"{self.source.name} has no chat template. Use --raw to continue plain text.")
         for name in variables:
             if name not in template:
                 raise UsageError(f"--template-arg {name} cannot take effect: the chat template does not use it.")
-        text = render_chat(template, messages, special_tokens(self.source) | dict(variables), self.source.name)
+        text = render_chat(template, messages, self.specials | dict(variables), self.source.name)
         return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
     def _part(self, prompt_length: int, positions: int, rows: int, any_prompt: bool) -> Part:

@@ -3,7 +3,6 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from jiuzhang_cli.checkpoints.tokenizer import chat_template
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.benchmarks.contenders.ours import described, opened, weight_megabytes
 from jiuzhang_cli.inspection.benchmarks.limits import Work
@@ -28,7 +27,7 @@ class Single:
             "prefill_tokens": min(workload.prefill_tokens, room),
             "decode_tokens": min(workload.decode_tokens, room),
         }
-        resolved |= {"has_chat": model.has_tokenizer and chat_template(model.source) is not None}
+        resolved |= {"has_chat": model.has_tokenizer and model.template is not None}
         self.decoding = self._started(model, replace(workload, **resolved))
         self.conditions, self.hardware = described(model, resolved), model.runtime.hardware
         self.workload = workload = replace(workload, **self.conditions["resolved"])
