@@ -27,9 +27,9 @@ def pull(
     from jiuzhang_cli.checkpoints.hub import HubSource
     from jiuzhang_cli.pipelines.pulling import pull_model
 
-    if force and not isinstance(source, HubSource):
-        raise UsageError(f"--force cannot take effect: {model} is not on the hub.")
-    if force and isinstance(source, HubSource):
+    if force:
+        if not isinstance(source, HubSource):
+            raise UsageError(f"--force cannot take effect: {model} is not on the hub.")
         source.refetched = set()
     folder = pull_model(source, choices.runtime(console.note, dry=True))
     write(as_json({"model": model, "folder": str(folder)}) if json else f"{folder}\n")

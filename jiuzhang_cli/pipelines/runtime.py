@@ -55,10 +55,10 @@ class Runtime:
         self.threads = self.threads or cores
         torch.set_num_threads(self.threads)
         self.hardware = hardware = find_device(self.device, self.note)
-        self.on_cpu, is_narrow = hardware.name == "cpu", self.dtype not in ("auto", "float32")
-        if is_narrow and self.backend == "reference":
+        self.on_cpu, self.is_narrow = hardware.name == "cpu", self.dtype not in ("auto", "float32")
+        if self.is_narrow and self.backend == "reference":
             raise UsageError(f"--dtype {self.dtype} cannot take effect: the reference backend works in float32.")
-        if is_narrow and not hardware.supports(self.dtype):
+        if self.is_narrow and not hardware.supports(self.dtype):
             raise UsageError(f"{hardware.description} has no {self.dtype} arithmetic. Choose another --dtype.")
         self.arithmetic: dict[str, str] = {}  # by domain
         self.overhead = hardware.used_bytes() + hardware.reserve_bytes + (0 if self.quant == "none" else PACKING_BYTES)
@@ -71,7 +71,7 @@ class Runtime:
     def kernels(self) -> Slabbing:
         if self.backend == "reference":
             return Slabbing(Reference())
-        is_compiled = self.on_cpu and self.dtype in ("auto", "float32")
+        is_compiled = self.on_cpu and not self.is_narrow
         return Slabbing(
             Tuned(self.threads, self.note) if is_compiled else Card(self.arithmetic, self.hardware.fuses_attention)
         )
@@ -146,7 +146,7 @@ class Runtime:
         for part, weights in zip(parts, stored, strict=True):
             adapted, packed = adapt(weights), self._packed_specs(part)
             self.arithmetic[part.domain] = self._arithmetic(part, weights)
-            is_made = self.random_weights or adapted is not weights or self.dtype not in ("auto", "float32")
+            is_made = self.random_weights or adapted is not weights or self.is_narrow
             made = (name for name in manifest(part.plans) if is_made or name in packed or part.is_transposed(name))
             made_from = {name: adapted.spec(name) for name in made}
             plans = [as_stored(plan, adapted).with_specs(packed) for plan in part.plans]

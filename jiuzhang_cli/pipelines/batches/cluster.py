@@ -102,14 +102,20 @@ def spread(
                 start_worker(0 if parcel.rows else parcel.deaths + 1)
                 continue
             idle.append(actor)
-            if not parcel.rows and reply != __version__:
+            if parcel.rows:
+                outcomes, messages = reply
+                for message in messages:
+                    note(message)
+                yield from (_under_name(outcome, name) for outcome in outcomes)
+            elif reply != __version__:
                 raise RunError(
                     f"A Ray worker has jz {reply}, and this is {__version__}. Install the same on every node."
                 )
-            for message in reply[1] if parcel.rows else ():
-                note(message)
-            for outcome in reply[0] if parcel.rows else ():
-                yield replace(outcome, result=outcome.result | ({} if "error" in outcome.result else {"model": name}))
+
+
+def _under_name(outcome: Outcome, model: str) -> Outcome:
+    """A worker knows the model by its absolute path, and not as the user named it."""
+    return outcome if "error" in outcome.result else replace(outcome, result=outcome.result | {"model": model})
 
 
 def _after_death(parcel: Parcel, waiting: deque[Parcel], error: Exception, note: Note) -> Iterator[Outcome]:
