@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from full_size import full_size
 from PIL import Image
-from processes import measured
+from processes import measured, pixels
 
 
 def picture(model, file, *options):
@@ -21,7 +21,7 @@ def picture(model, file, *options):
     print(
         model.name, *options, f"\n  {run.seconds:.1f} s, peak {run.peak_bytes / 2**30:.2f} GiB, {timings}", flush=True
     )
-    return run, np.array(Image.open(file)).astype(int)
+    return run, pixels(file)
 
 
 def stable_diffusion(folder):

@@ -1,4 +1,4 @@
-"""Running the installed command."""
+"""Running the installed command, and reading what it wrote."""
 
 import json
 import subprocess
@@ -6,6 +6,9 @@ import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
 
 JZ = str(Path(sys.executable).with_name("jz"))
 ROOT = Path(__file__).parent.parent
@@ -33,6 +36,10 @@ def measured(*arguments):
     finished = subprocess.run([sys.executable, "-c", MEASURE, JZ, *map(str, arguments)], text=True, **PIPES)
     assert finished.returncode == 0, finished.stderr
     return Measured(finished.stdout, finished.stderr, time.perf_counter() - start, int(finished.stderr.split()[-1]))
+
+
+def pixels(file):
+    return np.array(Image.open(file)).astype(int)
 
 
 def results(lines):

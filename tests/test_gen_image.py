@@ -6,13 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from processes import pixels
 from safetensors import safe_open
 
 from jiuzhang_cli.checkpoints.source import ALIASES
-
-
-def pixels(file):
-    return np.array(Image.open(file)).astype(int)
 
 
 def drawn(jz, prompt, *options):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from processes import results
+from processes import pixels, results
 
 from jiuzhang_cli.backends.card.backend import Card
 from jiuzhang_cli.backends.slabs import Slabbing
@@ -33,10 +33,6 @@ def device(request, monkeypatch):
     on_card = lambda runtime: Slabbing(Card(runtime.arithmetic)) if runtime.backend == "tuned" else usual(runtime)  # noqa: E731
     monkeypatch.setattr(Runtime.kernels, "func", on_card)
     return "cpu"
-
-
-def pixels(file):
-    return np.array(Image.open(file)).astype(int)
 
 
 @pytest.mark.parametrize(

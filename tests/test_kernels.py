@@ -93,7 +93,7 @@ def test_compiled_products_across_blocks(seed):
     assert_agrees(tensors["out"], expected)
 
 
-def test_compiled_gelu_is_as_close_as_torchs_over_the_whole_line():
+def test_compiled_gelu_is_exact_to_float32_over_the_whole_line():
     x = torch.cat([torch.linspace(-15, 15, 3001), torch.tensor([-1e30, 1e30, 1e-30, torch.nan])])[None, :, None]
     step, tensors, _ = staged("geglu_linear", Case([x, torch.tensor([[0.0], [1.0]]), torch.tensor([1.0, 0.0])]))
     Program(HeavyEncoder(torch_kernels.Workspace(), 2).encode(step, tensors), 2, print)()

@@ -11,7 +11,7 @@ from cases import cases
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from processes import SAMPLES, measured
+from processes import SAMPLES, measured, pixels
 from safetensors.torch import save_file
 
 from jiuzhang_cli import system
@@ -35,14 +35,16 @@ def least(stderr):
     return parse_bytes(f"{float(figure) + (0.05 if '.' in figure else 0.5):.2f}{unit}")
 
 
+def pickle_weights(model):
+    stored = open_tensors(model / "model.safetensors").tensors
+    torch.save({name: load().clone() for name, load in stored.items()}, model / "pytorch_model.bin")
+    (model / "model.safetensors").unlink()
+
+
 def tightest(jz, *command):
     refusal = jz(*command, "--max-memory", "1kB")
     refusal.refuses(4, "needs", "allows 1.0 kB")
     return ["--max-memory", f"{least(refusal.stderr)}B"]
-
-
-def pixels(file):
-    return np.array(Image.open(file)).astype(int)
 
 
 @pytest.mark.parametrize("options", [[], ["--backend", "reference"], ["--quant", "q8"], ["--random-weights"]])
@@ -104,9 +106,8 @@ def test_what_is_free_is_the_budget_and_bounds_max_memory(jz, llama, monkeypatch
 
 def test_pickled_weights_are_not_counted_on_to_stream(jz, small_scale, own_llama):
     command = ["gen-text", "hi", "-m", own_llama, "-n", 2]
-    cap, stored = tightest(jz, *command), open_tensors(own_llama / "model.safetensors").tensors
-    torch.save({name: load().clone() for name, load in stored.items()}, own_llama / "pytorch_model.bin")
-    (own_llama / "model.safetensors").unlink()
+    cap = tightest(jz, *command)
+    pickle_weights(own_llama)
     jz(*command, *cap).refuses(4, "pickled")
 
 
@@ -114,9 +115,7 @@ def test_a_pickle_counts_beside_what_is_made_from_it(jz, small_scale, tmp_path):
     model = checkpoints.llama(
         tmp_path / "model", hidden_size=256, intermediate_size=1024, num_attention_heads=4, num_hidden_layers=30
     )
-    stored = open_tensors(model / "model.safetensors").tensors
-    torch.save({name: load().clone() for name, load in stored.items()}, model / "pytorch_model.bin")
-    (model / "model.safetensors").unlink()
+    pickle_weights(model)
     refusal = jz("gen-text", "hi", "-m", model, "-n", 1, "--quant", "q8", "--max-memory", "1kB")
     assert least(refusal.stderr) > 1.4 * (model / "pytorch_model.bin").stat().st_size
 
