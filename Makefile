@@ -18,7 +18,7 @@ test: .venv/dev
 # The tests with every dependency at its lower bound. Run it after changing one.
 test-lowest:
 	$(PYTHON) -m venv --clear .venv/lowest
-	.venv/lowest/bin/pip install --quiet $$($(PYTHON) tests/lowest_versions.py) --editable ".[dev]"
+	.venv/lowest/bin/pip install --quiet $$($(PYTHON) -m tests.by_hand.lowest_versions) --editable ".[dev]"
 	OMP_WAIT_POLICY=passive .venv/lowest/bin/pytest -n 2 --dist loadfile
 
 man: .venv/runtime

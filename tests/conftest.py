@@ -6,16 +6,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import checkpoints
-import klein_checkpoints
 import pytest
-import sd_checkpoints
 from hypothesis import settings
 
 from jiuzhang_cli.cli.main import run
 from jiuzhang_cli.engine import streaming
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.runtime import budget, loading
+from tests.helpers import checkpoints, klein_checkpoints, sd_checkpoints
 
 os.environ["JZ_DEVICE"] = "cpu"  # test_gpu.py asks for a card by name
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

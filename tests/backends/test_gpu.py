@@ -1,0 +1,120 @@
+"""The GPU backend's results. Each test runs on a GPU if there is one, and always with the CPU in its place."""
+
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from jiuzhang_cli import load
+from jiuzhang_cli.backends.gpu.backend import GpuBackend
+from jiuzhang_cli.backends.reference.backend import ReferenceBackend
+from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline, stable_diffusion_pipeline
+from jiuzhang_cli.runtime.devices import find_device
+from jiuzhang_cli.runtime.session import Session
+from jiuzhang_cli.text.model import Capacity
+from tests.helpers import checkpoints
+from tests.helpers.processes import pixels, results
+
+# CUDA is named, so that one which fails the self-check fails these tests and does not skip them.
+GPU = "cuda:0" if torch.cuda.is_available() else find_device("auto").name
+EXACT = ["--device", "cpu", "--backend", "reference"]
+
+
+@pytest.fixture(params=["stand_in", pytest.param("real_gpu", marks=pytest.mark.skipif(GPU == "cpu", reason="no GPU"))])
+def device(request, monkeypatch):
+    def backend_as_on_a_gpu(session):
+        return GpuBackend(session.arithmetic) if session.options.backend == "tuned" else ReferenceBackend()
+
+    if request.param == "real_gpu":
+        return GPU
+    monkeypatch.setattr(Session, "_chosen_backend", backend_as_on_a_gpu)
+    return "cpu"
+
+
+@pytest.mark.parametrize(
+    ("kind", "quant"), [*product(checkpoints.FAMILIES, ["none"]), *product(["llama", "hunyuan moe"], ["q8", "q4"])]
+)
+def test_text_in_float32_is_the_reference_backends(jz, device, tmp_path, kind, quant):
+    packable = {} if quant == "none" else {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
+    model = checkpoints.llama(tmp_path, **checkpoints.FAMILIES[kind] | packable)
+    Path("rows.txt").write_text("".join(f"{'pond ' * count}\n" for count in (1, 3, 9, 130, 131)))
+    command = ["gen-text", "-m", model, "--batch", "rows.txt", "-n", 6, "--logprobs", 3, "--ignore-eos"]
+    command += ["--quant", quant]
+    found, expected = (results(jz(*command, *o).text) for o in (["--device", device, "--dtype", "float32"], EXACT))
+    np.testing.assert_allclose([row["logprobs"] for row in found], [row["logprobs"] for row in expected], atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("qwen", []), *product(["sd", "sticker"], [[], ["--quant", "q8"]])])
+def test_pictures_in_float32_are_the_reference_backends(jz, device, request, kind, options):
+    Image.linear_gradient("L").save("in.png")
+    own = {
+        "sd": ["--init", "in.png", "--size", "64x64"],
+        "qwen": ["--image", "in.png", "--image-size", 64, "--guidance", 2],
+    }
+    model = kind if kind == "sticker" else request.getfixturevalue(kind)
+    command = ["gen-image", "a frog", "-m", model, "--steps", 3, "--seed", 1, *own.get(kind, []), *options]
+    assert jz(*command, "-o", "a.png", "--device", device, "--dtype", "float32").code == 0
+    assert jz(*command, "-o", "b.png", *EXACT).code == 0
+    assert np.abs(pixels("a.png") - pixels("b.png")).max() <= 1
+
+
+def test_traces_line_up_with_the_reference_backends(jz, device, llama):
+    command = ["gen-text", "hi", "-m", llama, "-n", 3]
+    on_device = ["--device", device, "--dtype", "float32"]
+    assert jz("trace", "--stats", "--dump", "mlp", "--log", "a.jsonl", *command, *on_device).code == 0
+    assert jz("trace", "--stats", "--log", "b.jsonl", *command, *EXACT).code == 0
+    assert jz("trace", "diff", "a.jsonl", "b.jsonl", "--json").json["compared"] > 60
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_text_in_16_bits_errs_no_more_than_transformers(device, tmp_path, dtype):
+    folder, ids = checkpoints.llama(tmp_path, num_hidden_layers=6), list(range(10, 70))
+
+    def theirs(dtype):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).to(device)
+        return model(torch.tensor([ids], device=device)).logits[0, 19:].detach().float().cpu().numpy()
+
+    decoding = load(folder, device=device, dtype=dtype).text.load(Capacity(20, 60))
+    ours = [decoding.prefill(ids[:20]).copy(), *(decoding.advance(token)[0].copy() for token in ids[20:])]
+    assert 0 < np.linalg.norm(ours - (exact := theirs("float32"))) <= np.linalg.norm(theirs(dtype) - exact)
+
+
+@pytest.mark.parametrize(("kind", "pipeline"), [("sd", stable_diffusion_pipeline), ("qwen", qwen_image_pipeline)])
+def test_pictures_in_bfloat16_err_no_more_than_diffusers(jz, device, request, kind, pipeline):
+    folder, shapes = request.getfixturevalue(kind), {"sd": (1, 4, 8, 8), "qwen": (1, 16, 4, 4)}
+    noise = torch.randn(shapes[kind], generator=torch.Generator().manual_seed(1))  # drawn in bfloat16, it would differ
+
+    def theirs(dtype):
+        latents = (noise if kind == "sd" else noise.flatten(2).mT).to(device, dtype)
+        return np.array(
+            pipeline(folder, dtype)
+            .to(device)("x", width=64, height=64, num_inference_steps=3, latents=latents)
+            .images[0]
+        ).astype(int)
+
+    options = ["--size", "64x64", "--steps", 3, "--seed", 1, "--device", device, "--dtype", "bfloat16"]
+    assert jz("gen-image", "x", "-m", folder, "-o", "out.png", *options).code == 0
+    exact = theirs(torch.float32)
+    assert 0 < np.abs(pixels("out.png") - exact).mean() <= np.abs(theirs(torch.bfloat16) - exact).mean() < 30
+
+
+@pytest.mark.parametrize("part", ["q_proj", "k_proj", "v_proj"])
+@pytest.mark.parametrize("ids", ["5", "5,6,7"])
+def test_nan_is_never_text(jz, device, own_llama, part, ids):
+    name = f"model.layers.0.self_attn.{part}.weight"
+    checkpoints.edit_weights(own_llama / "model.safetensors", lambda w: w[name].view(-1)[:1].fill_(torch.nan))
+    jz("gen-text", "--ids", ids, "-m", own_llama, "--device", device).refuses(4, "NaN")
+
+
+def test_streamed_weights_give_the_same_text(jz, device, small_scale, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(find_device(device)), "reserve_bytes", 0)
+    monkeypatch.setattr(type(find_device(device)), "used_bytes", lambda _: 0)
+    model = checkpoints.llama(tmp_path, num_hidden_layers=6)
+    command = ["gen-text", "hi", "-m", model, "-n", 4, "--json", "--logprobs", 2]
+    command += ["--device", device, "--dtype", "bfloat16"]
+    capped = jz(*command, "--max-memory", "400kB")
+    assert "streamed" in capped.stderr and capped.json["logprobs"] == jz(*command).json["logprobs"]

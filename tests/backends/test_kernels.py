@@ -1,0 +1,311 @@
+"""Every tuned kernel against its reference machine, on generated shapes."""
+
+import ctypes
+import mmap
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from jiuzhang_cli.backends.cpu import program
+from jiuzhang_cli.backends.cpu.backend import COMPILED_KERNELS, TORCH_KERNELS, CpuBackend, choose
+from jiuzhang_cli.backends.cpu.cache import Routine
+from jiuzhang_cli.backends.cpu.compiled.arguments import PACKED_FORMATS, Format
+from jiuzhang_cli.backends.cpu.kernels import products, with_torch
+from jiuzhang_cli.backends.cpu.kernels.attention import NarrowCachedAttention, UnmaskedAttention, WideCachedAttention
+from jiuzhang_cli.backends.cpu.kernels.convolution import Winograd
+from jiuzhang_cli.backends.cpu.kernels.experts import MixtureOfExperts
+from jiuzhang_cli.backends.cpu.kernels.kernel import Operands
+from jiuzhang_cli.backends.cpu.kernels.norms import RmsNorm
+from jiuzhang_cli.backends.cpu.kernels.products import IntegerProduct, NarrowProduct, WideProduct
+from jiuzhang_cli.backends.cpu.kernels.rowwise import Elementwise, Embedding
+from jiuzhang_cli.backends.cpu.loader import load
+from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.machine import MACHINES
+from jiuzhang_cli.engine.plan import Plan, Pond, Step
+from jiuzhang_cli.machines.blocks import OWN_BLOCKS
+from jiuzhang_cli.machines.packing import matrix_size
+from tests.helpers.cases import CASES, Case, Draw, cases
+
+BACKENDS = {threads: CpuBackend(threads, print) for threads in (1, 2, 3)}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compiled_together():
+    """A compiler process takes a second to start, so these are not left to be compiled one at a time."""
+    plain = [format for format in Format if format not in PACKED_FORMATS]
+    own = [Format[name] for name in OWN_BLOCKS]
+    formats = {
+        "rowwise.embedding experts.multiply_narrow": plain + own,
+        "narrow_product.multiply wide_product.multiply experts.multiply_wide": plain,
+        "winograd.multiply winograd.transform_input quantiser.pack": plain,
+        "integer_product.multiply": own,
+        "narrow_attention.attend wide_attention.attend rowwise.update_cache": [Format.float32],
+        "wide_product.block_rows": [None],
+        "experts.choose experts.group experts.gather experts.activate experts.combine": [None],
+        "recurrence.short_convolution": plain,
+        "recurrence.keep_recent": [Format.float32],
+        "recurrence.log_decay recurrence.delta_rule recurrence.update_delta_state rowwise.sigmoid_gate": [None],
+        "scaling.scale scaling.soft_cap": [None],
+        "walker.lead walker.assist walker.join": [None],
+        "norms.rms_norm norms.layer_norm norms.group_moments norms.group_scales norms.group_apply": [None],
+        "rowwise.copy rowwise.elementwise rowwise.rope rowwise.sinusoids": [None],
+    }
+    load([Routine(path, f) for paths in formats for path in paths.split() for f in formats[paths]], 2, print)
+
+
+def fenced(values, shift=0):
+    """A copy that ends where an unreadable page begins, so that a kernel which overruns it crashes."""
+    source = Buffer.of(values)
+    pages = -(-(source.nbytes + shift) // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + pages), mmap.PAGESIZE, 0) == 0
+    copy = memory[pages - source.nbytes - shift : pages - shift]
+    copy[:] = source.owner
+    return Buffer(source.spec, copy)
+
+
+def in_whole_steps(x):
+    """Like values, which integer products round without loss.
+
+    Each 16 reach just as far as their 32, and no pair of neighbours adds up to more.
+    """
+    spans = x.unflatten(-1, (-1, 32))
+    steps = spans.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True) / 127
+    integers = (spans / steps / 2).trunc()
+    integers[..., 14::16] = 0
+    integers[..., 15::16] = 127
+    return (integers * steps).flatten(-2)
+
+
+class Trial:
+    """One step on fenced buffers, with its machine's result. It is in a text plan, which is `long` or short."""
+
+    def __init__(self, machine, case):
+        self.is_packed = any(Buffer.of(read).spec.is_packed for read in case.reads)
+        if self.is_packed and machine != "embedding":
+            case = Case([in_whole_steps(case.reads[0]), *case.reads[1:]], case.attributes)
+        self.reads = [fenced(read) for read in case.reads]
+        copies = [fenced(read).operand() for read in case.reads]
+        self.expected = MACHINES[machine].compute(*copies, **case.attributes)
+        in_place = MACHINES[machine].action == "update_cache"
+        self.out = self.reads[0] if in_place else fenced(torch.full(self.expected.shape, torch.nan))
+        names = tuple(map(str, range(len(self.reads))))
+        self.step = Step(MACHINES[machine].action, machine, names, "out", tuple(case.attributes.items()))
+
+    def operands(self, threads, long):
+        specs = [read.spec for read in self.reads]
+        capacities = list(specs)
+        if len(specs[0].shape) == 3:
+            rows, _, width = specs[0].shape
+            capacities[0] = specs[0]._replace(shape=(rows, 1000 if long else 1, width))
+        ponds = [Pond(name, "input", spec) for name, spec in zip(self.step.reads, capacities, strict=True)]
+        plan = Plan("trial", "text", (*ponds, Pond("out", "output", self.out.spec)), (self.step,))
+        return Operands(plan, self.step, self.out.spec, tuple(specs), threads, is_text=True)
+
+    def run(self, *candidates, threads=2, long=False):
+        """Gives the result, or None if the one candidate declines. What it finds in its scratch must not matter."""
+        long = long or candidates[0] in (WideProduct, WideCachedAttention)
+        kernel = choose(candidates, self.operands(threads, long))
+        if len(candidates) == 1 and type(kernel) is not candidates[0]:
+            return None
+        backend = BACKENDS[threads]
+        backend.own_team.memory[: threads << 20] = 255
+        workspace = backend.workspace.at_least(kernel.spare_bytes().workspace + 64).owner
+        workspace[: kernel.spare_bytes().workspace + 64] = 255
+        buffers = dict(zip(self.step.reads, self.reads, strict=True), out=self.out)
+        (launch,) = backend.launches({self.step: kernel}, [self.step], buffers, stepwise=True)
+        launch()
+        assert (workspace[kernel.spare_bytes().workspace :][:64] == 255).all(), "it used more than its budget"
+        return self.out.torch()
+
+    @property
+    def tolerance(self):
+        """Quantised experts round what their first products give."""
+        if self.is_packed and self.step.machine == "mixture_of_experts":
+            return 2e-2
+        return 2e-5 if "conv" in self.step.machine else 3e-6
+
+
+def assert_agrees(actual, expected, tolerance=3e-6):
+    scale = expected.nan_to_num().abs().max().item()
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=tolerance * max(scale, 1), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "machine"),
+    [(kernel, machine) for kernel in COMPILED_KERNELS for machine in dict.fromkeys(kernel.machines)],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_compiled_kernel(kernel, machine, monkeypatch):
+    monkeypatch.setattr(program, "SMALLEST_CHUNK", 1)
+    monkeypatch.setattr(products, "MOST_ROWS", 20)
+    ran = 0
+    for index, case in enumerate(cases(machine, 60)):
+        trial = Trial(machine, case)
+        if (result := trial.run(kernel, threads=1 + index % 3)) is not None:
+            assert_agrees(result, trial.expected, trial.tolerance)
+            ran += 1
+    assert ran >= (8 if kernel in (Winograd, UnmaskedAttention, Elementwise) else 15)
+
+
+@pytest.mark.parametrize("kernel", [NarrowProduct, WideProduct])
+@pytest.mark.parametrize("seed", range(6))
+def test_compiled_products_across_blocks(kernel, seed):
+    d = Draw(seed)
+    d.weight_type = torch.bfloat16
+    gate, up = d.matrix(530, 300), d.matrix(530, 300)
+    trial = Trial("gated_linear", Case([d.floats(1, 301 + seed, matrix_size(gate)[1]), gate, up]))
+    assert_agrees(trial.run(IntegerProduct, kernel, threads=3, long=kernel is WideProduct), trial.expected)
+
+
+def test_compiled_q4_rows_that_fill_the_scratch():
+    d = Draw(4)
+    trial = Trial("linear", Case([d.floats(1, 90, 16384), d.matrix(16, 16384)]))
+    assert trial.reads[1].spec.format == "q4"
+    assert_agrees(trial.run(IntegerProduct), trial.expected)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_compiled_gelu_is_exact_to_float32_over_the_whole_line(approximate):
+    x = torch.cat([torch.linspace(-15, 15, 3001), torch.tensor([-1e10, 1e30, 1e-30, torch.nan])])
+    result = Trial("gelu", Case([x], {"approximate": approximate})).run(Elementwise)
+    exact = torch.nn.functional.gelu(x.double(), approximate=approximate).float()
+    torch.testing.assert_close(result, exact, rtol=3e-7, atol=2e-7, equal_nan=True)
+
+
+def test_compiled_geglu_is_exact_to_float32_over_the_whole_line():
+    x = torch.cat([torch.linspace(-15, 15, 3001), torch.tensor([-1e30, 1e30, 1e-30, torch.nan])])[None, :, None]
+    result = Trial("geglu_linear", Case([x, torch.tensor([[0.0], [1.0]]), torch.tensor([1.0, 0.0])])).run(WideProduct)
+    exact = torch.nn.functional.gelu(x.double()).float()
+    torch.testing.assert_close(result, exact, rtol=3e-7, atol=2e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(300, 77, 40), (33, 500, 160), (1, 1, 1), (64, 97, 7)])
+def test_compiled_attention_across_blocks(queries, keys, width):
+    reads = [3 * Draw(0).floats(2, queries, 3 * width), *Draw(1).floats(2, 2, keys, 3 * width)]
+    trial = Trial("attention", Case(reads, {"head_width": width, "segments": None}))
+    assert_agrees(trial.run(UnmaskedAttention), trial.expected)
+    trial.reads[1].torch()[0, 0, 0] = torch.nan
+    assert trial.run(UnmaskedAttention).isnan().any()
+
+
+@pytest.mark.parametrize(
+    ("window", "width"), [(None, 256), (None, 512), (50, 300), (1, 8), (31, 20), (96, 64), (130, 8), (299, 8)]
+)
+def test_compiled_prefill_attention_is_the_same_wherever_the_prompt_is_cut(window, width):
+    d = Draw(0)
+    q = 2 * d.floats(1, 400, 2 * width)
+    keys, values = d.floats(2, 1, 1, 410, width)
+
+    def attended(start, end):
+        case = Case([q[:, start:end], keys, values, torch.tensor([[0, end]])], {"window": window})
+        trial = Trial("cached_attention", case)
+        assert_agrees(trial.run(WideCachedAttention), trial.expected)
+        return trial.out.torch()
+
+    pieces = [attended(start, end) for start, end in [(0, 2), (2, 97), (97, 101), (101, 390), (390, 400)]]
+    assert torch.equal(torch.cat(pieces, dim=1), attended(0, 400))
+
+
+@pytest.mark.parametrize("machine", sorted(CASES))
+def test_torch_kernel(machine, monkeypatch):
+    monkeypatch.setattr(with_torch, "BLOCK_ELEMENTS", 2000)
+    monkeypatch.setattr(with_torch, "GATED_ROWS", 20)
+    for case in cases(machine):
+        trial = Trial(machine, case)
+        assert_agrees(trial.run(*TORCH_KERNELS), trial.expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_compiled_widening_is_exact_for_every_16_bit_value(dtype):
+    table = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype).view(1, -1)
+    widened = Trial("embedding", Case([torch.tensor([0]), table])).run(Embedding)
+    torch.testing.assert_close(widened, table.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "machine", "read"),
+    [
+        (NarrowProduct, "linear", 0),
+        (NarrowProduct, "gated_linear", 0),
+        (RmsNorm, "rms_norm", 0),
+        (NarrowCachedAttention, "cached_attention", 0),
+        (MixtureOfExperts, "mixture_of_experts", 0),
+        (MixtureOfExperts, "mixture_of_experts", 1),
+    ],
+)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_compiled_kernels_keep_a_bad_value_visible(kernel, machine, read, poison):
+    for case in cases(machine, 6):
+        case.reads[read].view(-1)[0] = poison
+        assert not Trial(machine, case).run(IntegerProduct, kernel).isfinite().all()
+
+
+def test_compiled_embedding_does_not_follow_a_stray_id():
+    trial = Trial("embedding", Case([torch.arange(3), torch.ones(3, 5)]))
+    trial.reads[0].numpy()[:] = [3, -1, 1 << 40]
+    trial.out.numpy()[:] = 0
+    assert trial.run(Embedding).isnan().all()
+
+
+def test_compiled_experts_on_wide_products():
+    for index, case in enumerate(cases("mixture_of_experts", 40)):
+        trial = Trial("mixture_of_experts", case)
+        assert_agrees(trial.run(MixtureOfExperts, threads=1 + index % 3, long=True), trial.expected, trial.tolerance)
+
+
+def test_compiled_experts_that_no_token_chose_are_not_read():
+    skipped = 0
+    for case in cases("mixture_of_experts", 40):
+        trial = Trial("mixture_of_experts", case)
+        chosen = case.reads[1].topk(case.attributes["top"]).indices.unique().tolist()
+        matrices = trial.reads[2 + case.attributes["scaled"] :]
+        set_size = 2 if case.attributes["fused"] else 3
+        for index, matrix in enumerate(matrices):
+            if len(matrices) > set_size and index // set_size not in chosen:
+                matrix.address += matrix.nbytes  # the unreadable page
+                skipped += 1
+        assert_agrees(trial.run(MixtureOfExperts), trial.expected, trial.tolerance)
+    assert skipped
+
+
+@pytest.mark.parametrize(("last", "long"), [(1, False), (2, True)])
+def test_compiled_experts_give_a_token_the_same_bits_whatever_its_neighbours(last, long):
+    for case in cases("mixture_of_experts", 12):
+        x, scores, *weights = case.reads
+        together = Trial("mixture_of_experts", case).run(MixtureOfExperts, long=long)
+        alone = Trial("mixture_of_experts", Case([x[:, -last:], scores[:, -last:], *weights], case.attributes))
+        assert torch.equal(alone.run(MixtureOfExperts, threads=1, long=long), together[:, -last:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kernel", [NarrowProduct, WideProduct, with_torch.Product])
+def test_weights_need_not_be_aligned(dtype, kernel):
+    trial = Trial("linear", Case([Draw(0).floats(1, 3, 37), Draw(1).floats(21, 37).to(dtype)]))
+    trial.reads[1] = fenced(trial.reads[1], shift=1)
+    assert_agrees(trial.run(kernel), trial.expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_compiled_row_is_the_same_whatever_its_neighbours_or_the_threads(dtype):
+    x = Draw(0).floats(55, 1, 300)
+    weight = Draw(1).floats(2501, 300).to(dtype)
+    together = Trial("linear", Case([x, weight])).run(NarrowProduct, threads=3)
+    for rows in (slice(0, 1), slice(1, 3), slice(3, 7), slice(50, 55)):
+        assert torch.equal(Trial("linear", Case([x[rows], weight])).run(NarrowProduct, threads=1), together[rows])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the other targets are x86 processors")
+@pytest.mark.parametrize(("cpu", "features"), [("x86-64", ""), ("haswell", "+avx,+avx2,+fma,+f16c")])
+def test_other_processors(cpu, features):
+    """Narrower vectors, and with plain x86-64 no masked loads, fused multiply-add or float16 conversion."""
+    environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    options = ["-q", "--noconftest", "-p", "no:cacheprovider", "-k", "compiled"]
+    command = [sys.executable, "-m", "pytest", *options, __file__]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout

@@ -1,0 +1,138 @@
+"""--quant, and decoding in batches."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from jiuzhang_cli.backends.cpu.compiled.sizes import converts_float16
+from jiuzhang_cli.backends.cpu.kernels.attention import NarrowCachedAttention, WideCachedAttention
+from jiuzhang_cli.backends.cpu.kernels.rowwise import UpdateCache
+from jiuzhang_cli.backends.cpu.packer import Packer
+from jiuzhang_cli.backends.cpu.processor import target_processor
+from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.engine.buffers import Buffer, spec_of
+from jiuzhang_cli.machines.packing import packed_spec, widened
+from jiuzhang_cli.runtime.options import Options
+from jiuzhang_cli.runtime.session import Session
+from jiuzhang_cli.text.model import Capacity, TextModel
+from tests.backends.test_kernels import Trial, assert_agrees
+from tests.helpers import checkpoints
+from tests.helpers.cases import Case, Draw
+
+
+def round_trip(matrix, scheme):
+    return widened(Packer(2, print).pack(Buffer.of(matrix), packed_spec(spec_of(matrix), scheme)))
+
+
+def text_model(folder, **options):
+    return TextModel(Source("model", folder), Session(Options(**options)))
+
+
+@pytest.fixture(scope="module")
+def packable(tmp_path_factory):
+    return checkpoints.llama(
+        tmp_path_factory.mktemp("packable"), hidden_size=128, intermediate_size=192, num_attention_heads=4, head_dim=64
+    )
+
+
+@pytest.mark.parametrize(("scheme", "error"), [("q8", 0.007), ("q4", 0.09)])
+@pytest.mark.parametrize("size", [1e-12, 1, 1e4])
+def test_compiled_packing_is_close_at_any_size(scheme, error, size):
+    for seed in range(6):
+        matrix = Draw(seed).weight(16 * (1 + seed), 192).float() * size
+        matrix = matrix.to(Draw(seed).weight_type) if size == 1 else matrix
+        assert ((round_trip(matrix, scheme) - matrix) / size).norm() < error * (matrix / size).float().norm()
+
+
+@pytest.mark.parametrize("scheme", ["q8", "q4"])
+def test_compiled_packing_keeps_zeros_constants_and_faults(scheme):
+    matrix = torch.zeros(16, 64)
+    matrix[1], matrix[2, 9], matrix[3, 9], matrix[4, 9] = -3, torch.nan, torch.inf, 5
+    result = round_trip(matrix, scheme)
+    assert result.isfinite().all(1).tolist()[:5] == [True, True, False, False, True]
+    torch.testing.assert_close(result[[0, 1, 4]], matrix[[0, 1, 4]], rtol=0.01, atol=1e-3)
+
+
+@pytest.mark.parametrize(("scheme", "least", "most"), [("q8", 1e-4, 0.15), ("q4", 0.01, 1.5)])
+@pytest.mark.parametrize("length", [3, 70])
+def test_the_backends_agree_on_a_quantised_model_which_stays_near_the_original(packable, scheme, least, most, length):
+    def logits(**options):
+        decoding = text_model(packable, **options).load(Capacity(length, length + 1))
+        return np.stack([decoding.prefill(range(length)).copy(), decoding.advance(5)[0]])
+
+    tuned = logits(quant=scheme)
+    plain = logits(quant=scheme, backend="reference")  # which rounds no input
+    assert np.linalg.norm(tuned - plain) < 0.03 * np.linalg.norm(plain)
+    assert least < np.abs(tuned - logits()).max() < most
+
+
+def test_a_dry_run_sizes_quantised_weights(jz, packable):
+    def weight_bytes(scheme, *dry):
+        return jz("trace", "--json", *dry, "gen-text", "hi", "-m", packable, "-n", 1, "--quant", scheme).json[
+            "weight_bytes"
+        ]
+
+    assert weight_bytes("q4", "--dry-run") == weight_bytes("q4") < weight_bytes("q8") < 0.55 * weight_bytes("none")
+
+
+def test_quantising_is_refused_where_it_does_nothing_and_hides_no_nan(jz, llama, qwen, tmp_path):
+    jz("gen-text", "hi", "-m", llama, "--quant", "q8").refuses(2, "--quant")
+    jz("gen-image", "hi", "-m", qwen, "--quant", "q4").refuses(2, "--quant")
+    folder = checkpoints.llama(tmp_path / "model", hidden_size=128, num_attention_heads=4)
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    weights["lm_head.weight"][7, 7] = torch.nan
+    save_file(weights, folder / "model.safetensors")
+    jz("gen-text", "hi", "-m", folder, "--quant", "q4").refuses(4, "NaN")
+
+
+@pytest.mark.parametrize("scheme", ["none", "q8", "q4"])
+def test_sixteen_prompts_together_are_each_exactly_as_alone(packable, scheme):
+    model = text_model(packable, quant=scheme)
+    prompts = [range(n, 6 * n + 1) for n in range(16)]
+
+    def decoded(group):
+        decoding = model.load(Capacity(max(map(len, group)), 90, slots=len(group)))
+        tokens = [int(decoding.prefill(prompt, slot).argmax()) for slot, prompt in enumerate(group)]
+        for _ in range(5):
+            tokens = decoding.advance(tokens).argmax(1)
+        return decoding.advance(tokens).copy()
+
+    assert np.array_equal(decoded(prompts), np.concatenate([decoded([prompt]) for prompt in prompts]))
+
+
+@pytest.mark.parametrize("model", ["sticker", "sd"])
+def test_an_image_model_in_8_bits_is_smaller_and_draws_nearly_the_same(jz, sd, model):
+    def drawn(*options):
+        command = ["gen-image", "a frog", "-m", sd if model == "sd" else model, "--steps", 3, "--seed", 1]
+        weight_bytes = jz("trace", "--json", *command, "-o", "out.png", *options).json["weight_bytes"]
+        return weight_bytes, np.array(Image.open("out.png")).astype(int)
+
+    (whole, exact), (packed, tuned), (_, plain) = (
+        drawn(),
+        drawn("--quant=q8"),
+        drawn("--quant=q8", "--backend=reference"),
+    )
+    assert packed < whole and 0 < np.abs(tuned - exact).mean() < 3 and np.abs(tuned - plain).mean() < 1
+
+
+@pytest.mark.skipif(not converts_float16(target_processor().features), reason="the processor has no float16")
+@pytest.mark.parametrize("head_width", [20, 72])
+def test_keys_and_values_in_float16_are_attended_to_as_they_are(head_width):
+    d = Draw(0)
+    cache = d.floats(1, 2, 150, head_width).half()
+    rows = torch.tensor([[0, 140]])
+    update = Trial("update_cache", Case([cache, d.floats(1, 9, 2 * head_width), rows]))
+    assert torch.equal(update.run(UpdateCache), update.expected)
+    trial = Trial("cached_attention", Case([d.floats(1, 9, 6 * head_width), cache, cache.flip(1), rows]))
+    for kernel in (NarrowCachedAttention, WideCachedAttention):
+        assert_agrees(trial.run(kernel), trial.expected)
+
+
+@pytest.mark.skipif(not converts_float16(target_processor().features), reason="the processor has no float16")
+def test_only_a_quantised_model_has_a_narrow_cache(packable):
+    def cache_bytes(**options):
+        return text_model(packable, **options).load(Capacity(3, 8)).caches.nbytes
+
+    assert cache_bytes() == 2 * cache_bytes(quant="q8") == cache_bytes(quant="q8", backend="reference")

@@ -1,0 +1,90 @@
+"""Loads `jz serve` on loopback, by hand. docs/performance.md has the figures.
+
+usage: check_server.py throughput | endurance [MODEL]
+"""
+
+import json
+import random
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
+import psutil
+
+from tests.helpers.processes import JZ
+
+CLIENTS = 16
+
+
+@contextmanager
+def serving(model):
+    with subprocess.Popen([JZ, "serve", "-m", model, "--port", "0"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield psutil.Process(process.pid), urlsplit(process.stdout.readline()).netloc
+        finally:
+            process.terminate()
+
+
+def ask(address, body, leaves_after=None):
+    """The answer's text, or None from a client that leaves after some seconds."""
+    with closing(HTTPConnection(address)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        if leaves_after is not None:
+            return time.sleep(leaves_after)
+        content = connection.getresponse().read().decode()
+    if not body.get("stream"):
+        return json.loads(content)["choices"][0]["text"]
+    *events, last = [line.removeprefix("data: ") for line in content.split("\n") if line]
+    assert last == "[DONE]"
+    return "".join(json.loads(event)["choices"][0]["text"] for event in events)
+
+
+def throughput(model="smollm2"):
+    """Neither side's time includes loading."""
+    rows = [{"prompt": f"{n} reasons why ponds freeze:", "max_tokens": 48, "ignore_eos": True} for n in range(64)]
+    command = [JZ, "gen-text", "-m", model, "--raw", "--batch", "-", "--batch-format", "jsonl", "--ordered", "-q"]
+
+    def batch(some):
+        start = time.perf_counter()
+        lines = subprocess.check_output(command, input="\n".join(map(json.dumps, some)), text=True).splitlines()
+        return time.perf_counter() - start, [json.loads(line)["text"] for line in lines]
+
+    with serving(model) as (_, address), ThreadPoolExecutor(CLIENTS) as pool:
+        for streams in (False, True, False, True):
+            loading, _ = batch([rows[0] | {"max_tokens": 1}] * 2)
+            seconds, expected = batch(rows)
+            start = time.perf_counter()
+            texts = list(pool.map(ask, [address] * len(rows), [row | {"stream": streams} for row in rows]))
+            served = time.perf_counter() - start
+            assert texts == expected
+            print(f"Streams {streams}: {served:.2f} s, against {seconds - loading:.2f} s as a batch", flush=True)
+
+
+def endurance(model="smollm2"):
+    """A third of the clients leave early, and every other must get the answer that its prompt has alone."""
+    bodies = [{"prompt": "Ponds " * n + "freeze", "max_tokens": 2 + n, "ignore_eos": True} for n in range(8)]
+    with serving(model) as (process, address), ThreadPoolExecutor(CLIENTS) as pool:
+        expected = [ask(address, body) for body in bodies]
+
+        def is_right(seed):
+            chance = random.Random(seed)
+            index = chance.randrange(len(bodies))
+            leaves_after = chance.random() / 10 if chance.random() < 1 / 3 else None
+            text = ask(address, bodies[index] | {"stream": chance.random() < 0.5}, leaves_after)
+            return leaves_after is not None or text == expected[index]
+
+        for start in range(0, 2000, 500):
+            assert all(pool.map(is_right, range(start, start + 500)))
+            print(f"{start + 500} requests: {process.memory_info().rss / 1e6:.0f} MB", flush=True)
+        time.sleep(1)
+        with closing(HTTPConnection(address)) as connection:
+            connection.request("GET", "/health")
+            assert json.load(connection.getresponse())["queued"] == 0
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

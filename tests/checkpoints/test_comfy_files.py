@@ -1,0 +1,195 @@
+"""Qwen-Image-2.1 and klein from single files, and their LoRAs, against diffusers in float32."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
+from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
+from jiuzhang_cli.checkpoints.sources.source import ALIASES
+from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline, qwen_image_pipeline
+from tests.helpers import comfy_files as comfy
+from tests.helpers.pictures import picture
+
+PREFIX = "model.diffusion_model."
+
+
+class Case:
+    """One family's checkpoint, with diffusers' pipeline for it."""
+
+    def __init__(self, jz, folder, is_klein):
+        self.jz = jz
+        self.folder = folder
+        self.is_klein = is_klein
+        self.pipeline = (klein_pipeline if is_klein else qwen_image_pipeline)(folder)
+        as_one_file = comfy.klein_transformer if is_klein else comfy.qwen_transformer
+        self.transformer = as_one_file(comfy.tensors_in(folder / "transformer"))
+
+    def give_diffusers(self, tensors):
+        """It reads them as a single file, by its own table of names."""
+        save_file(tensors, "meant.safetensors")
+        self.pipeline.transformer = type(self.pipeline.transformer).from_single_file(
+            "meant.safetensors", config=str(self.folder), subfolder="transformer", dtype=torch.float32
+        )
+
+    def difference(self, *options, reference=False):
+        settings = {"width": 64, "height": 32, "num_inference_steps": 2}
+        if reference:
+            settings["image"] = [picture(64, 64, "RGB")]
+            settings["image"][0].save("in.png")
+            settings |= {} if self.is_klein else {"output_resolution": 64}
+            options += ("--image", "in.png", "--image-size", 64)
+        drawn = self.pipeline(prompt="a red apple", generator=torch.Generator().manual_seed(5), **settings).images[0]
+        assert np.std(drawn) > 10
+        request = ["a red apple", "--size", "64x32", "--steps", 2, "--seed", 5, "-o", "out.png"]
+        assert self.jz("gen-image", *request, *options).text
+        return np.abs(np.array(Image.open("out.png")).astype(int) - drawn).max()
+
+
+@pytest.fixture(params=["klein", "qwen"])
+def case(request, jz):
+    return Case(jz, request.getfixturevalue(request.param), request.param == "klein")
+
+
+def configs_of(folder):
+    return shutil.copytree(folder, "configs", ignore=shutil.ignore_patterns("*.safetensors*"))
+
+
+def lora_for(tensors, pattern, down="lora_A", up="lora_B", spell=lambda layer: f"diffusion_model.{layer}", alpha=None):
+    """A LoRA of rank 4 for the matrices that match, and the tensors with half of it merged in."""
+    torch.manual_seed(1)
+    lora = {}
+    merged = {name: tensor.float() for name, tensor in tensors.items()}
+    for name, matrix in merged.items():
+        if matrix.ndim == 2 and re.search(pattern, name):
+            layer = spell(name.removesuffix(".weight"))
+            lora[f"{layer}.{down}.weight"] = 0.15 * torch.randn(4, matrix.shape[1])
+            lora[f"{layer}.{up}.weight"] = 0.15 * torch.randn(len(matrix), 4)
+            lora |= {f"{layer}.alpha": torch.tensor(alpha)} if alpha else {}
+            update = lora[f"{layer}.{up}.weight"] @ lora[f"{layer}.{down}.weight"]
+            merged[name] = matrix + 0.5 * (alpha or 4) / 4 * update
+    save_file(lora, "style.safetensors")
+    return merged
+
+
+@pytest.mark.parametrize("kind", ["16-bit", "fp8", "scaled fp8", "int8"])
+def test_three_files_need_no_other_weights(case, kind):
+    transformer = meant = case.transformer
+    encoder = comfy.tensors_in(case.folder / "text_encoder")
+    if kind != "16-bit":
+        transformer, meant = comfy.quantised(transformer, kind)
+        encoder, meant_encoder = comfy.quantised(encoder, kind)
+        assert not case.pipeline.text_encoder.load_state_dict(meant_encoder, strict=False).unexpected_keys
+    prefix = PREFIX if kind in ("16-bit", "int8") else ""
+    save_file({prefix + name: tensor for name, tensor in transformer.items()}, "model.safetensors")
+    case.give_diffusers(meant)
+    short_names = {"model.language_model": "model", "model.visual": "visual"} if kind == "fp8" else {}
+    save_file(comfy.renamed(encoder, short_names), "encoder.safetensors")
+    vae = comfy.tensors_in(case.folder / "vae")
+    publishers_names = {"^quant": "encoder.quant", "^post": "decoder.post"}
+    save_file(comfy.renamed(vae, publishers_names) if case.is_klein else comfy.wan_vae(vae), "vae.safetensors")
+
+    files = ["-m", "model.safetensors", "--text-encoder", "encoder.safetensors", "--vae", "vae.safetensors"]
+    assert case.difference(*files, "--config", configs_of(case.folder), reference=kind in ("16-bit", "int8")) <= 2
+
+
+def test_gguf_files_and_a_lora_on_them(case):
+    meant = comfy.write_gguf("model.gguf", case.transformer)
+    case.give_diffusers(meant)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 29)
+    encoder = {n: t for n, t in comfy.tensors_in(case.folder / "text_encoder").items() if "visual" not in n}
+    in_gguf = {names.get_name(n.replace("language_model.", ""), try_suffixes=(".weight",)): n for n in encoder}
+    meant_encoder = comfy.write_gguf("encoder.gguf", {stored: encoder[name] for stored, name in in_gguf.items()})
+    case.pipeline.text_encoder.load_state_dict({in_gguf[n]: t for n, t in meant_encoder.items()}, strict=False)
+
+    files = ["-m", "model.gguf", "--text-encoder", "encoder.gguf", "--config", case.folder]
+    assert case.difference(*files, "--backend", "reference") <= 2
+    assert case.difference(*files) <= 16  # the compiled products round the activations to 8 bits too
+    case.give_diffusers(lora_for(meant, "attn|mlp"))
+    assert case.difference(*files, "--backend", "reference", "--lora", "style.safetensors:0.5") <= 2
+
+
+@pytest.mark.parametrize("style", ["diffusers", "ai-toolkit", "kohya"])
+def test_loras_that_diffusers_loads(case, style):
+    in_folder = comfy.tensors_in(case.folder / "transformer")
+    trained_on = case.transformer if case.is_klein else in_folder
+    if style == "diffusers":
+        lora_for(in_folder, "blocks", spell=lambda layer: f"transformer.{layer}")
+    elif style == "ai-toolkit":
+        lora_for(trained_on, "." if case.is_klein else "blocks")
+    else:
+        pattern = "blocks" if case.is_klein else "attn"
+        lora_for(trained_on, pattern, "lora_down", "lora_up", lambda name: f"lora_unet_{name.replace('.', '_')}", 6.0)
+    case.pipeline.load_lora_weights(".", weight_name="style.safetensors", adapter_name="style")
+    case.pipeline.set_adapters("style", 0.5)
+    assert case.difference("-m", case.folder, "--lora", "style.safetensors:0.5") <= 2
+
+
+@pytest.mark.parametrize("group", [4, 64, 256])
+def test_a_rotation_is_undone_and_may_be_described_in_the_metadata(tmp_path, group):
+    matrix = torch.randn(300, 512, generator=torch.Generator().manual_seed(0))
+    stored, _ = comfy.quantised({"layer.weight": matrix}, "int8", group)
+    description = json.loads(bytes(stored.pop("layer.comfy_quant")))
+    metadata = {"_quantization_metadata": json.dumps({"layers": {"layer": description}})}
+    save_file(stored, tmp_path / "a.safetensors", metadata)
+    (restored,) = restored_tensors(open_tensors(tmp_path / "a.safetensors")).values()
+    assert (restored.buffer().torch() - matrix).abs().max() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"comfy_quant": comfy.described(format="nvfp4")}, ["nvfp4", "not supported"]),
+        ({"comfy_quant": comfy.described(convrot=True, convrot_groupsize=8)}, ["convrot_groupsize"]),
+        ({"comfy_quant": comfy.described(format="int8_tensorwise", smooth=True)}, ["smooth"]),
+        ({"comfy_quant": torch.tensor([1, 2], dtype=torch.uint8)}, ["damaged"]),
+        ({"comfy_quant": None}, ["rotated"]),
+        ({"weight_scale": None}, ["weight_scale"]),
+        ({"weight_scale": torch.ones(3)}, ["weight_scale"]),
+        ({"pre_quant_scale": torch.ones(16)}, ["unknown", "pre_quant_scale"]),
+    ],
+)
+def test_other_quantisations_are_refused(jz, qwen, changes, words):
+    stored, _ = comfy.quantised(comfy.tensors_in(qwen / "transformer"), "int8")
+    stored |= {f"img_in.{name}": tensor for name, tensor in changes.items()}
+    save_file({name: tensor for name, tensor in stored.items() if tensor is not None}, "model.safetensors")
+    jz("gen-image", "a", "-m", "model.safetensors", "--config", qwen, "--size", "32x32").refuses(3, "img_in", *words)
+
+
+def test_files_of_the_wrong_kind_are_refused(jz, qwen, klein):
+    save_file(comfy.klein_transformer(comfy.tensors_in(klein / "transformer")), "model.safetensors")
+    request = ["gen-image", "a", "--size", "32x32", "-m", "model.safetensors"]
+    jz(*request).refuses(3, "not klein 4B or 9B", "--config")
+    jz(*request, "--config", qwen).refuses(3, "Flux2KleinPipeline")
+    jz(*request, "--config", configs_of(klein)).refuses(3, "--text-encoder")
+    request += ["--config", klein]
+    jz(*request, "--text-encoder", "model.safetensors").refuses(3, "model.safetensors", "missing")
+    jz(*request, "--text-encoder", "absent.safetensors").refuses(2, "--text-encoder", "absent")
+    jz("trace", "--against", "diffusers", *request).refuses(2, "folder")
+    lora_for(comfy.tensors_in(qwen / "transformer"), "img_mlp")
+    jz(*request, "--lora", "style.safetensors").refuses(3, "not a LoRA for this model")
+
+
+def test_a_file_takes_its_published_model_and_says_so(jz, qwen, monkeypatch):
+    monkeypatch.setitem(ALIASES, "qwen-image", Path(qwen))
+    save_file(comfy.qwen_transformer(comfy.tensors_in(qwen / "transformer")), "model.safetensors")
+    outcome = jz("gen-image", "a", "--size", "32x32", "--steps", 1, "-m", "model.safetensors")
+    assert outcome.text and "default steps of qwen-image" in outcome.stderr and "--config" in outcome.stderr
+
+
+def test_streaming_a_quantised_file_changes_nothing(jz, qwen, small_scale):
+    stored, _ = comfy.quantised(comfy.qwen_transformer(comfy.tensors_in(qwen / "transformer")), "int8")
+    save_file(stored, "model.safetensors")
+    request = ["gen-image", "a", "--size", "32x32", "--steps", 2, "--seed", 1, "-m", "model.safetensors"]
+    assert jz(*request, "--config", qwen, "-o", "whole.png").text
+    streamed = jz(*request, "--config", qwen, "-o", "streamed.png", "--max-memory", "700KB")
+    assert streamed.text and "streamed" in streamed.stderr
+    assert np.array_equal(Image.open("whole.png"), Image.open("streamed.png"))

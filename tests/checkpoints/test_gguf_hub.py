@@ -1,0 +1,101 @@
+"""One file of a repository, through the mock of the hub on loopback."""
+
+import json
+
+import pytest
+
+from jiuzhang_cli.checkpoints.gguf.file_names import by_tag
+from tests.checkpoints.test_hub import COMMIT, hub  # noqa: F401 (a fixture)
+from tests.helpers import checkpoints, gguf_files
+
+ANSWER = ["gen-text", "hi", "-n", "4", "--ignore-eos"]
+
+
+@pytest.fixture(scope="module")
+def pieces(tmp_path_factory):
+    """Llama 3's config needs the values of a tensor, which here is in the last piece."""
+    folder = tmp_path_factory.mktemp("pieces")
+    sizes = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 4, "head_dim": 16}
+    original = checkpoints.llama(folder / "original", **checkpoints.FAMILIES["llama 3"] | sizes)
+    gguf_files.convert(original, folder / "small-q4_0.gguf", gguf_files.Type.Q4_0, pieces=2)
+    return sorted(folder.glob("*.gguf"))
+
+
+@pytest.fixture
+def repository(hub, pieces):  # noqa: F811
+    others = ["small-Q4_0_8_8.gguf", "small-UD-Q4_0.gguf", "mmproj-Q4_0.gguf", "README.md"]
+    hub.files = {f"Q4_0/{file.name}": file.read_bytes() for file in pieces} | dict.fromkeys(others, b"unwanted")
+    hub.command = []
+    return hub
+
+
+def downloaded(folder):
+    return sorted(file.name for file in folder.glob(f"hub/*/snapshots/{COMMIT}/**/*.*"))
+
+
+@pytest.mark.parametrize(("name", "ranges"), [(":q4_0", True), ("/Q4_0/small-q4_0-00001-of-00002.gguf", False)])
+def test_the_header_is_checked_first_and_then_only_the_named_model_is_fetched(
+    jz, repository, pieces, tmp_path, name, ranges
+):
+    repository.serves_ranges = ranges
+    command = [*ANSWER, "-m", f"some/model{name}"]
+    dry = json.loads(repository.jz("trace", "--dry-run", "--json", *command).stdout)
+    assert dry["weight_bytes"] == jz("trace", "--json", *ANSWER, "-m", pieces[0]).json["weight_bytes"]
+    assert not downloaded(tmp_path)
+
+    first = repository.jz(*command)
+    assert first.stdout == jz(*ANSWER, "-m", pieces[0]).text
+    assert f"Downloading {sum(file.stat().st_size for file in pieces) / 1000:.0f} kB" in first.stderr
+    assert downloaded(tmp_path) == [file.name for file in pieces]
+    repository.requests.clear()
+    assert repository.jz(*command).stdout == first.stdout and not repository.requests
+
+
+def test_a_batch_that_began_before_the_download_resumes_after_it(repository, tmp_path):
+    (tmp_path / "prompts.txt").write_text("hi\n")
+    command = ["gen-text", "-m", "some/model:Q4_0", "-n", "2", "--batch", tmp_path / "prompts.txt"]
+    command += ["-o", tmp_path / "results.jsonl"]
+    assert repository.jz(*command).returncode == repository.jz(*command, "--resume").returncode == 0
+
+
+def test_pull_mends_a_damaged_copy(repository, pieces, tmp_path):
+    folder = repository.jz("pull", "some/model:Q4_0").stdout.strip()
+    cached = next(tmp_path.glob(f"hub/*/snapshots/*/Q4_0/{pieces[1].name}"))
+    assert folder == str(cached.parent)
+    cached.write_bytes(pieces[1].read_bytes()[:-100])
+    assert "jz pull --force" in repository.jz(*ANSWER, "-m", "some/model:Q4_0").stderr
+    assert repository.jz("pull", "some/model:Q4_0", "--force").returncode == 0
+    assert cached.read_bytes() == pieces[1].read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("", "some/model:Q4_0, from Q4_0, Q4_0_8_8, UD-Q4_0"),
+        (":Q6_K", "It has Q4_0, Q4_0_8_8, UD-Q4_0"),
+        (":UD-Q4_0", "not a GGUF file"),
+        ("/other.gguf", "some/model has no other.gguf"),
+    ],
+)
+def test_refusals_download_nothing(repository, tmp_path, name, words):
+    finished = repository.jz(*ANSWER, "-m", f"some/model{name}")
+    assert finished.returncode == 3 and words in finished.stderr and not downloaded(tmp_path)
+
+
+def test_one_weight_file_beside_a_config(hub, tmp_path):  # noqa: F811
+    hub.files["tuned.safetensors"] = hub.files["model.safetensors"]
+    assert hub.jz("-m", "some/model/tuned.safetensors").returncode == 0
+    assert [name for name in downloaded(tmp_path) if name.endswith(".safetensors")] == ["tuned.safetensors"]
+
+
+def test_tags_as_publishers_spell_them():
+    files = {
+        "Q4_K_M": "llama-2-7b.Q4_K_M.gguf",
+        "Q8_0": "qwen2.5-0.5b-instruct-q8_0.gguf",
+        "IQ4_XS": "model_IQ4_XS.gguf",
+        "F16": "ggml-model-f16.gguf",
+        "BF16": "BF16/Qwen3-32B-BF16-00001-of-00002.gguf",
+        "UD-Q4_K_XL": "Qwen3-4B-UD-Q4_K_XL.gguf",
+    }
+    others = ["BF16/Qwen3-32B-BF16-00002-of-00002.gguf", "mmproj-F16.gguf", "imatrix.gguf", "Q4_K_M.md"]
+    assert by_tag([*files.values(), *others]) == {tag: [file] for tag, file in files.items()}

@@ -1,0 +1,90 @@
+"""`jz chat`, through a pipe and on a terminal."""
+
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import jiuzhang_cli
+from jiuzhang_cli.text.conversation import Conversation
+from tests.helpers import checkpoints
+from tests.helpers.processes import JZ
+
+
+def test_each_turn_is_answered_as_gen_text_answers_the_saved_messages(jz, llama):
+    options = ["-m", llama, "-n", 6]
+    typed = "\ufeffWhy?\r\n/save first.json\nWrong\n/undo\n\n//And\\\nthen?\n/save 'my chat.json'\n/exit\nUnread\n"
+    assert jz("chat", *options, "--system", "Be brief.", stdin=typed.encode()).code == 0
+    saved = json.loads(Path("my chat.json").read_text())
+    assert [message["content"] for message in saved if message["role"] != "assistant"] == [
+        "Be brief.",
+        "Why?",
+        "/And\nthen?",
+    ]
+    assert (
+        saved[-1]["content"]
+        == jz("gen-text", "/And\nthen?", *options, "--messages", "first.json", "--json").json["text"]
+    )
+    for start in (["--messages", "first.json"], []):
+        typed = b"" if start else b"Hello\n/clear\n/load first.json\n"
+        assert jz("chat", *options, *start, stdin=typed + b"//And\\\nthen?\n/save again.json\n").code == 0
+        assert json.loads(Path("again.json").read_text()) == saved
+
+
+def test_a_turn_reads_only_what_is_new(llama):
+    request = jiuzhang_cli.TextRequest(system="Ponds. " * 20, max_tokens=4)
+    conversation = Conversation(jiuzhang_cli.load(llama).text, "llama", request)
+    tickets = []
+    submit = conversation.engine.submit
+    conversation.engine.submit = lambda request: tickets.append(submit(request)) or tickets[-1]
+    for question in ("Why?", "And then? " * 30):
+        conversation.ask(question, lambda text: None)
+    assert tickets[1].shared_tokens >= len(tickets[0].answer.prompt_ids)
+
+
+def test_mistakes_cost_no_file(jz, llama):
+    Path("notes.txt").write_text("Mine")
+    jz("chat", "-m", llama, stdin=b"/save notes.txt\n").refuses(2, "notes.txt")
+    jz("chat", "-m", llama, stdin=b"/sav x\n").refuses(2, "/help")
+    assert Path("notes.txt").read_text() == "Mine"
+
+
+def test_on_a_terminal_an_interruption_stops_only_the_answer_and_history_recalls_a_line(own_llama, tmp_path):
+    (letter,) = jiuzhang_cli.load(own_llama).tokenize("Z")
+    others = [token for token in range(checkpoints.VOCABULARY) if token != letter]
+    checkpoints.edit_json(own_llama / "generation_config.json", suppress_tokens=others)
+    checkpoints.edit_json(own_llama / "config.json", max_position_embeddings=200_000)
+    ours, theirs = pty.openpty()
+    settings = {"stdin": theirs, "stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
+    # A shell starts a background job with interruptions ignored.
+    settings["preexec_fn"] = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([JZ, "chat", "-m", own_llama, "-n", "90000"], cwd=tmp_path, **settings) as chat:
+
+        def wait_for(text):
+            seen = b""
+            while text not in seen:
+                assert select.select([ours], [], [], 90)[0], seen
+                seen += os.read(ours, 4096)
+
+        def type_at_prompt(keys):
+            wait_for(b">>> ")
+            os.write(ours, keys)
+
+        try:
+            type_at_prompt(b"/nonsense\n")
+            for keys in (b"Why?\n", b"\x1b[A\n"):
+                type_at_prompt(keys)
+                wait_for(b"ZZZZZ")
+                chat.send_signal(signal.SIGINT)
+            type_at_prompt(b"/save chat.json\n")
+            type_at_prompt(b"/exit\n")
+            assert chat.wait(60) == 0
+        finally:
+            chat.kill()
+    saved = json.loads((tmp_path / "chat.json").read_text())
+    assert [message["content"] for message in saved[::2]] == ["Why?", "Why?"]
+    assert all(5 <= message["content"].count("Z") < 90_000 for message in saved[1::2])

@@ -1,0 +1,1 @@
+"""What the tests share: small checkpoints, generated cases and ways to run `jz`."""

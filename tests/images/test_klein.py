@@ -1,0 +1,137 @@
+"""FLUX.2 klein against diffusers in float32, from the same seed."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from diffusers.pipelines.flux2.image_processor import Flux2ImageProcessor
+from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from safetensors.numpy import load_file
+
+from jiuzhang_cli.images.families.klein.family import fitted_mu
+from jiuzhang_cli.images.families.klein.references import fitted
+from jiuzhang_cli.images.pixels import on_white
+from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline
+from tests.helpers.checkpoints import edit_json
+from tests.helpers.pictures import picture
+from tests.inspection.test_attention_maps import labels
+
+PROMPT = "a {red} apple 苹果"
+
+
+@pytest.fixture
+def own_klein(klein, tmp_path):
+    return shutil.copytree(klein, tmp_path / "my klein")
+
+
+def assert_same_picture(jz, folder, options, backends=("tuned",), negative=None, **settings):
+    pipeline = klein_pipeline(folder)
+    if negative:
+        settings["negative_prompt_embeds"] = pipeline.encode_prompt(negative)[0]
+    expected = np.array(pipeline(prompt=PROMPT, generator=torch.Generator().manual_seed(11), **settings).images[0])
+    assert expected.std() > 10
+    for backend in backends:
+        assert jz("gen-image", PROMPT, "-m", folder, "--seed", 11, "-o", "out.png", "--backend", backend, *options).text
+        assert np.abs(np.array(Image.open("out.png")).astype(int) - expected).max() <= 2
+
+
+def test_a_distilled_model_takes_four_steps(jz, klein):
+    settings = {"width": 80, "height": 48, "num_inference_steps": 4}
+    assert_same_picture(jz, klein, ["--size", "80x48"], ("tuned", "reference"), **settings)
+
+
+def test_references_are_cropped_and_the_first_sets_the_size(jz, klein):
+    references = [picture(101, 70, "RGB"), picture(64, 87, seed=1)]
+    references[0].save("a.png")
+    references[1].save("b.png")
+    options = ["--image", "a.png", "--image", "b.png", "--steps", 2]
+    assert_same_picture(jz, klein, options, image=list(map(on_white, references)), num_inference_steps=2)
+
+
+@pytest.mark.parametrize("negative", [None, "blurry, 模糊"])
+def test_a_base_model_is_guided(jz, own_klein, negative):
+    edit_json(own_klein / "model_index.json", is_distilled=False)
+    options = ["--size", "32x64", "--steps", 2, *(["--negative", negative] if negative else [])]
+    assert_same_picture(jz, own_klein, options, negative=negative, width=32, height=64, num_inference_steps=2)
+
+
+@given(st.integers(1, 20000), st.integers(1, 1000))
+def test_the_shift(tokens, steps):
+    assert fitted_mu(tokens, steps) == pytest.approx(compute_empirical_mu(tokens, steps))
+
+
+@given(st.integers(64, 300), st.integers(64, 300), st.integers(64, 200))
+def test_references_are_sized_as_diffusers_sizes_them(width, height, side):
+    reference = picture(width, height, "RGB")
+    processor = Flux2ImageProcessor()
+    shrunk = processor._resize_if_exceeds_area(reference, side * side)
+    expected = processor.resize(shrunk, shrunk.height // 16 * 16, shrunk.width // 16 * 16, "crop")
+    assert np.array_equal(fitted(reference, side, 16), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["a", "--guidance", 4], ["--guidance", "distilled"]),
+        (["a", "--negative", "b"], ["--negative", "distilled"]),
+        (["a", "--size", "70x64"], ["64x64"]),
+        (["a", "--sampler", "ddim"], ["euler"]),
+        (["a", "--no-prefix-cache"], ["--no-prefix-cache"]),
+        (["a", "--image", "thin.png"], ["63x100", "at least 64"]),
+        (["z " * 300], ["512", "Shorten"]),
+    ],
+)
+def test_what_cannot_take_effect_is_refused(jz, klein, options, words):
+    picture(63, 100).save("thin.png")
+    jz("gen-image", *options, "-m", klein).refuses(2, *words)
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("transformer/config.json", "patch_size", 2),
+        ("transformer/config.json", "axes_dims_rope", [16, 16]),
+        ("text_encoder/config.json", "num_hidden_layers", 27),
+        ("tokenizer/tokenizer_config.json", "padding_side", "left"),
+        ("vae/config.json", "patch_size", [1, 1]),
+    ],
+)
+def test_unsupported_configs_are_refused(jz, own_klein, file, key, value):
+    edit_json(own_klein / file, **{key: value})
+    jz("gen-image", "a", "-m", own_klein).refuses(3, file, key)
+
+
+def test_the_mask_is_open(jz, klein):
+    picture(64, 64).save("a.png")
+    request = ["mask", "-m", klein, "--prompt", "a red apple", "--image", "a.png", "--size", "32x48"]
+    report = jz(*request, "--json").json
+    assert [segment["name"] for segment in report["segments"]] == ["text", "filler", "target", "img0"]
+    assert report["length"] == 512 + 6 + 16
+    assert (report["allowed_cells"], report["prefix_length"]) == (534**2, 0)
+    assert "sees 534 of 534 keys" in jz(*request, "--row", 0).text
+
+
+def test_attention_maps_label_the_words_and_references(jz, klein):
+    picture(64, 64).save("a.png")
+    request = ["gen-image", "a red apple", "-m", klein, "--image", "a.png", "--size", "32x48", "--steps", 1]
+    assert jz("trace", "--attention", "maps.safetensors", *request).text
+    assert [source["text"] for source in labels("maps.safetensors")["heat"]] == ["a", "red", "apple", "img0"]
+    assert load_file("maps.safetensors")["heat"].shape == (4, 3, 2)
+
+
+def test_a_trace_agrees_with_diffusers(jz, klein):
+    picture(64, 64).save("a.png")
+    request = ["gen-image", "a red apple", "-m", klein, "--image", "a.png", "--size", "32x48", "--steps", 1]
+    summary = jz("trace", "--against", "diffusers", "--json", *request).json
+    assert summary["first_difference"] is None
+    assert {"single_transformer_blocks.1", "transformer_blocks.0"} <= {layer["layer"] for layer in summary["layers"]}
+
+
+def test_16_bit_arithmetic_stays_close(jz, klein):
+    request = ["gen-image", "a red apple", "-m", klein, "--size", "32x32", "--steps", 1, "--seed", 1]
+    assert jz(*request, "-o", "exact.png").text and jz(*request, "--dtype", "bfloat16", "-o", "narrow.png").text
+    assert 0 < np.abs(np.array(Image.open("exact.png"), int) - Image.open("narrow.png")).mean() < 4

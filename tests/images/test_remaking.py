@@ -1,0 +1,90 @@
+"""gen-image --from, and the settings that each format records."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, PngImagePlugin
+
+from jiuzhang_cli.images.parameters import recorded_in
+from jiuzhang_cli.images.reading import load_picture
+from tests.helpers.pictures import picture
+from tests.helpers.processes import ROOT
+from tests.helpers.sd_checkpoints import weight_file, write_lora
+
+FIELDS = "Steps: 2, Sampler: {sampler}, CFG scale: 7.5, Seed: 3, Size: 64x64, Model: mine, Version: {version}"
+
+
+@pytest.fixture(autouse=True)
+def mine(sd, jz):
+    Path("mine").symlink_to(sd)
+
+
+def made(jz, output, *arguments):
+    outcome = jz("gen-image", *arguments, "-o", output)
+    assert outcome.code == 0, outcome.stderr
+    return np.array(Image.open(output)).astype(int)
+
+
+def recording(text):
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add_text("parameters", text)
+    picture(8, 8).save("given.png", pnginfo=chunks)
+    return "given.png"
+
+
+@pytest.mark.parametrize("suffix", ["png", "webp", "jpg"])
+@pytest.mark.parametrize("steps", [[], ["--steps", 8]])
+def test_each_format_remakes_its_picture(jz, suffix, steps):
+    first = made(jz, f"a.{suffix}", ' 一只猫 🐸, "x": 1\nNegative prompt: no\n', *steps)
+    assert (made(jz, f"b.{suffix}", "--from", f"a.{suffix}") == first).all()
+    assert Path(f"a.{suffix}").read_bytes() == Path(f"b.{suffix}").read_bytes()
+
+
+def test_a_picture_from_the_first_release(jz):
+    stored = ROOT / "tests/stored/pictures/first-release.png"
+    # The bundled model has been retrained since, so the same settings now give other pixels.
+    expected = made(jz, "b.png", "a red apple", "--steps", 8, "--seed", 7)
+    assert np.array_equal(made(jz, "a.png", "--from", stored), expected)
+
+
+def test_the_first_release_read_weights_as_words(jz):
+    given = recording("(a:1.5)\n" + FIELDS.format(sampler="dpmpp-2m-karras", version="jz 0.1.0"))
+    options = ["-m", "mine", "--steps", 2, "--seed", 3, "--sampler", "dpmpp-2m-karras", "--prompt-syntax", "plain"]
+    assert (made(jz, "a.png", "--from", given) == made(jz, "b.png", "(a:1.5)", *options)).all()
+
+
+def test_every_setting_of_stable_diffusion_and_overriding_some(jz, sd):
+    write_lora(sd, Path("a, b.safetensors"), "kohya")
+    shutil.copy(weight_file(sd, "vae"), "my.vae.safetensors")
+    picture(40, 32).save("init.png")
+    options = ["--negative", "(fog:1.2)", "--steps", 3, "--guidance", 4, "--sampler", "euler-karras", "--clip-skip", 2]
+    options += ["--spacing", "trailing", "--lora", "a, b.safetensors:0.5", "--vae", "my.vae.safetensors"]
+    options += ["--prediction-type", "v", "--strength", 0.7, "--init", "init.png", "-m", sd]
+    first = made(jz, "a.webp", "(a:1.5)", *options)
+    jz("gen-image", "--from", "a.webp", "--init", "init.png").refuses(2, sd.name, "-m")
+    jz("gen-image", "--from", "a.webp", "-m", sd).refuses(2, "--init")
+    again = ["--from", "a.webp", "-m", sd, "--init", "init.png"]
+    assert (made(jz, "b.png", *again) == first).all()
+    made(jz, "c.png", "a pond", *again, "--guidance", 1, "--seed", 9)
+    prompt, negative, fields = recorded_in(load_picture(Path("c.png")))
+    assert (prompt, negative, fields["Seed"], fields["Clip skip"]) == ("a pond", None, "9", "2")
+
+
+def test_another_programs_picture_says_what_is_not_applied(jz):
+    fields = FIELDS.format(sampler="DPM++ 2M, Schedule type: Karras", version="v1.10.1, ENSD: 31337")
+    outcome = jz("gen-image", "--from", recording(f"(a)\nNegative prompt: b\n{fields}"), "--json", "-o", "a.png")
+    assert outcome.json["sampler"] == "dpmpp-2m-karras" and "ENSD" in outcome.json["warnings"][-1]
+    assert "Prompt syntax: a1111" in Image.open("a.png").info["parameters"]
+
+
+def test_pictures_that_cannot_be_remade(jz):
+    picture(8, 8).save("bare.png")
+    jz("gen-image", "--from", "bare.png").refuses(2, "records no settings")
+    fields = FIELDS.format(sampler="Heun", version="v1")
+    jz("gen-image", "--from", recording(f"a\n{fields}")).refuses(2, "Heun", "--sampler")
+    jz("gen-image", "--from", "given.png", "--sampler", "euler", "-o", "given.png").refuses(2, "given.png")
+    jz("gen-image", "--from", "given.png", "--batch", "bare.png", "-o", "x").refuses(2, "--from", "--batch")
+    elsewhere = FIELDS.format(sampler="Euler", version="jz 0.1.0, VAE: mine/vae/diffusion_pytorch_model.safetensors")
+    jz("gen-image", "--from", recording(f"a\n{elsewhere}")).refuses(2, "not here", "--vae")

@@ -1,0 +1,166 @@
+"""The reports' contents. No test here judges a speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from jiuzhang_cli.errors import RunError, UsageError
+from jiuzhang_cli.inspection.benchmarks import lineups, runner
+from jiuzhang_cli.inspection.benchmarks.baseline import Baseline
+from jiuzhang_cli.inspection.benchmarks.results import summarise
+from jiuzhang_cli.inspection.benchmarks.view import as_text
+from tests.helpers import checkpoints
+from tests.helpers.processes import STORED
+
+
+def by_name(report):
+    assert report["format"] == 1 and report["conditions"]["threads"] >= 1 and report["conditions"]["processor"]
+    assert all(0 <= result["p50"] <= result["p95"] <= result["p99"] for result in report["results"])
+    return {(result["name"], result["engine"]): result for result in report["results"]}
+
+
+def test_text_beside_a_peer(jz, llama, among_code):
+    report = jz("bench", "text", "-m", llama, "--runs", 1, "--against", "transformers", "--json").json
+    results = by_name(report)
+    ours, peer = results["decode", "jz"], results["decode", "transformers"]
+    assert (ours["samples"], ours["unit"], report["conditions"]["weights"]) == (128, "ms/token", "bfloat16")
+    assert peer["ratio"] == pytest.approx(peer["typical"] / ours["typical"])
+    assert {"load", "first token", "sampling"} <= {name for name, _ in results} and ours["share_of_limit"] > 0
+    assert results["decode", "jz, 16 prompts together"]["samples"] == 128
+    assert ("whole command", "transformers") in results and f"{peer['ratio']:.2f}x" in as_text(report)
+    stored = json.loads((STORED / "bench-0.1-text.json").read_text())
+    Baseline.read(stored, "stored").check_figures({name for name, _ in results}, partial=False)
+    assert stored["conditions"].keys() == report["conditions"].keys()
+
+
+def test_our_text_process_imports_neither_torch_nor_numba(llama):
+    script = """
+import sys
+from jiuzhang_cli import Options
+from jiuzhang_cli.inspection.benchmarks.worker import make_contender
+from jiuzhang_cli.inspection.benchmarks.workload import Workload
+
+workload = Workload(kind="text", model=sys.argv[1], options=Options(), prefill_tokens=8, decode_tokens=2)
+assert len(make_contender("jz_text:SinglePrompt", workload, print).measure()["decode"]) == 2
+assert not {"torch", "numba"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script, llama], check=True)
+
+
+def test_the_bare_command_times_the_bundled_model(jz):
+    results = by_name(jz("bench", "--runs", 2, "--json").json)
+    assert (results["step", "jz"]["samples"], results["vae", "jz"]["samples"]) == (16, 2)
+
+
+def test_references_are_timed_with_and_without_the_cache(jz, qwen):
+    Image.new("RGB", (40, 40)).save("a.png")
+    options = ["--image", "a.png", "--image-size", 64, "--steps", 2, "--runs", 1, "--against", "diffusers", "--json"]
+    results = by_name(jz("bench", "image", "-m", qwen, *options).json)
+    assert (
+        results["prefix and denoise", "jz --no-prefix-cache"]["ratio"]
+        and results["prefix and denoise", "diffusers"]["ratio"]
+    )
+
+
+def test_quality(jz, tmp_path):
+    folder = checkpoints.llama(tmp_path / "model", hidden_size=128, num_attention_heads=4)
+    results = by_name(jz("bench", "quality", "-m", folder, "--quant", "q4", "--json").json)
+    assert 0 < results["KL divergence", "jz"]["typical"] < 0.1 and results["top-1 disagreement", "jz"]["samples"] == 512
+    share = results["top-1 disagreement", "jz"]
+    assert 0 < share["typical"] < 100 and share["p50"] == share["p95"] == share["p99"] == share["typical"]
+
+
+def test_attention_with_a_baseline_and_a_plot(jz):
+    command = ["bench", "attention", "--segments", "text,pad,img0:8x8,target:8x8", "--runs", 2]
+    report = jz(*command, "--json", "--plot", "plot.png").json
+    assert by_name(report)["target, prefix cached", "dense mask"]["ratio"] and Image.open("plot.png").width > 900
+    for result in report["results"]:
+        result["runs"] = [1e-6 if result["name"] == "whole sequence" else 1e9]
+    Path("old.json").write_text(json.dumps(report, indent=1), "utf-8-sig", newline="\r\n")
+    outcome = jz(*command, "--baseline", "old.json", "--max-regression", 10)
+    assert outcome.code == 1 and "whole sequence" in outcome.stderr and "cached" not in outcome.stderr
+    other_layout = ["bench", "attention", "--segments", "text,target"]
+    jz(*other_layout, "--baseline", "old.json").refuses(2, "not comparable", "segments")
+
+
+@pytest.mark.parametrize(
+    ("runs", "regressed"),
+    [([12, 12.1, 12.2], True), ([10.5, 10.6, 10.7], False), ([5, 12, 30], False), ([5, 5, 5], False)],
+)
+def test_a_slowdown_must_pass_both_the_allowance_and_the_noise(runs, regressed):
+    now = summarise("decode", "jz", [[run] for run in runs])
+    assert Baseline("old", {}, {"decode": [9.9, 10, 10.1]}).changes([now], 10)[0].regressed == regressed
+
+
+def test_a_baseline_with_none_of_the_figures_is_refused(jz):
+    report = json.loads((STORED / "bench-format-1.json").read_text())
+    results = [result | {"name": "old " + result["name"]} for result in report["results"]]
+    Path("old.json").write_text(json.dumps(report | {"conditions": {}, "results": results}))
+    command = ["bench", "attention", "--segments", "text,img0,target", "--runs", 1]
+    jz(*command, "--baseline", "old.json").refuses(2, "old.json", "none of this run's figures")
+
+
+@pytest.mark.parametrize(("names", "missing"), [(["decode"], "prefill"), (["decode", "prefill", "load"], "load")])
+def test_a_figure_on_one_side_only_needs_partial(names, missing):
+    baseline = Baseline("old", {}, {"decode": [1], "prefill": [1]})
+    with pytest.raises(UsageError, match=f"{missing}.*partial"):
+        baseline.check_figures(names, partial=False)
+    baseline.check_figures(names, partial=True)
+    with pytest.raises(UsageError, match="none"):
+        baseline.check_figures(["other"], partial=True)
+
+
+def test_a_slow_run_still_times_the_whole_command_for_its_baseline(jz, llama, monkeypatch):
+    monkeypatch.setattr(runner, "LONG_MILLISECONDS", 0)
+    monkeypatch.setattr(runner.Benchmark, "_limits", lambda _: {"flops_per_second": 1, "bytes_per_second": 1})
+    stored = json.loads((STORED / "bench-0.1-text.json").read_text())
+    for result in stored["results"]:
+        result["runs"] = [1e-6 if result["name"] == "whole command" else 1e9]
+    Path("old.json").write_text(json.dumps(stored | {"conditions": {}}))
+    outcome = jz("bench", "text", "-m", llama, "--runs", 1, "--baseline", "old.json")
+    assert outcome.code == 1 and "worse than old.json: whole command" in outcome.stderr
+
+
+def test_a_rise_from_zero_is_a_regression_and_a_nan_is_a_failure():
+    baseline = Baseline("old", {}, {"KL divergence": [0.0]})
+    now = [summarise("KL divergence", "jz", [[value]]) for value in (0.0, 0.3)]
+    assert [(change.percent, change.regressed) for change in baseline.changes(now, 10)] == [(0, False), (None, True)]
+    with pytest.raises(RunError, match="NaN"):
+        summarise("KL divergence", "jz", [[0.1, float("nan")]])
+
+
+def test_the_plot_never_replaces_an_input(jz):
+    Image.new("RGB", (40, 40)).save("a.png")
+    Path("old.svg").write_bytes((STORED / "bench-format-1.json").read_bytes())
+    jz("bench", "--image", "a.png", "--plot", "a.png").refuses(2, "also an input")
+    jz("bench", "attention", "--baseline", "old.svg", "--plot", "old.svg").refuses(2, "also an input")
+
+
+def test_a_stored_report_of_format_1_still_reads():
+    report = json.loads((STORED / "bench-format-1.json").read_text())
+    assert len(Baseline.read(report, "stored").runs["whole sequence"]) == 2 and "dense mask" in as_text(report)
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"format": 2}', '{"format": 1, "conditions": {}, "results": []}'])
+def test_a_file_that_is_no_baseline(jz, text):
+    Path("old.json").write_text(text)
+    jz("bench", "--baseline", "old.json").refuses(2, "old.json")
+
+
+def test_percentiles():
+    result = summarise("decode", "jz", [range(0, 50), range(50, 101)])
+    assert (result.p50, result.p95, result.p99, result.samples) == (50, 95, 99, 101)
+
+
+def test_refusals(jz, monkeypatch):
+    jz("bench", "text", "--against", "diffusers").refuses(2, "llama.cpp")
+    jz("bench", "text", "--against", "diffusers", "--against", "transformers").refuses(2, "diffusers is not a peer")
+    jz("bench", "text", "--partial").refuses(2, "--baseline")
+    jz("bench", "text", "--steps", 3).refuses(2, "--steps")
+    jz("bench", "text", "-m", "nonesuch").refuses(3, "nonesuch")
+    monkeypatch.setattr(lineups, "find_spec", lambda name: None)
+    jz("bench", "text", "--against", "llama.cpp").refuses(2, "pip install llama-cpp-python")

@@ -1,0 +1,133 @@
+"""GGUF's quantised types, against the `gguf` package, and the integer kernels that multiply by them."""
+
+import os
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from jiuzhang_cli.backends.cpu.cache import Routine
+from jiuzhang_cli.backends.cpu.compiled.arguments import Format
+from jiuzhang_cli.backends.cpu.kernels.products import IntegerProduct
+from jiuzhang_cli.backends.cpu.kernels.rowwise import Embedding
+from jiuzhang_cli.backends.cpu.loader import load
+from jiuzhang_cli.backends.cpu.processor import target_processor
+from jiuzhang_cli.checkpoints.formats.stored import StoredTensor
+from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
+from jiuzhang_cli.machines.packing import TILED, stored_spec, tiled_spec, widened
+from jiuzhang_cli.machines.products import embedding, linear
+from tests.backends.test_kernels import Trial, assert_agrees
+from tests.helpers.cases import PACKER, Case, Draw
+
+
+def random_matrix(name, rows, columns, seed=0):
+    """Random bits with finite scales, and the values that the `gguf` package reads in them."""
+    random = np.random.default_rng(seed)
+    spec = stored_spec(rows, columns, name)
+    blocks = random.integers(0, 256, spec.shape, np.uint8)
+    for start in {GGUF_BLOCKS[name].scale, GGUF_BLOCKS[name].offset} - {None}:
+        blocks[..., start : start + 2] = random.normal(0, 1e-3, (*spec.shape[:2], 1)).astype(np.float16).view(np.uint8)
+    values = gguf.quants.dequantize(blocks.reshape(rows, -1), gguf.GGMLQuantizationType[name])
+    return Buffer(spec, blocks.reshape(-1)), torch.from_numpy(values)
+
+
+@pytest.mark.parametrize("name", GGUF_BLOCKS)
+def test_every_type_has_the_values_that_gguf_gives(name):
+    matrix, values = random_matrix(name, 35, 512)
+    assert torch.equal(widened(matrix), values)
+    ids = torch.tensor([[34, 0, 17]])
+    assert torch.equal(embedding(ids, matrix), values[ids])
+    x = torch.randn(3, 512, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(linear(x, matrix), x @ values.T)
+
+
+def test_a_quantised_matrix_can_be_split_and_have_its_rows_reordered():
+    matrix, values = random_matrix("Q5_K", 6, 256)
+    stored = StoredTensor(matrix.spec, lambda: matrix)
+    order = np.array([5, 0, 3, 1, 2, 4])
+    assert torch.equal(widened(stored.with_rows(order).split(2)[1].buffer()), values[order[3:]])
+
+
+# Between them: offsets with parts, spans of 16 with a zero, and a table in a matrix that fills no whole tiles.
+MULTIPLIED = {"Q4_K_tiled": 112, "Q6_K_tiled": 80, "IQ4_NL": 83}
+
+
+@pytest.fixture(scope="module")
+def routines():
+    wanted = [Routine("integer_product.multiply", Format[name]) for name in MULTIPLIED]
+    wanted += [Routine("tiles.arrange", Format[name]) for name in GGUF_BLOCKS]
+    wanted += [Routine("rowwise.embedding", Format[name + TILED]) for name in GGUF_BLOCKS]
+    load([*wanted, Routine("rowwise.embedding", Format["Q5_0"])], 2, print)
+
+
+def in_format(format_name, rows, seed=0):
+    matrix, values = random_matrix(format_name.removesuffix(TILED), rows, 512, seed)
+    return PACKER.pack(matrix, tiled_spec(matrix.spec)) if format_name.endswith(TILED) else matrix, values
+
+
+@pytest.mark.parametrize("format_name", [*(name + TILED for name in GGUF_BLOCKS), "Q5_0"])
+def test_the_kernels_read_the_values_that_gguf_gives(routines, format_name):
+    matrix, values = in_format(format_name, 32)
+    assert torch.equal(widened(matrix), values)
+    assert torch.equal(Trial("embedding", Case([torch.arange(32), matrix])).run(Embedding), values)
+
+
+@pytest.mark.parametrize("format_name", MULTIPLIED)
+def test_an_integer_product_is_right_and_gives_a_row_the_same_bits_whatever_its_neighbours(routines, format_name):
+    gate, up = (in_format(format_name, MULTIPLIED[format_name], seed)[0] for seed in (0, 1))
+    x = Draw(0).floats(1, 101, 512)
+    for machine, weights in (("linear", [gate]), ("gated_linear", [gate, up])):
+        trial = Trial(machine, Case([x, *weights]))
+        together = trial.run(IntegerProduct, threads=3)
+        assert_agrees(together, trial.expected)
+        for rows in (slice(0, 1), slice(1, 3), slice(80, 97)):
+            alone = Trial(machine, Case([x[:, rows], *weights])).run(IntegerProduct, threads=1)
+            assert torch.equal(alone, together[:, rows])
+
+
+@pytest.mark.parametrize("size", [0, 1e-20, 1, 1e20])
+def test_rounding_the_inputs_costs_under_one_percent_at_any_size(routines, size):
+    matrix, values = in_format("Q4_K_tiled", 32)
+    x = Draw(0).floats(1, 5, 512) * size
+    trial = Trial("linear", Case([torch.ones_like(x), matrix]))
+    trial.reads[0].write(x)
+    exact = x.double() @ values.double().T
+    assert (trial.run(IntegerProduct) - exact).norm() <= 0.007 * exact.norm()
+
+
+SET_CHECKS = """
+import numpy as np
+from llvmlite import binding
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+from jiuzhang_cli.backends.cpu.compiled import instruction_sets as sets
+
+present = [each for each in sets.INSTRUCTION_SETS.values() if set(each.features) <= set(sets.FEATURES)]
+for each in present:
+    assert np.array_equal(sets.trial_results(each), sets.trial_results(sets.PORTABLE)), each
+assert sets.best_set() is present[0]
+
+arm = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine(features="+dotprod")
+code = arm.emit_assembly(binding.parse_assembly(str(sets.trial_module(sets.INSTRUCTION_SETS["ARM dot product"]))))
+assert "sdot" in code and "tbl" in code
+
+def saturating(builder, sums, weights, inputs, bits):
+    return sets.avx2_dot(builder, sums, weights, inputs, 4 if bits == 5 else bits)
+
+sets.INSTRUCTION_SETS = {"faulty": sets.INSTRUCTION_SETS["AVX2"]._replace(dot=saturating)}
+sets.best_set.cache_clear()
+assert sets.best_set() is sets.PORTABLE
+"""
+
+
+@pytest.mark.skipif("+avx2" not in target_processor().features, reason="it tries x86 instructions")
+def test_each_instruction_set_agrees_with_portable_code_and_a_faulty_one_is_not_used():
+    """With 8 lanes, as the other tests run the processor's own best set."""
+    features = [name for name in target_processor().features.split(",") if "avx512" not in name and "avx10" not in name]
+    environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": ",".join(features)}
+    finished = subprocess.run([sys.executable, "-c", SET_CHECKS], env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr

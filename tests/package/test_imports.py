@@ -1,0 +1,138 @@
+"""The package's layers, and what each command may import."""
+
+import ast
+import subprocess
+import sys
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import checkpoints
+from tests.helpers.processes import PIPES, ROOT, SAMPLES
+
+PACKAGE = ROOT / "jiuzhang_cli"
+# A module imports only from its own line and later ones.
+LAYERS = [
+    ["__init__", "__main__"],
+    ["cli"],
+    ["server"],
+    ["batches"],
+    ["inspection"],
+    ["pulling"],
+    ["model"],
+    ["text"],
+    ["images"],
+    ["runtime"],
+    ["checkpoints"],
+    ["models"],
+    ["backends"],
+    ["machines"],
+    ["engine"],
+    ["attention"],
+    ["declared", "errors", "files", "json_lines", "system", "text_input", "units"],
+]
+RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
+FILES = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
+
+
+def imported_by(file):
+    """Wherever the statement stands: in a function, and under TYPE_CHECKING, too."""
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{file} has a relative import"
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                if alias.name != "__version__":
+                    yield inner if inner in FILES or f"{inner}.__init__" in FILES else node.module
+
+
+IMPORTS = {module: set(imported_by(file)) for module, file in FILES.items()}
+
+
+def own_imports(module):
+    names = (name for name in IMPORTS[module] if name.startswith("jiuzhang_cli"))
+    return {name if name in FILES else f"{name}.__init__" for name in names}
+
+
+def test_imports_point_down():
+    for module in FILES:
+        upward = [name for name in own_imports(module) if RANKS[name.split(".")[1]] < RANKS[module.split(".")[1]]]
+        assert not upward, module
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {module: own_imports(module) - {module} for module in FILES}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+def test_only_the_inspection_tools_import_a_peer():
+    for module, names in IMPORTS.items():
+        peers = {name.partition(".")[0] for name in names} & {"transformers", "diffusers"}
+        assert not peers or module.startswith("jiuzhang_cli.inspection."), module
+
+
+def modules_after(*arguments, cwd=None):
+    script = "import sys; from jiuzhang_cli.cli.main import run; assert run(sys.argv[1:]) == 0; print(*sys.modules)"
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    finished = subprocess.run(command, cwd=cwd, text=True, stdin=subprocess.DEVNULL, **PIPES)
+    assert finished.returncode == 0, finished.stderr
+    return set(finished.stdout.splitlines()[-1].split())
+
+
+HEAVY = {"torch", "numba", "transformers", "diffusers", "huggingface_hub", "matplotlib", "rich", "pydantic"}
+
+
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+def test_text_needs_neither_torch_nor_numba(jz, tmp_path, family):
+    model = checkpoints.llama(tmp_path / "model", **checkpoints.FAMILIES[family])
+    Path("rows.txt").write_text("hi\n" + "a longer prompt " * 20 + "\n")
+    command = ["gen-text", "-m", model, "--batch", "rows.txt", "-n", 3, "--device", "auto"]
+    assert jz(*command).code == 0  # which compiles any kernel that is not cached yet
+    assert not modules_after(*command) & (HEAVY | {"PIL"})
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["gen-text", "hi", "-n", 3, "--temperature", 1],
+        ["gen-text", "hi", "--schema", SAMPLES / "pond.schema.json", "--quant", "q8"],
+        ["trace", "gen-text", "hi", "-n", 2],
+        ["mask", "--prompt", "hi"],
+    ],
+    ids=lambda arguments: " ".join(map(str, arguments[:3])),
+)
+def test_nor_do_the_other_text_commands(jz, tmp_path, arguments):
+    model = checkpoints.llama(tmp_path / "model", hidden_size=192)
+    assert jz(*arguments, "-m", model).code == 0
+    assert not modules_after(*arguments, "-m", model) & HEAVY
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["trace", "--dry-run", "gen-text", "--ids", "1,2", "-n", 2, "-m", SAMPLES / "jiuzhang-text"],
+        ["trace", "--dry-run", "gen-image", "a pond", "--steps", 1, "-m", SAMPLES / "jiuzhang-image"],
+        ["trace", "--dry-run", "gen-image", "a frog"],
+        ["mask", "-m", "sticker", "--prompt", "a frog"],
+    ],
+    ids=["text", "sd", "sticker", "mask"],
+)
+def test_nor_do_dry_runs_and_masks(arguments):
+    assert not modules_after(*arguments) & HEAVY
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["gen-text", "--help"], HEAVY | {"tokenizers"}),
+        (["mask", "--segments", "text,img0,target", "-o", "mask.safetensors"], HEAVY),
+        (["mask", "--segments", "text,img0,target", "-o", "mask.svg"], {"torch", "numba"}),
+        (["gen-image", "a frog"], HEAVY - {"torch"}),
+        (["trace", "gen-image", "a frog"], {"numba"}),
+    ],
+)
+def test_other_heavy_imports_wait(arguments, unwanted, tmp_path):
+    assert not modules_after(*arguments, cwd=tmp_path) & unwanted

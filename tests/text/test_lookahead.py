@@ -1,0 +1,97 @@
+"""Checking several guessed tokens in one step changes the time, and nothing else."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jiuzhang_cli
+from jiuzhang_cli.text import lookahead
+from jiuzhang_cli.text.lookahead import Drafter
+from jiuzhang_cli.text.model import Capacity
+from tests.helpers import checkpoints
+
+
+@pytest.fixture
+def reckless(monkeypatch):
+    """Every guess is checked, and one token is enough to guess from, so that random weights meet hits and misses."""
+    monkeypatch.setattr(lookahead, "NGRAM", 1)
+    monkeypatch.setattr(lookahead, "DRAFT_LENGTHS", {7: 0.3, 3: 0.1, 1: 0})
+
+
+def drafts_along(prompt, answer):
+    drafter = Drafter(prompt)
+    for token in answer:
+        drafter.add(token)
+        yield drafter.draft(100)
+
+
+def test_drafts_grow_while_a_copy_goes_on_and_stop_when_it_ends():
+    prompt = list(range(100))
+    drafts = list(drafts_along(prompt, [*range(10, 40), *range(200, 210)]))
+    assert [len(draft) for draft in drafts[:12]] == [0] * 5 + [1] + [3] * 3 + [7] * 3
+    assert drafts[20] == list(range(31, 38))
+    assert not any(drafts[30:])
+
+
+def test_a_loop_is_drafted_past_the_end_of_the_text():
+    assert list(drafts_along([9], [1, 2] * 12))[-1] == [1, 2, 1, 2, 1, 2, 1]
+
+
+def test_guesses_that_mostly_miss_are_rarely_checked():
+    tokens = random.Random(0).choices(range(6), k=2000)
+    assert sum(map(bool, drafts_along(tokens[:1000], tokens[1000:]))) < 20
+
+
+@pytest.mark.parametrize(
+    ("family", "quant"),
+    [*((family, "none") for family in checkpoints.FAMILIES), ("llama", "q8"), ("llama", "q4")],
+)
+def test_a_drafts_logits_have_the_bits_of_single_steps(tmp_path, family, quant):
+    sizes = {} if quant == "none" else {"hidden_size": 192}
+    folder = checkpoints.llama(tmp_path / "model", **checkpoints.FAMILIES[family], **sizes)
+    decoding = jiuzhang_cli.load(folder, quant=quant).text.load(Capacity(20, 40, checks_drafts=True))
+    tokens = [5, 9, 2, 7, 7, 1, 3, 8]
+    decoding.prefill(range(20))
+    alone = np.stack([decoding.advance(token)[0].copy() for token in tokens])
+    for count in (8, 4, 2):
+        decoding.lengths[0] = 20
+        assert np.array_equal(decoding.look_ahead(tokens[:count], 0), alone[:count])
+
+
+@pytest.mark.parametrize("backend", ["tuned", "reference"])
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--temperature", 0.3], ["--temperature", 2, "--top-k", 2], ["--repetition-penalty", 1.02], ["-n", 33]],
+    ids=str,
+)
+def test_the_answer_is_the_same_without_it(jz, llama, reckless, backend, options):
+    command = ["gen-text", "-m", llama, "--ids", "1,2,3,1,2", "-n", 90, "--ignore-eos", "--seed", 3, *options]
+    command += ["--backend", backend, "--json"]
+    plain = jz(*command, "--no-lookahead").json
+    stages = jz("trace", "--json", *command, "-o", "answer.json").json["stages"]
+    ahead = json.loads(Path("answer.json").read_text())
+    assert "lookahead" in [stage["name"] for stage in stages]
+    assert (ahead["token_ids"], ahead["text"]) == (plain["token_ids"], plain["text"])
+
+
+def test_a_stop_inside_a_draft_ends_the_answer_there(llama, reckless):
+    model = jiuzhang_cli.load(llama)
+    request = {"ids": [1, 2, 3], "max_tokens": 90, "ignore_eos": True, "logprobs": 1}
+    text = model.generate(**request).text
+    for start in range(10, len(text) - 12, 7):
+        stop = text[start : start + 12]
+        ahead = model.generate(**request, stop=stop)
+        plain = model.generate(**request, stop=stop, no_lookahead=True)
+        assert (ahead.text, ahead.logprobs) == (plain.text, plain.logprobs)
+
+
+def test_the_trace_shows_the_caches_level_rise_and_fall(jz, llama, reckless):
+    command = ["gen-text", "-m", llama, "--ids", "1,2,3,1,2", "-n", 90, "--temperature", 2, "--top-k", 2, "--seed", 3]
+    assert jz("trace", "--log", "log.jsonl", *command, "--ignore-eos").code == 0
+    records = map(json.loads, Path("log.jsonl").read_text().splitlines())
+    writes = [write for record in records for write in record.get("writes", ())]
+    levels = [write["level"] for write in writes if write["pond"] == "model.layers.0.self_attn.key_cache"]
+    assert min(np.diff(levels)) < 0 < max(np.diff(levels))
