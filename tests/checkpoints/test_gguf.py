@@ -18,9 +18,10 @@ from hypothesis import strategies as st
 import jiuzhang_cli
 from jiuzhang_cli.checkpoints.formats.gguf_header import TYPE_NAMES, read_header
 from tests.helpers import checkpoints, gguf_files
+from tests.helpers.budgets import tightest
 from tests.helpers.checkpoints import FAMILIES
 from tests.helpers.gguf_files import Type
-from tests.package.test_imports import HEAVY, modules_after
+from tests.helpers.imports import HEAVY, modules_after
 
 # Rows of these widths are whole blocks.
 WIDE = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 4, "head_dim": 16}
@@ -138,8 +139,6 @@ def test_reading_a_file_imports_nothing_heavy(jz, quantised):
 
 
 def test_streamed_weights_give_the_same_answer(jz, small_scale, quantised):
-    from tests.runtime.test_memory import tightest
-
     command = ["gen-text", "hi", "-m", quantised, *ANSWER]
     streamed = jz(*command, *tightest(jz, *command))
     assert "streamed" in streamed.stderr and streamed.text == jz(*command).text

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from jiuzhang_cli.checkpoints.gguf.file_names import by_tag
-from tests.checkpoints.test_hub import COMMIT, hub  # noqa: F401 (a fixture)
 from tests.helpers import checkpoints, gguf_files
+from tests.helpers.mock_hub import COMMIT
 
 ANSWER = ["gen-text", "hi", "-n", "4", "--ignore-eos"]
 
@@ -22,7 +22,7 @@ def pieces(tmp_path_factory):
 
 
 @pytest.fixture
-def repository(hub, pieces):  # noqa: F811
+def repository(hub, pieces):
     others = ["small-Q4_0_8_8.gguf", "small-UD-Q4_0.gguf", "mmproj-Q4_0.gguf", "README.md"]
     hub.files = {f"Q4_0/{file.name}": file.read_bytes() for file in pieces} | dict.fromkeys(others, b"unwanted")
     hub.command = []
@@ -82,7 +82,7 @@ def test_refusals_download_nothing(repository, tmp_path, name, words):
     assert finished.returncode == 3 and words in finished.stderr and not downloaded(tmp_path)
 
 
-def test_one_weight_file_beside_a_config(hub, tmp_path):  # noqa: F811
+def test_one_weight_file_beside_a_config(hub, tmp_path):
     hub.files["tuned.safetensors"] = hub.files["model.safetensors"]
     assert hub.jz("-m", "some/model/tuned.safetensors").returncode == 0
     assert [name for name in downloaded(tmp_path) if name.endswith(".safetensors")] == ["tuned.safetensors"]

@@ -1,13 +1,8 @@
 """Downloads, through a mock of the hub on loopback."""
 
-import hashlib
 import json
 import os
 import runpy
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -15,74 +10,7 @@ from huggingface_hub import _CACHED_NO_EXIST, constants, try_to_load_from_cache
 from PIL import Image
 
 from jiuzhang_cli.checkpoints.sources.hub_cache import HubCache, cache_root, is_offline_mode
-
-COMMIT = "a" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, files = self.path.partition("?")[0], self.server.files
-        self.server.requests.append((self.command, path))
-        status, headers, body = *self.server.refusal, b""
-        if self.server.is_silent(self.command, path):
-            self.server.closing.wait()
-            return
-        base = f"http://127.0.0.1:{self.server.server_port}"
-        if path == "/xet-token":
-            headers = {"X-Xet-Cas-Url": f"{base}/xet", "X-Xet-Access-Token": "t", "X-Xet-Token-Expiration": "9" * 10}
-        elif path.startswith("/xet/") or (self.server.is_gated and "/resolve/" in path):
-            status, headers = 403, {"X-Error-Code": "GatedRepo"} if self.server.is_gated else {}
-        elif self.server.limits(self.command, path):
-            status, headers = 429, {"RateLimit": '"resolvers";r=0;t=300', "Retry-After": "300"}
-        elif status == 200 and path.startswith("/api/models/"):
-            siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "some/model", "sha": COMMIT, "siblings": siblings}).encode()
-        elif status == 200 and (name := path.split("/", 5)[-1]) in files:
-            body = files[name]
-            headers = {"ETag": hashlib.sha256(body).hexdigest()}
-            if self.server.serves_ranges and (span := self.headers.get("Range")):
-                first, last = map(int, span.removeprefix("bytes=").split("-"))
-                status, body = 206, body[first : last + 1]
-            if self.server.uses_xet and name.endswith(".safetensors"):
-                headers |= {"X-Xet-Hash": "c" * 64, "X-Xet-Refresh-Route": f"{base}/xet-token"}
-        elif status == 200:
-            status, headers = 404, {}  # as a mirror does, without the hub's error code
-        self.send_response(status)
-        for key, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": str(len(body))}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    do_HEAD = do_GET
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def hub(llama, tmp_path):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.files = {file.name: file.read_bytes() for file in llama.iterdir()} | {"pytorch_model.bin": b"unwanted"}
-    server.requests, server.refusal, server.limits = [], (200, {}), lambda method, path: False
-    server.is_gated = server.uses_xet = server.serves_ranges = False
-    server.is_silent = lambda method, path: False
-    server.closing = threading.Event()
-    server.environment = environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-    environment |= {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    server.command = ["gen-text", "hi", "-n", "4", "-m", "some/model"]
-    server.jz = lambda *more: subprocess.run(
-        [sys.executable, "-m", "jiuzhang_cli", *server.command, *more],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=90,
-    )
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield server
-    server.closing.set()
-    server.shutdown()
-    server.server_close()
+from tests.helpers.mock_hub import COMMIT
 
 
 def test_checks_come_first_then_the_size_then_a_cached_model_needs_no_hub(hub):

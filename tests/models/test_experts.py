@@ -21,8 +21,8 @@ from jiuzhang_cli.machines.experts import mixture_of_experts
 from jiuzhang_cli.models.experts import SEPARATE, STACKED, Experts, routed_experts
 from jiuzhang_cli.models.layers import linear
 from tests.helpers import checkpoints
+from tests.helpers.budgets import tightest
 from tests.helpers.cases import cases
-from tests.runtime.test_memory import tightest
 
 EXPERTS = 8
 TOP = 2

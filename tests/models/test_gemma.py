@@ -12,9 +12,9 @@ from gguf import GGMLQuantizationType as Type
 
 from tests.helpers.checkpoints import VOCABULARY, edit_json, edit_weights
 from tests.helpers.gemma_checkpoints import CONFIGS, FULL, SLIDING, as_gguf, gemma
+from tests.helpers.imports import HEAVY, modules_after
+from tests.helpers.text_parity import BACKENDS, oracle
 from tests.inspection.test_against import assert_agrees, in_process  # noqa: F401
-from tests.models.test_text_parity import BACKENDS, oracle
-from tests.package.test_imports import HEAVY, modules_after
 
 E2B = "gemma 4 e2b"
 MOE = "gemma 4 26b"

@@ -17,8 +17,8 @@ from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.text.model import Capacity
 from tests.helpers import checkpoints, qwen_checkpoints
 from tests.helpers.checkpoints import VISION_IDS, edit_json, edit_weights
+from tests.helpers.imports import HEAVY, modules_after
 from tests.helpers.qwen_checkpoints import KINDS, assert_agrees, expected_prompt, noise_picture, oracle
-from tests.package.test_imports import HEAVY, modules_after
 
 BACKENDS = ["tuned", "reference"]
 ANSWER = ["-n", 5, "--ignore-eos", "--logprobs", 5, "--json"]

@@ -9,14 +9,10 @@ import transformers
 
 from tests.helpers import checkpoints
 from tests.helpers.checkpoints import FAMILIES
+from tests.helpers.text_parity import BACKENDS, oracle
 
-BACKENDS = ["tuned", "reference"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
-
-
-def oracle(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
 
 def respell_as_published(folder):

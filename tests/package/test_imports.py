@@ -1,15 +1,14 @@
 """The package's layers, and what each command may import."""
 
 import ast
-import subprocess
-import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 from tests.helpers import checkpoints
-from tests.helpers.processes import PIPES, ROOT, SAMPLES
+from tests.helpers.imports import HEAVY, modules_after
+from tests.helpers.processes import ROOT, SAMPLES
 
 PACKAGE = ROOT / "jiuzhang_cli"
 # A module imports only from its own line and later ones.
@@ -72,17 +71,6 @@ def test_only_the_inspection_tools_import_a_peer():
     for module, names in IMPORTS.items():
         peers = {name.partition(".")[0] for name in names} & {"transformers", "diffusers"}
         assert not peers or module.startswith("jiuzhang_cli.inspection."), module
-
-
-def modules_after(*arguments, cwd=None):
-    script = "import sys; from jiuzhang_cli.cli.main import run; assert run(sys.argv[1:]) == 0; print(*sys.modules)"
-    command = [sys.executable, "-c", script, *map(str, arguments)]
-    finished = subprocess.run(command, cwd=cwd, text=True, stdin=subprocess.DEVNULL, **PIPES)
-    assert finished.returncode == 0, finished.stderr
-    return set(finished.stdout.splitlines()[-1].split())
-
-
-HEAVY = {"torch", "numba", "transformers", "diffusers", "huggingface_hub", "matplotlib", "rich", "pydantic"}
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)

@@ -1,7 +1,6 @@
 """Fitting a run into a budget: the same results, within the memory that was allowed."""
 
 import json
-import re
 
 import numpy as np
 import pytest
@@ -25,26 +24,15 @@ from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.qwen_image.vae import Vae
 from jiuzhang_cli.units import parse_bytes
 from tests.helpers import checkpoints
+from tests.helpers.budgets import least, tightest
 from tests.helpers.cases import cases
 from tests.helpers.processes import SAMPLES, measured, pixels
-
-
-def least(stderr):
-    """The need that a refusal states, rounded up."""
-    figure, unit = re.search(r"at least ([\d.]+) (\w+)", stderr).groups()
-    return parse_bytes(f"{float(figure) + (0.05 if '.' in figure else 0.5):.2f}{unit}")
 
 
 def pickle_weights(model):
     stored = open_tensors(model / "model.safetensors").tensors
     torch.save({name: tensor.buffer().torch().clone() for name, tensor in stored.items()}, model / "pytorch_model.bin")
     (model / "model.safetensors").unlink()
-
-
-def tightest(jz, *command):
-    refusal = jz(*command, "--max-memory", "1kB")
-    refusal.refuses(4, "needs", "allows 1.0 kB")
-    return ["--max-memory", f"{least(refusal.stderr)}B"]
 
 
 @pytest.mark.parametrize("options", [[], ["--backend", "reference"], ["--quant", "q8"], ["--random-weights"]])

@@ -8,17 +8,9 @@ import numpy as np
 import pytest
 
 import jiuzhang_cli
-from jiuzhang_cli.text import lookahead
 from jiuzhang_cli.text.lookahead import Drafter
 from jiuzhang_cli.text.model import Capacity
 from tests.helpers import checkpoints
-
-
-@pytest.fixture
-def reckless(monkeypatch):
-    """Every guess is checked, and one token is enough to guess from, so that random weights meet hits and misses."""
-    monkeypatch.setattr(lookahead, "NGRAM", 1)
-    monkeypatch.setattr(lookahead, "DRAFT_LENGTHS", {7: 0.3, 3: 0.1, 1: 0})
 
 
 def drafts_along(prompt, answer):

@@ -20,8 +20,7 @@ from jiuzhang_cli.text.model import Capacity
 from jiuzhang_cli.text.request import TextRequest
 from tests.helpers import checkpoints
 from tests.helpers.gemma_checkpoints import gemma
-from tests.models.test_text_parity import BACKENDS
-from tests.text.test_lookahead import reckless  # noqa: F401
+from tests.helpers.text_parity import BACKENDS
 
 # With runs of at most 64 tokens, each of these models has rings of 128 places.
 CHUNK = 64
@@ -128,7 +127,7 @@ def test_prefixes_are_shared_while_the_ring_holds_their_window(request, family):
     assert shared(TOKENS[:100] + [5] * 30) == [0]
 
 
-def test_lookahead_and_a_prompt_cache_change_nothing(jz, gemma4, reckless):  # noqa: F811
+def test_lookahead_and_a_prompt_cache_change_nothing(jz, gemma4, reckless):
     command = ["gen-text", "-m", gemma4, "-n", 150, "--ignore-eos", "--logprobs", 1, "--json", "--ids"]
     expected = jz(*command, str(TOKENS[:200]), "--no-lookahead").json["logprobs"]
     assert jz(*command, str(TOKENS[:200])).json["logprobs"] == expected
