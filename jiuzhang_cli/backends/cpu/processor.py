@@ -1,8 +1,14 @@
 """The processor that routines are compiled for."""
 
+import ctypes
 import os
+import sys
 from functools import cache
 from typing import NamedTuple
+
+# Linux tells each process what an ARM processor can do, in the bits of this entry of its auxiliary vector.
+AT_HWCAP = 16
+HWCAP_DOT_PRODUCT = 1 << 20
 
 
 class Processor(NamedTuple):
@@ -17,9 +23,22 @@ def target_processor() -> Processor:
     """This machine's, unless Numba's own variables name another."""
     from llvmlite import binding
 
-    name = os.environ.get("NUMBA_CPU_NAME", binding.get_host_cpu_name())
-    try:
-        features = "" if name == "generic" else binding.get_host_cpu_features().flatten()
-    except RuntimeError:  # on some systems LLVM goes by the name alone
-        features = ""
-    return Processor(name, os.environ.get("NUMBA_CPU_FEATURES", features))
+    chosen = os.environ.get("NUMBA_CPU_NAME")
+    features = "" if chosen == "generic" else _host_features()
+    return Processor(chosen or binding.get_host_cpu_name(), os.environ.get("NUMBA_CPU_FEATURES", features))
+
+
+def _host_features() -> str:
+    """LLVM finds no features on an ARM Mac, and on ARM Linux it overlooks the dot product."""
+    from llvmlite import binding
+
+    features = binding.get_host_cpu_features()
+    if binding.get_process_triple().startswith(("arm64", "aarch64")):
+        features["dotprod"] = _has_arm_dot_product()
+    return str(features.flatten())
+
+
+def _has_arm_dot_product() -> bool:
+    if sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(AT_HWCAP)) & HWCAP_DOT_PRODUCT)
+    return sys.platform == "darwin"  # every ARM Mac has it

@@ -5,15 +5,16 @@ import platform
 # Of each thread's private memory.
 SCRATCH_BYTES = 1 << 20
 
-# The words of memory on which a team of threads meets. Those that different threads write are a cache line apart.
+# The words of memory on which a team of threads meets.
+# Those that different threads write are a cache line apart, which on Apple's processors is 128 bytes.
 UNDRAWN = 0  # chunks that no thread has taken yet
-DONE = 8  # chunks that are finished
-PROGRAM = 16  # the address of the first op
-CHUNKS = 17  # in the whole program
-RUNS = 18  # counts the programs, so that a thread can tell when another has begun
-SCRATCH = 19  # the address of the first thread's scratch
-JOINED = 24  # how many of OpenMP's threads have taken a scratch
-TEAM_WORDS = 32
+DONE = 16  # chunks that are finished
+PROGRAM = 32  # the address of the first op
+CHUNKS = 33  # in the whole program
+RUNS = 34  # counts the programs, so that a thread can tell when another has begun
+SCRATCH = 35  # the address of the first thread's scratch
+JOINED = 48  # how many of OpenMP's threads have taken a scratch
+TEAM_WORDS = 64
 
 # A narrow product's work item is this many outputs. It takes its rows this many at a time.
 OUTPUT_BLOCK = 16

@@ -27,8 +27,13 @@ def atomic_write(builder: Builder, address: Value, index: Value, value: Value) -
 
 @primitive(VOID)
 def pause(builder: Builder) -> None:
-    if platform.machine().lower() in ("x86_64", "amd64"):
+    """Idles for some nanoseconds. ARM's `yield` takes no time on most cores, so a pipeline flush stands in for it."""
+    machine = platform.machine().lower()
+    if machine in ("x86_64", "amd64"):
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif machine in ("arm64", "aarch64"):
+        whole_system = I32(15)
+        call(builder, "llvm.aarch64.isb", ir.VoidType(), whole_system)
 
 
 @primitive(VOID)
