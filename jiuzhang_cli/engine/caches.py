@@ -62,9 +62,14 @@ class CacheUse:
 
 
 class Caches:
-    """The state of some sequences, each in a slot. Plans that are loaded with the same `Caches` share ponds by name."""
+    """The state of some sequences, each in a slot. Plans that are loaded with the same `Caches` share ponds by name.
 
-    def __init__(self) -> None:
+    Caches with much room to spare should be sparse. The others lie in huge pages, which are a few percent faster to
+    read, but where the first token of each head and slot brings in the memory for thousands more.
+    """
+
+    def __init__(self, is_sparse: bool = False) -> None:
+        self.is_sparse = is_sparse
         self.states: dict[str, State] = {}
 
     @property

@@ -4,7 +4,7 @@ import sys
 
 from jiuzhang_cli import system
 from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.engine.memory import aligned_zeros
+from jiuzhang_cli.engine.memory import aligned_zeros, sparse_zeros
 from jiuzhang_cli.engine.plan import Spec
 
 GPU_RESERVE_BYTES = 1 << 30  # the libraries' workspaces, and gaps in Torch's allocator
@@ -42,6 +42,10 @@ class Device:
     def allocate(self, spec: Spec) -> Buffer:
         """New memory, filled with zeros."""
         return Buffer(spec, aligned_zeros(spec.nbytes))
+
+    def allocate_sparse(self, spec: Spec) -> Buffer:
+        """The same, for a pond that may stay mostly empty. On the host, only what is written takes memory."""
+        return Buffer(spec, sparse_zeros(spec.nbytes)) if self.is_host else self.allocate(spec)
 
     def synchronize(self) -> None:
         """Waits for the work that has been launched."""

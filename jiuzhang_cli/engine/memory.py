@@ -1,7 +1,10 @@
 """The memory planner: lays a plan's ponds out so that only ponds that are never live together overlap."""
 
+import mmap
+import sys
 from bisect import insort
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -71,7 +74,7 @@ def lay_out_in_blocks(plan: Plan) -> list[Block]:
     for name in sorted(spans, key=lambda name: plan.specs[name].nbytes, reverse=True):
         spec = plan.specs[name]
         first, last = spans[name]
-        steps = (1 << last + 1) - (1 << first)
+        steps = (1 << (last + 1)) - (1 << first)  # the bits from `first` to `last`
         for index, block in enumerate(blocks):
             if block.spec.dtype == spec.dtype and not busy[index] & steps:
                 block.ponds.append(name)
@@ -99,6 +102,18 @@ def aligned_zeros(nbytes: int) -> np.ndarray:
     memory = np.zeros(nbytes + ALIGNMENT, dtype=np.uint8)
     start = -memory.__array_interface__["data"][0] % ALIGNMENT
     return memory[start : start + nbytes]
+
+
+def sparse_zeros(nbytes: int) -> np.ndarray:
+    """Bytes on the host that take memory only as they are written, a small page at a time."""
+    try:
+        memory = mmap.mmap(-1, nbytes + ALIGNMENT, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError from error
+    if sys.platform == "linux":
+        with suppress(OSError):  # the kernel may have no huge pages to refuse
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.uint8, nbytes)
 
 
 def shared_bytes(plans: Iterable[Plan], role: Role) -> int:

@@ -107,11 +107,15 @@ class Scheduler:
         stream = Stream(self.weight_cache, weights, plan)
         storage |= stream.on_demand()
         storage |= self._arena(plan)
-        storage |= {pond.name: caches.buffer(pond, self._allocate) for pond in plan.having("cache")}
+        allocate = self._allocate_sparse if caches.is_sparse else self._allocate
+        storage |= {pond.name: caches.buffer(pond, allocate) for pond in plan.having("cache")}
         return Stage(plan, storage, caches, stream)
 
     def _allocate(self, spec: Spec) -> Buffer:
         return Buffer(spec) if self.dry else self.device.allocate(spec)
+
+    def _allocate_sparse(self, spec: Spec) -> Buffer:
+        return Buffer(spec) if self.dry else self.device.allocate_sparse(spec)
 
     def _arena(self, plan: Plan) -> dict[str, Buffer]:
         """Memory for the plan's input, scratch and output ponds."""
