@@ -5,7 +5,8 @@ from pathlib import Path
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.images.families.registry import writes_and_draws
 from jiuzhang_cli.model import Model
-from jiuzhang_cli.text.model import Capacity
+from jiuzhang_cli.text.beginning import begin_answer
+from jiuzhang_cli.text.capacity import SMALLEST_CAPACITY
 from jiuzhang_cli.text.request import TextRequest
 
 
@@ -17,14 +18,14 @@ def pull_model(model: Model) -> Path:
     source = model.source
     store = model.session.weights.store
     if source.is_text_model():
-        model.text.begin(TextRequest(prompt="a", raw=model.text.chat_template is None, temperature=0))
+        begin_answer(model.text, TextRequest(prompt="a", raw=model.text.chat_template is None, temperature=0))
         if model.text.chat_template:
             _ = model.text.chat_template.for_tools  # which may be a file of its own
         if "vision_config" in model.text.config:  # what `image` may need
             for file in ("processor_config.json", "preprocessor_config.json"):
                 source.find(file)
         store.fetch(source, [TEXT])
-        model.text.load(Capacity(1, 1))
+        model.text.load(SMALLEST_CAPACITY)
         if writes_and_draws(source):
             model.pictures.fetch()
         return source.need("config.json").parent

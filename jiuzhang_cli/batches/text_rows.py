@@ -9,6 +9,7 @@ from jiuzhang_cli.batches.rows import Outcome, Outcomes, Row
 from jiuzhang_cli.declared import Declared, converted, options_of
 from jiuzhang_cli.errors import JzError, UsageError
 from jiuzhang_cli.model import Model
+from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.engine import MOST_SLOTS, TextEngine, Ticket
 from jiuzhang_cli.text.openai.calls import CHAT, COMPLETION, Call, read_call, switch
 from jiuzhang_cli.text.openai.replies import Reply
@@ -82,7 +83,7 @@ class TextRows:
         """Their file needs no folder of its own."""
 
     def check(self, model: Model, row: Row) -> None:
-        model.text.begin(row.request)
+        begin_answer(model.text, row.request)
 
 
 def _openai_call(row: dict[str, Any]) -> Call:

@@ -2,17 +2,15 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from math import isfinite
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jiuzhang_cli.errors import CutShort, RunError
 from jiuzhang_cli.images.prompts import PicturePlans, Pictures, Script
-from jiuzhang_cli.runtime.stages import not_finite
 from jiuzhang_cli.text.choices import Choices
 from jiuzhang_cli.text.generation_config import Bans
-from jiuzhang_cli.text.logprobs import with_likeliest
+from jiuzhang_cli.text.logprobs import check_finite, with_likeliest
 from jiuzhang_cli.text.lookahead import Drafter
 from jiuzhang_cli.text.result import FinishReason
 from jiuzhang_cli.text.sampling import Sampler
@@ -81,7 +79,7 @@ class Answer:
         return "".join(self.thinking.answer_pieces) if self.thinking else self.text
 
     @property
-    def is_bound(self) -> bool:
+    def is_constrained(self) -> bool:
         """Whether a schema or a list of choices limits what follows any reasoning."""
         return bool(self.guard or self.choices)
 
@@ -106,9 +104,8 @@ class Answer:
 
         Where a choice comes next, it adds nothing, and the answer `waits_to_choose`.
         """
-        if not (isfinite(logits.min()) and isfinite(logits.max())):
-            raise not_finite("text")
-        token = self.script.dictated(logits) if self.script else self._token_before_bound_answer(logits)
+        check_finite(logits)
+        token = self.script.dictated(logits) if self.script else self._token_before_constrained_answer(logits)
         if token is None and self.choices and self._is_answering:
             self._check_room_for(self.choices)
             self.choices.first_logits = logits.copy()
@@ -140,9 +137,9 @@ class Answer:
     def _is_answering(self) -> bool:
         return self.thinking is None or self.thinking.phase == "answer"
 
-    def _token_before_bound_answer(self, logits: np.ndarray) -> int | None:
+    def _token_before_constrained_answer(self, logits: np.ndarray) -> int | None:
         """A thinking model may open its reasoning, or leave a space after it, if that is what it finds likeliest."""
-        if not (self.is_bound and self.thinking) or self.thinking.is_reasoning or self._is_answering:
+        if not (self.is_constrained and self.thinking) or self.thinking.is_reasoning or self._is_answering:
             return None
         likeliest = int(logits.argmax())
         if self.thinking.may_put_off_answer(likeliest, self.stream.text_of(likeliest)):
@@ -151,10 +148,10 @@ class Answer:
         return None
 
     def _add_text(self, text: str) -> str:
-        """Gives what is shown of it. A bound answer is shown alone, so that a script can parse it."""
+        """Gives what is shown of it. A constrained answer is shown alone, so that a script can parse it."""
         if self.thinking:
             answer = self.thinking.add(text, is_last=self.finish_reason is not None)
-            text = answer if self.hides_reasoning or self.is_bound else text
+            text = answer if self.hides_reasoning or self.is_constrained else text
         self.pieces.append(text)
         return text
 
@@ -162,7 +159,7 @@ class Answer:
         """Says of each token whether it may come next. None allows them all."""
         allowed = self.guard.allowed() if self.guard and self._is_answering else None
         banned = list(self.bans.banned(self.prompt_ids, self.token_ids, self.eos_ids)) if self.bans else []
-        if self.is_bound and not self._is_answering:  # the answer is still to come
+        if self.is_constrained and not self._is_answering:  # the answer is still to come
             banned += self.eos_ids
         if banned:
             allowed = np.ones(vocabulary, bool) if allowed is None else allowed
@@ -201,9 +198,9 @@ class Answer:
 
     def _check_whole(self) -> None:
         count = len(self.token_ids)
-        if self.is_bound and not self._is_answering:
+        if self.is_constrained and not self._is_answering:
             raise CutShort(f"The reasoning was cut short at {count} tokens, before any answer. {self._advice}.")
-        if self.is_bound and self.finish_reason in ("length", "context"):
+        if self.is_constrained and self.finish_reason in ("length", "context"):
             raise CutShort(f"The JSON was cut short at {count} tokens. {self._advice}, or bound the schema's lengths.")
         if self.guard:
             self.guard.validator.check(self.text)

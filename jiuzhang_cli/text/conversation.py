@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.engine import TextEngine
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.request import TextRequest
@@ -18,7 +19,7 @@ class Conversation:
         self.messages = request.chat
         self.request = replace(request, system=None, messages=None)
         self.was_cut = False
-        model.begin(self._request_for("Hello"))  # so that bad options are refused before anyone types
+        begin_answer(model, self._request_for("Hello"))  # so that bad options are refused before anyone types
 
     def ask(self, question: str, on_text: Callable[[str], None]) -> None:
         """The question and the answer join the messages. So does as much as was written, if it is interrupted."""

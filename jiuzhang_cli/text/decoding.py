@@ -40,7 +40,7 @@ class Decoding:
         self.slot_count = self.stage.plan.pond["rows"].shape[0]
         self.lengths = np.zeros(self.slot_count, np.int64)  # the tokens in each slot
         self.shifts = np.zeros(self.slot_count, np.int64)  # from a token's index to its position, after any pictures
-        self._position_axes = self.stage.plan.pond["positions"].shape[2:]
+        self._position_axes = self.stage.plan.pond["positions"].shape[2:]  # such as (3,) for time, row and column
         scheduler.prepare(self.stage, **self._inputs([[0]] * self.slot_count, range(self.slot_count)))
 
     @property
@@ -55,6 +55,10 @@ class Decoding:
         self.caches.empty(slot)
         self.lengths[slot] = 0
         self.shifts[slot] = 0
+
+    def rewind(self, slot: int, length: int) -> None:
+        """The slot's next tokens will overwrite any after its first `length`."""
+        self.lengths[slot] = length
 
     def prefill(
         self,
@@ -107,7 +111,7 @@ class Decoding:
         """Several more tokens in one slot, and the logits after each.
 
         Each token is a row of its own, one position past the row before. So it runs on decoding's kernels, and its
-        logits have the very bits that `advance` would give. To rewind, lower the slot's entry in `lengths`.
+        logits have the very bits that `advance` would give. `rewind` takes back those that were wrong.
         """
         assert self.draft_stage
         return self._run(self.draft_stage(), "lookahead", [[token] for token in tokens], [slot] * len(tokens))[:, -1]
@@ -160,8 +164,8 @@ class Decoding:
         earlier_rows = np.array([slots[:row].count(slot) for row, slot in enumerate(slots)])
         lengths = self.lengths[slots] + count * earlier_rows
         positions = (lengths + self.shifts[slots])[:, None] + np.arange(count)
-        for axes in self._position_axes:  # text has the same position on each
-            positions = positions[..., None].repeat(axes, axis=-1)
+        if self._position_axes:  # text has the same position on each
+            positions = positions[..., None].repeat(self._position_axes[0], axis=-1)
         rows = np.empty((len(slots), 2), np.int64)
         rows[:, 0] = slots
         rows[:, 1] = lengths + count

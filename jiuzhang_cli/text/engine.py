@@ -10,7 +10,9 @@ import numpy as np
 
 from jiuzhang_cli.errors import JzError, Shortfall
 from jiuzhang_cli.text.answer import Answer
-from jiuzhang_cli.text.model import Capacity, TextModel
+from jiuzhang_cli.text.beginning import begin_answer
+from jiuzhang_cli.text.capacity import SMALLEST_CAPACITY
+from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.request import TextRequest
 from jiuzhang_cli.text.result import TextResult
 from jiuzhang_cli.text.slots import Slots, exact_capacity, roomy_capacity
@@ -78,12 +80,12 @@ class TextEngine:
 
     def submit(self, request: TextRequest, scores_prompt: bool = False) -> Ticket:
         """Raises if the model cannot take the request. With `scores_prompt`, its `logprobs` cover the prompt too."""
-        answer = self.model.begin(request)
+        answer = begin_answer(self.model, request)
         answer.scores_prompt = scores_prompt
         return self.enqueue(answer)
 
     def enqueue(self, answer: Answer) -> Ticket:
-        """For an answer that the model has begun."""
+        """For an answer from `begin_answer`."""
         ticket = Ticket(answer)
         self.waiting.append(ticket)
         return ticket
@@ -121,14 +123,14 @@ class TextEngine:
         """Plans of another size can be loaded only once the running answers have finished."""
         if not (self.slots and self.running):
             return True
-        return len(self.running) < self.slots.capacity.slots and self.slots.suit(answer, self.most_slots)
+        return len(self.running) < self.slots.capacity.slots and self.slots.can_take(answer, self.most_slots)
 
     def _start(self, ticket: Ticket) -> Delta:
         start = perf_counter()
         try:
             slots = self._slots_for(ticket.answer)
         except Shortfall as error:
-            if not self.model.fit(Capacity(1, 1)):  # then no request can run
+            if not self.model.fit(SMALLEST_CAPACITY):  # then no request can run
                 raise
             ticket.error = error
             return Delta(ticket, "")
@@ -160,11 +162,11 @@ class TextEngine:
         answer = self.running[slot].answer
         choices = answer.choices
         assert choices
-        decoding.lengths[slot] = answer.length  # any guesses past that are dropped
+        decoding.rewind(slot, answer.length)  # any guesses past that are dropped
         return self._attempt(slot, lambda: answer.choose(choices.weigh(decoding, slot)))
 
     def _slots_for(self, answer: Answer) -> Slots:
-        if not (self.slots and self.slots.suit(answer, self.most_slots)):
+        if not (self.slots and self.slots.can_take(answer, self.most_slots)):
             self.slots = None  # the old caches must go before the new ones are made
             if self.exact_sizes:
                 capacity = exact_capacity(answer)
@@ -178,7 +180,7 @@ class TextEngine:
         assert self.slots
         busy = list(self.running)
         for slot, ticket in self.running.items():  # a step that was interrupted may have fed the last token already
-            self.slots.decoding.lengths[slot] = ticket.answer.length - 1
+            self.slots.decoding.rewind(slot, ticket.answer.length - 1)
         answers = [ticket.answer for ticket in self.running.values()]
         # Several answers already share each pass over the weights, so only a lone one looks ahead.
         if len(busy) == 1 and self.slots.decoding.checks_drafts and (draft := answers[0].draft()):

@@ -10,7 +10,7 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.declared import converted, options_of
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.text.sampling import Filters, Sampling
+from jiuzhang_cli.text.sampling import Sampling, without_filters
 
 HONOURED = (
     *options_of(Sampling),
@@ -71,7 +71,7 @@ class Bans:
     def banned(self, prompt: Sequence[int], answer: Sequence[int], eos_ids: Collection[int]) -> list[int]:
         """The tokens that may not come next."""
         tokens = (*prompt, *answer)
-        banned = [banned[-1] for banned in self.sequences if _ends_with(tokens, banned[:-1])]
+        banned = [sequence[-1] for sequence in self.sequences if _ends_with(tokens, sequence[:-1])]
         if not answer:
             banned += self.at_first
         if len(answer) < (self.fewest_new_tokens or self.fewest_tokens - len(prompt)):
@@ -108,8 +108,8 @@ class GenerationConfig:
         temperature = given.temperature
         if temperature is None and (given.given_filters or self.config.get("do_sample", bool, False)):
             temperature = self._stored("temperature", default=1.0)
-        names = [name for name in options_of(Sampling) if temperature or name not in options_of(Filters)]
-        values = {name: self._stored(name) if getattr(given, name) is None else getattr(given, name) for name in names}
+        names = options_of(Sampling) if temperature else without_filters(options_of(Sampling))
+        values = {name: getattr(given, name) if given.is_set(name) else self._stored(name) for name in names}
         for key, neutral in NEUTRAL_FILTERS.items():
             if temperature and key in self.config and self.config.values[key] != neutral:
                 raise self.config.fault(f"{key} is not supported. `temperature=0` answers without it")

@@ -8,12 +8,16 @@ from jiuzhang_cli.runtime.stages import not_finite
 from jiuzhang_cli.text.sampling import relative_weights
 
 
+def check_finite(logits: np.ndarray) -> None:
+    """A NaN spreads to both extremes, which are quicker to find than a flag for each logit."""
+    if not (isfinite(logits.max()) and isfinite(logits.min())):
+        raise not_finite("text")
+
+
 def log_normaliser(logits: np.ndarray) -> float:
     """A token's log-probability is its logit less this."""
-    best = float(logits.max())
-    if not (isfinite(best) and isfinite(logits.min())):
-        raise not_finite("text")
-    return best + log(relative_weights(logits, 1).sum())
+    check_finite(logits)
+    return float(logits.max()) + log(relative_weights(logits, 1).sum())
 
 
 def token_logprob(logits: np.ndarray, token: int) -> float:

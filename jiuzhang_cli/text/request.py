@@ -58,6 +58,7 @@ def _template_argument(pair: Any) -> tuple[str, Any]:
 
 
 def _as_given(value: Any) -> Any:
+    """`messages` is read later, by `check`, since a saved request also sets other options."""
     return value
 
 
@@ -109,6 +110,10 @@ class TextRequest(Sampling):
             raise UsageError("`system` and the system message in `messages` cannot be used together. Drop one.")
         if self.prompt is not None and not self.prompt.strip():
             raise UsageError("The prompt is empty.")
+
+    @property
+    def is_chat(self) -> bool:
+        return not self.raw and self.ids is None
 
     @property
     def chat(self) -> list[Message]:

@@ -13,8 +13,9 @@ import numpy as np
 
 from jiuzhang_cli.checkpoints.tokenizers.long_text import ids_in_pieces, opening_ids
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.text.capacity import Capacity
 from jiuzhang_cli.text.logprobs import divergence, token_logprob
-from jiuzhang_cli.text.model import Capacity, TextModel
+from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.windows import Windows
 
 LARGEST_EXPONENT = 709  # that a float64 can hold

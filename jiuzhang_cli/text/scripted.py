@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from jiuzhang_cli.images.prompts import Prompt, Script
+from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.engine import TextEngine
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.request import TextRequest
@@ -15,12 +16,12 @@ DRY_STEPS = 2
 def write(
     model: TextModel, prompt: Prompt, script: Script, temperature: float | None, seed: int, on_token: Callable[[], None]
 ) -> None:
-    """With its `model` given, a `Writer`. The plans and caches are gone when it returns."""
+    """Continues the prompt until the script is complete. The plans and caches are gone when it returns."""
     request = TextRequest(
         ids=tuple(prompt.ids), max_tokens=script.most_tokens, ignore_eos=True, temperature=temperature, seed=seed
     )
     is_dry = model.session.dry
-    answer = replace(model.begin(request), pictures=prompt.pictures, script=None if is_dry else script)
+    answer = replace(begin_answer(model, request), pictures=prompt.pictures, script=None if is_dry else script)
     engine = TextEngine(model, model.source.name, exact_sizes=True)
     ticket = engine.enqueue(answer)
     while not (ticket.is_finished or (is_dry and len(answer.token_ids) == DRY_STEPS)):

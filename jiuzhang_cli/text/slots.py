@@ -7,8 +7,9 @@ import numpy as np
 
 from jiuzhang_cli.images.prompts import Pictures, Splice, SpliceInputs
 from jiuzhang_cli.text.answer import Answer
+from jiuzhang_cli.text.capacity import Capacity
 from jiuzhang_cli.text.decoding import Decoding
-from jiuzhang_cli.text.model import Capacity, TextModel
+from jiuzhang_cli.text.model import TextModel
 
 if TYPE_CHECKING:
     from jiuzhang_cli.text.prompt_cache import PromptCache
@@ -38,13 +39,14 @@ def roomy_capacity(model: TextModel, answer: Answer, most_slots: int, fewest_pos
     positions = min(max(next_power_of_two, FEWEST_POSITIONS), model.architecture.context)
     wished = min(fewest_positions, model.architecture.context)
     sizes = [(wished, most_slots)] if wished > positions else []
-    sizes += [(positions, most_slots >> halvings) for halvings in range(most_slots.bit_length())]
+    slot_counts = [most_slots // 2**halvings for halvings in range(most_slots.bit_length())]  # down to 1
+    sizes += [(positions, slots) for slots in slot_counts]
     fitting = []
     for length, slots in sizes:
         capacity = Capacity(
-            length,
-            length,
-            slots,
+            prompt_tokens=length,
+            positions=length,
+            slots=slots,
             any_prompt=True,
             checks_drafts=model.can_look_ahead,
             scores=answer.scores_prompt,
@@ -72,8 +74,8 @@ class Slots:
         # The least recently used slot comes first.
         self.prompts: dict[int, Sequence[Hashable]] = dict.fromkeys(range(capacity.slots), ())
 
-    def suit(self, answer: Answer, most_slots: int) -> bool:
-        """Whether the answer fits. Caches that were enlarged at the cost of slots do not suit much shorter ones."""
+    def can_take(self, answer: Answer, most_slots: int) -> bool:
+        """Whether the answer fits. Caches that were enlarged at the cost of slots turn away much shorter answers."""
         capacity = self.capacity
         if answer.pictures and not (self._can_encode and answer.picture_plans == capacity.pictures):
             return False

@@ -11,6 +11,12 @@ CONTEXT_TOKENS = 4
 FIRST_SURROGATE = 0xD800
 
 
+def possible_start(text: str, marks: Sequence[str]) -> int:
+    """Where the text's end begins to spell one of the marks, or else the text's length."""
+    starts = (at for at in range(len(text)) if any(mark.startswith(text[at:]) for mark in marks))
+    return next(starts, len(text))
+
+
 class Detokeniser:
     """Holds tokens back until they make whole characters."""
 
@@ -53,8 +59,7 @@ class StopFilter:
             self.stopped = True
             self.held = ""
             return text[: min(found)]
-        undecided = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self.stops))
-        cut = next(undecided, len(text))
+        cut = possible_start(text, self.stops)
         self.held = text[cut:]
         return text[:cut]
 
@@ -80,9 +85,10 @@ class TextStream:
         decode = tokenizer.decode if tokenizer else lambda ids, skip_special_tokens=True: ""
         self.detokeniser = Detokeniser(decode, [token for token in continued if token not in controls])
         self.stand_ins: dict[int, str] = {}
-        respelled = list(stops)
         self.spellings: dict[int, str] = {}
-        for token in controls if stops or marks else ():
+        respelled = list(stops)
+        may_be_spelled = controls if stops or marks else ()  # some models have thousands, so they are not always read
+        for token in may_be_spelled:
             spelling = decode([token], False)
             if spelling and not decode([token]) and any(mark.startswith(spelling) for mark in marks):
                 self.spellings[token] = spelling

@@ -2,7 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-# The whitespace that a model may write before an answer that a schema or a choice binds.
+from jiuzhang_cli.text.streaming import possible_start
+
+# The whitespace that a model may write before an answer that a schema or a choice constrains.
 MOST_BLANK_TOKENS = 2
 
 
@@ -52,7 +54,7 @@ class Thinking:
         return self.phase == "reasoning" or (self.phase == "undecided" and bool(self._held.strip()))
 
     def may_put_off_answer(self, token: int, text: str) -> bool:
-        """Whether this token may come before a bound answer, since it opens reasoning or is the space after it."""
+        """Whether this token may precede a constrained answer, as it opens reasoning or is the space after it."""
         if self.phase == "undecided":
             return token == self.opening_token
         return self.phase == "after reasoning" and text.isspace() and self._blank_tokens < MOST_BLANK_TOKENS
@@ -60,7 +62,8 @@ class Thinking:
     def add(self, text: str, is_last: bool) -> str:
         """Gives what the text adds to the answer."""
         self._held += text
-        self._blank_tokens += self.phase == "after reasoning"
+        if self.phase == "after reasoning":
+            self._blank_tokens += 1
         if self.phase == "undecided":
             self._decide(is_last)
         self.reasoning_pieces.append(self._take_reasoning(is_last) if self.phase == "reasoning" else "")
@@ -95,8 +98,7 @@ class Thinking:
             self.phase = "after reasoning"
             self._held = after
             return before.rstrip()
-        might_close = (at for at in range(len(held)) if self.marks.closing.startswith(held[at:]))
-        end = len(held) if is_last else next(might_close, len(held))
+        end = len(held) if is_last else possible_start(held, [self.marks.closing])
         reasoning = held[:end].rstrip()
         self._held = held[len(reasoning) :]
         self._has_reasoned |= bool(reasoning)

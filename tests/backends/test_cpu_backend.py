@@ -24,7 +24,8 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.errors import RunError
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.runtime.session import Session
-from jiuzhang_cli.text.model import Capacity, TextModel
+from jiuzhang_cli.text.capacity import Capacity
+from jiuzhang_cli.text.model import TextModel
 from tests.helpers import checkpoints
 from tests.helpers.cases import Draw
 from tests.helpers.processes import JZ, PIPES
@@ -87,7 +88,7 @@ def test_a_long_prompt_gives_the_same_bits_wherever_it_is_cut(tmp_path, family):
 EVERY_FAMILY = """
 import sys
 import jiuzhang_cli as jz
-from jiuzhang_cli.text.model import Capacity
+from jiuzhang_cli.text.capacity import Capacity
 for folder in sys.argv[1:]:
     for quant in ("none", "q4"):
         model = jz.load(folder, quant=quant)

@@ -15,7 +15,7 @@ from jiuzhang_cli.backends.reference.backend import ReferenceBackend
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline, stable_diffusion_pipeline
 from jiuzhang_cli.runtime.devices import find_device
 from jiuzhang_cli.runtime.session import Session
-from jiuzhang_cli.text.model import Capacity
+from jiuzhang_cli.text.capacity import Capacity
 from tests.helpers import checkpoints
 from tests.helpers.processes import pixels, results
 

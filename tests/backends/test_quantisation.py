@@ -16,7 +16,8 @@ from jiuzhang_cli.engine.buffers import Buffer, spec_of
 from jiuzhang_cli.machines.packing import packed_spec, widened
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.runtime.session import Session
-from jiuzhang_cli.text.model import Capacity, TextModel
+from jiuzhang_cli.text.capacity import Capacity
+from jiuzhang_cli.text.model import TextModel
 from tests.backends.test_kernels import Trial, assert_agrees
 from tests.helpers import checkpoints
 from tests.helpers.cases import Case, Draw

@@ -20,7 +20,7 @@ import numpy as np
 
 import jiuzhang_cli
 from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
-from jiuzhang_cli.text.model import Capacity
+from jiuzhang_cli.text.capacity import Capacity
 from tests.helpers.processes import SAMPLES
 
 SHAPE = SAMPLES / "llama-1b-shape/config.json"

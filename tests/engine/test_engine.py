@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+import jiuzhang_cli
+from jiuzhang_cli import system
 from jiuzhang_cli.backends.gpu.self_check import trials
 from jiuzhang_cli.backends.passes.rewrites import rewritten
 from jiuzhang_cli.backends.reference.backend import ReferenceBackend
@@ -22,6 +24,8 @@ from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.engine.verifier import verify
 from jiuzhang_cli.engine.weights import Residency
 from jiuzhang_cli.machines.packing import packed_spec
+from jiuzhang_cli.text.capacity import Capacity
+from tests.helpers import checkpoints
 from tests.helpers.cases import cases
 
 WITHOUT_TORCH = """
@@ -223,3 +227,14 @@ class TestWeightCache:
         plan = product_plan()
         first, second = (scheduler.load(plan, weights_for(plan)).storage["weight"] for _ in range(2))
         assert first is not second and scheduler.weight_cache.nbytes == first.nbytes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the kernel's own figure for resident memory is read")
+def test_caches_with_room_to_spare_take_memory_only_for_their_tokens(own_llama):
+    checkpoints.edit_json(own_llama / "config.json", max_position_embeddings=1 << 16)
+    decoding = jiuzhang_cli.load(own_llama).text.load(Capacity(8, 1 << 15, slots=16, any_prompt=True))
+    decoding.prefill([5, 6, 7])
+    before = system.resident_bytes()
+    for slot in range(1, 16):
+        decoding.prefill([5, 6, 7], slot)
+    assert decoding.caches.nbytes > 200_000_000 and system.resident_bytes() - before < 10_000_000

@@ -30,6 +30,7 @@ from jiuzhang_cli.model import Model
 from jiuzhang_cli.models.hunyuan_image.vision import VisionTower
 from jiuzhang_cli.runtime.loading import unchanged
 from jiuzhang_cli.runtime.options import Options
+from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.request import TextRequest
 from jiuzhang_cli.text.slots import exact_capacity, resume_point, token_keys
 from tests.helpers import checkpoints, hunyuan_checkpoints
@@ -278,7 +279,7 @@ def test_text_goes_on_from_the_position_that_a_picture_ends_at(checkpoint):
             fed.append(event.buffers["positions"].numpy()[0, :, 0].tolist())
 
     model = Model(str(checkpoint.folder), Options(), observer=observe).text
-    answer = model.begin(TextRequest(prompt="a", image=speckled(9, 9), max_tokens=2))
+    answer = begin_answer(model, TextRequest(prompt="a", image=speckled(9, 9), max_tokens=2))
     timestep, block = answer.pictures.splices
     encoded = [
         {"spliced": np.zeros((1, tokens, 64), np.float32), "is_text": np.ones((1, tokens, 1), np.float32)}

@@ -21,7 +21,6 @@ from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.inspection.attention_maps import observer, text, weights
 from jiuzhang_cli.inspection.attention_maps.words import words_of
 from jiuzhang_cli.machines.attention import split_heads
-from jiuzhang_cli.text import model as text_model
 from tests.helpers import checkpoints, hunyuan_checkpoints
 
 EDIT = ["gen-image", "a red apple", "--image", "a.png", "--image-size", 64, "--seed", 1]
@@ -36,7 +35,7 @@ def labels(file):
     ("family", "backend"), [("llama", "tuned"), ("llama", "reference"), ("qwen2, window", "tuned"), ("gpt2", "tuned")]
 )
 def test_text_weights_equal_transformers_eager_ones(jz, tmp_path, monkeypatch, family, backend):
-    monkeypatch.setattr(text_model, "PREFILL_CHUNK", 32)
+    monkeypatch.setattr("jiuzhang_cli.text.capacity.PREFILL_CHUNK", 32)
     monkeypatch.setattr(weights, "SLAB_SCORES", 2000)
     model = checkpoints.llama(tmp_path / "model", **checkpoints.FAMILIES[family])
     run = ["gen-text", "--raw", "ab " * 20, "-m", model, "-n", 70, "--ignore-eos", "--backend", backend, "--json"]

@@ -14,7 +14,7 @@ from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.registry import text_architecture
 from jiuzhang_cli.models.text import Sizes
-from jiuzhang_cli.text.model import Capacity
+from jiuzhang_cli.text.capacity import Capacity
 from tests.helpers import checkpoints, qwen_checkpoints
 from tests.helpers.checkpoints import VISION_IDS, edit_json, edit_weights
 from tests.helpers.imports import HEAVY, modules_after

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 import jiuzhang_cli as api
 from jiuzhang_cli.engine.scheduler import Scheduler
+from jiuzhang_cli.text.capacity import Capacity
 from jiuzhang_cli.text.engine import TextEngine
-from jiuzhang_cli.text.model import Capacity
 from tests.helpers import checkpoints
 
 LONG = list(range(10, 110))

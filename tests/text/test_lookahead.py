@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jiuzhang_cli
+from jiuzhang_cli.text.capacity import Capacity
 from jiuzhang_cli.text.lookahead import Drafter
-from jiuzhang_cli.text.model import Capacity
 from tests.helpers import checkpoints
 
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from jiuzhang_cli import TextRequest, load
 from jiuzhang_cli.errors import RunError
 from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.generation_config import GenerationConfig
 from jiuzhang_cli.text.sampling import Sampler, Sampling
 from jiuzhang_cli.text.streaming import Detokeniser, StopFilter
@@ -54,7 +55,7 @@ def test_draws_follow_the_distribution():
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_bad_logit_is_never_a_token(llama, bad, temperature):
-    answer = load(llama).text.begin(TextRequest(ids=[1], temperature=temperature))
+    answer = begin_answer(load(llama).text, TextRequest(ids=[1], temperature=temperature))
     with pytest.raises(RunError):
         answer.extend(np.array([1, bad, 2], dtype=np.float32))
 

@@ -14,9 +14,8 @@ import jiuzhang_cli
 from jiuzhang_cli.engine import builder
 from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.plan import PlanError
-from jiuzhang_cli.text import model as text_model
+from jiuzhang_cli.text.capacity import Capacity
 from jiuzhang_cli.text.engine import TextEngine
-from jiuzhang_cli.text.model import Capacity
 from jiuzhang_cli.text.request import TextRequest
 from tests.helpers import checkpoints
 from tests.helpers.gemma_checkpoints import gemma
@@ -30,7 +29,7 @@ TOKENS = random.Random(0).choices(range(7, checkpoints.VOCABULARY), k=400)
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
-    monkeypatch.setattr(text_model, "PREFILL_CHUNK", CHUNK)
+    monkeypatch.setattr("jiuzhang_cli.text.capacity.PREFILL_CHUNK", CHUNK)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.inspection.masks.report import ModelFacts
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.models.text import Sizes
-from jiuzhang_cli.text.model import PREFILL_CHUNK
+from jiuzhang_cli.text.capacity import PREFILL_CHUNK
 from jiuzhang_cli.text.request import TextRequest
 
 

@@ -9,7 +9,8 @@ from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender
 from jiuzhang_cli.inspection.benchmarks.quality import divergence, keep_reference
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
-from jiuzhang_cli.text.model import Capacity, TextModel
+from jiuzhang_cli.text.capacity import Capacity
+from jiuzhang_cli.text.model import TextModel
 
 QUALITY_TOKENS = 512
 # A chapter of Python's own documentation, which every machine has.

@@ -9,7 +9,8 @@ from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender, T
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.work import Work, WorkCounter
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_SIZE, Workload, milliseconds
-from jiuzhang_cli.text.model import Capacity, TextModel
+from jiuzhang_cli.text.capacity import Capacity
+from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.sampling import Sampler, Sampling
 
 TYPICAL_SAMPLING = Sampling(temperature=0.8, top_p=0.95, repetition_penalty=1.1)

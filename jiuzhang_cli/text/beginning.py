@@ -1,0 +1,108 @@
+"""From a request to its empty answer. All that the model cannot do is refused here, before any weight is loaded."""
+
+from jiuzhang_cli.declared import chosen_seed, options_of
+from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.text.answer import Answer
+from jiuzhang_cli.text.choices import Choices
+from jiuzhang_cli.text.lookahead import SHORTEST_ANSWER, Drafter
+from jiuzhang_cli.text.model import TextModel
+from jiuzhang_cli.text.request import DEFAULT_MAX_TOKENS, TextRequest
+from jiuzhang_cli.text.sampling import Sampler, Sampling
+from jiuzhang_cli.text.streaming import TextStream
+from jiuzhang_cli.text.thinking import Thinking, marks_in
+
+# This much of a prompt's end is enough to show a mark of reasoning, and to tokenise a choice in place.
+END_TOKENS = 16
+
+
+def begin_answer(model: TextModel, request: TextRequest) -> Answer:
+    seed = chosen_seed(request.seed)
+    prompt, pictures = model.prompt(request, seed)
+    _check(model, request, prompt)
+    sampling = model.generation_config.sampling(request)
+    guard = None if request.schema is None else model.schema_compiler.guard(request.schema)
+    thinking = _thinking(model, request, prompt)
+    may_reason = thinking is not None and thinking.phase != "answer"
+
+    max_tokens = request.max_tokens or DEFAULT_MAX_TOKENS
+    looks_ahead = model.can_look_ahead and not request.no_lookahead and max_tokens >= SHORTEST_ANSWER
+    choices = None
+    if request.choice:
+        if not may_reason:
+            _refuse_sampling(request)
+        choices = _choices(model, request, prompt, max_tokens)
+        if not may_reason:  # so that no cache is kept for tokens that cannot come
+            max_tokens = choices.longest
+
+    is_dry = model.session.dry  # then no token is real, so nothing may end the answer early
+    stream = TextStream(
+        tokenizer=model.tokenizer if model.has_tokenizer else None,
+        continued=[] if request.is_chat else prompt,  # a chat's answer is a text of its own
+        stops=() if is_dry else request.stop,
+        marks=thinking.marks if thinking else (),
+    )
+    return Answer(
+        prompt_ids=prompt,
+        max_tokens=max_tokens,
+        context=model.architecture.context,
+        eos_ids=() if request.ignore_eos or is_dry else model.eos_ids,
+        sampler=Sampler(sampling, seed, prompt),
+        bans=model.generation_config.bans,
+        stream=stream,
+        guard=None if is_dry else guard,
+        logprob_count=request.logprobs or 0,
+        drafter=Drafter(prompt) if looks_ahead else None,
+        pictures=pictures,
+        choices=None if is_dry else choices,
+        thinking=thinking,
+        hides_reasoning=request.hide_reasoning,
+    )
+
+
+def _check(model: TextModel, request: TextRequest, prompt: list[int]) -> None:
+    vocabulary = model.architecture.vocabulary
+    context = model.architecture.context
+    if not prompt:
+        raise UsageError("The prompt has no tokens.")
+    if len(prompt) >= context:
+        raise UsageError(f"The prompt is {len(prompt)} tokens, and the model's context is {context}. Shorten it.")
+    if max(prompt) >= vocabulary:
+        raise UsageError(f"Token id {max(prompt)} is outside the model's vocabulary of {vocabulary}.")
+    if request.logprobs and request.logprobs > vocabulary:
+        raise UsageError(f"`logprobs={request.logprobs}` is more than the model's vocabulary of {vocabulary}.")
+    if request.stop and not model.has_tokenizer:
+        raise UsageError(f"`stop` cannot take effect: {model.source.name} has no tokenizer.")
+
+
+def _thinking(model: TextModel, request: TextRequest, prompt: list[int]) -> Thinking | None:
+    """None unless this is a chat with a thinking model."""
+    template = model.chat_template if request.is_chat else None
+    marks = marks_in(template.text) if template else None
+    if marks is None:
+        if request.hide_reasoning:
+            raise UsageError("`hide_reasoning` cannot take effect: this is not a chat with a thinking model.")
+        return None
+    added = model.tokenizer.added_tokens
+    opening_token = next((token for spelling, token in added.items() if marks.opening.startswith(spelling)), None)
+    return Thinking(marks, opening_token, _end_of(model, prompt))
+
+
+def _refuse_sampling(request: TextRequest) -> None:
+    """For a choice with no reasoning before it, in which nothing is drawn at random."""
+    for name in options_of(Sampling):
+        says_greedy = name == "temperature" and request.temperature == 0
+        if request.is_set(name) and not says_greedy:
+            raise UsageError(f"`{name}` cannot take effect: `choice` takes the likeliest.")
+
+
+def _choices(model: TextModel, request: TextRequest, prompt: list[int], max_tokens: int) -> Choices:
+    continued = "" if request.is_chat else _end_of(model, prompt)
+    choices = Choices.tokenised(request.choice, model.tokenizer, continued)
+    room = min(max_tokens, model.architecture.context - len(prompt))
+    if choices.longest > room:
+        raise UsageError(f"A `choice` is {choices.longest} tokens, and `max_tokens` and the context leave {room}.")
+    return choices
+
+
+def _end_of(model: TextModel, prompt: list[int]) -> str:
+    return model.tokenizer.decode(prompt[-END_TOKENS:], skip_special_tokens=False)
