@@ -64,6 +64,12 @@ class Segmented(NamedTuple):
         return call("attention", q, k, v, at=w, head_width=head_width, segments=tuple(map(tuple, self.segments)))
 
 
+def unmasked(w: Scope, q: Value, k: Value, v: Value, head_width: int, window: int | None = None) -> Value:
+    """Every query sees every key. The keys may be those of another sequence."""
+    _refuse_window(window)
+    return call("attention", q, k, v, at=w, head_width=head_width, segments=None)
+
+
 def _refuse_window(window: int | None) -> None:
     if window is not None:
         raise ValueError("Only causal attention over a cache can have a sliding window.")

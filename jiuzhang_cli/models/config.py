@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 LARGEST_SIZE = 1 << 24
 MOST_LAYERS = 1024
+WIDEST_HEAD = 4096
 
 
 @dataclass(frozen=True)
@@ -57,17 +58,20 @@ class Config:
     def part(self, key: str) -> "Config":
         """A sub-model's section, whose weights have the whole model's type unless it names its own."""
         section = self.section(key)
-        dtype = stored_dtype(section, default=stored_dtype(self))
-        return Config({**section.values, "dtype": dtype}, self.origin)
+        return section.with_values(dtype=stored_dtype(section, default=stored_dtype(self)))
 
-    def over(self, **defaults: Any) -> "Config":
+    def with_values(self, /, **values: Any) -> "Config":
+        """A copy in which these keys are set, whatever the file says."""
+        return Config({**self.values, **values}, self.origin)
+
+    def over(self, /, **defaults: Any) -> "Config":
         """This config laid over `defaults`. As in transformers, a key that is there and null takes no default."""
         return Config({**defaults, **self.values}, self.origin)
 
     def with_aliases(self, **keys: str) -> "Config":
         """Each argument's name is another spelling of the key that it holds, and wins over that key if it is set."""
         aliased = {key: self.values[alias] for alias, key in keys.items() if alias in self}
-        return Config({**self.values, **aliased}, self.origin)
+        return self.with_values(**aliased)
 
     def insist(self, **supported: Any) -> None:
         """Refuse any of these keys that is set to another value, rather than give a wrong answer."""

@@ -10,14 +10,12 @@ from typing import Literal
 from jiuzhang_cli.engine.builder import Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import AttentionRule, Cached
-from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
+from jiuzhang_cli.models.config import MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
 from jiuzhang_cli.models.experts import Experts, expert_storage, routed_experts
-from jiuzhang_cli.models.layers import embedding, linear, rms_norm, silu, split, swiglu
+from jiuzhang_cli.models.layers import embedding, gated_mlp, linear, rms_norm, silu, sinusoids, split
 from jiuzhang_cli.models.rotary import read_rotary, rope_section
 from jiuzhang_cli.models.storage import HEAD, Storage, resolve_tying
 from jiuzhang_cli.models.text import Sizes, last_tokens, refuse_shared_switches, text_plan
-
-WIDEST_HEAD = 4096
 
 
 @dataclass(frozen=True)
@@ -110,9 +108,8 @@ class Decoder:
 
 
 def rotary(w: Scope, positions: Value, c: Decoder, axes: tuple[int, ...] = ()) -> Value:
-    """RoPE's cosines and sines. Where a position has several axes, `axes` says which one turns each frequency."""
-    axes = axes or (0,) * len(c.frequencies)
-    return call("sinusoids", positions, at=w.rotary_emb, frequencies=c.frequencies, axes=axes, scale=c.rope_scale)
+    """RoPE's cosines and sines."""
+    return sinusoids(w.rotary_emb, positions, c.frequencies, axes, c.rope_scale)
 
 
 def block(w: Scope, x: Value, angles: Value, attend: AttentionRule, c: Decoder, layer: int) -> Value:
@@ -163,7 +160,7 @@ def fused_mlp(w: Scope, x: Value, inner: int) -> Value:
 
 
 def mlp(w: Scope, x: Value, inner: int, bias: bool) -> Value:
-    return swiglu(w.gate_proj, w.up_proj, w.down_proj, x, inner, bias)
+    return gated_mlp(w.gate_proj, w.up_proj, w.down_proj, x, inner, bias=bias)
 
 
 def mixture(w: Scope, x: Value, c: Decoder, experts: Experts) -> Value:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import Decoder
 from jiuzhang_cli.models.experts import MOST_EXPERTS, Experts, read_experts
+from jiuzhang_cli.models.layer_kinds import FULL, SLIDING, layer_kinds
 from jiuzhang_cli.models.rotary import rope_frequencies, rope_kind, rope_section, rope_theta
 from jiuzhang_cli.models.text import refuse_windows
 
@@ -39,9 +40,6 @@ QWEN_MOE = QWEN | {
 }
 HUNYUAN = {**LLAMA, "vocab_size": 290943, "rms_norm_eps": 1e-5}
 
-SLIDING = "sliding_attention"
-FULL = "full_attention"
-
 
 def llama(config: Config) -> Decoder:
     decoder = Decoder.read(config.over(**LLAMA))
@@ -68,12 +66,13 @@ def qwen3_moe(config: Config) -> Decoder:
     """Where it has a sliding window, every layer does."""
     config = config.over(**QWEN_MOE).with_aliases(num_local_experts="num_experts")
     config.insist(layer_types=None)
-    decoder = _qwen(Config({**config.values, "max_window_layers": 0}, config.origin))
+    decoder = _qwen(config.with_values(max_window_layers=0))
     experts = read_experts(config)._replace(renormalise=config.get("norm_topk_prob", bool, False))
     interval = config.size("decoder_sparse_step", 1)
     dense_layers = config.items("mlp_only_layers", int, ())
-    are_dense = [layer in dense_layers or (layer + 1) % interval for layer in range(decoder.layers)]
-    return replace(decoder, qk_norm="before_rope", experts=tuple(None if dense else experts for dense in are_dense))
+    are_sparse = [(layer + 1) % interval == 0 and layer not in dense_layers for layer in range(decoder.layers)]
+    by_layer = tuple(experts if is_sparse else None for is_sparse in are_sparse)
+    return replace(decoder, qk_norm="before_rope", experts=by_layer)
 
 
 def _qwen(config: Config) -> Decoder:
@@ -88,15 +87,7 @@ def _qwen(config: Config) -> Decoder:
 def _windows(config: Config, layers: int, first_sliding_layer: int) -> tuple[int | None, ...]:
     window = config.size("sliding_window") if "sliding_window" in config else None
     usual = tuple(SLIDING if layer >= first_sliding_layer else FULL for layer in range(layers))
-    return tuple(window if kind == SLIDING else None for kind in layer_kinds(config, usual))
-
-
-def layer_kinds(config: Config, usual: tuple[str, ...]) -> tuple[str, ...]:
-    """Whether each layer has a sliding window. The `usual` kinds apply if the config does not list them."""
-    kinds = config.items("layer_types", str, usual)
-    if len(kinds) != len(usual) or not set(kinds) <= {SLIDING, FULL}:
-        raise config.fault(f"layer_types must name {FULL} or {SLIDING} for each layer")
-    return kinds
+    return tuple(window if kind == SLIDING else None for kind in layer_kinds(config, usual, SLIDING))
 
 
 def hunyuan_dense(config: Config) -> Decoder:

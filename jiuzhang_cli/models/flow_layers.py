@@ -1,8 +1,8 @@
-"""What the transformers that denoise pictures share: the timestep's embedding, and RoPE on several axes."""
+"""What the transformers that denoise pictures share: the timestep's embedding, its norm, and RoPE on several axes."""
 
 from jiuzhang_cli.engine.builder import Scope, Value, call
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.layers import linear, silu, timestep_embedding
+from jiuzhang_cli.models.layers import plain_mlp, silu, sinusoids, timestep_embedding
 from jiuzhang_cli.models.rotary import rope_frequencies
 
 TIME_WIDTH = 256
@@ -11,8 +11,13 @@ TIME_WIDTH = 256
 def embed_time(w: Scope, timestep: Value, width: int) -> Value:
     """`timestep` runs from 1000 to 0. Every reader of the embedding takes it through SiLU, so that is done here."""
     x = timestep_embedding(w.time_proj, timestep, TIME_WIDTH)
-    x = silu(linear(w.timestep_embedder.linear_1, x, width))
-    return silu(linear(w.timestep_embedder.linear_2, x, width))
+    embedder = w.timestep_embedder
+    return silu(plain_mlp(embedder.linear_1, embedder.linear_2, x, width, width, silu, bias=False))
+
+
+def scaled_norm(w: Scope, x: Value, scale: Value, eps: float) -> Value:
+    """A layer norm whose scale comes from the timestep, and not from a weight."""
+    return call("layer_norm", x, at=w, eps=eps) * scale
 
 
 def read_axis_widths(config: Config, default: tuple[int, ...], head_width: int) -> tuple[int, ...]:
@@ -31,4 +36,4 @@ def axial_rotary(w: Scope, positions: Value, widths: tuple[int, ...], theta: flo
     for axis, width in enumerate(widths):
         frequencies += rope_frequencies(theta, width)
         axes += [axis] * (width // 2)
-    return call("sinusoids", positions, at=w, frequencies=tuple(frequencies), axes=tuple(axes))
+    return sinusoids(w, positions, tuple(frequencies), tuple(axes))

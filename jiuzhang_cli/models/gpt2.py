@@ -7,7 +7,7 @@ from jiuzhang_cli.engine.builder import Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import AttentionRule, Cached
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.layers import embedding, layer_norm, linear, split
+from jiuzhang_cli.models.layers import embedding, layer_norm, linear, plain_mlp, split, tanh_gelu
 from jiuzhang_cli.models.storage import HEAD, Storage, resolve_tying
 from jiuzhang_cli.models.text import Sizes, last_tokens, refuse_shared_switches, refuse_windows, text_plan
 
@@ -85,5 +85,4 @@ def attention(w: Scope, x: Value, attend: AttentionRule, c: Gpt2) -> Value:
 
 
 def mlp(w: Scope, x: Value, c: Gpt2) -> Value:
-    x = call("gelu", linear(w.c_fc, x, c.inner, bias=True), approximate="tanh")
-    return linear(w.c_proj, x, c.width, bias=True)
+    return plain_mlp(w.c_fc, w.c_proj, x, c.inner, c.width, tanh_gelu)

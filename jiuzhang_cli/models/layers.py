@@ -1,6 +1,7 @@
 """The layers that architectures are written with. Each declares its weights under the scope `w` that it is given."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from jiuzhang_cli import machines as machines  # importing them registers them
 from jiuzhang_cli.engine.builder import Scope, Value, call
 
 LONGEST_TIMESTEP_PERIOD = 10000
+
+Activation = Callable[[Value], Value]
 
 
 class Cache(NamedTuple):
@@ -52,8 +55,15 @@ def timestep_frequencies(count: int) -> tuple[float, ...]:
 
 
 def timestep_embedding(w: Scope, timestep: Value, width: int) -> Value:
-    frequencies = timestep_frequencies(width // 2)
-    return call("sinusoids", timestep, at=w, frequencies=frequencies, axes=(0,) * len(frequencies))
+    return sinusoids(w, timestep, timestep_frequencies(width // 2))
+
+
+def sinusoids(
+    w: Scope, positions: Value, frequencies: tuple[float, ...], axes: tuple[int, ...] = (), scale: float = 1.0
+) -> Value:
+    """The cosines and sines. Where a position has several axes, `axes` says which one turns each frequency."""
+    axes = axes or (0,) * len(frequencies)
+    return call("sinusoids", positions, at=w, frequencies=frequencies, axes=axes, scale=scale)
 
 
 def rms_norm(w: Scope, x: Value, eps: float, width: int | None = None, offset: float = 0.0) -> Value:
@@ -73,6 +83,18 @@ def silu(x: Value) -> Value:
     return call("silu", x)
 
 
+def gelu(x: Value) -> Value:
+    return call("gelu", x, approximate="none")
+
+
+def tanh_gelu(x: Value) -> Value:
+    return call("gelu", x, approximate="tanh")
+
+
+def times(x: Value, factor: float) -> Value:
+    return call("affine", x, scale=(factor,), shift=(0.0,))
+
+
 def one_plus(x: Value) -> Value:
     return call("affine", x, scale=(1.0,), shift=(1.0,))
 
@@ -83,8 +105,25 @@ def split(x: Value, parts: int) -> list[Value]:
     return [call("take", x, axis=-1, start=start, end=start + width) for start in range(0, x.width, width)]
 
 
-def swiglu(gate: Scope, up: Scope, down: Scope, x: Value, inner: int, bias: bool = False) -> Value:
-    gated = silu(linear(gate, x, inner, bias)) * linear(up, x, inner, bias)
+def for_each_branch(x: Value, branches: int) -> Value:
+    """A copy of the one row of `x` for each guidance branch."""
+    return call("concat", *[x] * branches, axis=0) if branches > 1 else x
+
+
+def plain_mlp(
+    first: Scope, second: Scope, x: Value, inner: int, outputs: int, activation: Activation, bias: bool = True
+) -> Value:
+    return linear(second, activation(linear(first, x, inner, bias)), outputs, bias)
+
+
+def swiglu(gate: Scope, up: Scope, down: Scope, x: Value, inner: int) -> Value:
+    return gated_mlp(gate, up, down, x, inner)
+
+
+def gated_mlp(
+    gate: Scope, up: Scope, down: Scope, x: Value, inner: int, activation: Activation = silu, bias: bool = False
+) -> Value:
+    gated = activation(linear(gate, x, inner, bias)) * linear(up, x, inner, bias)
     return linear(down, gated, x.width, bias)
 
 

@@ -11,6 +11,7 @@ from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import Decoder, mlp
 from jiuzhang_cli.models.delta_net import TRANSPOSED, DeltaNet, delta_net
 from jiuzhang_cli.models.experts import STACKED_AND_FUSED, read_experts, routed_experts
+from jiuzhang_cli.models.layer_kinds import LINEAR, periodic_kinds
 from jiuzhang_cli.models.layers import linear, rms_norm
 from jiuzhang_cli.models.qwen3_vl import Qwen3Vl, interleaved_axes, text_section
 from jiuzhang_cli.models.rotary import rope_section
@@ -34,8 +35,6 @@ MOE = DENSE | {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 512,
 }
-LINEAR = "linear_attention"
-FULL = "full_attention"
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,8 @@ class Qwen35(Qwen3Vl):
             shared_inner = text.size("shared_expert_intermediate_size", 512)
             decoder = replace(decoder, experts=(experts,) * decoder.layers, inner=shared_inner)
         axes = interleaved_axes(text, decoder, (11, 11, 10))
-        return cls(decoder, axes, delta_net=DeltaNet.read(text), layer_kinds=_layer_kinds(text, decoder.layers))
+        kinds = periodic_kinds(text, decoder.layers, text.size("full_attention_interval", 4), LINEAR)
+        return cls(decoder, axes, delta_net=DeltaNet.read(text), layer_kinds=kinds)
 
     def block(self, w: Scope, x: Value, angles: Value, cache_rows: Value, layer: int) -> Value:
         normed = self.norm(w.input_layernorm, x)
@@ -91,12 +91,3 @@ class Qwen35(Qwen3Vl):
         routed = routed_experts(w.experts, x, linear(w.gate, x, experts.total), experts)
         shared = mlp(w.shared_expert, x, c.inner, bias=False)
         return routed + call("sigmoid_gate", shared, linear(w.shared_expert_gate, x, 1))
-
-
-def _layer_kinds(config: Config, layers: int) -> tuple[str, ...]:
-    interval = config.size("full_attention_interval", 4)
-    usual = tuple(LINEAR if (layer + 1) % interval else FULL for layer in range(layers))
-    kinds = config.items("layer_types", str, usual)
-    if len(kinds) != layers or not set(kinds) <= {LINEAR, FULL}:
-        raise config.fault(f"layer_types must name {FULL} or {LINEAR} for each layer")
-    return kinds

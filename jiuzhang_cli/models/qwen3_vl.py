@@ -87,7 +87,7 @@ def text_section(config: Config) -> Config:
         return config
     text = config.part("text_config")
     tied = any(section.get("tie_word_embeddings", bool, False) for section in (config, text))
-    return Config({**text.values, "tie_word_embeddings": tied}, config.origin)
+    return text.with_values(tie_word_embeddings=tied)
 
 
 def interleaved_axes(config: Config, decoder: Decoder, usual_shares: tuple[int, ...]) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.layer_kinds import FULL
 from jiuzhang_cli.models.storage import Storage
 
 
@@ -82,5 +83,5 @@ def refuse_windows(config: Config, context: int) -> None:
     """For an architecture without sliding windows, where transformers would still cut its cache to the window."""
     if config.size("sliding_window", context) < context:
         raise config.fault("sliding_window is set, and this architecture has no window. If it is a leftover, remove it")
-    if set(config.items("layer_types", str, ())) - {"full_attention"}:
+    if set(config.items("layer_types", str, ())) - {FULL}:
         raise config.unsupported("layer_types")

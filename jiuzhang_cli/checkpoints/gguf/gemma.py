@@ -7,7 +7,7 @@ from jiuzhang_cli.checkpoints.formats.gguf_header import Entry
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
 from jiuzhang_cli.checkpoints.gguf.families import DECODER_KEYS, QWEN3_NAMES, Family, in_layers, stack_of_experts
 from jiuzhang_cli.models.config import MOST_LAYERS, Config
-from jiuzhang_cli.models.families import FULL, SLIDING
+from jiuzhang_cli.models.layer_kinds import FULL, SLIDING
 
 GEMMA3_OPTIONAL_KEYS = {
     "attention.sliding_window": "sliding_window",

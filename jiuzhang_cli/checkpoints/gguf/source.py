@@ -23,8 +23,7 @@ from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.errors import ModelError
-from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.decoder import WIDEST_HEAD
+from jiuzhang_cli.models.config import WIDEST_HEAD, Config
 
 CONFIG_FILES = ("config.json", "generation_config.json", "tokenizer_config.json")
 

@@ -37,7 +37,7 @@ class Schedule:
         return len(self.sigmas)
 
     def with_spacing(self, spacing: str) -> "Schedule":
-        return replace(self, config=Config({**self.config.values, "timestep_spacing": spacing}, self.config.origin))
+        return replace(self, config=self.config.with_values(timestep_spacing=spacing))
 
     def spacing(self, default: Spacing) -> str:
         spacing = self.config.get("timestep_spacing", str, default)

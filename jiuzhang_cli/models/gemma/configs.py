@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.decoder import WIDEST_HEAD
+from jiuzhang_cli.models.config import MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
 from jiuzhang_cli.models.experts import MOST_EXPERTS, STACKED_AND_FUSED, Experts
-from jiuzhang_cli.models.families import FULL, SLIDING, layer_kinds
 from jiuzhang_cli.models.gemma.decoder import Gemma, Heads
+from jiuzhang_cli.models.layer_kinds import FULL, SLIDING, periodic_kinds
 from jiuzhang_cli.models.rotary import Rotary, read_rotary, rope_kind
 from jiuzhang_cli.models.text import refuse_shared_switches
 
@@ -35,7 +34,7 @@ def gemma3(config: Config) -> Gemma:
     if "text_config" in config:  # transformers applies it only to a lone decoder
         text.insist(final_logit_softcapping=None)
     stated = text.section("rope_parameters")
-    full = Config({**stated.section(FULL).values, **text.section("rope_scaling").values}, text.origin)
+    full = stated.section(FULL).with_values(**text.section("rope_scaling").values)
     ropes = {
         FULL: full.over(rope_theta=text.positive("rope_theta", 1e6)),
         SLIDING: stated.section(SLIDING).over(rope_theta=text.positive("rope_local_base_freq", 1e4)),
@@ -61,7 +60,7 @@ def gemma4_unified(config: Config) -> Gemma:
 def _gemma4(text: Config) -> Gemma:
     text.insist(quantization_config=None, is_causal=True, attention_chunk_size=None, transformers_weights=None)
     text.insist(use_bidirectional_attention="vision")  # which changes nothing in a prompt without pictures
-    kinds = (*_kinds(text, FULL_INTERVAL)[:-1], FULL)
+    kinds = (*_kinds(text, FULL_INTERVAL)[:-1], FULL)  # the last layer sees every token, whatever is listed
     ropes = Config(text.get("rope_parameters", dict, GEMMA4_ROPE), text.origin)
     heads = {kind: _heads(_sizes_of(text, kinds, kind), kind, ropes.section(kind), 1.0) for kind in set(kinds)}
     heads[FULL] = heads[FULL]._replace(has_value_matrix=not text.get("attention_k_eq_v", bool, False))
@@ -91,7 +90,7 @@ def _text_section(config: Config) -> Config:
         return config
     refuse_shared_switches(config)
     tied = config.get("tie_word_embeddings", bool, True)
-    return Config({**config.part("text_config").values, "tie_word_embeddings": tied}, config.origin)
+    return config.part("text_config").with_values(tie_word_embeddings=tied)
 
 
 def _gemma(text: Config, layers: tuple[Heads, ...]) -> Gemma:
@@ -113,7 +112,7 @@ def _gemma(text: Config, layers: tuple[Heads, ...]) -> Gemma:
 
 def _kinds(text: Config, full_interval: int) -> tuple[str, ...]:
     layers = text.size("num_hidden_layers", most=MOST_LAYERS)
-    return layer_kinds(text, tuple(SLIDING if (layer + 1) % full_interval else FULL for layer in range(layers)))
+    return periodic_kinds(text, layers, full_interval, SLIDING)
 
 
 def _sizes_of(text: Config, kinds: tuple[str, ...], kind: str) -> Config:

@@ -12,7 +12,19 @@ from typing import NamedTuple
 from jiuzhang_cli.engine.builder import Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.experts import Experts, expert_storage, routed_experts
-from jiuzhang_cli.models.layers import Cache, appended, embedding, kv_cache, linear, rms_norm, split
+from jiuzhang_cli.models.layers import (
+    Cache,
+    appended,
+    embedding,
+    gated_mlp,
+    kv_cache,
+    linear,
+    rms_norm,
+    sinusoids,
+    split,
+    tanh_gelu,
+    times,
+)
 from jiuzhang_cli.models.rotary import Rotary
 from jiuzhang_cli.models.storage import HEAD, Storage, resolve_tying
 from jiuzhang_cli.models.text import Sizes, last_tokens, text_plan
@@ -111,14 +123,6 @@ class Gemma:
         return plan.finish(logits=call("soft_cap", logits, cap=self.logit_cap) if self.logit_cap else logits)
 
 
-def times(x: Value, factor: float) -> Value:
-    return call("affine", x, scale=(factor,), shift=(0.0,))
-
-
-def gelu(x: Value) -> Value:
-    return call("gelu", x, approximate="tanh")
-
-
 def norm(w: Scope, x: Value, c: Gemma, width: int | None = None) -> Value:
     return rms_norm(w, x, c.eps, width, c.norm_offset)
 
@@ -126,13 +130,11 @@ def norm(w: Scope, x: Value, c: Gemma, width: int | None = None) -> Value:
 def rotary(w: Scope, positions: Value, heads: Heads) -> Angles:
     """Attention divides its scores by the root of a head's width. The queries' table turns that into Gemma's scale."""
     frequencies, scale = heads.rotary
-
-    def table(at: Scope, factor: float) -> Value:
-        return call("sinusoids", positions, at=at, frequencies=frequencies, axes=(0,) * len(frequencies), scale=factor)
-
-    keys = table(w[heads.kind], scale)
+    for_keys = sinusoids(w[heads.kind], positions, frequencies, scale=scale)
     gain = heads.score_scale * heads.width**0.5
-    return Angles(keys if gain == 1 else table(w[heads.kind].queries, scale * gain), keys)
+    if gain == 1:
+        return Angles(queries=for_keys, keys=for_keys)
+    return Angles(queries=sinusoids(w[heads.kind].queries, positions, frequencies, scale=scale * gain), keys=for_keys)
 
 
 def layer_inputs(w: Scope, ids: Value, x: Value, c: Gemma) -> list[Value]:
@@ -169,7 +171,7 @@ def block(
     x = x + norm(w.post_feedforward_layernorm, fed, c)
 
     if own_input:
-        gated = gelu(linear(w.per_layer_input_gate, x, own_input.width)) * own_input
+        gated = tanh_gelu(linear(w.per_layer_input_gate, x, own_input.width)) * own_input
         x = x + norm(w.post_per_layer_input_norm, linear(w.per_layer_projection, gated, c.width), c)
     return x * w.layer_scalar(1) if c.scales_layers else x
 
@@ -191,7 +193,7 @@ def attention(w: Scope, x: Value, angles: Value, cached: Cache, heads: Heads, c:
 
 
 def mlp(w: Scope, x: Value, inner: int) -> Value:
-    return linear(w.down_proj, gelu(linear(w.gate_proj, x, inner)) * linear(w.up_proj, x, inner), x.width)
+    return gated_mlp(w.gate_proj, w.up_proj, w.down_proj, x, inner, tanh_gelu)
 
 
 def mixture(w: Scope, x: Value, experts: Experts, c: Gemma) -> Value:

@@ -17,7 +17,7 @@ from jiuzhang_cli.models.experts import ExpertStorage
 from jiuzhang_cli.models.families import hunyuan_moe
 from jiuzhang_cli.models.hunyuan_image.latents import embed_time, to_tokens, to_velocity
 from jiuzhang_cli.models.hunyuan_image.tensors import LAYERS, TEXT_HEAD, all_but
-from jiuzhang_cli.models.layers import embedding, linear, rms_norm
+from jiuzhang_cli.models.layers import embedding, for_each_branch, linear, rms_norm
 from jiuzhang_cli.models.storage import Storage
 from jiuzhang_cli.models.text import Sizes, last_tokens, spliced, text_plan
 
@@ -44,7 +44,7 @@ class Backbone:
             cond_token_attn_type="joint_full", cond_image_type="vae_vit", rope_type="2d", img_proj_type="unet"
         )
         config.insist(patch_size=1, tie_word_embeddings=False, attention_bias=False, mlp_bias=False)
-        known = Config({**config.values, **dict.fromkeys(IGNORED_KEYS)}, config.origin)
+        known = config.with_values(**dict.fromkeys(IGNORED_KEYS))
         decoder = hunyuan_moe(known.with_aliases(attention_head_dim="head_dim"))
         experts = tuple(layer and layer._replace(storage=FUSED_EXPERTS) for layer in decoder.experts)
         return cls(
@@ -110,9 +110,7 @@ class Backbone:
         numbers = {token: plan.input(token, 1, 1, 1) for token in self.leading_tokens}
         leading = [embed_time(w[embedder], numbers[token], c.width) for token, embedder in self.leading_tokens.items()]
         picture = to_tokens(w, plan.input("latents", 1, *shape), numbers["timestep"], self.patch_inner, c.width)
-        x = call("concat", *leading, picture, at=w.model.sequence, axis=1)
-        if slots > 1:
-            x = call("concat", *[x] * slots, axis=0)
+        x = for_each_branch(call("concat", *leading, picture, at=w.model.sequence, axis=1), slots)
         positions = plan.input("positions", slots, x.shape[1], POSITION_AXES, dtype="int64")
         x = layers(w.model, x, positions, Prefixed(rows, text=len(leading)), c)
         x = call("take", x, at=w.model.target, axis=1, start=len(leading), end=None)

@@ -1,16 +1,15 @@
 """Between a picture's latents and the decoder's tokens. Time enters only here, and never inside the decoder."""
 
 from jiuzhang_cli.engine.builder import Scope, Value, call
-from jiuzhang_cli.models.layers import conv, linear, one_plus, silu, split, timestep_embedding
-from jiuzhang_cli.models.stable_diffusion.resnet import GroupNorm
+from jiuzhang_cli.models.flow_layers import TIME_WIDTH
+from jiuzhang_cli.models.layers import conv, gelu, linear, one_plus, plain_mlp, silu, split, timestep_embedding
+from jiuzhang_cli.models.picture_layers import GroupNorm
 
-TIME_WIDTH = 256
 group_norm = GroupNorm(groups=32, eps=1e-5)
 
 
 def embed_time(w: Scope, time: Value, width: int) -> Value:
-    x = linear(w.mlp[0], timestep_embedding(w.sinusoids, time, TIME_WIDTH), width, bias=True)
-    return linear(w.mlp[2], call("gelu", x, approximate="none"), width, bias=True)
+    return plain_mlp(w.mlp[0], w.mlp[2], timestep_embedding(w.sinusoids, time, TIME_WIDTH), width, width, gelu)
 
 
 def to_tokens(w: Scope, latents: Value, time: Value, inner: int, width: int) -> Value:

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import Config, stored_dtype
-from jiuzhang_cli.models.layers import silu, split
-from jiuzhang_cli.models.stable_diffusion.resnet import GroupNorm
+from jiuzhang_cli.models.layers import silu, split, times
+from jiuzhang_cli.models.picture_layers import RGB, FoldOrder, GroupNorm, folded, unfolded
 
-RGB = 3
 SCALE = 16  # image pixels along one side of a latent pixel
 # At each level of the encoder. The decoder has them in reverse.
 FRAMES = (4, 4, 4, 2, 1)
 MOST_BLOCKS = 16
+FOLD_ORDER: FoldOrder = "row column channel"
 group_norm = GroupNorm(groups=32, eps=1e-6)
 
 
@@ -61,7 +62,7 @@ class Vae:
         moments = conv(w.conv_out, silu(group_norm(w.norm_out, x)), 2 * self.channels, frames=1)
         moments = moments + averaged(x, moments.width)
         x = call("gaussian", moments, plan.input("draw", 1, height // SCALE, width // SCALE, self.channels))
-        return plan.finish(latents=call("affine", x, scale=(self.scaling,), shift=(0.0,)))
+        return plan.finish(latents=times(x, self.scaling))
 
     def decode_plan(self, height: int, width: int) -> Plan:
         """From latents of this height and width to the last frame's pixels, in about [-1, 1]."""
@@ -70,7 +71,7 @@ class Vae:
         widths = self.widths[::-1]
         frame_counts = FRAMES[::-1]
         latents = plan.input("latents", 1, height, width, self.channels)
-        x = call("affine", latents, scale=(1 / self.scaling,), shift=(0.0,))
+        x = times(latents, 1 / self.scaling)
         x = middle(w.mid, repeated(x, widths[0]) + conv(w.conv_in, x, widths[0], frames=1))
         for level, frames in enumerate(frame_counts):
             for index in range(self.blocks + 1):
@@ -100,7 +101,7 @@ def attention(w: Scope, x: Value) -> Value:
     """One head, in which every pixel sees every other."""
     x = group_norm(w.norm, x)
     q, k, v = (pointwise(w[name], x) for name in "qkv")
-    return pointwise(w.proj_out, call("attention", q, k, v, at=w, head_width=x.width, segments=None))
+    return pointwise(w.proj_out, unmasked(w, q, k, v, head_width=x.width))
 
 
 def pointwise(w: Scope, x: Value) -> Value:
@@ -110,19 +111,19 @@ def pointwise(w: Scope, x: Value) -> Value:
 def downsample(w: Scope, x: Value, channels: int, frames: int, next_frames: int) -> Value:
     """Halves the sides, and perhaps the frames."""
     places = 4 * frames // next_frames
-    shortcut = averaged(folded(x, frames, next_frames), channels)
-    return shortcut + folded(conv(w.conv, x, channels // places, frames), frames, next_frames)
+    shortcut = averaged(into_channels(x, frames, next_frames), channels)
+    return shortcut + into_channels(conv(w.conv, x, channels // places, frames), frames, next_frames)
 
 
 def upsample(w: Scope, x: Value, channels: int, frames: int, next_frames: int) -> Value:
     """Doubles the sides, and perhaps the frames."""
     folded_width = channels * 4 * next_frames // frames
-    return unfolded(repeated(x, folded_width) + conv(w.conv, x, folded_width, frames), frames, next_frames)
+    return out_of_channels(repeated(x, folded_width) + conv(w.conv, x, folded_width, frames), frames, next_frames)
 
 
-def folded(x: Value, frames: int, next_frames: int) -> Value:
+def into_channels(x: Value, frames: int, next_frames: int) -> Value:
     """Moves each 2x2 square of pixels into the channels, and then each pair of frames if they are to halve."""
-    x = call("pool", x, factor=2, sources=tuple(range(4 * x.width)), channels=4 * x.width)
+    x = folded(x, 2, FOLD_ORDER)
     if next_frames == frames:
         return x
     each = frames_of(x, frames)
@@ -130,11 +131,11 @@ def folded(x: Value, frames: int, next_frames: int) -> Value:
     return call("concat", *pairs, axis=1)
 
 
-def unfolded(x: Value, frames: int, next_frames: int) -> Value:
-    """The reverse of `folded`."""
+def out_of_channels(x: Value, frames: int, next_frames: int) -> Value:
+    """The reverse of `into_channels`."""
     if next_frames != frames:
         x = call("concat", *[half for frame in frames_of(x, frames) for half in split(frame, 2)], axis=1)
-    return call("spread", x, factor=2, sources=tuple(range(x.width)))
+    return unfolded(x, 2, FOLD_ORDER)
 
 
 def frames_of(x: Value, frames: int) -> list[Value]:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from math import isqrt
 
-from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
+from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.models.attention_rules import unmasked
+from jiuzhang_cli.models.clip_block import ClipBlock, clip_block
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.layers import layer_norm, linear
+from jiuzhang_cli.models.layers import gelu, layer_norm, linear, plain_mlp, tanh_gelu
 
 PATCH = 16  # pixels along one side of a patch
 PATCH_VALUES = 3 * PATCH**2
@@ -15,10 +17,8 @@ PATCH_VALUES = 3 * PATCH**2
 @dataclass(frozen=True)
 class VisionTower:
     width: int
-    inner: int  # the width inside the MLP
     layers: int
-    head_width: int
-    eps: float
+    block: ClipBlock
     table_size: int  # the learned positions form a square, which is stretched over each picture
     tokens: int  # that every picture becomes. Those that its patches do not fill are padding.
     output_width: int
@@ -38,12 +38,11 @@ class VisionTower:
         table_size = tower.size("num_patches")
         if width % heads or isqrt(table_size) ** 2 != table_size:
             raise config.fault("vit needs a hidden_size that its heads divide, and a num_patches that is a square")
+        eps = tower.positive("layer_norm_eps", 1e-6)
         return cls(
             width=width,
-            inner=tower.size("intermediate_size"),
             layers=tower.size("num_hidden_layers", most=MOST_LAYERS),
-            head_width=width // heads,
-            eps=tower.positive("layer_norm_eps", 1e-6),
+            block=ClipBlock(tower.size("intermediate_size"), width // heads, tanh_gelu, eps),
             table_size=table_size,
             tokens=processor.size("max_num_patches"),
             output_width=config.size("hidden_size"),
@@ -59,23 +58,7 @@ class VisionTower:
         table = w.embeddings.position_embedding.weight(self.table_size, self.width)
         x = x + call("stretch_table", table, height=down, width=across, tokens=self.tokens)
         for layer in range(self.layers):
-            x = block(w.encoder.layers[layer], x, down * across, self)
-        x = layer_norm(w.post_layernorm, x, self.eps)
+            x = clip_block(w.encoder.layers[layer], x, unmasked, self.block, unpadded=down * across)
+        x = layer_norm(w.post_layernorm, x, self.block.eps)
         aligner = plan.root.vision_aligner.layers
-        x = call("gelu", linear(aligner[0], x, self.output_width, bias=True), approximate="none")
-        return plan.finish(features=linear(aligner[2], x, self.output_width, bias=True))
-
-
-def block(w: Scope, x: Value, patches: int, c: VisionTower) -> Value:
-    x = x + attention(w.self_attn, layer_norm(w.layer_norm1, x, c.eps), patches, c)
-    hidden = linear(w.mlp.fc1, layer_norm(w.layer_norm2, x, c.eps), c.inner, bias=True)
-    return x + linear(w.mlp.fc2, call("gelu", hidden, approximate="tanh"), c.width, bias=True)
-
-
-def attention(w: Scope, x: Value, patches: int, c: VisionTower) -> Value:
-    unpadded = call("take", x, at=w.unpadded, axis=1, start=0, end=patches)
-    q = linear(w.q_proj, x, c.width, bias=True)
-    k = linear(w.k_proj, unpadded, c.width, bias=True)
-    v = linear(w.v_proj, unpadded, c.width, bias=True)
-    mixed = call("attention", q, k, v, at=w, head_width=c.head_width, segments=None)
-    return linear(w.out_proj, mixed, c.width, bias=True)
+        return plan.finish(features=plain_mlp(aligner[0], aligner[2], x, self.output_width, self.output_width, gelu))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.decoder import WIDEST_HEAD
-from jiuzhang_cli.models.flow_layers import TIME_WIDTH, axial_rotary, embed_time, read_axis_widths
+from jiuzhang_cli.models.attention_rules import unmasked
+from jiuzhang_cli.models.config import MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
+from jiuzhang_cli.models.flow_layers import TIME_WIDTH, axial_rotary, embed_time, read_axis_widths, scaled_norm
 from jiuzhang_cli.models.layers import linear, one_plus, rms_norm, silu, split
 
 POSITION_AXES = 4  # which reference, row, column, and place in the text
@@ -121,7 +121,7 @@ def modulate(w: Scope, time: Value, sublayers: int) -> list[Modulation]:
 
 
 def modulated_norm(w: Scope, x: Value, modulation: Modulation, c: Transformer) -> Value:
-    return call("layer_norm", x, at=w, eps=c.eps) * modulation.scale + modulation.shift
+    return scaled_norm(w, x, modulation.scale, c.eps) + modulation.shift
 
 
 def double_block(
@@ -160,7 +160,7 @@ def joint_attention(w: Scope, x: Streams, angles: Value, c: Transformer) -> Stre
 def attend(w: Scope, q: Value, k: Value, v: Value, angles: Value, c: Transformer) -> Value:
     q = call("rope", q, angles, pairing="neighbours")
     k = call("rope", k, angles, pairing="neighbours")
-    return call("attention", q, k, v, at=w, head_width=c.head_width, segments=None)
+    return unmasked(w, q, k, v, c.head_width)
 
 
 def mlp(w: Scope, x: Value, c: Transformer) -> Value:

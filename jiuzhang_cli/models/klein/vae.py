@@ -1,15 +1,15 @@
 """Stable Diffusion's autoencoder, whose latents are then folded 2x2 into channels and standardised."""
 
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.stable_diffusion.vae import RGB, Vae, decode, encode
+from jiuzhang_cli.models.picture_layers import RGB, FoldOrder, folded, unfolded
+from jiuzhang_cli.models.stable_diffusion.vae import Vae, decode, encode
 
 FOLD = 2
-CORNERS = FOLD * FOLD
+FOLD_ORDER: FoldOrder = "channel row column"
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ class FoldedVae:
     def read(cls, config: Config) -> "FoldedVae":
         config.insist(_class_name="AutoencoderKLFlux2", patch_size=[FOLD, FOLD])
         config = config.over(block_out_channels=[128, 256, 512, 512], latent_channels=32, layers_per_block=2)
-        plain = replace(config, values={**config.values, "_class_name": None})
+        plain = config.with_values(_class_name=None)
         encoder = Vae.read(plain)
         decoder = Vae.read(plain.with_aliases(decoder_block_out_channels="block_out_channels"))
         return cls(encoder, decoder, config.positive("batch_norm_eps", 1e-4))
 
     @property
     def channels(self) -> int:
-        return CORNERS * self.encoder.channels
+        return FOLD**2 * self.encoder.channels
 
     @property
     def scale(self) -> int:
@@ -41,21 +41,15 @@ class FoldedVae:
     def encode_plan(self, height: int, width: int) -> Plan:
         """From pixels in [-1, 1] to the posterior's mean."""
         plan = Builder("vae_encode", "vae")
-        channels = self.encoder.channels
         moments = encode(plan.root, plan.input("image", 1, height, width, RGB), self.encoder)
-        mean = call("take", moments, axis=-1, start=0, end=channels)
-        sources = tuple(corner * channels + channel for channel, corner in product(range(channels), range(CORNERS)))
-        folded = call("pool", mean, factor=FOLD, sources=sources, channels=self.channels)
-        return plan.finish(latents=self._standardise(plan.root.bn, folded, inverse=False))
+        mean = call("take", moments, axis=-1, start=0, end=self.encoder.channels)
+        return plan.finish(latents=self._standardise(plan.root.bn, folded(mean, FOLD, FOLD_ORDER), inverse=False))
 
     def decode_plan(self, height: int, width: int) -> Plan:
         """From tokens in a grid of this height and width to pixels in about [-1, 1]."""
         plan = Builder("vae_decode", "vae")
-        channels = self.decoder.channels
-        folded = self._standardise(plan.root.bn, plan.input("latents", 1, height, width, self.channels), inverse=True)
-        sources = tuple(channel * CORNERS + corner for corner, channel in product(range(CORNERS), range(channels)))
-        latents = call("spread", folded, factor=FOLD, sources=sources)
-        return plan.finish(image=decode(plan.root, latents, self.decoder))
+        x = self._standardise(plan.root.bn, plan.input("latents", 1, height, width, self.channels), inverse=True)
+        return plan.finish(image=decode(plan.root, unfolded(x, FOLD, FOLD_ORDER), self.decoder))
 
     def _standardise(self, w: Scope, x: Value, inverse: bool) -> Value:
         return call("standardise", x, w.running_mean(x.width), w.running_var(x.width), eps=self.eps, inverse=inverse)

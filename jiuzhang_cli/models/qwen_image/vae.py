@@ -5,13 +5,16 @@ from itertools import product
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.layers import conv, silu, split, upsample
+from jiuzhang_cli.models.picture_layers import FoldOrder, folded, resnet, unfolded, vae_middle
 
 SCALE = 16  # image pixels along one side of a latent pixel
 RGBA = 4
 WIDEST_BASE = 1 << 14
 MOST_RESNETS = 64
+FOLD_ORDER: FoldOrder = "channel column row"
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,7 @@ class Vae:
             raise config.fault(f"latents_mean and latents_std must each hold {channels} numbers, and no std be 0")
         base = config.size("base_dim", 96, WIDEST_BASE)
         # In diffusers, a null here means the encoder's width, and an absent key means 144.
-        decoder_base = config.size(
-            "decoder_base_dim", base if "decoder_base_dim" in config.values else 144, WIDEST_BASE
-        )
+        decoder_base = config.over(decoder_base_dim=144).size("decoder_base_dim", base, WIDEST_BASE)
         return cls(
             channels=channels,
             encoder_widths=tuple(base * multiplier for multiplier in (1, *multipliers)),
@@ -65,11 +66,11 @@ class Vae:
         w = plan.root.encoder
         x = plan.input("image", 1, height, width, RGBA)
         if self.patch > 1:
-            x = folded(x, self.patch)
+            x = folded(x, self.patch, FOLD_ORDER)
         x = conv(w.conv_in, x, self.encoder_widths[0])
         for index, frames in enumerate([*self.frames, None]):
             x = down_block(w.down_blocks[index], x, self.encoder_widths[1 + index], self.resnets, frames)
-        x = middle(w.mid_block, x)
+        x = vae_middle(w.mid_block, x, norm, attention)
         x = conv(w.conv_out, silu(norm(w.norm_out, x)), 2 * self.channels)
         moments = conv(plan.root.quant_conv, x, x.width, size=1)
         posterior_mean = call("take", moments, axis=-1, start=0, end=self.channels)
@@ -84,12 +85,12 @@ class Vae:
         widths = self.decoder_widths[::-1]
         x = call("affine", plan.input("latents", 1, height, width, self.channels), scale=self.std, shift=self.mean)
         x = conv(plan.root.post_quant_conv, x, self.channels, size=1)
-        x = middle(w.mid_block, conv(w.conv_in, x, widths[0]))
+        x = vae_middle(w.mid_block, conv(w.conv_in, x, widths[0]), norm, attention)
         for index, frames in enumerate([*reversed(self.frames), None]):
             x = up_block(w.up_blocks[index], x, widths[index], self.resnets + 1, frames)
         x = conv(w.conv_out, silu(norm(w.norm_out, x)), RGBA * self.patch**2)
         if self.patch > 1:
-            x = unfolded(x, self.patch)
+            x = unfolded(x, self.patch, FOLD_ORDER)
         return plan.finish(image=x)
 
 
@@ -101,29 +102,17 @@ def norm(w: Scope, x: Value, unit_axes: int = 3) -> Value:
     return call("rms_norm", x, w.gamma(x.width, *[1] * unit_axes), at=w, eps=1e-24 / x.width)
 
 
-def residual(w: Scope, x: Value, channels: int) -> Value:
-    y = conv(w.conv1, silu(norm(w.norm1, x)), channels)
-    shortcut = x if x.width == channels else conv(w.conv_shortcut, x, channels, size=1)
-    return shortcut + conv(w.conv2, silu(norm(w.norm2, y)), channels)
-
-
 def attention(w: Scope, x: Value) -> Value:
     q, k, v = split(conv(w.to_qkv, norm(w.norm, x, unit_axes=2), 3 * x.width, size=1), 3)
-    mixed = call("attention", q, k, v, at=w, head_width=x.width, segments=None)
+    mixed = unmasked(w, q, k, v, head_width=x.width)
     return conv(w.proj, mixed, x.width, size=1)
-
-
-def middle(w: Scope, x: Value) -> Value:
-    x = residual(w.resnets[0], x, x.width)
-    x = x + attention(w.attentions[0], x)
-    return residual(w.resnets[1], x, x.width)
 
 
 def down_block(w: Scope, entry: Value, channels: int, resnets: int, frames: int | None) -> Value:
     """`frames` is None for the last block, which does not shrink the picture."""
     x = entry
     for index in range(resnets):
-        x = residual(w.resnets[index], x, channels)
+        x = resnet(w.resnets[index], x, channels, norm)
     if frames is None:
         return x + averaging_shortcut(w.avg_shortcut, entry, channels, factor=1, frames=1)
     x = conv(w.downsampler.resample[1], x, channels, stride=2, padding=(0, 1))
@@ -145,7 +134,7 @@ def up_block(w: Scope, entry: Value, channels: int, resnets: int, frames: int | 
     """`frames` is None for the last block, which does not grow the picture."""
     x = entry
     for index in range(resnets):
-        x = residual(w.resnets[index], x, channels)
+        x = resnet(w.resnets[index], x, channels, norm)
     if frames is None:
         return x
     x = conv(w.upsampler.resample[1], upsample(x), channels)
@@ -161,17 +150,3 @@ def repeating_shortcut(w: Scope, x: Value, channels: int, frames: int) -> Value:
         cell = (channel * frames + frames - 1) * corners + corner
         sources.append(cell * x.width // cells)
     return call("spread", x, at=w, factor=2, sources=tuple(sources))
-
-
-def folded(x: Value, patch: int) -> Value:
-    """Each square of pixels as one pixel, whose channels are ordered by colour, column and row."""
-    cells = product(range(RGBA), range(patch), range(patch))
-    sources = tuple((row * patch + column) * RGBA + colour for colour, column, row in cells)
-    return call("pool", x, factor=patch, sources=sources, channels=len(sources))
-
-
-def unfolded(x: Value, patch: int) -> Value:
-    """The inverse of `folded`."""
-    cells = product(range(patch), range(patch), range(RGBA))
-    sources = tuple((colour * patch + column) * patch + row for row, column, colour in cells)
-    return call("spread", x, factor=patch, sources=sources)

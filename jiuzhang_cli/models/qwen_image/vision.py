@@ -5,9 +5,11 @@ from math import isqrt
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.layers import layer_norm, linear, split
-from jiuzhang_cli.models.rotary import rope_frequencies, rope_section, rope_theta
+from jiuzhang_cli.models.flow_layers import axial_rotary
+from jiuzhang_cli.models.layers import gelu, layer_norm, linear, plain_mlp, split, tanh_gelu
+from jiuzhang_cli.models.rotary import rope_section, rope_theta
 
 PATCH = 16  # pixels along one side of a patch
 MERGE = 2  # patches along one side of a group
@@ -83,27 +85,20 @@ def embed_patches(w: Scope, pixels: Value, c: VisionTower) -> Value:
 
 def rotary(w: Scope, positions: Value, c: VisionTower) -> Value:
     """RoPE's cosines and sines. A patch's row turns half of each head, and its column the other half."""
-    frequencies = rope_frequencies(c.theta, c.head_width // 2)
-    axes = (0,) * len(frequencies) + (1,) * len(frequencies)
-    return call("sinusoids", positions, at=w, frequencies=frequencies * 2, axes=axes)
+    return axial_rotary(w, positions, (c.head_width // 2, c.head_width // 2), c.theta)
 
 
 def block(w: Scope, x: Value, angles: Value, c: VisionTower) -> Value:
     x = x + attention(w.attn, layer_norm(w.norm1, x, EPS), angles, c)
-    return x + mlp(w.mlp, layer_norm(w.norm2, x, EPS), c.inner, c.width, approximate="tanh")
+    return x + plain_mlp(w.mlp.linear_fc1, w.mlp.linear_fc2, layer_norm(w.norm2, x, EPS), c.inner, c.width, tanh_gelu)
 
 
 def attention(w: Scope, x: Value, angles: Value, c: VisionTower) -> Value:
     q, k, v = split(linear(w.qkv, x, 3 * c.width, bias=True), 3)
     q = call("rope", q, angles, pairing="halves")
     k = call("rope", k, angles, pairing="halves")
-    mixed = call("attention", q, k, v, at=w, head_width=c.head_width, segments=None)
+    mixed = unmasked(w, q, k, v, c.head_width)
     return linear(w.proj, mixed, c.width, bias=True)
-
-
-def mlp(w: Scope, x: Value, inner: int, outputs: int, approximate: str) -> Value:
-    x = call("gelu", linear(w.linear_fc1, x, inner, bias=True), approximate=approximate)
-    return linear(w.linear_fc2, x, outputs, bias=True)
 
 
 def grouped(x: Value) -> Value:
@@ -112,4 +107,4 @@ def grouped(x: Value) -> Value:
 
 def project(w: Scope, x: Value, c: VisionTower) -> Value:
     """From a group of patches to one token of the language model."""
-    return mlp(w, x, x.width, c.output_width, approximate="none")
+    return plain_mlp(w.linear_fc1, w.linear_fc2, x, x.width, c.output_width, gelu)

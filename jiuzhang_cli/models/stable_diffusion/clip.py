@@ -1,28 +1,28 @@
 """CLIP's text encoder."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
+from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.models.attention_rules import Segmented
+from jiuzhang_cli.models.clip_block import ClipBlock, clip_block
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.layers import embedding, layer_norm, linear
+from jiuzhang_cli.models.layers import Activation, embedding, gelu, layer_norm, linear
 from jiuzhang_cli.models.text import refuse_shared_switches
 
 CONTEXT = 77
 # The published configs give this id, which is wrong. transformers then takes the highest id for the end.
 WRONG_END_TOKEN = 2
-ACTIVATIONS = ("quick_gelu", "gelu")
+ACTIVATIONS: dict[str, Activation] = {"quick_gelu": partial(call, "quick_gelu"), "gelu": gelu}
 
 
 @dataclass(frozen=True)
 class Clip:
     vocabulary: int
     width: int
-    inner: int  # the width inside the MLP
     layers: int
-    heads: int
-    activation: str
-    eps: float
+    block: ClipBlock
     dtype: str
     domain: str
     norms_features: bool  # SDXL takes a layer's output as it is
@@ -44,14 +44,17 @@ class Clip:
             raise config.unsupported("hidden_act")
         if width % heads:
             raise config.fault(f"num_attention_heads is {heads}, which does not divide a hidden_size of {width}")
+        block = ClipBlock(
+            inner=config.size("intermediate_size", 2048),
+            head_width=width // heads,
+            activation=ACTIVATIONS[activation],
+            eps=config.positive("layer_norm_eps", 1e-5),
+        )
         return cls(
             vocabulary=config.size("vocab_size", 49408),
             width=width,
-            inner=config.size("intermediate_size", 2048),
             layers=config.size("num_hidden_layers", 12, MOST_LAYERS),
-            heads=heads,
-            activation=activation,
-            eps=config.positive("layer_norm_eps", 1e-5),
+            block=block,
             dtype=stored_dtype(config),
             domain="text_encoder_2" if is_second else "text_encoder",
             norms_features=norms_features,
@@ -68,10 +71,10 @@ class Clip:
         x = x + w.embeddings.position_embedding.weight(CONTEXT, self.width)
         by_layer = []
         for layer in range(self.layers):
-            x = block(w.encoder.layers[layer], x, self)
+            x = clip_block(w.encoder.layers[layer], x, Segmented(), self.block)
             by_layer.append(x)
         features = by_layer[-clip_skip]
-        last = layer_norm(w.final_layer_norm, features if self.norms_features else x, self.eps)
+        last = layer_norm(w.final_layer_norm, features if self.norms_features else x, self.block.eps)
         if self.norms_features:
             features = last
         if has_weights:
@@ -89,22 +92,3 @@ class Clip:
         """The place in a chunk that transformers pools."""
         wanted = max(ids) if self.end_token == WRONG_END_TOKEN else self.end_token
         return ids.index(wanted) if wanted in ids else 0
-
-
-def block(w: Scope, x: Value, c: Clip) -> Value:
-    x = x + attention(w.self_attn, layer_norm(w.layer_norm1, x, c.eps), c)
-    return x + mlp(w.mlp, layer_norm(w.layer_norm2, x, c.eps), c)
-
-
-def attention(w: Scope, x: Value, c: Clip) -> Value:
-    q = linear(w.q_proj, x, c.width, bias=True)
-    k = linear(w.k_proj, x, c.width, bias=True)
-    v = linear(w.v_proj, x, c.width, bias=True)
-    mixed = call("attention", q, k, v, at=w, head_width=c.width // c.heads, segments=())
-    return linear(w.out_proj, mixed, c.width, bias=True)
-
-
-def mlp(w: Scope, x: Value, c: Clip) -> Value:
-    x = linear(w.fc1, x, c.inner, bias=True)
-    x = call("quick_gelu", x) if c.activation == "quick_gelu" else call("gelu", x, approximate="none")
-    return linear(w.fc2, x, c.width, bias=True)

@@ -5,9 +5,19 @@ from typing import NamedTuple
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import Config, stored_dtype
-from jiuzhang_cli.models.layers import conv, layer_norm, linear, silu, timestep_embedding, upsample
-from jiuzhang_cli.models.stable_diffusion.resnet import GroupNorm, resnet
+from jiuzhang_cli.models.layers import (
+    conv,
+    for_each_branch,
+    layer_norm,
+    linear,
+    plain_mlp,
+    silu,
+    timestep_embedding,
+    upsample,
+)
+from jiuzhang_cli.models.picture_layers import GroupNorm, resnet
 from jiuzhang_cli.models.stable_diffusion.unet_config import (
     SIZE_NUMBERS,
     AddedEmbedding,
@@ -84,12 +94,9 @@ class Unet:
         conditions = Conditions(silu(time), context)  # every reader of the embedding takes it through SiLU
         x = plan.input("latents", 1, height, width, self.latent_channels)
         if self.inpaints:
-            x = call(
-                "concat", x, plan.input("mask", 1, height, width, 1), plan.input("masked_latents", *x.shape), axis=-1
-            )
-        if branches > 1:
-            x = call("concat", *[x] * branches, axis=0)
-        x = conv(w.conv_in, x, first_channels)
+            mask = plan.input("mask", 1, height, width, 1)
+            x = call("concat", x, mask, plan.input("masked_latents", *x.shape), axis=-1)
+        x = conv(w.conv_in, for_each_branch(x, branches), first_channels)
         skips = down(w.down_blocks, x, conditions, self)
         x = middle(w.mid_block, skips[-1], conditions, self) if self.has_middle else skips[-1]
         x = up(w.up_blocks, x, skips, conditions, self)
@@ -97,7 +104,7 @@ class Unet:
 
 
 def embed(w: Scope, x: Value, width: int) -> Value:
-    return linear(w.linear_2, silu(linear(w.linear_1, x, width, bias=True)), width, bias=True)
+    return plain_mlp(w.linear_1, w.linear_2, x, width, width, silu)
 
 
 def pooled_and_sizes(plan: Builder, branches: int, added: AddedEmbedding) -> Value:
@@ -167,7 +174,7 @@ def attention(w: Scope, x: Value, attended: Value, heads: int) -> Value:
     q = linear(w.to_q, x, x.width)
     k = linear(w.to_k, attended, x.width)
     v = linear(w.to_v, attended, x.width)
-    mixed = call("attention", q, k, v, at=w, head_width=x.width // heads, segments=None)
+    mixed = unmasked(w, q, k, v, head_width=x.width // heads)
     return linear(w.to_out[0], mixed, x.width, bias=True)
 
 

@@ -72,9 +72,8 @@ def read_added_embedding(config: Config) -> AddedEmbedding | None:
     number_width = config.size("addition_time_embed_dim")
     if number_width % 2:
         raise config.unsupported("addition_time_embed_dim")
-    return AddedEmbedding(
-        config.size("projection_class_embeddings_input_dim") - SIZE_NUMBERS * number_width, number_width
-    )
+    pooled_width = config.size("projection_class_embeddings_input_dim") - SIZE_NUMBERS * number_width
+    return AddedEmbedding(pooled_width, number_width)
 
 
 def read_inpaints(config: Config) -> bool:

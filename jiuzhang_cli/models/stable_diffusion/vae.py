@@ -1,14 +1,15 @@
 """The KL autoencoder."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.layers import conv, linear, silu, upsample
-from jiuzhang_cli.models.stable_diffusion.resnet import GroupNorm, resnet
+from jiuzhang_cli.models.layers import conv, linear, silu, times, upsample
+from jiuzhang_cli.models.picture_layers import RGB, GroupNorm, resnet, vae_middle
 
-RGB = 3
 MOST_BLOCKS = 8
 MOST_RESNETS = 16
 
@@ -52,7 +53,7 @@ class Vae:
         moments = encode(plan.root, plan.input("image", 1, height, width, RGB), self)
         shape = (1, height // self.scale, width // self.scale, self.channels)
         x = call("gaussian", moments, plan.input("draw", *shape))
-        x = call("affine", x, scale=(self.scaling,), shift=(0.0,))
+        x = times(x, self.scaling)
         latents = call("weighted_sum", plan.input("weights", 2), x, plan.input("noise", *shape))
         return plan.finish(clean=x, latents=latents)
 
@@ -60,7 +61,7 @@ class Vae:
         """From latents of this height and width to pixels in about [-1, 1]."""
         plan = Builder("vae_decode", "vae")
         latents = plan.input("latents", 1, height, width, self.channels)
-        x = call("affine", latents, scale=(1 / self.scaling,), shift=(0.0,))
+        x = times(latents, 1 / self.scaling)
         return plan.finish(image=decode(plan.root, x, self))
 
 
@@ -93,9 +94,7 @@ def decode(root: Scope, latents: Value, c: Vae) -> Value:
 
 
 def middle(w: Scope, x: Value, norm: GroupNorm) -> Value:
-    x = resnet(w.resnets[0], x, x.width, norm)
-    x = x + attention(w.attentions[0], x, norm)
-    return resnet(w.resnets[1], x, x.width, norm)
+    return vae_middle(w, x, norm, partial(attention, norm=norm))
 
 
 def attention(w: Scope, x: Value, norm: GroupNorm) -> Value:
@@ -104,5 +103,5 @@ def attention(w: Scope, x: Value, norm: GroupNorm) -> Value:
     q = linear(w.to_q, x, x.width, bias=True)
     k = linear(w.to_k, x, x.width, bias=True)
     v = linear(w.to_v, x, x.width, bias=True)
-    mixed = call("attention", q, k, v, at=w, head_width=x.width, segments=None)
+    mixed = unmasked(w, q, k, v, head_width=x.width)
     return linear(w.to_out[0], mixed, x.width, bias=True)

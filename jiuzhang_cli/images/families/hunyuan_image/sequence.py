@@ -3,8 +3,7 @@
 import numpy as np
 
 from jiuzhang_cli.attention.rule import Segment
-
-Grid = tuple[int, int]  # height and width, in tokens
+from jiuzhang_cli.models.picture_layers import Grid
 
 
 class TokenSequence:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.families.hunyuan_image.sequence import Grid, TokenSequence
+from jiuzhang_cli.images.families.hunyuan_image.sequence import TokenSequence
 from jiuzhang_cli.images.families.hunyuan_image.sizes import STEPS, buckets
 from jiuzhang_cli.images.families.hunyuan_image.system_prompts import built_in_system_prompt
 from jiuzhang_cli.images.families.hunyuan_image.vocabulary import Vocabulary
@@ -23,6 +23,7 @@ from jiuzhang_cli.images.request import Size
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.hunyuan_image.backbone import Backbone
 from jiuzhang_cli.models.hunyuan_image.vae import SCALE
+from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.units import LARGEST_SIDE
 
 GENERATION_FILE = "generation_config.json"

@@ -36,6 +36,7 @@ from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt
 from jiuzhang_cli.models.klein.text_encoder import TOKENS, TextEncoder
 from jiuzhang_cli.models.klein.transformer import Transformer
 from jiuzhang_cli.models.klein.vae import FoldedVae
+from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.models.samplers import euler_plan
 from jiuzhang_cli.models.stable_diffusion.vae import Vae
 
@@ -51,7 +52,7 @@ class KleinJob(Job):
     prompts: Sequence[list[int]]  # one for each guidance branch
     encoder_plans: Sequence[Plan]  # one for each prompt
     references: Sequence[Image.Image]
-    grids: Sequence[sequence.Grid]  # one for each reference
+    grids: Sequence[Grid]  # one for each reference
     encode_plans: Sequence[Plan]  # likewise
     denoise_plan: Plan
     decode_plan: Plan

@@ -8,8 +8,7 @@ import numpy as np
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.attention.rule import Segment, filled
 from jiuzhang_cli.models.klein.text_encoder import TOKENS
-
-Grid = tuple[int, int]  # height and width, in tokens
+from jiuzhang_cli.models.picture_layers import Grid
 
 # The picture is at 0 on the first position axis, and the references follow at this spacing.
 REFERENCE_SPACING = 10

@@ -9,13 +9,13 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.images.pixels import fractions, on_white
 from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.picture_layers import RGB
 from jiuzhang_cli.models.qwen_image.vision import FRAMES, MERGE, PATCH
 
 # transformers 5 saves the image processor's settings inside the first file, and prefers them to the second.
 PROCESSOR_FILE = "processor_config.json"
 IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
 CLASSES = ("Qwen2VLImageProcessor", "Qwen2VLImageProcessorFast", "Qwen2VLImageProcessorPil")
-RGB = 3
 TOKEN_SIDE = MERGE * PATCH  # in pixels
 MOST_ELONGATION = 200
 

@@ -9,7 +9,8 @@ from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.images.family import PromptKeys
 from jiuzhang_cli.models.decoder import Decoder
-from jiuzhang_cli.models.qwen_image.sequence import Grid, TokenSequence
+from jiuzhang_cli.models.picture_layers import Grid
+from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
 from jiuzhang_cli.models.qwen_image.vision import MERGE
 
 SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"

@@ -1,0 +1,21 @@
+"""The `layer_types` of a model in which some layers see every token, and the others are of a cheaper kind."""
+
+from jiuzhang_cli.models.config import Config
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
+
+
+def layer_kinds(config: Config, usual: tuple[str, ...], cheaper: str) -> tuple[str, ...]:
+    """Each layer's kind. The `usual` kinds apply if the config does not list them."""
+    kinds = config.items("layer_types", str, usual)
+    if len(kinds) != len(usual) or not set(kinds) <= {FULL, cheaper}:
+        raise config.fault(f"layer_types must name {FULL} or {cheaper} for each layer")
+    return kinds
+
+
+def periodic_kinds(config: Config, layers: int, period: int, cheaper: str) -> tuple[str, ...]:
+    """For a model in which, unless the config lists the kinds, the last layer of each `period` sees every token."""
+    usual = tuple(cheaper if (layer + 1) % period else FULL for layer in range(layers))
+    return layer_kinds(config, usual, cheaper)
