@@ -11,8 +11,8 @@ import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jiuzhang_cli.checkpoints.gguf import lazy_backend
 from jiuzhang_cli.checkpoints.sources.locate import locate
+from jiuzhang_cli.checkpoints.tokenizers import lazy_backend
 from jiuzhang_cli.checkpoints.tokenizers.loader import load_tokenizer
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain
 from jiuzhang_cli.errors import ModelError, ignore_note

@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.checkpoints.tokenizers import lazy_backend, loader
 from jiuzhang_cli.checkpoints.tokenizers.clip import ClipTokenizer
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain, Tokenizer
@@ -88,7 +89,7 @@ def write_random_files(folder, rng):
     write_json(folder / "config.json", {"model_type": rng.choice(model_types)})
 
 
-def compare_random_files(folder, seed):
+def compare_random_files(folder, seed, loads):
     """Whether both could load the files. If they could, they agree."""
     rng = random.Random(seed)
     write_random_files(folder, rng)
@@ -97,7 +98,7 @@ def compare_random_files(folder, seed):
     except Exception:
         return False
     try:
-        ours = load(folder)
+        ours = [load(folder) for _ in range(loads)][-1]
     except ModelError as refusal:
         assert "clean_up_tokenization_spaces" in str(refusal) or "tokenizer_class" in str(refusal), seed
         return False
@@ -119,8 +120,52 @@ def compare_random_files(folder, seed):
 
 
 def test_varied_files_agree_with_transformers_or_are_refused_by_name(tmp_path):
-    compared = sum(compare_random_files(tmp_path / str(seed), seed) for seed in range(150))
+    compared = sum(compare_random_files(tmp_path / str(seed), seed, loads=1) for seed in range(150))
     assert compared > 100
+
+
+@pytest.fixture
+def packed_files(monkeypatch, tmp_path):
+    """Even a small tokenizer is packed. Gives a function that lists the files kept."""
+    monkeypatch.setenv("JZ_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(loader, "FEWEST_PACKED_TOKENS", 0)
+    return lambda: list(tmp_path.glob("cache/tokenizers/*"))
+
+
+@pytest.mark.parametrize("small_builds", [0, 1000])
+def test_packed_tokenizers_agree_with_transformers(packed_files, monkeypatch, tmp_path, small_builds):
+    monkeypatch.setattr(lazy_backend, "MOST_SMALL_BUILDS", small_builds)
+    for seed in range(small_builds + 400, small_builds + 460):
+        compare_random_files(tmp_path / str(seed), seed, loads=2)
+    assert len(packed_files()) > 15
+
+
+def test_a_packed_tokenizer_gives_way_to_any_change_and_to_damage(packed_files, own_llama, monkeypatch):
+    text = "Why do ponds <new> freeze?"
+
+    def check_twice():
+        expected = transformers.AutoTokenizer.from_pretrained(own_llama)(text).input_ids
+        assert load(own_llama).encode(text) == expected
+        with monkeypatch.context() as patch:
+            patch.delattr(loader, "_assemble")  # so only the packed form can serve
+            assert load(own_llama).encode(text) == expected
+        return tuple(expected)
+
+    seen = {check_twice()}
+    (file,) = packed_files()
+    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+    check_twice()
+    checkpoints.edit_json(own_llama / "tokenizer_config.json", additional_special_tokens=["<new>"])
+    seen.add(check_twice())
+    stored = json.loads((own_llama / "tokenizer.json").read_text())
+    checkpoints.edit_json(own_llama / "tokenizer.json", model=stored["model"] | {"merges": []})
+    seen.add(check_twice())
+    assert len(seen) == 3
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(packed_files, llama, tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    assert load(llama).encode("Why") == transformers.AutoTokenizer.from_pretrained(llama)("Why").input_ids
 
 
 def prompt_ids(jz, folder, *arguments):

@@ -8,10 +8,11 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from jiuzhang_cli.checkpoints.gguf.configs import keys_under
-from jiuzhang_cli.checkpoints.gguf.lazy_backend import LazyBackend
 from jiuzhang_cli.checkpoints.gguf.word_rules import WORD_RULES, WordRules
 from jiuzhang_cli.checkpoints.tokenizers.classes import SENTENCEPIECE_BPE, SPACE_MARK, sentencepiece_decoder
+from jiuzhang_cli.checkpoints.tokenizers.lazy_backend import BYTE_TOKENS, LazyBackend
 from jiuzhang_cli.checkpoints.tokenizers.loader import surround_texts
+from jiuzhang_cli.checkpoints.tokenizers.token_lists import ListedTokens
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.models.config import Config
 
@@ -24,7 +25,6 @@ UNUSED = 5
 
 # By `tokenizer.ggml.model`: byte-level BPE, SentencePiece, and BPE that marks spaces as SentencePiece does.
 KINDS = ("gpt2", "llama", "gemma4")
-BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 NAMED_TOKENS = {
     "bos_token": "bos_token_id",
     "eos_token": "eos_token_id",
@@ -69,7 +69,8 @@ class Vocabulary:
             raise self.settings.fault(f"the tokenizer {self.kind[:40]!r} is not supported")
         unmerged = [token for token in self._tokens if len(token) == 1]
         symbols = [*unmerged, *BYTE_TOKENS, *self._named.values(), *(token.content for token in self._added)]
-        return Tokenizer(LazyBackend(self._backend, self._ids, symbols), self._named, (), self.settings.origin)
+        backend = LazyBackend(self._backend, ListedTokens(self._ids), symbols)
+        return Tokenizer(backend, self._named, (), self.settings.origin)
 
     def _backend(self, ids: dict[str, int]) -> Any:
         """A `tokenizers.Tokenizer` for these tokens of the vocabulary."""

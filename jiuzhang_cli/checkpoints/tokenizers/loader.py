@@ -10,6 +10,7 @@ import tokenizers
 from tokenizers import AddedToken, models, processors
 
 from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.checkpoints.tokenizers import packed
 from jiuzhang_cli.checkpoints.tokenizers.classes import CLASSES, TokenizerClass, choose_class
 from jiuzhang_cli.checkpoints.tokenizers.settings import STANDARD_NAMES, Settings, Token, read_settings
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
@@ -26,6 +27,8 @@ PLAIN_BPE = {
 }
 # transformers mends the word pattern of Mistral's tokenizers above this size, if `fix_mistral_regex` asks it to.
 LARGE_VOCABULARY = 100_000
+# A smaller vocabulary is parsed as quickly as a packed one is opened.
+FEWEST_PACKED_TOKENS = 8000
 
 
 def has_tokenizer(source: Source, folder: str = "") -> bool:
@@ -40,6 +43,34 @@ def load_tokenizer(source: Source, folder: str = "", class_name: str | None = No
         return embedded
     settings = read_settings(source, folder)
     model_config = Config({}, source.name) if folder else source.config("config.json", optional=True)
+    other_controls = settings.options.items("chat_control_tokens", str, ())
+    tokens = (settings.named, settings.extra, settings.added)
+    described = repr((class_name, model_config.values, settings.options.values, tokens))
+    cache_file = packed.cache_file([described.encode(), *_vocabulary_files(source, folder)])
+    if kept := packed.load(cache_file):
+        return Tokenizer(kept.backend(), kept.special_tokens, other_controls, source.name)
+
+    backend, special_tokens = _assemble(source, folder, class_name, settings, model_config)
+    is_large = backend.get_vocab_size() >= FEWEST_PACKED_TOKENS
+    if is_large and (kept := packed.PackedTokenizer.of(backend, special_tokens)):
+        packed.save(kept, cache_file)
+    return Tokenizer(backend, special_tokens, other_controls, source.name)
+
+
+def _vocabulary_files(source: Source, folder: str) -> list[bytes]:
+    is_one_file = source.has(join(folder, "tokenizer.json"))
+    contents = []
+    for file in ["tokenizer.json"] if is_one_file else ["vocab.json", "merges.txt"]:
+        path = source.need(join(folder, file))
+        with _reading(source, join(folder, file)):
+            contents.append(path.read_bytes())
+    return contents
+
+
+def _assemble(
+    source: Source, folder: str, class_name: str | None, settings: Settings, model_config: Config
+) -> tuple[Any, dict[str, str]]:
+    """A `tokenizers.Tokenizer`, and the spellings of `bos_token` and the like."""
     stored = _read_tokenizer_json(source, folder)
     is_byte_level = stored is not None and _is_byte_level(stored)
     kind = CLASSES[class_name or choose_class(settings.options, model_config, is_byte_level)]
@@ -69,8 +100,7 @@ def load_tokenizer(source: Source, folder: str = "", class_name: str | None = No
         surround_texts(backend, special_tokens, tuple(wanted))
 
     _refuse_unsupported_options(settings.options, model_config, backend)
-    other_controls = settings.options.items("chat_control_tokens", str, ())
-    return Tokenizer(backend, special_tokens, other_controls, source.name)
+    return backend, special_tokens
 
 
 @contextmanager

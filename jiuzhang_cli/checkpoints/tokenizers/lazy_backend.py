@@ -4,12 +4,15 @@ Merges can only ever make tokens that are runs of a text's own symbols. So a tok
 their merges in the same order, gives the same ids as the whole one. It is built in a few milliseconds.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from jiuzhang_cli.checkpoints.tokenizers.token_lists import TokenList
+
+BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 # Past any of these, the whole tokenizer pays for itself.
 MOST_SMALL_BUILDS = 2
 MOST_RUNS = 100_000
@@ -23,14 +26,13 @@ class LazyBackend:
     before any merge.
     """
 
-    def __init__(self, build: Callable[[dict[str, int]], Any], ids: dict[str, int], symbols: Collection[str]) -> None:
+    def __init__(self, build: Callable[[dict[str, int]], Any], tokens: TokenList, symbols: Collection[str]) -> None:
         self._build = build
-        self._ids = ids
-        self._tokens = list(ids)  # the ids count up from 0
-        self._symbols = symbols
+        self._tokens = tokens
+        self._symbol_ids = tokens.ids_of(symbols)
         self._small_builds = 0
-        self._bare = self._with_only(symbols)
-        self._special_ids = {index for index, token in self.get_added_tokens_decoder().items() if token.special}
+        self._bare = build(self._symbol_ids)
+        self._special = {token.content for token in self.get_added_tokens_decoder().values() if token.special}
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -41,14 +43,17 @@ class LazyBackend:
         return self._for_text(text).encode(text, add_special_tokens=add_special_tokens)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> Any:
-        skipped = self._special_ids if skip_special_tokens else ()
-        return self._bare.decoder.decode([self._tokens[i] for i in ids if i < len(self._tokens) and i not in skipped])
+        """As in the library, an added token is first spelled as the normaliser left it, and skipped by that."""
+        known = [index for index in ids if index < self._tokens.size()]
+        spellings = [self._bare.id_to_token(index) or self._tokens.spelling(index) for index in known]
+        skipped = self._special if skip_special_tokens else ()
+        return self._bare.decoder.decode([spelling for spelling in spellings if spelling not in skipped])
 
     def token_to_id(self, token: str) -> int | None:
-        return self._ids.get(token)
+        return self._tokens.ids_of([token]).get(token)
 
     def get_vocab_size(self) -> int:
-        return len(self._tokens)
+        return self._tokens.size()
 
     def get_added_tokens_decoder(self) -> dict[int, Any]:
         added: dict[int, Any] = self._bare.get_added_tokens_decoder()
@@ -56,14 +61,14 @@ class LazyBackend:
 
     @cached_property
     def _whole(self) -> Any:
-        return self._build(self._ids)
+        return self._build(self._tokens.all_ids())
 
     def _for_text(self, text: str) -> Any:
         self._small_builds += 1
         if self._small_builds > MOST_SMALL_BUILDS or len(text) > LONGEST_TEXT:
             return self._whole
         words = _words(self._bare.encode(text, add_special_tokens=False))
-        longest = max(map(len, self._tokens))
+        longest = self._tokens.longest()
         if sum(len(word) * min(len(word), longest) for word in words) > MOST_RUNS:
             return self._whole
         runs = {
@@ -72,10 +77,7 @@ class LazyBackend:
             for start in range(len(word))
             for end in range(start + 2, min(start + longest, len(word)) + 1)
         }
-        return self._with_only([*self._symbols, *runs])
-
-    def _with_only(self, tokens: Iterable[str]) -> Any:
-        return self._build({token: self._ids[token] for token in tokens if token in self._ids})
+        return self._build(self._symbol_ids | self._tokens.ids_of(runs))
 
 
 def _words(encoding: Any) -> set[str]:
