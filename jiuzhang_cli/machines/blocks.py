@@ -4,7 +4,7 @@ Every type is the same sum, and differs only in where its numbers lie:
 
     value = scale * subscale * integer + offset * suboffset
 
-The scale and the offset are 16-bit floats, one of each for the block. The subscales and suboffsets are small integers,
+The scale and the offset are floats, one of each for the block. The subscales and suboffsets are small integers,
 each for an equal part of the block. Torch's compute and the CPU's kernels are both made from this table.
 
 A checkpoint reader hands over a quantised matrix as a `StoredTensor` of the file's own bytes, with the spec that
@@ -39,6 +39,7 @@ class Integers(NamedTuple):
     zero: int = 0
     is_signed: bool = False  # for whole bytes in two's complement
     table: tuple[int, ...] = ()  # if there is one, the bits are an index into it
+    is_float8: bool = False  # for whole bytes that are not integers, but floats of the e4m3 kind
 
     @property
     def length(self) -> int:
@@ -55,6 +56,7 @@ class Block(NamedTuple):
     offset: int | None = None
     suboffsets: Integers | None = None  # a block that has these subtracts its offset
     float_type: str = "float16"
+    rotated: int = 0  # if set, each so many columns of the matrix were multiplied by `unpacking.rotation`
 
     @property
     def columns(self) -> int:
@@ -92,6 +94,15 @@ def six_bits(start: int, shift: int) -> Integers:
 OWN_BLOCKS = {
     "q8": Block(66, signed_bytes(2, 64), scale=0, float_type="bfloat16"),
     "q4": Block(20, unsigned(plane(4, 4, 16, 4)), scale=0, offset=2, float_type="bfloat16"),
+}
+
+# ComfyUI's 8-bit matrices, as they are held. A file has one scale for a whole row or matrix, which each block repeats.
+SCALED_INT8 = Block(68, signed_bytes(4, 64), scale=0, float_type="float32")
+ROTATED_GROUPS = (4, 16, 64, 256, 1024, 4096)
+SCALED_BLOCKS = {
+    "scaled_fp8": SCALED_INT8._replace(integers=SCALED_INT8.integers._replace(is_float8=True)),
+    "scaled_int8": SCALED_INT8,
+    **{f"scaled_int8_convrot{group}": SCALED_INT8._replace(rotated=group) for group in ROTATED_GROUPS},
 }
 
 # By the names that GGUF gives them.

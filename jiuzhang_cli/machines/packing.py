@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from jiuzhang_cli.engine.buffers import Buffer, spec_of
 from jiuzhang_cli.engine.machine import require
 from jiuzhang_cli.engine.plan import Spec
-from jiuzhang_cli.machines.blocks import GGUF_BLOCKS, OWN_BLOCKS, Block, plane
-from jiuzhang_cli.machines.unpacking import block_values
+from jiuzhang_cli.machines.blocks import GGUF_BLOCKS, OWN_BLOCKS, SCALED_BLOCKS, Block, plane
+from jiuzhang_cli.machines.unpacking import block_values, unrotated
 
 if TYPE_CHECKING:
     import torch
@@ -49,17 +49,19 @@ FORMATS = {
     **{name: _format(block, TILE_ROWS) for name, block in OWN_BLOCKS.items()},
     **{name: _format(block, 1) for name, block in GGUF_BLOCKS.items()},
     **{name + TILED: _format(block, TILE_ROWS) for name, block in GGUF_BLOCKS.items()},
+    **{name: _format(block, 1) for name, block in SCALED_BLOCKS.items()},
 }
 
 
 @cache
 def units(block: Block) -> tuple[tuple[int, int], ...]:
-    """The start and size of each piece that a tile keeps whole: a word, or two bytes for a float or a remainder."""
+    """The start and size of each piece that a tile keeps whole: a word, or two bytes for a short float or the rest."""
     first_word = block.integers.planes[0].runs[0].start
+    short_floats = () if block.float_type == "float32" else (block.scale, block.offset)
     pieces = []
     start = 0
     while start < block.nbytes:
-        is_word = (start - first_word) % 4 == 0 and start not in (block.scale, block.offset)
+        is_word = (start - first_word) % 4 == 0 and start not in short_floats
         size = 4 if is_word else 2
         pieces.append((start, size))
         start += size
@@ -109,6 +111,11 @@ def tiled_spec(matrix: Spec) -> Spec | None:
     return packed_spec(Spec(matrix_size(matrix)), matrix.format + TILED)
 
 
+def lies_in_rows(matrix: Spec) -> bool:
+    """Whether the matrix is quantised, and not in tiles."""
+    return matrix.is_packed and FORMATS[matrix.format].rows == 1
+
+
 def matrix_size(weight: Spec | Matrix) -> tuple[int, int]:
     """Rows and columns. A plain weight's later axes count as one, so a 1x1 convolution is a matrix too."""
     spec = weight if isinstance(weight, Spec) else spec_of(weight)
@@ -138,5 +145,5 @@ def widened(weight: Matrix, dtype: torch.dtype | None = None) -> Tensor:
             values = block_values(in_quads(strip.block), _blocks_of_tiles(strip.block, weight.torch()))
         else:
             values = block_values(strip.block, weight.torch())
-        weight = values.reshape(matrix_size(weight))
+        weight = unrotated(values.reshape(matrix_size(weight)), strip.block.rotated)
     return weight.flatten(1).to(dtype or torch.float32)

@@ -61,14 +61,16 @@ def embedding(ids: Tensor, table: Matrix) -> Tensor:
 
 def grid_sample_rule(places: Spec, table: Spec) -> Spec:
     require(len(places.shape) == 3 and places.shape[2] == 2, "each place needs a row and a column")
-    require(len(table.shape) == 2 and isqrt(table.shape[0]) ** 2 == table.shape[0], "the table is not a square grid")
-    return Spec((*places.shape[:2], table.shape[1]))
+    entries, width = matrix_size(table)
+    require(isqrt(entries) ** 2 == entries, "the table is not a square grid")
+    return Spec((*places.shape[:2], width))
 
 
-@machine(grid_sample_rule, per_element(8), kind="lookup")
-def grid_sample(places: Tensor, table: Tensor) -> Tensor:
+@machine(grid_sample_rule, per_element(8), kind="lookup", takes_quantised=True)
+def grid_sample(places: Tensor, table: Matrix) -> Tensor:
     """Looks up fractional (row, column) places in a square grid of embeddings, blending the four around each."""
-    side = isqrt(len(table))
+    entries, _ = matrix_size(table)
+    side = isqrt(entries)
     before = places.floor().long().clamp(0, side - 1)
     after = places.ceil().long().clamp(0, side - 1)
     down, right = (places - before).split(1, dim=-1)

@@ -18,6 +18,7 @@ from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.engine.weights import Weights, as_stored
 from jiuzhang_cli.errors import Note, Shortfall, UsageError
+from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
 from jiuzhang_cli.runtime.budget import PartPlans, Placement, choose_placement
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.units import format_bytes
@@ -178,15 +179,20 @@ class WeightLoader:
 
     def _packed_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
         """The weights that are packed as they are loaded: for `quant`, and into the tiles that CPU kernels read."""
-        wants_tiles = self.on_cpu and self.options.backend == "tuned" and not self.options.is_16_bit
-        tiled = tiled_specs(part.plans, weights) if wants_tiles else {}
+        tiled = self._tiled_specs(part, weights) if part.domain == "text" else {}
         return {**self._quant_specs(part, weights), **tiled}
 
+    def _tiled_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
+        has_integer_kernels = self.on_cpu and self.options.backend == "tuned" and not self.options.is_16_bit
+        return tiled_specs(part.plans, weights) if has_integer_kernels else {}
+
     def _quant_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
+        """What `quant` changes. A picture model's GGUF blocks keep their values, and go to the integer kernels."""
         if self.options.quant == "none" or part.domain == "vae":
             return {}
         specs = packed_specs(part.plans, self.options.quant)
-        return {name: spec for name, spec in specs.items() if not weights.spec(name).is_packed}
+        repacked = {name: spec for name, spec in specs.items() if weights.spec(name).format not in GGUF_BLOCKS}
+        return repacked if part.domain == "text" else {**repacked, **self._tiled_specs(part, weights)}
 
     @cached_property
     def _packer(self) -> Packer:

@@ -32,6 +32,8 @@ from jiuzhang_cli.machines.packing import matrix_size
 from tests.helpers.cases import CASES, Case, Draw, cases
 
 BACKENDS = {threads: CpuBackend(threads, print) for threads in (1, 2, 3)}
+# The one left out reads only the formats of files, which test_blocks.py makes.
+TRIED_HERE = [kernel for kernel in COMPILED_KERNELS if kernel is not products.UnpackingProduct]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -138,7 +140,7 @@ def assert_agrees(actual, expected, tolerance=3e-6):
 
 @pytest.mark.parametrize(
     ("kernel", "machine"),
-    [(kernel, machine) for kernel in COMPILED_KERNELS for machine in dict.fromkeys(kernel.machines)],
+    [(kernel, machine) for kernel in TRIED_HERE for machine in dict.fromkeys(kernel.machines)],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_compiled_kernel(kernel, machine, monkeypatch):

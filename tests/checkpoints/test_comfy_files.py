@@ -15,8 +15,11 @@ from safetensors.torch import save_file
 from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
+from jiuzhang_cli.engine.buffers import spec_of
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline, qwen_image_pipeline
+from jiuzhang_cli.machines.packing import packed_spec, widened
 from tests.helpers import comfy_files as comfy
+from tests.helpers.cases import PACKER
 from tests.helpers.pictures import picture
 
 PREFIX = "model.diffusion_model."
@@ -112,9 +115,10 @@ def test_gguf_files_and_a_lora_on_them(case):
 
     files = ["-m", "model.gguf", "--text-encoder", "encoder.gguf", "--config", case.folder]
     assert case.difference(*files, "--backend", "reference") <= 2
-    assert case.difference(*files) <= 16  # the compiled products round the activations to 8 bits too
+    assert case.difference(*files) <= 2
+    assert 0 < case.difference(*files, "--quant", "q8") <= 16  # which rounds the activations to 8 bits
     case.give_diffusers(lora_for(meant, "attn|mlp"))
-    assert case.difference(*files, "--backend", "reference", "--lora", "style.safetensors:0.5") <= 2
+    assert case.difference(*files, "--lora", "style.safetensors:0.5") <= 2
 
 
 @pytest.mark.parametrize("style", ["diffusers", "ai-toolkit", "kohya"])
@@ -133,15 +137,20 @@ def test_loras_that_diffusers_loads(case, style):
     assert case.difference("-m", case.folder, "--lora", "style.safetensors:0.5") <= 2
 
 
-@pytest.mark.parametrize("group", [4, 64, 256])
-def test_a_rotation_is_undone_and_may_be_described_in_the_metadata(tmp_path, group):
-    matrix = torch.randn(300, 512, generator=torch.Generator().manual_seed(0))
-    stored, _ = comfy.quantised({"layer.weight": matrix}, "int8", group)
+@pytest.mark.parametrize(("group", "columns", "bytes_each"), [(4, 48, 4), (64, 512, 68 / 64), (256, 512, 68 / 64)])
+def test_a_rotation_is_undone_exactly_and_may_be_described_in_the_metadata(tmp_path, group, columns, bytes_each):
+    matrix = torch.randn(304, columns, generator=torch.Generator().manual_seed(0))
+    stored, meant = comfy.quantised({"layer.weight": matrix}, "int8", group)
     description = json.loads(bytes(stored.pop("layer.comfy_quant")))
     metadata = {"_quantization_metadata": json.dumps({"layers": {"layer": description}})}
     save_file(stored, tmp_path / "a.safetensors", metadata)
     (restored,) = restored_tensors(open_tensors(tmp_path / "a.safetensors")).values()
-    assert (restored.buffer().torch() - matrix).abs().max() < 0.05
+    values = widened(restored.buffer().operand())
+    torch.testing.assert_close(values, meant["layer.weight"], rtol=0, atol=3e-6)
+    assert (values - matrix).abs().max() < 0.05 and restored.spec.nbytes == bytes_each * matrix.numel()
+    if restored.spec.is_packed:  # as `--quant q8` packs it again
+        repacked = PACKER.pack(restored.buffer(), packed_spec(spec_of(matrix), "q8"))
+        assert (widened(repacked) - values).abs().max() < 0.03
 
 
 @pytest.mark.parametrize(
@@ -190,6 +199,6 @@ def test_streaming_a_quantised_file_changes_nothing(jz, qwen, small_scale):
     save_file(stored, "model.safetensors")
     request = ["gen-image", "a", "--size", "32x32", "--steps", 2, "--seed", 1, "-m", "model.safetensors"]
     assert jz(*request, "--config", qwen, "-o", "whole.png").text
-    streamed = jz(*request, "--config", qwen, "-o", "streamed.png", "--max-memory", "700KB")
+    streamed = jz(*request, "--config", qwen, "-o", "streamed.png", "--max-memory", "1300KB")
     assert streamed.text and "streamed" in streamed.stderr
     assert np.array_equal(Image.open("whole.png"), Image.open("streamed.png"))

@@ -8,19 +8,23 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from jiuzhang_cli.backends.cpu.cache import Routine
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format
-from jiuzhang_cli.backends.cpu.kernels.products import IntegerProduct
+from jiuzhang_cli.backends.cpu.kernels.products import IntegerProduct, UnpackingProduct
 from jiuzhang_cli.backends.cpu.kernels.rowwise import Embedding
 from jiuzhang_cli.backends.cpu.loader import load
 from jiuzhang_cli.backends.cpu.processor import target_processor
+from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor
+from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
 from jiuzhang_cli.machines.packing import TILED, stored_spec, tiled_spec, widened
 from jiuzhang_cli.machines.products import embedding, linear
 from tests.backends.test_kernels import Trial, assert_agrees
+from tests.helpers import comfy_files
 from tests.helpers.cases import PACKER, Case, Draw
 
 
@@ -54,6 +58,7 @@ def test_a_quantised_matrix_can_be_split_and_have_its_rows_reordered():
 
 # Between them: offsets with parts, spans of 16 with a zero, and a table in a matrix that fills no whole tiles.
 MULTIPLIED = {"Q4_K_tiled": 112, "Q6_K_tiled": 80, "IQ4_NL": 83}
+UNPACKED = ["Q4_K", "scaled_fp8", "scaled_int8_convrot256"]
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +66,7 @@ def routines():
     wanted = [Routine("integer_product.multiply", Format[name]) for name in MULTIPLIED]
     wanted += [Routine("tiles.arrange", Format[name]) for name in GGUF_BLOCKS]
     wanted += [Routine("rowwise.embedding", Format[name + TILED]) for name in GGUF_BLOCKS]
+    wanted += [Routine("wide_product.multiply", Format[name]) for name in UNPACKED]
     load([*wanted, Routine("rowwise.embedding", Format["Q5_0"])], 2, print)
 
 
@@ -97,6 +103,41 @@ def test_rounding_the_inputs_costs_under_one_percent_at_any_size(routines, size)
     trial.reads[0].write(x)
     exact = x.double() @ values.double().T
     assert (trial.run(IntegerProduct) - exact).norm() <= 0.007 * exact.norm()
+
+
+def from_comfy_file(path, stored):
+    save_file(stored, path)
+    (tensor,) = restored_tensors(open_tensors(path)).values()
+    return tensor.buffer()
+
+
+@pytest.mark.parametrize("format_name", UNPACKED)
+def test_an_unpacking_product_rounds_nothing(routines, tmp_path, format_name):
+    def matrix(seed):
+        if format_name in GGUF_BLOCKS:
+            return random_matrix(format_name, 83, 768, seed)
+        kind = "int8" if "int8" in format_name else "scaled fp8"
+        stored, meant = comfy_files.quantised({"a.weight": Draw(seed).floats(83, 768) / 30}, kind, group=256)
+        return from_comfy_file(tmp_path / f"{seed}.safetensors", stored), meant["a.weight"]
+
+    (gate, gate_values), (up, up_values) = matrix(0), matrix(1)
+    assert gate.spec.format == format_name
+    assert_agrees(widened(gate), gate_values, 2e-7)
+    for rows in (1, 301):
+        x = Draw(2).floats(1, rows, 768)
+        trial = Trial("gated_linear", Case([x, gate, up]))
+        trial.reads[0].write(x)  # in place of values that could be rounded without loss
+        exact = torch.nn.functional.silu(x @ gate_values.T) * (x @ up_values.T)
+        assert_agrees(trial.run(UnpackingProduct, threads=3), exact)
+
+
+def test_every_8_bit_float_keeps_its_value(routines, tmp_path):
+    values = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 64).view(torch.float8_e4m3fn)
+    matrix = from_comfy_file(tmp_path / "a.safetensors", {"a.weight": values, "a.weight_scale": torch.tensor(0.3)})
+    trial = Trial("linear", Case([torch.ones(1, 1, 64), matrix]))
+    trial.reads[0].write(torch.eye(64)[None, :1])
+    for found in (trial.run(UnpackingProduct).flatten(), widened(matrix)[:, 0]):
+        torch.testing.assert_close(found, values[:, 0].float() * torch.tensor(0.3), rtol=0, atol=0, equal_nan=True)
 
 
 SET_CHECKS = """

@@ -37,6 +37,7 @@ COMPILED_KERNELS: tuple[type[Kernel], ...] = (
     products.IntegerProduct,
     products.NarrowProduct,
     products.WideProduct,
+    products.UnpackingProduct,
     attention.WideCachedAttention,
     attention.NarrowCachedAttention,
     attention.UnmaskedAttention,
@@ -64,7 +65,7 @@ TORCH_KERNELS: tuple[type[Kernel], ...] = (
     with_torch.StridedConvolution,
     with_torch.InPlace,
 )
-# For a plan that would not earn back compiling. Torch cannot multiply by a quantised matrix where it lies.
+# For a plan that would not earn back compiling. Integer products stay, so that `quant` means one thing.
 LIGHT_KERNELS: tuple[type[Kernel], ...] = (products.IntegerProduct, *TORCH_KERNELS)
 
 

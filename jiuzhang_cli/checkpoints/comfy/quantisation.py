@@ -1,23 +1,24 @@
-"""ComfyUI's quantised layers, which become float16 as they are read.
+"""ComfyUI's quantised layers, which keep their 8 bits and their exact values in memory.
 
 A layer is an 8-bit `weight` and a `weight_scale`, for the whole matrix or for each row. JSON describes it, in a
 `comfy_quant` tensor or in the file's metadata. With `convrot`, the stored matrix is W R, and R is its own inverse.
 """
 
 import json
-from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import FLOATS, Spec
 from jiuzhang_cli.errors import ModelError
-from jiuzhang_cli.machines.packing import matrix_size, widened
+from jiuzhang_cli.machines.blocks import ROTATED_GROUPS, SCALED_BLOCKS
+from jiuzhang_cli.machines.packing import matrix_size, packed_spec, widened
+from jiuzhang_cli.machines.unpacking import unrotated
 from jiuzhang_cli.models.config import Config
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 METADATA_KEY = "_quantization_metadata"
 FORMATS = {"int8": "int8_tensorwise", "float8_e4m3fn": "float8_e4m3fn", "float8_e5m2": "float8_e5m2"}  # by stored type
@@ -25,9 +26,7 @@ SCALES = ("weight_scale", "scale_weight")  # the second is older
 # These serve to round the activations too, which is not done here, or only mark a file as quantised.
 UNUSED = ("input_scale", "scale_input", "scaled_fp8")
 USUAL_GROUP = 256
-GROUPS = (4, 16, 64, 256, 1024, 4096)
-# So many rows at a time are worked on in float32.
-CHUNK_ROWS = 256
+BLOCK_NAMES = {"int8": "scaled_int8", "float8_e4m3fn": "scaled_fp8"}  # by stored type
 
 
 class Weight(NamedTuple):
@@ -44,11 +43,13 @@ class Weight(NamedTuple):
         return [Weight(*pair, self.group) for pair in zip(self.values.pieces(count), scales, strict=True)]
 
     def restored(self) -> StoredTensor:
+        """A scaled matrix that no blocks can hold becomes float32, since 16 bits would round it."""
         spec = self.values.spec
         if self.scale is not None:
-            return self.values.decoded(
-                partial(_restore, self.scale, self.group), Spec(spec.shape, "float16"), spec.level
-            )
+            name = BLOCK_NAMES.get(spec.dtype, "") + (f"_convrot{self.group}" if self.group else "")
+            if name in SCALED_BLOCKS and (packed := packed_spec(spec, name)):
+                return self.values.decoded(partial(_in_blocks, self.scale), packed, spec.level)
+            return self.values.decoded(partial(_in_float32, self.scale, self.group), Spec(spec.shape), spec.level)
         if spec.is_packed and spec.shape[0] == 1:  # some GGUF files quantise even a norm's vector
             return self.values.decoded(_unpack_vector, Spec(matrix_size(spec)[1:]), spec.nbytes)
         return self.values
@@ -101,7 +102,7 @@ def _taken(tensors: Tensors, layer: str, description: Config) -> Weight:
     )
     rows, columns = values.spec.shape
     group = description.size("convrot_groupsize", USUAL_GROUP) if description.get("convrot", bool, False) else 0
-    if group and (group not in GROUPS or columns % group):
+    if group and (group not in ROTATED_GROUPS or columns % group):
         raise description.fault(f"convrot_groupsize must be a power of 4 that divides {columns}")
     if scale is None and dtype != "int8" and not group:
         return Weight(values)
@@ -114,28 +115,24 @@ def _taken(tensors: Tensors, layer: str, description: Config) -> Weight:
     return Weight(values, scale, group)
 
 
-def _restore(scale: StoredTensor, group: int, stored: Buffer, spec: Spec) -> Buffer:
+def _row_scales(scale: StoredTensor) -> np.ndarray:
+    return scale.buffer().numpy().astype(np.float32).reshape(-1, 1)
+
+
+def _in_blocks(scale: StoredTensor, stored: Buffer, spec: Spec) -> Buffer:
+    """The file's own bytes, with the row's scale before each block of them."""
+    rows, blocks_in_row, _ = spec.shape
+    scale_bytes = _row_scales(scale).view(np.uint8)[:, None]
+    scales = np.broadcast_to(scale_bytes, (rows, blocks_in_row, scale_bytes.shape[-1]))
+    blocks = np.concatenate([scales, stored.owner.reshape(rows, blocks_in_row, -1)], axis=-1)
+    return Buffer(spec, blocks.reshape(-1))
+
+
+def _in_float32(scale: StoredTensor, group: int, stored: Buffer, spec: Spec) -> Buffer:
     import torch
 
     values = stored.view(Spec(spec.shape, "uint8")).torch().view(getattr(torch, stored.dtype))
-    scales = scale.buffer().torch().float().reshape(-1, 1).expand(len(values), 1)
-    restored = torch.empty(spec.shape, dtype=torch.float16)
-    for start in range(0, len(values), CHUNK_ROWS):
-        rows = slice(start, start + CHUNK_ROWS)
-        chunk = values[rows].float()
-        if group:
-            chunk = (chunk.view(-1, group) @ _rotation(group)).view_as(chunk)
-        restored[rows] = chunk.mul_(scales[rows])
-    return Buffer.of(restored)
-
-
-@cache
-def _rotation(group: int) -> "Tensor":
-    """A Kronecker power of the 4x4 matrix that is 1/2 everywhere but on its anti-diagonal, where it is -1/2."""
-    import torch
-
-    smallest = 0.5 - torch.eye(4).flip(0)
-    return smallest if group == 4 else torch.kron(smallest, _rotation(group // 4))
+    return Buffer.of(unrotated(values.float(), group).mul_(torch.from_numpy(_row_scales(scale))))
 
 
 def _unpack_vector(stored: Buffer, spec: Spec) -> Buffer:

@@ -66,6 +66,7 @@ class BlockRows(NamedTuple):
     x: Address
     width: int
     row_block: int
+    rotated: int  # if set, each so many columns are rotated first, as the matrix's were
 
 
 class Pack(NamedTuple):

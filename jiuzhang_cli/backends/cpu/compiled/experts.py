@@ -107,7 +107,8 @@ def put_row(a: ExpertRows, first_row: int, rows: int, row: int, source: int, scr
     """Copies one of a run's rows to where its product reads it."""
     inputs = a.inputs + 4 * first_row * a.input_stride
     if a.is_wide:
-        block_rows(row, row + 1, BlockRows(inputs, source - 4 * row * a.width, a.width, padded(rows)), scratch)
+        blocking = BlockRows(inputs, source - 4 * row * a.width, a.width, padded(rows), rotated=0)
+        block_rows(row, row + 1, blocking, scratch)
     else:
         copy_floats(inputs + 4 * row * a.width, source, a.width)
 

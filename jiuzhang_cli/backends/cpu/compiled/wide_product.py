@@ -2,9 +2,10 @@
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import BlockRows, Product
 from jiuzhang_cli.backends.cpu.compiled.epilogue import write_outputs
-from jiuzhang_cli.backends.cpu.compiled.language import ceil_divide, compiled
+from jiuzhang_cli.backends.cpu.compiled.language import by_format, ceil_divide, compiled
 from jiuzhang_cli.backends.cpu.compiled.panels import clear_sums, panel_product, transpose_panel
 from jiuzhang_cli.backends.cpu.compiled.sizes import DEPTH_BLOCK, PANEL, PANELS_AT_ONCE, ROW_BLOCK
+from jiuzhang_cli.backends.cpu.compiled.unpacking import rotate, unpack_panel
 from jiuzhang_cli.backends.cpu.compiled.vectors import copy_floats, element_bytes, prefetch
 
 # A thread's scratch holds sums [slot, row, PANEL], and then one panel of weights. A gated panel takes two slots.
@@ -13,6 +14,7 @@ WEIGHTS_AT = PANELS_AT_ONCE * SUMS_BYTES
 # After each run of this many rows, some rows of the next panel's weights are fetched.
 ROW_RUN = 12
 
+fill_panel = by_format(transpose_panel, unpack_panel)
 multiply_panel = panel_product(row_stride=DEPTH_BLOCK, step=1, adds=True, lookahead=12 * 4 * DEPTH_BLOCK)
 
 
@@ -20,10 +22,15 @@ def block_rows(start: int, end: int, a: BlockRows, scratch: int) -> None:
     """Rearranges the rows, so that a product reads them as one stream."""
     depth_blocks = ceil_divide(a.width, DEPTH_BLOCK)
     for row in range(start, end):
+        source = a.x + 4 * row * a.width
+        if a.rotated:
+            copy_floats(scratch, source, a.width)
+            rotate(scratch, a.width, a.rotated)
+            source = scratch
         for first in range(0, a.width, DEPTH_BLOCK):
             block = row // a.row_block * depth_blocks + first // DEPTH_BLOCK
             target = a.out + 4 * (block * a.row_block + row % a.row_block) * DEPTH_BLOCK
-            copy_floats(target, a.x + 4 * (row * a.width + first), min(DEPTH_BLOCK, a.width - first))
+            copy_floats(target, source + 4 * first, min(DEPTH_BLOCK, a.width - first))
 
 
 @compiled
@@ -61,7 +68,7 @@ def multiply(start: int, end: int, a: Product, scratch: int) -> None:
                 output = first_output + slot // sides * PANEL
                 matrix = a.up if slot % sides else a.weight
                 count = min(PANEL, a.outputs - output)
-                transpose_panel(a.format, weights, matrix, output * a.width + first, a.width, count, depth)
+                fill_panel(a.format, weights, matrix, output * a.width + first, a.width, count, depth)
                 next_slot = (slot + 1) % slots
                 next_output = first_output + next_slot // sides * PANEL
                 next_first = first if next_slot else first + DEPTH_BLOCK

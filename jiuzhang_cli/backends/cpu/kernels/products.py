@@ -13,6 +13,7 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import (
     PANEL,
     PANELS_AT_ONCE,
     ROW_BLOCK,
+    SCRATCH_BYTES,
     WIDEST_INTEGER_ROW,
     ceil_divide,
 )
@@ -22,7 +23,7 @@ from jiuzhang_cli.backends.cpu.program import HEAVY, Op
 from jiuzhang_cli.backends.cpu.workspace import Layout
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
-from jiuzhang_cli.machines.packing import TILE_ROWS, matrix_size
+from jiuzhang_cli.machines.packing import FORMATS, TILE_ROWS, lies_in_rows, matrix_size
 
 # What each machine reads, in order.
 READS = {
@@ -108,13 +109,15 @@ class CompiledProduct(Product):
 
 
 class IntegerProduct(CompiledProduct):
-    """For a quantised matrix, and any number of rows."""
+    """For a quantised matrix, and any number of rows. It rounds the inputs to bytes, which is lossy."""
 
     routine_path = "integer_product.multiply"
     is_for_packed = True
 
     def accepts(self) -> bool:
-        return super().accepts() and narrow_routine_reads(self.weight)
+        """Text is always rounded, as in llama.cpp. A picture model has tiles only if `quant` asked for rounding."""
+        may_round = self.operands.is_text or not lies_in_rows(self.weight)
+        return may_round and super().accepts() and narrow_routine_reads(self.weight)
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         row_block = ceil_divide(self.rows, ceil_divide(self.rows, INTEGER_ROWS))
@@ -146,6 +149,7 @@ class WideProduct(CompiledProduct):
     """For many rows, where the time goes on arithmetic. They are first copied into blocks in the workspace."""
 
     routine_path = "wide_product.multiply"
+    rotated = 0
 
     def __init__(self, operands: Operands) -> None:
         super().__init__(operands)
@@ -172,7 +176,11 @@ class WideProduct(CompiledProduct):
         for first in range(0, self.rows, self.rows_at_once):
             rows = min(self.rows_at_once, self.rows - first)
             blocking = arguments.BlockRows(
-                out=blocked, x=whole.x + 4 * first * self.width, width=self.width, row_block=self.row_block
+                out=blocked,
+                x=whole.x + 4 * first * self.width,
+                width=self.width,
+                row_block=self.row_block,
+                rotated=self.rotated,
             )
             offset = 4 * first * self.outputs
             product = whole._replace(
@@ -187,3 +195,18 @@ class WideProduct(CompiledProduct):
             ops.append(Op(Routine("wide_product.block_rows"), blocking, rows, 4 * rows * self.width))
             ops.append(Op(self.routine, product, items, HEAVY))
         return ops
+
+
+class UnpackingProduct(WideProduct):
+    """The exact product with a quantised matrix. To rotate the inputs is cheaper than to undo the matrix's rotation."""
+
+    is_for_packed = True
+
+    def __init__(self, operands: Operands) -> None:
+        super().__init__(operands)
+        if self.weight.is_packed:
+            self.rotated = FORMATS[self.weight.format].block.rotated
+
+    def accepts(self) -> bool:
+        row_fits_scratch = 4 * self.width <= SCRATCH_BYTES
+        return lies_in_rows(self.weight) and row_fits_scratch and CompiledProduct.accepts(self)

@@ -19,6 +19,7 @@ from jiuzhang_cli.backends.cpu.kernels.kernel import (
 )
 from jiuzhang_cli.backends.cpu.program import Op
 from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.machines.blocks import SCALED_BLOCKS
 from jiuzhang_cli.machines.packing import matrix_size
 
 # By the machine, and the way that it approximates, if any.
@@ -35,7 +36,8 @@ class Embedding(Kernel):
     machines = ("embedding",)
 
     def accepts(self) -> bool:
-        return has_format(self.operands.reads[1])
+        table = self.operands.reads[1]
+        return has_format(table) and table.format not in SCALED_BLOCKS
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         ids, table = reads
