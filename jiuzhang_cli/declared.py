@@ -12,7 +12,7 @@ from dataclasses import Field, dataclass, field, fields
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, Self, Union, get_args, get_origin
+from typing import Any, ClassVar, Literal, NamedTuple, Self, Union, get_args, get_origin
 
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.text_input import checked_text
@@ -92,6 +92,8 @@ def _options_of(declared_fields: tuple[Field[Any], ...]) -> dict[str, Option]:
 @dataclass(frozen=True, kw_only=True)
 class Declared:
     """Each value is converted to its field's type and checked, so an instance is always valid. None means absent."""
+
+    heading: ClassVar[str | None] = None  # for help to list these options apart from a command's own
 
     def __post_init__(self) -> None:
         for name, rules in options_of(type(self)).items():

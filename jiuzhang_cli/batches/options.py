@@ -9,11 +9,13 @@ from jiuzhang_cli.declared import Declared, option
 
 @dataclass(frozen=True, kw_only=True)
 class BatchOptions(Declared):
+    heading = "Batches"
+
     batch: Path | None = option("A prompt per line, or the rows of a .jsonl, .csv or .tsv. - is stdin.", "FILE")
     batch_format: Literal["text", "jsonl", "csv", "tsv"] | None = option("Default: by the file's extension.")
     ordered: bool = option("Write the results in the order of the rows.", default=False)
     resume: bool = option("Finish an interrupted batch, and run its failed rows again.", default=False)
-    ray: str | None = option("Spread the rows over a Ray cluster, or a local one.", "ADDRESS")
+    ray: str | None = option("Spread the rows over a Ray cluster: HOST:PORT, auto or local.", "ADDRESS")
 
     def check(self) -> None:
         self.refuse_without("batch", "resume", "ray", "batch_format", "ordered")

@@ -8,6 +8,7 @@ from click.exceptions import Exit
 from jiuzhang_cli.cli import generating
 from jiuzhang_cli.cli.console import Console, as_json, tell, write
 from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
+from jiuzhang_cli.cli.headings import CommandWithHeadings
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import check_outputs
 from jiuzhang_cli.images.request import ImageRequest
@@ -37,7 +38,7 @@ TAKEN_BY: dict[str, tuple[str | None, ...]] = {
 }
 
 
-@click.command("bench", epilog=EXAMPLES)
+@click.command("bench", cls=CommandWithHeadings, epilog=EXAMPLES)
 @click.argument("kind", required=False, type=click.Choice(["text", "image", "attention", "quality"]))
 @model_flag
 @flags("bench", BenchOptions)

@@ -12,6 +12,7 @@ import click
 from jiuzhang_cli.cli import generating
 from jiuzhang_cli.cli.console import Console, tell, write
 from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
+from jiuzhang_cli.cli.headings import CommandWithHeadings
 from jiuzhang_cli.declared import options_of
 from jiuzhang_cli.errors import JzError, UsageError
 from jiuzhang_cli.files import check_outputs, write_whole
@@ -34,7 +35,7 @@ HELP = """\
 Ctrl-C stops an answer. A line that ends in \\ goes on. // sends a first /."""
 
 
-@click.command("chat", epilog=EXAMPLES)
+@click.command("chat", cls=CommandWithHeadings, epilog=EXAMPLES)
 @model_flag
 @flags("keywords", TextRequest, only=OPTIONS, as_keywords=True)
 @flags("own", Reporting, only=["quiet"])

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
 import click
 
+from jiuzhang_cli.cli.headings import Flag
 from jiuzhang_cli.declared import Declared, Option, option, options_of
 from jiuzhang_cli.errors import NAMED_OPTION, UsageError
 
@@ -79,14 +80,26 @@ def flags(
 
         result: Command = grouped
         for rules in reversed(chosen):
-            result = _flag(rules)(result)
+            result = _flag(rules, declaration)(result)
         return result
 
     return add_flags
 
 
+def complete_model(context: click.Context, parameter: click.Parameter, typed: str) -> list[Any]:
+    """The aliases that start as typed, or else the shell's own completion of paths."""
+    from jiuzhang_cli.checkpoints.sources.source import ALIASES
+
+    aliases = [alias for alias in ALIASES if alias.startswith(typed)]
+    return aliases or click.Path().shell_complete(context, parameter, typed)
+
+
 model_flag = click.option(
-    "-m", "--model", metavar="MODEL", help="An alias, folder, file or hub id. For GGUF, ID:Q4_K_M."
+    "-m",
+    "--model",
+    metavar="MODEL",
+    help="An alias from `jz models`, a folder, a file or a hub id. For GGUF, ID:Q4_K_M.",
+    shell_complete=complete_model,
 )
 
 
@@ -106,16 +119,17 @@ def spelled(message: str) -> str:
     return NAMED_OPTION.sub(as_flag, message)
 
 
-def _flag(rules: Option) -> Callable[[Command], Command]:
+def _flag(rules: Option, declaration: type[Declared]) -> Callable[[Command], Command]:
     """Values stay text, as the declaration converts and checks them. The types here serve help and completion."""
     names = [name for name in (rules.short, rules.flag) if name]
+    flag = partial(click.option, *names, rules.name, cls=Flag, declaration=declaration)
     if rules.kind is bool:
-        return click.option(*names, rules.name, is_flag=True, help=rules.help)
+        return flag(is_flag=True, help=rules.help)
     kind: Any = click.Path(readable=False) if rules.names_files else str
     if rules.choices:
         kind = click.Choice(rules.choices)
     default = "" if rules.default in (None, ()) else f" Default: {rules.default}."
-    return click.option(*names, rules.name, type=kind, metavar=rules.metavar, multiple=True, help=rules.help + default)
+    return flag(type=kind, metavar=rules.metavar, multiple=True, help=rules.help + default)
 
 
 def _value(rules: Option, typed: bool | Sequence[str]) -> Any:

@@ -13,6 +13,7 @@ from jiuzhang_cli.batches.options import BatchOptions
 from jiuzhang_cli.cli import generating, stdin
 from jiuzhang_cli.cli.console import Console, as_json, write
 from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag, spelled
+from jiuzhang_cli.cli.headings import CommandWithHeadings
 from jiuzhang_cli.declared import option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import check_outputs, check_writable, numbered, write_whole
@@ -47,7 +48,7 @@ class ImageFlags(Reporting):
     from_: Path | None = option("Remake this picture from the settings it records. Other flags override them.", "FILE")
 
 
-@click.command("gen-image", epilog=EXAMPLES)
+@click.command("gen-image", cls=CommandWithHeadings, epilog=EXAMPLES)
 @click.argument("prompt", required=False)
 @model_flag
 @flags("keywords", ImageRequest, without=["prompt"], as_keywords=True)
@@ -66,7 +67,7 @@ def command(
 ) -> None:
     """Draw a picture from a prompt, and print its path.
 
-    A PROMPT of - is read from stdin.
+    A PROMPT of - is read from stdin. The default model is JZ_IMAGE_MODEL, or the bundled sticker.
     """
     from jiuzhang_cli.images import saving
     from jiuzhang_cli.images.remaking import Remake

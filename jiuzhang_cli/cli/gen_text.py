@@ -11,6 +11,7 @@ from jiuzhang_cli.batches.options import BatchOptions
 from jiuzhang_cli.cli import generating, stdin
 from jiuzhang_cli.cli.console import CONTROL_CHARACTERS, Console, as_json, write
 from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
+from jiuzhang_cli.cli.headings import CommandWithHeadings
 from jiuzhang_cli.cli.leaving import keep_until_exit
 from jiuzhang_cli.declared import option
 from jiuzhang_cli.errors import UsageError
@@ -40,7 +41,7 @@ class TextFlags(Reporting):
     no_stdin: bool = option("Never read stdin. Otherwise piped text goes before the PROMPT.", default=False)
 
 
-@click.command("gen-text", epilog=EXAMPLES)
+@click.command("gen-text", cls=CommandWithHeadings, epilog=EXAMPLES)
 @click.argument("prompt", required=False)
 @model_flag
 @flags("keywords", TextRequest, without=["prompt"], as_keywords=True)
@@ -59,7 +60,7 @@ def command(
 ) -> None:
     """Continue a prompt with a language model, streaming the text.
 
-    With no PROMPT, or -, the prompt is read from stdin.
+    With no PROMPT, or -, the prompt is read from stdin. The default model is JZ_TEXT_MODEL, or smollm2.
     """
     console = Console(own.quiet or bool(tracing and tracing.quiet))
     name = generating.chosen_model(model, "text")

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from jiuzhang_cli import __version__
+from jiuzhang_cli.cli.headings import options_by_heading
 from jiuzhang_cli.cli.main import COMMANDS, app
 
 TRACED = {
@@ -25,6 +26,7 @@ EXIT_STATUS = {
 ENVIRONMENT = {
     "JZ_TEXT_MODEL, JZ_IMAGE_MODEL": "The models used without -m. Otherwise smollm2 and sticker.",
     "JZ_DEVICE": "The device used without --device. Otherwise auto.",
+    "JZ_API_KEY": "The key that jz serve asks for without --api-key.",
     "JZ_CACHE": "Where compiled kernels and GPU self-checks are kept. Otherwise the user's cache folder.",
     "JZ_DEBUG": "If 1, an error shows its traceback.",
     "HF_HOME, HF_TOKEN, HF_HUB_OFFLINE": "The Hugging Face cache, credentials and offline switch.",
@@ -62,7 +64,8 @@ def page(name: str, command: click.Command, subcommands: dict[str, str] | None =
         lines += [".SH DESCRIPTION", *map(roff, details)]
     if subcommands:
         lines += section("COMMANDS", subcommands)
-    lines += section("OPTIONS", dict(filter(None, (option.get_help_record(context) for option in command.params))))
+    for heading, entries in options_by_heading(command, context).items():
+        lines += section(heading.upper(), entries)
     lines += [".SH EXAMPLES", ".nf", *map(roff, example_lines(command)), ".fi"]
     lines += section("EXIT STATUS", EXIT_STATUS)
     lines += section("ENVIRONMENT", ENVIRONMENT)

@@ -43,7 +43,10 @@ def command(
     model_keywords: dict[str, Any],
     reporting: Reporting,
 ) -> None:
-    """Show who attends to whom, and check a layout or a mask against the rule."""
+    """Show who attends to whom, or check an attention mask.
+
+    Give the layout as --segments, as --image-ids or as a model's --prompt, or infer it --from a mask.
+    """
     from jiuzhang_cli.inspection.masks.report import examine_described
 
     if options.prompt is None and (model is not None or request_keywords or model_keywords):

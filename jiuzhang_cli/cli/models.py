@@ -18,7 +18,7 @@ HEADINGS = ["alias", "kind", "size", "cached", "licence", "source"]
 @click.command("models", epilog=examples("jz models", "jz models --json"))
 @flags("reporting", Reporting)
 def command(reporting: Reporting) -> None:
-    """List the aliases, with their size, their licence and whether they are cached."""
+    """List the aliases: their size, licence and whether cached."""
     from jiuzhang_cli.checkpoints.catalogue import CATALOGUE, is_cached
     from jiuzhang_cli.checkpoints.sources.source import ALIASES
 

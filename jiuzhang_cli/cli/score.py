@@ -13,6 +13,7 @@ import click
 from jiuzhang_cli.cli import generating
 from jiuzhang_cli.cli.console import CONTROL_CHARACTERS, Console, as_json, tell, write, write_coloured
 from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
+from jiuzhang_cli.cli.headings import CommandWithHeadings
 from jiuzhang_cli.declared import option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.runtime.options import Options
@@ -46,7 +47,7 @@ class ScoreFlags(Reporting):
             raise UsageError("`colour` needs a terminal, and no NO_COLOR. `json` has each token's log-probability.")
 
 
-@click.command("score", epilog=EXAMPLES)
+@click.command("score", cls=CommandWithHeadings, epilog=EXAMPLES)
 @click.argument("file", type=click.Path(readable=False, path_type=Path), default="-")
 @model_flag
 @flags("own", ScoreFlags)

@@ -7,6 +7,7 @@ import click
 from jiuzhang_cli.cli import generating
 from jiuzhang_cli.cli.console import Console, write
 from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
+from jiuzhang_cli.cli.headings import CommandWithHeadings
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.server.options import ServerOptions
@@ -14,15 +15,16 @@ from jiuzhang_cli.server.options import ServerOptions
 EXAMPLES = examples("jz serve", "jz serve -m smollm2 --port 8080", "jz serve --host 0.0.0.0 --api-key SECRET")
 
 
-@click.command("serve", epilog=EXAMPLES)
+@click.command("serve", cls=CommandWithHeadings, epilog=EXAMPLES)
 @model_flag
 @flags("own", ServerOptions)
 @flags("reporting", Reporting, only=["quiet"])
 @flags("options", Options, without=["config"])
 def command(model: str | None, own: ServerOptions, reporting: Reporting, options: Options) -> None:
-    """Serve a model through OpenAI's API, and print its address once it is ready.
+    """Serve a model through OpenAI's API.
 
-    The model's options are the text model's. The picture model takes only the device, the threads and the memory.
+    Its address is printed once it is ready. -m and the engine's options are for the text model. The picture model
+    takes only the device, the threads and the memory.
     """
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise UsageError("`jz serve` needs Starlette and uvicorn. In a clone, run: pip install '.[serve]'")

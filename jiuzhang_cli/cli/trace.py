@@ -118,7 +118,11 @@ def show_comparison(comparison: "Comparison", json_fields: dict[str, Any] | None
 @flags("reporting", Reporting)
 @click.pass_context
 def command(context: click.Context, options: TraceOptions, match: MatchOptions, reporting: Reporting) -> None:
-    """Show every step of a run, size it with no weights, or find where two runs part."""
+    """Show every step of a run, size it, or compare it with another.
+
+    These options come first, and then a whole gen-text or gen-image command. A pond is a named tensor, and its level
+    is how many of its elements are in use.
+    """
     if context.invoked_subcommand == "diff":
         if options != TraceOptions() or match != MatchOptions() or reporting != Reporting():
             raise UsageError("`jz trace diff` takes its options after the word diff.")

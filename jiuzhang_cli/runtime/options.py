@@ -18,6 +18,8 @@ def read_device(name: Any) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Declared):
+    heading = "Weights and engine"
+
     revision: str | None = option("A hub branch, tag or commit.", "REV")
     variant: str | None = option("A publisher's other weight files, such as fp16.", "NAME")
     config: str | None = option("For a single file: a model whose configs and tokenizer it uses.", "MODEL")

@@ -21,7 +21,7 @@ TRIAL_FLOORS = (1e-3, 1e-5)
 class Filters(Declared):
     """Options that narrow a random draw. Giving any of them turns sampling on."""
 
-    top_k: int | None = option("Keep the K likeliest; 0 keeps all.", "K", least=0)
+    top_k: int | None = option("Keep the K likeliest tokens; 0 keeps all.", "K", least=0)
     top_p: float | None = option("Keep the likeliest that add up to P.", "P", above=0, most=1)
     min_p: float | None = option("Drop those under P times the best.", "P", least=0, most=1)
 
@@ -34,7 +34,9 @@ class Filters(Declared):
 class Sampling(Filters):
     """Each option that is absent takes the value of the same name in the model's generation config, or is off."""
 
-    temperature: float | None = option("0 is greedy.", "T", least=0, most=100)
+    heading = "Sampling"
+
+    temperature: float | None = option("0 is greedy. Default: the model's own.", "T", least=0, most=100)
     repetition_penalty: float | None = option("Above 1 discourages repeats.", "R", least=0.01, most=100)
 
     def check(self) -> None:

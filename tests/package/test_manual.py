@@ -4,15 +4,17 @@ import os
 import re
 import shlex
 import subprocess
+from functools import reduce
 
 import click
 import pytest
+from click.shell_completion import ShellComplete
 
 from jiuzhang_cli import __version__
 from jiuzhang_cli.checkpoints.catalogue import CATALOGUE
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.cli.main import COMMANDS, app
-from jiuzhang_cli.cli.manual import pages
+from jiuzhang_cli.cli.manual import pages, subcommand
 from tests.helpers.processes import JZ, ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("samples/**/*.md")]
@@ -45,6 +47,38 @@ def test_the_version_and_completion(jz):
     assert jz("--version").text == f"jz {__version__}\n"
     asked = {"_JZ_COMPLETE": "bash_complete", "COMP_WORDS": "jz trace gen-text --resu", "COMP_CWORD": "3"}
     assert subprocess.check_output([JZ], env=os.environ | asked) == b"plain,--resume\n"
+
+
+def completions(*words):
+    """What a shell is offered for the last word."""
+    offers = ShellComplete(app, {}, "jz", "_JZ_COMPLETE").get_completions(list(words[:-1]), words[-1])
+    return [offer.value if offer.type == "plain" else offer.type for offer in offers]
+
+
+@pytest.mark.parametrize("words", [*([name] for name in COMMANDS), ["trace", "diff"]], ids=" ".join)
+def test_help_man_page_and_completion_cover_every_option(jz, words):
+    command = reduce(subcommand, words, app)
+    spellings = {name for option in command.params for name in option.opts if name.startswith("-")} | {"-h", "--help"}
+    assert words[-1] in completions(*words[:-1], "")
+    assert set(completions(*words, "-")) == spellings
+    terms = re.findall(r"(?m)^  (-.*?)(?:  |$)", jz(*words, "-h").text)
+    man_terms = re.findall(r"\\fB(.*)\\fR", pages()[f"jz-{'-'.join(words)}.1"].replace("\\-", "-"))
+    for listed in (terms, man_terms):
+        assert set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", " ".join(listed))) >= spellings
+
+
+def test_a_model_completes_as_an_alias_or_else_a_path():
+    assert completions("gen-text", "-m", "smol") == completions("pull", "smol") == ["smollm2", "smollm2-360m"]
+    assert completions("gen-text", "-m", "./") == ["file"]
+
+
+def test_shared_options_are_listed_apart_and_no_summary_is_cut(jz, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    sections = dict(re.findall(r"(?m)^(\w[\w ]*):\n((?: .*\n)+)", jz("gen-text", "-h").text))
+    places = {"Options": "--schema", "Sampling": "--top-k", "Batches": "--resume", "Weights and engine": "--quant"}
+    assert list(sections) == list(places)
+    assert all(f"  {flag} " in sections[heading] for heading, flag in places.items())
+    assert "..." not in jz("-h").text.partition("Commands:")[2]
 
 
 def test_installed_completion_works_in_a_new_shell(jz, tmp_path, monkeypatch):

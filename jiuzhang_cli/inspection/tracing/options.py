@@ -19,7 +19,7 @@ class MatchOptions(Declared):
     """What `diff` and `against` share."""
 
     rtol: float = option("The error allowed, as a share of a pond's RMS.", "R", default=5e-4, least=0, most=1_000_000)
-    atol: float = option("And this much more.", "A", default=1e-7, least=0, most=1e30)
+    atol: float = option("The error allowed on top of that.", "A", default=1e-7, least=0, most=1e30)
     map: Path | None = option("A JSON object that respells parts of names as the other side does.", "FILE")
 
     def allowed_error(self, size: float) -> float:
@@ -28,7 +28,7 @@ class MatchOptions(Declared):
 
 @dataclass(frozen=True, kw_only=True)
 class TraceOptions(Declared):
-    dry_run: bool = option("Apply only the level rules. Needs no weights.", default=False)
+    dry_run: bool = option("Work out only shapes and memory. Needs no weights.", default=False)
     stats: bool = option("Record each pond's values in brief, and stop at the first NaN.", default=False)
     ponds: tuple[str, ...] = option(
         "Print each step that writes a matching pond, or pick the layers for --attention. Repeatable.",
@@ -42,7 +42,7 @@ class TraceOptions(Declared):
     dump: tuple[str, ...] = option("Save the matching ponds' values. Repeatable.", "GLOB", default=())
     dump_file: Path | None = option(f"Default: {DEFAULT_DUMP_FILE}.", "FILE")
     attention: Path | None = option("Draw what was attended to (.png, .svg, .pdf), or save it (.safetensors).", "FILE")
-    hardware: str | None = option("A dry run for a GPU such as rtx-4090, a JSON file or here, with times.", "NAME|FILE")
+    hardware: str | None = option("A dry run with times, for a GPU such as rtx-4090, or for here.", "NAME|FILE")
     against: Literal["transformers", "diffusers"] | None = option("Compare each layer with this library's.")
 
     def check(self) -> None:
