@@ -40,6 +40,11 @@ def klein(folder, **changes):
     return folder
 
 
-if __name__ == "__main__":
+def wide_klein(folder):
+    """Its transformer has the 4B's width, in three blocks."""
     real_width = {"num_attention_heads": 24, "attention_head_dim": 128, "axes_dims_rope": (32,) * 4}
-    klein(Path(sys.argv[1]), num_layers=1, num_single_layers=2, **real_width)
+    return klein(folder, num_layers=1, num_single_layers=2, **real_width)
+
+
+if __name__ == "__main__":
+    wide_klein(Path(sys.argv[1]))

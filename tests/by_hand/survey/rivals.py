@@ -1,0 +1,195 @@
+"""The jobs that are Python programs: the peers', and those of jz's API and server. Each imports only what it needs.
+
+usage: python rivals.py FUNCTION ARGUMENT...
+"""
+
+import sys
+from pathlib import Path
+
+THREADS = 2
+TOGETHER = 16
+
+
+def lines(file):
+    return Path(file).read_text().splitlines()
+
+
+def jz_generate(gguf, rows, tokens):
+    import jiuzhang_cli
+
+    model = jiuzhang_cli.load(gguf)
+    for prompt in lines(rows):
+        model.generate(prompt, raw=True, max_tokens=int(tokens), ignore_eos=True, no_lookahead=True)
+
+
+def jz_draw(rows):
+    import jiuzhang_cli
+
+    model = jiuzhang_cli.load("sticker")
+    for prompt in lines(rows):
+        model.draw(prompt, seed=1).images[0].save("out.png")
+
+
+def jz_server(gguf, rows, tokens):
+    """Starts the server, sends the rows from several clients, and stops it."""
+    import json
+    import subprocess
+    from concurrent.futures import ThreadPoolExecutor
+    from http.client import HTTPConnection
+    from urllib.parse import urlsplit
+
+    with subprocess.Popen(["jz", "serve", "-m", gguf, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
+
+        def ask(prompt):
+            connection = HTTPConnection(address)
+            body = {"prompt": prompt, "max_tokens": int(tokens), "ignore_eos": True, "temperature": 0}
+            connection.request("POST", "/v1/completions", json.dumps(body))
+            assert json.load(connection.getresponse())["usage"]["completion_tokens"] == int(tokens)
+
+        try:
+            address = urlsplit(server.stdout.readline()).netloc
+            list(ThreadPoolExecutor(TOGETHER).map(ask, lines(rows)))
+        finally:
+            server.kill()
+
+
+def open_llama(gguf, **settings):
+    from llama_cpp import Llama
+
+    return Llama(gguf, n_threads=THREADS, n_threads_batch=THREADS, flash_attn=True, verbose=False, **settings)
+
+
+def llama_generate(gguf, rows, tokens):
+    model = open_llama(gguf)
+    for prompt in lines(rows):
+        list(zip(range(int(tokens)), model.generate(model.tokenize(prompt.encode()), temp=0), strict=False))
+
+
+def llama_chat(gguf, rows, tokens):
+    model = open_llama(gguf, n_ctx=2048, chat_format="chatml")
+    messages = []
+    for turn in lines(rows):
+        messages.append({"role": "user", "content": turn})
+        reply = model.create_chat_completion(messages, max_tokens=int(tokens), temperature=0)
+        messages.append(reply["choices"][0]["message"])
+
+
+def llama_score(gguf, file):
+    import numpy as np
+
+    model = open_llama(gguf, n_ctx=2560, logits_all=True)
+    ids = model.tokenize(Path(file).read_bytes())
+    model.eval(ids)
+    scores = model.scores[: len(ids) - 1]
+    print(
+        np.mean(
+            [
+                np.log(np.exp(row - row.max()).sum()) + row.max() - row[token]
+                for row, token in zip(scores, ids[1:], strict=True)
+            ]
+        )
+    )
+
+
+def llama_batch(gguf, rows, tokens):
+    """Sixteen sequences at a time, through llama.cpp's own batches."""
+    import llama_cpp as llama
+    import numpy as np
+
+    model = open_llama(gguf, n_ctx=16)
+    settings = llama.llama_context_default_params()
+    settings.n_ctx = settings.n_batch = 2048
+    settings.n_seq_max = TOGETHER
+    settings.n_threads = settings.n_threads_batch = THREADS
+    context = llama.llama_init_from_model(model.model, settings)
+    batch = llama.llama_batch_init(2048, 0, 1)
+    prompts = [model.tokenize(prompt.encode()) for prompt in lines(rows)]
+    for first in range(0, len(prompts), TOGETHER):
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        texts = prompts[first : first + TOGETHER]
+        for step in range(int(tokens)):
+            places = [
+                (number, at) for number, ids in enumerate(texts) for at in range(len(ids) - 1 if step else 0, len(ids))
+            ]
+            batch.n_tokens = len(places)
+            for index, (number, at) in enumerate(places):
+                batch.token[index] = texts[number][at]
+                batch.pos[index] = at
+                batch.n_seq_id[index] = 1
+                batch.seq_id[index][0] = number
+                batch.logits[index] = at == len(texts[number]) - 1
+            assert llama.llama_decode(context, batch) == 0
+            logits = np.ctypeslib.as_array(llama.llama_get_logits(context), (len(texts), model.n_vocab()))
+            for ids, token in zip(texts, logits.argmax(-1).tolist(), strict=True):
+                ids.append(token)
+
+
+def diffusers_draw(*arguments):
+    """Takes gen-image's options."""
+    import argparse
+
+    import diffusers
+    from PIL import Image
+
+    from jiuzhang_cli.checkpoints.sources.source import ALIASES
+    from jiuzhang_cli.inspection.benchmarks.contenders import diffusers_image as pipelines
+
+    parser = argparse.ArgumentParser()
+    for flag in ("-m", "--size", "--lora", "--init", "--batch"):
+        parser.add_argument(flag)
+    parser.add_argument("--image", action="append", type=Image.open)
+    parser.add_argument("--count", dest="num_images_per_prompt", type=int)
+    parser.add_argument("--steps", dest="num_inference_steps", type=int)
+    parser.add_argument("--guidance", dest="guidance_scale", type=float)
+    parser.add_argument("--strength", type=float)
+    settings = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value is not None}
+    model = settings.pop("m")
+    if model == "sticker":
+        pipeline = pipelines.qwen_image_pipeline(ALIASES["sticker"])
+        settings["size"] = "128x128"
+    else:
+        pipeline = (pipelines.stable_diffusion_pipeline if model == "sd15" else pipelines.klein_pipeline)(Path(model))
+    if lora := settings.pop("lora", None):
+        pipeline.load_lora_weights(".", weight_name=lora)
+    if init := settings.pop("init", None):
+        pipeline = diffusers.StableDiffusionImg2ImgPipeline(**pipeline.components, requires_safety_checker=False)
+        settings["image"] = Image.open(init)
+    if size := settings.pop("size", None):
+        settings["width"], settings["height"] = map(int, size.split("x"))
+    for prompt in lines(settings.pop("batch")) if "batch" in settings else ["a frog on a lily"]:
+        for image in pipeline(prompt=prompt, **settings).images:
+            image.save("out.png")
+
+
+def meta_run(folder, tokens):
+    """The nearest that transformers comes to a dry run: one pass on the meta device, with its arithmetic counted."""
+    import torch
+    import transformers
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with torch.device("meta"), FlopCounterMode():
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+        model(torch.zeros(1, int(tokens), dtype=torch.long))
+
+
+def dense_mask(side, action):
+    """The rule as one NumPy expression."""
+    import numpy as np
+
+    image_ids = np.repeat(np.int8([-1, 0, 1]), [50, int(side) ** 2, int(side) ** 2])
+    mask = np.tri(len(image_ids), dtype=bool) | ((image_ids[:, None] == image_ids) & (image_ids >= 0))
+    if action == "save":
+        np.save("mask.npy", mask)
+    else:
+        assert np.array_equal(np.load("mask.npy"), mask)
+
+
+def parse(*logs):
+    import json
+
+    for log in logs:
+        for line in lines(log):
+            json.loads(line)
+
+
+globals()[sys.argv[1]](*sys.argv[2:])
