@@ -18,6 +18,7 @@ from jiuzhang_cli.checkpoints.sources.source import public_name
 from jiuzhang_cli.errors import JzError, Note, RunError, UsageError
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.server.guard import Guard
+from jiuzhang_cli.server.image_worker import ImageWorker
 from jiuzhang_cli.server.options import ServerOptions
 from jiuzhang_cli.server.refusals import Refusal, error_response, json_response
 from jiuzhang_cli.server.routes import images, text
@@ -32,7 +33,7 @@ class Server(uvicorn.Server):
     def __init__(self, text_model: Model, image_model: Model, options: ServerOptions, note: Note) -> None:
         self.options = options
         self.text_worker = TextWorker(text_model, options.max_queue, note)
-        self.image_worker = images.ImageWorker(image_model)
+        self.image_worker = ImageWorker(image_model)
         created = int(time.time())
         self.models = [
             {"id": public_name(model.name), "object": "model", "created": created, "owned_by": "jiuzhang"}

@@ -51,3 +51,7 @@ def error_response(error: JzError) -> Response:
     return json_response(
         error_body(error), status, {"retry-after": "1"} if status == 429 else {"x-should-retry": "false"}
     )
+
+
+def shutting_down() -> Refusal:
+    return Refusal(503, "The server is shutting down.")

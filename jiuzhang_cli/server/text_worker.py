@@ -1,62 +1,17 @@
-"""The thread that steps the text engine, and the jobs that the server's event loop hands to it."""
+"""The thread that steps the text engine, for the jobs that the server's event loop hands to it."""
 
-import asyncio
 import threading
 from queue import SimpleQueue
 
 from jiuzhang_cli.errors import JzError, Note, RunError
 from jiuzhang_cli.model import Model
-from jiuzhang_cli.server.refusals import Refusal
+from jiuzhang_cli.server.job import Job, Written
+from jiuzhang_cli.server.refusals import Refusal, shutting_down
 from jiuzhang_cli.text.engine import MOST_SLOTS, TextEngine, Ticket
-from jiuzhang_cli.text.openai.calls import Call
-from jiuzhang_cli.text.openai.replies import Progress
 from jiuzhang_cli.text.request import TextRequest
 
 # Caches start with room for this many tokens, since a request that needs larger ones waits for the others to finish.
 FEWEST_POSITIONS = 2048
-
-
-class Job:
-    """One call's answers. The worker only raises a flag, so a client that reads slowly costs it nothing."""
-
-    def __init__(self, call: Call, streams: bool) -> None:
-        self.requests = call.requests()
-        self.scores_prompt = call.scores_prompt
-        self.streams = streams
-        self.tickets: list[Ticket] = []
-        self.written: dict[Ticket, tuple[int, bool]] = {}  # its count of tokens, and whether that is all
-        self.error: JzError | None = None
-        self.is_cancelled = False
-        self._loop = asyncio.get_running_loop()
-        self._has_news = asyncio.Event()
-        self._taken: dict[Ticket, tuple[int, bool]] = {}
-
-    @property
-    def is_all_taken(self) -> bool:
-        return sum(is_last for _, is_last in self._taken.values()) == len(self.requests)
-
-    def wake(self) -> None:
-        """For the worker's thread."""
-        self._loop.call_soon_threadsafe(self._has_news.set)
-
-    async def news(self) -> list[tuple[int, Progress]]:
-        """Waits for more, and gives it for each prompt by index."""
-        await self._has_news.wait()
-        self._has_news.clear()
-        if self.error:
-            raise self.error
-        found = []
-        for index, ticket in enumerate(self.tickets):
-            now = self.written.get(ticket, (0, False))
-            before = self._taken.get(ticket, (0, False))
-            if now != before:
-                found.append((index, Progress(before[0], *now)))
-                self._taken[ticket] = now
-        return found
-
-    async def finish(self) -> None:
-        while not self.is_all_taken:
-            await self.news()
 
 
 class TextWorker:
@@ -85,7 +40,7 @@ class TextWorker:
         self._inbox.put(None)
 
     def add(self, job: Job) -> None:
-        """Each job that is added must be `removed`, however it ends."""
+        """Each job that is added must be removed, however it ends."""
         if self._is_stopping:
             raise shutting_down()
         if len(job.requests) > self.most_queued:
@@ -139,7 +94,7 @@ class TextWorker:
             deltas = self.engine.step()
         for ticket, _ in deltas:
             job = self._jobs.pop(ticket) if ticket.is_finished else self._jobs[ticket]
-            job.written[ticket] = (len(ticket.answer.token_ids), ticket.is_finished and not ticket.error)
+            job.written[ticket] = Written(len(ticket.answer.token_ids), is_whole=ticket.result is not None)
             if ticket.error:
                 self._fail(job, ticket.error)
             elif job.streams or ticket.is_finished:
@@ -160,7 +115,3 @@ class TextWorker:
         for job in set(self._jobs.values()):
             self._fail(job, error)
         self._jobs.clear()
-
-
-def shutting_down() -> Refusal:
-    return Refusal(503, "The server is shutting down.")

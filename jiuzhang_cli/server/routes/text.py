@@ -11,8 +11,9 @@ from jiuzhang_cli.checkpoints.sources.source import public_name
 from jiuzhang_cli.errors import JzError, UsageError
 from jiuzhang_cli.json_lines import json_line
 from jiuzhang_cli.server.bodies import read_body, unless_client_leaves
+from jiuzhang_cli.server.job import Job
 from jiuzhang_cli.server.refusals import error_body, json_response
-from jiuzhang_cli.server.text_worker import Job, TextWorker
+from jiuzhang_cli.server.text_worker import TextWorker
 from jiuzhang_cli.text.openai.calls import read_call, switch
 from jiuzhang_cli.text.openai.replies import Progress, Reply
 
