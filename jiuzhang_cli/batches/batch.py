@@ -1,8 +1,7 @@
 """A batch: from lines to rows, through a worker or a cluster, to results."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,10 @@ from jiuzhang_cli.batches import cluster
 from jiuzhang_cli.batches.journal import Journal
 from jiuzhang_cli.batches.lines import Line, Lines
 from jiuzhang_cli.batches.options import BatchOptions
+from jiuzhang_cli.batches.ordering import Ordering
 from jiuzhang_cli.batches.ray_session import check_address
-from jiuzhang_cli.batches.row_reading import COPIED_KEYS, format_by_name, row_object, row_options
-from jiuzhang_cli.batches.rows import Outcome, Row, RowKind, error_of, is_cut
+from jiuzhang_cli.batches.row_reading import COPIED_KEYS, format_by_name, row_object
+from jiuzhang_cli.batches.rows import Outcome, Result, Row, RowKind, error_of, is_cut
 from jiuzhang_cli.batches.settings import Settings, stored_options
 from jiuzhang_cli.checkpoints.weight_files import every_weight_file
 from jiuzhang_cli.declared import chosen_seed
@@ -22,7 +22,7 @@ from jiuzhang_cli.files import write_whole
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.runtime.options import Options
 
-ResultListener = Callable[[dict[str, Any]], None]
+ResultListener = Callable[[Result], None]
 
 
 class Batch:
@@ -50,9 +50,7 @@ class Batch:
         self.base_seed = 0
         self.failures = 0
         self.cut_answers = 0
-        # With `ordered`: the rows that have begun, and those of them that finished before their turn.
-        self._begun: deque[int] = deque()
-        self._early: dict[int, dict[str, Any]] = {}
+        self._ordering = Ordering() if batch.ordered else None
 
     @property
     def done_earlier(self) -> int:
@@ -71,7 +69,8 @@ class Batch:
             return
         if not self.journal.is_empty:
             raise UsageError(f"{results} already holds results. Finish them with `resume`, or name another -o.")
-        self._refuse_to_replace_files()
+        if self.kind.writes_files:
+            self._refuse_to_replace_files()
         if not self.journal.is_stream:
             replace(settings, seed=self.base_seed).write(settings_path(results))
 
@@ -97,18 +96,15 @@ class Batch:
     def _record(self, outcome: Outcome, on_result: ResultListener) -> None:
         for path, content in outcome.files.items():
             write_whole(path, content, alone=True)
-        for result in self._in_order(outcome.result) if self.batch.ordered else [outcome.result]:
+        due = self._ordering.due(outcome.result) if self._ordering else [outcome.result]
+        for result in due:
             if self.journal:
                 self.journal.add(result)
-            self.failures += bool(error_of(result))
-            self.cut_answers += is_cut(result)
+            if error_of(result):
+                self.failures += 1
+            if is_cut(result):
+                self.cut_answers += 1
             on_result(result)
-
-    def _in_order(self, result: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The results whose turn has come, now that this one is there."""
-        self._early[result["index"]] = result
-        while self._begun and self._begun[0] in self._early:
-            yield self._early.pop(self._begun.popleft())
 
     def _rows(self, on_result: ResultListener) -> Iterator[Row]:
         """Those that are still to run. A line that makes no request fails here, and never reaches a worker."""
@@ -117,26 +113,24 @@ class Batch:
             if self.journal and self.journal.done[line.position]:
                 self._claimed_paths(line)  # so that a later row cannot take them
                 continue
-            if self.batch.ordered:
-                self._begun.append(line.position)
+            if self._ordering:
+                self._ordering.expect(line.position)
             try:
-                row = self.kind.row(heading, self._own_options(line, heading), self.base_seed)
+                row = self.kind.row(heading, self._values(line, heading), self.base_seed)
             except JzError as error:
                 self._record(Row(heading).failed(error), on_result)
                 continue
             yield row
 
-    def _own_options(self, line: Line, heading: dict[str, Any]) -> dict[str, Any]:
-        """What is only copied to the result goes into the `heading`. A row of OpenAI's is left for the kind to read."""
+    def _values(self, line: Line, heading: dict[str, Any]) -> dict[str, Any]:
+        """What is only copied to the result goes into the `heading`, and the rest is for the kind to read."""
         values = row_object(line.whole(), self.format)
         heading |= {key: values.pop(key) for key in COPIED_KEYS if key in values}
-        if "custom_id" in heading and self.kind.command == "gen-text":
-            return values
-        return row_options(values, self.kind.keys)
+        return values
 
     def _claimed_paths(self, line: Line) -> list[Path]:
         try:
-            return self.kind.paths(self._own_options(line, {}), line.position)
+            return self.kind.paths(self._values(line, {}), line.position)
         except UsageError:  # the row will fail when its turn comes
             return []
 
@@ -145,15 +139,20 @@ class Batch:
         try:
             self._check({"prompt": "a"}, {"index": 0})
         except JzError:
-            for line in self.lines if self.format not in (None, "text") else ():
-                with suppress(JzError):
-                    heading = {"index": line.position}
-                    self._check(self._own_options(line, heading), heading)
-                    return
-            raise
+            rows_have_options = self.format not in (None, "text")
+            if not (rows_have_options and any(map(self._can_run, self.lines))):
+                raise
 
-    def _check(self, own: dict[str, Any], heading: dict[str, Any]) -> None:
-        self.kind.check(self.dry_model, self.kind.row(heading, own, 0))
+    def _can_run(self, line: Line) -> bool:
+        heading = {"index": line.position}
+        try:
+            self._check(self._values(line, heading), heading)
+        except JzError:
+            return False
+        return True
+
+    def _check(self, values: dict[str, Any], heading: dict[str, Any]) -> None:
+        self.kind.check(self.dry_model, self.kind.row(heading, values, base_seed=0))
 
     def _settings(self, given: dict[str, Any], seed: int | None) -> Settings:
         options = stored_options(given, self.kind.request_type, self.options)
@@ -182,7 +181,7 @@ class Batch:
         return True
 
     def _refuse_to_replace_files(self) -> None:
-        for line in self.lines if "output" in self.kind.keys else ():
+        for line in self.lines:
             for path in self._claimed_paths(line):
                 if path.exists():
                     raise UsageError(f"{path} exists, and this batch would replace it. Move it, or name another -o.")

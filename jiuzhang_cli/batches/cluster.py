@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jiuzhang_cli import __version__
 from jiuzhang_cli.batches.ray_session import connected
-from jiuzhang_cli.batches.rows import Outcome, Outcomes, Row, RowKind, Worker, WorkerFactory
+from jiuzhang_cli.batches.rows import Outcome, Outcomes, Row, RowKind, Worker, WorkerFactory, response_body
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.errors import JzError, Note, RunError, UsageError
 from jiuzhang_cli.model import Model
@@ -29,7 +29,7 @@ class WorkerSetup:
     model: str
     options: Options
     processes: int  # the workers on one node, which divide its memory
-    most_rows: int  # in a parcel
+    most_rows: int  # in a task
 
 
 class JzWorker:
@@ -50,7 +50,7 @@ class JzWorker:
         return list(self.worker.run(rows)), self.notes
 
 
-class Parcel(NamedTuple):
+class Task(NamedTuple):
     """The rows that go to a worker in one message. A new worker first gets none, to show that it has started."""
 
     rows: Sequence[Row]
@@ -73,15 +73,14 @@ def spread(
             config=options.config and _from_anywhere(options.config),
         )
         processes = min(max(workers_by_node), count)
-        most_rows = min(kind.rows_per_parcel, ceil(total / count))
+        most_rows = min(kind.rows_per_task, ceil(total / count))
         setup = WorkerSetup(kind.new_worker, _from_anywhere(model), options, processes, most_rows)
         pool = WorkerPool(ray, ray.remote(**reserved)(JzWorker), setup, note)
         for _ in range(count):
             pool.start_worker()
         for outcome in pool.run(rows):
-            # An answer has the model's absolute path, and not the user's name for it.
-            answer = (outcome.result.get("response") or {}).get("body", outcome.result)
-            if "model" in answer:
+            answer = response_body(outcome.result) or outcome.result
+            if "model" in answer:  # a worker knows the model by its absolute path, and not by the user's name for it
                 answer["model"] = model
             yield outcome
 
@@ -111,30 +110,30 @@ class WorkerPool:
         self.actor_class = actor_class
         self.setup = setup
         self.note = note
-        self.busy: dict[Any, tuple[Any, Parcel]] = {}  # each awaited reply, with its actor and its parcel
+        self.busy: dict[Any, tuple[Any, Task]] = {}  # each awaited reply, with its actor and its task
         self.idle: list[Any] = []
-        self.waiting: deque[Parcel] = deque()
+        self.waiting: deque[Task] = deque()
 
     def start_worker(self, deaths: int = 0) -> None:
         actor = self.actor_class.remote()
-        self.busy[actor.version.remote()] = (actor, Parcel((), deaths))
+        self.busy[actor.version.remote()] = (actor, Task((), deaths))
 
     def run(self, rows: Iterator[Row]) -> Iterator[Outcome]:
         while True:
             if not self.waiting and (fresh := list(islice(rows, self.setup.most_rows))):
-                self.waiting.append(Parcel(fresh))
+                self.waiting.append(Task(fresh))
             if self.waiting and self.idle:
                 actor = self.idle.pop()
-                parcel = self.waiting.popleft()
-                self.busy[actor.run.remote(self.setup, parcel.rows)] = (actor, parcel)
-            elif self.waiting or any(parcel.rows for _, parcel in self.busy.values()):
+                task = self.waiting.popleft()
+                self.busy[actor.run.remote(self.setup, task.rows)] = (actor, task)
+            elif self.waiting or any(task.rows for _, task in self.busy.values()):
                 yield from self._next_reply()
             else:
                 return
 
     def _next_reply(self) -> list[Outcome]:
         (ready,), _ = self.ray.wait(list(self.busy))
-        actor, parcel = self.busy.pop(ready)
+        actor, task = self.busy.pop(ready)
         try:
             reply = self.ray.get(ready)
         except self.ray.exceptions.RayTaskError as error:
@@ -142,12 +141,12 @@ class WorkerPool:
                 raise error.cause from error
             raise RunError(f"A Ray worker failed: {error.cause!r}.") from error
         except self.ray.exceptions.RayError as error:
-            failed = self.after_death(parcel, error)
+            failed = self.after_death(task, error)
             self.ray.kill(actor)
-            self.start_worker(0 if parcel.rows else parcel.deaths + 1)
+            self.start_worker(0 if task.rows else task.deaths + 1)
             return failed
         self.idle.append(actor)
-        if not parcel.rows:
+        if not task.rows:
             if reply != __version__:
                 raise RunError(
                     f"A Ray worker has jz {reply}, and this is {__version__}. Install the same on every node."
@@ -158,16 +157,16 @@ class WorkerPool:
             self.note(message)
         return list(outcomes)
 
-    def after_death(self, parcel: Parcel, error: Exception) -> list[Outcome]:
+    def after_death(self, task: Task, error: Exception) -> list[Outcome]:
         """The rows run again. After a second death they go singly, so that one which kills its workers fails alone."""
-        deaths = parcel.deaths + 1
+        deaths = task.deaths + 1
         if deaths < MOST_DEATHS:
-            self.note(f"A Ray worker died, and another takes its place. Rows to run again: {len(parcel.rows)}.")
-            groups = [parcel.rows] if deaths == 1 else [[row] for row in parcel.rows]
-            self.waiting.extend(Parcel(group, deaths) for group in groups if group)
+            self.note(f"A Ray worker died, and another takes its place. Rows to run again: {len(task.rows)}.")
+            groups = [task.rows] if deaths == 1 else [[row] for row in task.rows]
+            self.waiting.extend(Task(group, deaths) for group in groups if group)
             return []
-        if parcel.rows:
-            return [parcel.rows[0].failed(f"{deaths} Ray workers died while running this row.")]
+        if task.rows:
+            return [task.rows[0].failed(f"{deaths} Ray workers died while running this row.")]
         cause = str(error).strip().splitlines()[-1]
         raise RunError(f"Ray workers die as they start. Is jz installed on every node? {cause}") from error
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from jiuzhang_cli.batches.row_reading import row_options, with_pictures_read
 from jiuzhang_cli.batches.rows import Outcome, Outcomes, Row
 from jiuzhang_cli.declared import Declared, converted, options_of
 from jiuzhang_cli.errors import JzError, ModelError, Shortfall, UsageError
@@ -20,6 +21,8 @@ ROW_CAUSES: dict[type[JzError], set[str]] = {
 }
 SMALLEST_SIZE = (64, 64)
 LONGEST_NAME_BYTES = 200
+# What the pictures of a row that chooses no name are called.
+NUMBERED_NAME = re.compile(r"\d{5,}(-\d+)?\.png", re.IGNORECASE)
 
 
 class ImageWorker:
@@ -54,7 +57,7 @@ class ImageWorker:
 
     def _plainest_request_runs(self, failed: ImageRequest) -> bool:
         """If it does, the failure was not the model's or the machine's."""
-        size = failed.given_size and SMALLEST_SIZE
+        size = SMALLEST_SIZE if failed.given_size else None
         try:
             request = ImageRequest(
                 prompt="a", size=size, sampler=failed.sampler, prediction_type=failed.prediction_type
@@ -68,26 +71,29 @@ class ImageWorker:
 class ImageRows:
     command = "gen-image"
     request_type: type[Declared] = ImageRequest
-    rows_per_parcel = 1
+    rows_per_task = 1
+    writes_files = True
     new_worker = ImageWorker
     keys = [*options_of(ImageRequest), "output"]
 
     def __init__(self, inherited: dict[str, Any], folder: Path, budget: int | None) -> None:
-        self.inherited = ImageRequest.converted_keywords(inherited)
+        self.inherited = with_pictures_read(ImageRequest.converted_keywords(inherited), budget)
         self.folder = folder
         self.budget = budget
         # The row that has each name that a row chose. Case is folded, as some file systems do.
         self.claimed: dict[str, int] = {}
 
-    def row(self, heading: dict[str, Any], own: dict[str, Any], base_seed: int) -> Row:
-        paths = self.paths(own, heading["index"])
+    def row(self, heading: dict[str, Any], values: dict[str, Any], base_seed: int) -> Row:
+        own = row_options(values, self.keys)
+        paths = self.paths(values, heading["index"])
         seed = base_seed + heading["index"] * (self.inherited.get("count") or 1)
         keywords = {"seed": seed} | self.inherited | own
         keywords.pop("output", None)
         request = ImageRequest(**keywords).with_pictures_read(self.budget)
         return Row(heading, request, frozenset(own), tuple(paths))
 
-    def paths(self, own: dict[str, Any], index: int) -> list[Path]:
+    def paths(self, values: dict[str, Any], index: int) -> list[Path]:
+        own = row_options(values, self.keys)
         count = converted(options_of(ImageRequest)["count"], (self.inherited | own).get("count"))
         if "output" not in own:
             return numbered(self.folder / f"{index:05}.png", count)
@@ -109,7 +115,7 @@ class ImageRows:
 
 def _checked_name(name: Any) -> str:
     is_bare_name = isinstance(name, str) and Path(name).name == name and "\0" not in name
-    if not is_bare_name or re.fullmatch(r"\d{5,}(-\d+)?\.png", name.lower()) or len(name.encode()) > LONGEST_NAME_BYTES:
+    if not is_bare_name or NUMBERED_NAME.fullmatch(name) or len(name.encode()) > LONGEST_NAME_BYTES:
         raise UsageError("A row's output is a short file name with no folder, and not a row number like 00001.png.")
     format_of(Path(name))
     return str(name)

@@ -5,9 +5,8 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from jiuzhang_cli.batches.rows import error_of, is_cut
+from jiuzhang_cli.batches.rows import Result, error_of, is_cut
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import LineStream, is_stream, whole_file
 from jiuzhang_cli.json_lines import json_line
@@ -28,21 +27,21 @@ class Journal:
     def is_empty(self) -> bool:
         return self.is_stream or not self.path.stat().st_size
 
-    def add(self, result: dict[str, Any]) -> None:
+    def add(self, result: Result) -> None:
         self.stream.write_line(json_line(result))
 
     def recover(self) -> None:
         """Keeps the good results. A failed row's goes, and so does a line that a kill cut, so those rows run again."""
         seen = bytearray(len(self.done))
         kept_bytes = 0
-        for line, number in self._whole_lines():
+        for number, line in self._whole_lines():
             result = self._parsed(line, number, seen)
             if not error_of(result):
                 self.done[result["index"]] = 1
                 self.cut_answers += is_cut(result)
                 kept_bytes += len(line)
         if kept_bytes < self.path.stat().st_size:
-            self._replace_with(line for line, _ in self._whole_lines() if not error_of(json.loads(line)))
+            self._replace_with(line for _, line in self._whole_lines() if not error_of(json.loads(line)))
 
     def sort(self) -> None:
         """Puts the results in the order of their rows. It holds only where each one starts."""
@@ -74,16 +73,16 @@ class Journal:
             raise UsageError(f"Another batch is writing {self.path}. Wait for it, or name another -o.") from error
         return stream
 
-    def _whole_lines(self) -> Iterator[tuple[bytes, int]]:
-        """Each with its number."""
+    def _whole_lines(self) -> Iterator[tuple[int, bytes]]:
+        """Each after its number."""
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if line.endswith(b"\n") and line.strip():
-                    yield line, number
+                    yield number, line
 
-    def _parsed(self, line: bytes, number: int, seen: bytearray) -> dict[str, Any]:
+    def _parsed(self, line: bytes, number: int, seen: bytearray) -> Result:
         try:
-            result: dict[str, Any] = json.loads(line)
+            result: Result = json.loads(line)
             if result["index"] < 0 or seen[result["index"]]:
                 raise IndexError
         except (ValueError, LookupError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""From one line of a batch to the options that it sets."""
+"""From one line of a batch, and from its command line, to the options that they set."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from typing import Any
 
 from jiuzhang_cli.declared import suggestion
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.images.request import decoded_picture
 from jiuzhang_cli.text_input import checked_text, parse_json
 
 # These go from a row to its result as they are.
@@ -19,11 +20,13 @@ FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
 def format_by_name(path: Path) -> str | None:
     """None where the name does not say. Such a batch is prompts, and any line that looks like JSON is refused."""
     suffixes = [suffix.lower() for suffix in path.suffixes]
-    if suffixes[-1:] == [".json"] or (suffixes[-1:] == [".txt"] and set(suffixes[-2:]) & FORMATS.keys()):
+    last = path.suffix.lower()
+    had_txt_added = last == ".txt" and any(suffix in FORMATS for suffix in suffixes[-2:])  # as Notepad does
+    if last == ".json" or had_txt_added:
         raise UsageError(
             f"A batch is a prompt per line, JSON Lines or a table. If {path} is one, say which with `batch_format`."
         )
-    return FORMATS.get(path.suffix.lower())
+    return FORMATS.get(last)
 
 
 def row_object(text: str, format: str | None) -> dict[str, Any]:
@@ -57,3 +60,13 @@ def row_options(values: dict[str, Any], allowed: list[str]) -> dict[str, Any]:
             raise UsageError(f"It sets {name} twice.")
         options[name] = Path(value).absolute() if name in JSON_FILES and value == "-" else value
     return options
+
+
+def with_pictures_read(inherited: dict[str, Any], budget: int | None) -> dict[str, Any]:
+    """The command line's pictures are read once, so that every row gets the same even if a file changes meanwhile."""
+    read: dict[str, Any] = {
+        name: decoded_picture(inherited[name], budget) for name in ("init", "mask") if name in inherited
+    }
+    if "image" in inherited:
+        read["image"] = tuple(decoded_picture(picture, budget) for picture in inherited["image"])
+    return inherited | read

@@ -10,10 +10,12 @@ from jiuzhang_cli.errors import JzError
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.text.openai.calls import Call
 
+Result = dict[str, Any]  # one line of a batch's output
+
 
 @dataclass(frozen=True)
 class Outcome:
-    result: dict[str, Any]
+    result: Result
     files: Mapping[Path, bytes] = field(default_factory=dict)  # to be written before the result
 
 
@@ -30,20 +32,26 @@ class Row:
 
     def failed(self, error: JzError | str) -> Outcome:
         message = f"Line {self.heading['line']}: {error}"
-        if "custom_id" in self.heading:
-            return Outcome(self.heading | {"response": None, "error": {"code": "row_failed", "message": message}})
+        if "response" in self.heading:  # in OpenAI's shape
+            return Outcome(self.heading | {"error": {"code": "row_failed", "message": message}})
         return Outcome(self.heading | {"error": message})
 
 
-def error_of(result: dict[str, Any]) -> str | None:
+def error_of(result: Result) -> str | None:
     """Why a row failed, if it did. In OpenAI's shape the message is inside an object, and a good row has null."""
     error = result.get("error")
     return str(error.get("message")) if isinstance(error, dict) else error
 
 
-def is_cut(result: dict[str, Any]) -> bool:
+def response_body(result: Result) -> dict[str, Any] | None:
+    """None unless this is a good result in OpenAI's shape."""
+    return result["response"]["body"] if result.get("response") else None
+
+
+def is_cut(result: Result) -> bool:
     """Whether a text row's answer ran out of room."""
-    answer = result["response"]["body"]["choices"][0] if result.get("response") else result
+    body = response_body(result)
+    answer = body["choices"][0] if body else result
     return answer.get("finish_reason") in ("length", "context")
 
 
@@ -63,7 +71,8 @@ class RowKind(Protocol):
 
     command: str
     request_type: type[Declared]
-    rows_per_parcel: int  # the most that a cluster's worker gets at once
+    rows_per_task: int  # the most that a cluster's worker gets at once
+    writes_files: bool  # beside the results
 
     @property
     def keys(self) -> list[str]:
@@ -72,10 +81,10 @@ class RowKind(Protocol):
     @property
     def new_worker(self) -> WorkerFactory: ...
 
-    def row(self, heading: dict[str, Any], own: dict[str, Any], base_seed: int) -> Row:
-        """From the row's `own` options, over those that every row inherits."""
+    def row(self, heading: dict[str, Any], values: dict[str, Any], base_seed: int) -> Row:
+        """From a line's own `values`, over the options that every row inherits. It may add to the `heading`."""
 
-    def paths(self, own: dict[str, Any], index: int) -> list[Path]:
+    def paths(self, values: dict[str, Any], index: int) -> list[Path]:
         """The files that the row writes, which it thereby claims."""
 
     def make_room_for_results(self) -> None:

@@ -10,6 +10,7 @@ from jiuzhang_cli.checkpoints.sources.identity import digest_of
 from jiuzhang_cli.declared import Declared, Option, converted, options_of
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import write_whole
+from jiuzhang_cli.images.request import read_lora
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.text.request import DEFAULT_MAX_TOKENS
 from jiuzhang_cli.text_input import is_inline_json
@@ -66,25 +67,29 @@ def stored_options(given: Mapping[str, Any], request_type: type[Declared], optio
         rules = options_of(request_type)[name]
         if name == "no_lookahead":  # it changes no result
             continue
-        if rules.names_files and not is_inline_json(value):
-            stored[rules.flag] = (
-                [_by_content(rules, file) for file in value] if rules.repeatable else _by_content(rules, value)
-            )
-        elif (name, converted(rules, value)) != ("max_tokens", DEFAULT_MAX_TOKENS):
+        if name == "max_tokens" and converted(rules, value) == DEFAULT_MAX_TOKENS:
+            continue
+        if rules.names_files and rules.repeatable:
+            stored[rules.flag] = [_by_content(rules, file) for file in value]
+        elif rules.names_files and not is_inline_json(value):
+            stored[rules.flag] = _by_content(rules, value)
+        else:
             stored[rules.flag] = converted(rules, value)
     for name in MODEL_OPTIONS:
         rules = options_of(Options)[name]
         if getattr(options, name) != rules.default:
             stored[rules.flag] = getattr(options, name)
-    return dict(json.loads(json.dumps(stored)))
+    return dict(json.loads(json.dumps(stored)))  # as they will be read back, with lists for tuples
 
 
 def _by_content(rules: Option, name: Any) -> list[Any]:
     """A file is recorded by its hash, so that it may move but not change. A LoRA's weight follows."""
-    path, *weight = converted(rules, [name])[0] if rules.name == "lora" else [Path(name)]
-    if not path.is_file():
+    if rules.name == "lora":
+        path, weight = read_lora(name)
+        return [digest_of(path), weight]
+    if not Path(name).is_file():
         raise UsageError(f"With `batch`, `{rules.name}` must name a file, and {name} is not one.")
-    return [digest_of(path), *weight]
+    return [digest_of(Path(name))]
 
 
 def _meaning(rules: Option | None, value: Any) -> Any:

@@ -44,7 +44,8 @@ class Table:
         number = self.heading_line + 1
         try:
             for cells in reader:
-                if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != self.columns:
+                stripped = [cell.strip() for cell in cells]
+                if any(stripped) and stripped != self.columns:  # joined files repeat their heading
                     yield number, self._values(cells)
                 number = self.heading_line + reader.line_num + 1
         except csv.Error as error:
@@ -61,25 +62,32 @@ class Table:
         """Its line's number, its separator, and the line."""
         self.file.seek(0)
         for number, line in enumerate(islice(self._lines(), LAST_HEADING_LINE), 1):
-            for separator in [separator for separator in SEPARATORS if separator in line] or [NO_SEPARATOR]:
+            present = [separator for separator in SEPARATORS if separator in line]
+            for separator in present or [NO_SEPARATOR]:
                 if "prompt" in map(_key, _headings(line, separator)):
                     return number, separator, line
         raise UsageError(f"{self.name} has no column named prompt. For a prompt per line, pass `batch_format=text`.")
 
     def _values(self, cells: list[str]) -> dict[str, Any] | UsageError:
-        """Columns of one name give a list, for an option that can be repeated."""
+        """Columns of one name give a list, as for an option that can be repeated."""
         values: dict[str, list[str]] = {}
-        own = {}
+        own: dict[str, list[str]] = {}
         for index, cell in enumerate(cells):
             column = self.columns[index] if index < len(self.columns) else ""
             if column in self.own_columns:
-                own[column] = cell
-            elif cell and not column and cell.strip():
+                own.setdefault(column, []).append(cell)
+            elif cell.strip() and not column:
                 return UsageError(f"Its cell {index + 1} has no heading. Quote a cell that holds {self.separator!r}.")
             elif cell and column:
                 values.setdefault(_key(column), []).append(cell)
-        found: dict[str, Any] = {key: each[0] if len(each) == 1 else each for key, each in values.items()}
-        return found | {"columns": own} if own else found
+        found = _lone_values_unwrapped(values)
+        if own:
+            found["columns"] = _lone_values_unwrapped(own)
+        return found
+
+
+def _lone_values_unwrapped(cells: dict[str, list[str]]) -> dict[str, Any]:
+    return {name: values[0] if len(values) == 1 else values for name, values in cells.items()}
 
 
 def _headings(line: str, separator: str) -> list[str]:

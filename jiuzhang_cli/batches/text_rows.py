@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jiuzhang_cli.batches.row_reading import row_options, with_pictures_read
 from jiuzhang_cli.batches.rows import Outcome, Outcomes, Row
 from jiuzhang_cli.declared import Declared, converted, options_of
 from jiuzhang_cli.errors import JzError, UsageError
@@ -27,7 +28,8 @@ class TextWorker:
         """Takes a row only when the one before has started, so that memory does not grow with the batch."""
         for row in rows:
             try:
-                self.rows[self.engine.submit(row.request, bool(row.call and row.call.scores_prompt))] = row
+                ticket = self.engine.submit(row.request, scores_prompt=row.call is not None and row.call.scores_prompt)
+                self.rows[ticket] = row
             except JzError as error:
                 yield row.failed(error)
             while self.engine.waiting:
@@ -41,7 +43,8 @@ class TextWorker:
         for ticket, _ in deltas:
             if ticket.result:
                 row = self.rows.pop(ticket)
-                yield Outcome(row.heading | (self._response(row.call, ticket) if row.call else ticket.result.as_json()))
+                fields = self._response(row.call, ticket) if row.call else ticket.result.as_json()
+                yield Outcome(row.heading | fields)
             elif ticket.error:
                 yield self.rows.pop(ticket).failed(ticket.error)
 
@@ -53,21 +56,25 @@ class TextWorker:
 class TextRows:
     command = "gen-text"
     request_type: type[Declared] = TextRequest
-    rows_per_parcel = 64
+    rows_per_task = 64
+    writes_files = False
     new_worker = TextWorker
     keys = list(options_of(TextRequest))
 
     def __init__(self, inherited: dict[str, Any], budget: int | None = None) -> None:
         self.budget = budget
-        self.inherited = TextRequest.converted_keywords(inherited)
+        self.inherited = with_pictures_read(TextRequest.converted_keywords(inherited), budget)
 
-    def row(self, heading: dict[str, Any], own: dict[str, Any], base_seed: int) -> Row:
+    def row(self, heading: dict[str, Any], values: dict[str, Any], base_seed: int) -> Row:
         call = None
-        if "custom_id" in heading:
+        if "custom_id" in heading:  # one of OpenAI's rows, whose result has their shape even if it fails
             heading.setdefault("id", f"batch_req_{heading['index']}")
-            call = _openai_call(own)
+            heading["response"] = None
+            call = _openai_call(values)
             own = call.options[0]
-        inherited = self.inherited
+        else:
+            own = row_options(values, self.keys)
+        inherited = call.defaults | self.inherited if call else self.inherited
         if converted(options_of(TextRequest)["temperature"], own.get("temperature")) == 0:
             # The filters that it would inherit are for the rows that sample.
             inherited = without_filters(inherited)
@@ -76,7 +83,7 @@ class TextRows:
             request = replace(request, seed=base_seed + heading["index"])
         return Row(heading, request, frozenset(own), call=call)
 
-    def paths(self, own: dict[str, Any], index: int) -> list[Path]:
+    def paths(self, values: dict[str, Any], index: int) -> list[Path]:
         return []
 
     def make_room_for_results(self) -> None:

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from jiuzhang_cli.batches import batch as batch_module
 from jiuzhang_cli.batches import lines
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.scheduler import Scheduler
@@ -366,3 +367,17 @@ def test_a_new_batch_replaces_no_picture_and_a_broken_model_fails_no_row(jz, own
     (own_qwen / "vae/diffusion_pytorch_model.safetensors").unlink()
     jz(*command).refuses(3, "vae")
     assert not Path("results.jsonl").read_bytes()
+
+
+def test_the_command_lines_pictures_are_read_once_for_all_rows(jz, sd, monkeypatch):
+    Image.new("RGB", (32, 32), "red").save("start.png")
+    write_whole = batch_module.write_whole
+
+    def write_and_repaint(*arguments, **options):
+        write_whole(*arguments, **options)
+        Image.new("RGB", (32, 32), "blue").save("start.png")
+
+    monkeypatch.setattr(batch_module, "write_whole", write_and_repaint)
+    rows = write_rows([{"prompt": "a pond", "seed": 1}] * 2)
+    assert jz("gen-image", "-m", sd, "--batch", rows, "-o", "out", "--init", "start.png", "--steps", 2).code == 0
+    assert Path("out/00000.png").read_bytes() == Path("out/00001.png").read_bytes()

@@ -193,11 +193,11 @@ def test_a_row_that_kills_its_workers_fails_alone():
     pool = cluster.WorkerPool(None, None, None, print)
     waiting, rows = pool.waiting, [Row({"index": n, "line": n + 1}) for n in range(2)]
 
-    def die(parcel):
-        return pool.after_death(parcel, RuntimeError("gone"))
+    def die(task):
+        return pool.after_death(task, RuntimeError("gone"))
 
-    assert not die(cluster.Parcel(rows)) and not die(waiting.popleft())
-    assert [parcel.rows for parcel in waiting] == [[rows[0]], [rows[1]]]
+    assert not die(cluster.Task(rows)) and not die(waiting.popleft())
+    assert [task.rows for task in waiting] == [[rows[0]], [rows[1]]]
     assert "3 Ray workers died" in die(waiting.popleft())[0].result["error"] and len(waiting) == 1
 
 

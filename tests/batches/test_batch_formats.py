@@ -90,3 +90,27 @@ def test_ordered_results_stay_in_order_through_a_resume(jz, llama):
     Path("later.json").write_text('[{"role": "user", "content": "Why?"}]')
     assert jz(*command, "--ordered", "-o", "out.jsonl", "--resume").code == 0
     assert order(Path("out.jsonl").read_text()) == [0, 1, 2, 3]
+
+
+def test_the_command_lines_length_replaces_openais_default_but_not_a_rows_own(jz, llama):
+    bodies = [{"prompt": "Why?"}, {"prompt": "Why?", "max_tokens": 5}]
+    Path("rows.jsonl").write_text("\n".join(json.dumps({"custom_id": "a", "body": body}) for body in bodies))
+
+    def lengths(*options):
+        found = results(jz("gen-text", "-m", llama, "--batch", "rows.jsonl", "--ignore-eos", *options).text)
+        return [result["response"]["body"]["usage"]["completion_tokens"] for result in found]
+
+    assert lengths() == [16, 5]
+    assert lengths("-n", 3) == [3, 5]
+
+
+def test_no_copied_column_is_lost_to_another_of_its_name(jz, llama):
+    Path("rows.csv").write_text("prompt,Note,Note\nWhy?,first,second\n")
+    (found,) = results(jz("gen-text", "-m", llama, "--batch", "rows.csv", "-n", 1).text)
+    assert found["columns"] == {"Note": ["first", "second"]}
+
+
+def test_a_row_of_pictures_keeps_its_shape_whatever_it_copies(jz):
+    Path("rows.jsonl").write_text('{"custom_id": "a", "prompt": "a frog", "steps": 0}')
+    (found,) = results(jz("gen-image", "--batch", "rows.jsonl", "-o", "out", "--json").stdout)
+    assert found.keys() == {"index", "line", "custom_id", "error"} and found["error"].startswith("Line 1: `steps`")

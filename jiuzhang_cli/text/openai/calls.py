@@ -34,8 +34,13 @@ class Call:
     def scores_prompt(self) -> bool:
         return self.echo and self.top_logprobs is not None
 
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The API's own, where they are not ours."""
+        return {} if self.is_chat else {"max_tokens": COMPLETION_TOKENS}
+
     def requests(self) -> list[TextRequest]:
-        return [TextRequest(**options) for options in self.options]
+        return [TextRequest(**self.defaults | options) for options in self.options]
 
 
 def read_call(url: Any, body: Any) -> Call:
@@ -63,7 +68,8 @@ def _chat_call(body: dict[str, Any]) -> Call:
         raise UsageError("`top_logprobs` cannot take effect unless `logprobs` is true.")
     top = (top or 0) if switch(body, "logprobs") else None
     handled = ["logprobs", "top_logprobs"]
-    if body.get("tools") == [] or body.get("tool_choice") == "none" and "tools" not in body:
+    has_no_tools = body["tools"] == [] if "tools" in body else body.get("tool_choice") == "none"
+    if has_no_tools:
         handled += ["tools", "tool_choice"]
     options = _options(body, handled, CHAT_OPTIONS, top)
     return Call(is_chat=True, options=[options | {"messages": messages}], top_logprobs=top)
@@ -74,14 +80,9 @@ def _completion_call(body: dict[str, Any]) -> Call:
         raise UsageError(f"`messages` belongs to {CHAT}.")
     top = _top_count(body, "logprobs")
     only_prompt = type(body.get("max_tokens")) is int and body["max_tokens"] == 0
-    handled = [
-        "prompt",
-        "logprobs",
-        "echo",
-        *(key for key, off in NEUTRAL_IN_COMPLETION.items() if body.get(key) == off),
-    ]
+    switched_off = [key for key, off in NEUTRAL_IN_COMPLETION.items() if body.get(key) == off]
+    handled = ["prompt", "logprobs", "echo", *switched_off]
     options = _options(body | {"max_tokens": 1} if only_prompt else body, handled, COMPLETION_OPTIONS, top)
-    options.setdefault("max_tokens", COMPLETION_TOKENS)
     each = [options | prompt for prompt in _prompts(body.get("prompt"))]
     return Call(is_chat=False, options=each, top_logprobs=top, echo=switch(body, "echo"), only_prompt=only_prompt)
 
@@ -106,6 +107,7 @@ def _top_count(body: dict[str, Any], key: str) -> int | None:
 
 
 def _options(body: dict[str, Any], handled: list[str], known: list[str], top: int | None) -> dict[str, Any]:
+    """What the body sets beside the `handled` keys, which the caller has read. `top` is the call's `top_logprobs`."""
     options = body_options({key: value for key, value in body.items() if key not in handled}, known, ORIGIN)
     if options.get("temperature") == 0:  # clients send filters whatever the temperature
         options = without_filters(options)

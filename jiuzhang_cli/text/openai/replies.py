@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -33,7 +34,6 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self._any_word = tokenizer.encode("a", add_special_tokens=False)
         self._written: dict[int, int] = {}  # characters so far, by prompt
 
     def whole(self, tickets: Sequence[Ticket]) -> Json:
@@ -75,8 +75,8 @@ class Reply:
         echoes = self.call.echo and progress.start == 0
         text = "".join(answer.pieces[tokens])
         if echoes:
-            text = self.call.options[index].get("prompt", "") or self.tokenizer.decode(answer.prompt_ids, False)
-            text += "".join(answer.pieces[tokens])
+            prompt = self.call.options[index].get("prompt") or self.tokenizer.decode(answer.prompt_ids, False)
+            text = prompt + text
         return choice | {"text": text, "logprobs": self._completion_logprobs(index, answer, tokens, echoes)}
 
     def _chat_logprobs(self, answer: Answer, tokens: slice) -> Json | None:
@@ -105,7 +105,8 @@ class Reply:
             logprobs = [None, *answer.prompt_token_logprobs, *logprobs]
             likeliest = [None, *answer.prompt_logprobs, *likeliest]
         spellings = [self._spelling(token) for token in ids]
-        *offsets, self._written[index] = accumulate(map(len, spellings), initial=self._written.get(index, 0))
+        offsets = list(accumulate(map(len, spellings), initial=self._written.get(index, 0)))
+        self._written[index] = offsets.pop()
         top = [pairs and self._by_spelling(pairs[: self.call.top_logprobs]) for pairs in likeliest]
         return {"tokens": spellings, "token_logprobs": logprobs, "top_logprobs": top, "text_offset": offsets}
 
@@ -118,8 +119,13 @@ class Reply:
 
     def _spelling(self, token: int) -> str:
         """As it reads after a word. Some tokenizers drop the space from the start of a text."""
-        word = self.tokenizer.decode(self._any_word)
-        return self.tokenizer.decode([*self._any_word, token], False).removeprefix(word)
+        word_ids, word = self._any_word
+        return self.tokenizer.decode([*word_ids, token], False).removeprefix(word)
+
+    @cached_property
+    def _any_word(self) -> tuple[list[int], str]:
+        ids = self.tokenizer.encode("a", add_special_tokens=False)
+        return ids, self.tokenizer.decode(ids)
 
 
 def _message(answer: Answer, tokens: slice) -> Json:
