@@ -3,7 +3,8 @@
 usage: python -m tests.by_hand.survey FOLDER PROGRAM MODEL.gguf [WORD...]
 
 FOLDER keeps the inputs, 5 GB of them, for the next run. PROGRAM is llama.cpp as a native program, which takes a GGUF
-file, a prompt's file and a count of tokens. It needs llama-cpp-python too. WORDs choose the jobs whose names have them.
+file, a prompt's file and a count of tokens. MODEL.gguf is jz's default text model in F16. WORDs choose the jobs whose
+names have them. It needs llama-cpp-python too.
 """
 
 import os

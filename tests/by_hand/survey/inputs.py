@@ -42,7 +42,7 @@ def write_wide_vocabulary():
 def write_loras():
     """On every linear layer of the UNet's transformer blocks, as most published ones are."""
     with torch.device("meta"):
-        unet = diffusers.UNet2DConditionModel.from_config(diffusers.UNet2DConditionModel.load_config("sd15/unet"))
+        unet = diffusers.UNet2DConditionModel.from_config(diffusers.UNet2DConditionModel.load_config("full-sd/unet"))
     for rank in (4, 128):
         tensors = {}
         for name, layer in unet.named_modules():
@@ -57,7 +57,7 @@ def write_inputs():
     write_wide_vocabulary()
     for width, height in [(200, 136), (640, 448)]:
         picture(width, height, "RGB").save(f"{width}x{height}.png")
-    if not Path("sd15").exists():
-        full_size.full_size("sd15", Path("sd15"))
+    if not Path("full-sd").exists():
+        full_size.full_size("sd15", Path("full-sd"))
     write_loras()
     klein_checkpoints.wide_klein(Path("wide-klein"))

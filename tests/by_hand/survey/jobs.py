@@ -20,7 +20,7 @@ class Job(NamedTuple):
 
 
 def text_jobs(program, gguf):
-    text = f"jz gen-text -m {gguf}"
+    text = "jz gen-text"
     for words, tokens in [(30, 40), (3500, 24)]:
         ours = f"{text} --raw {EXACTLY} {tokens} < {words}.txt"
         yield Job(f"gen-text, {words} words in", ours, "llama.cpp", f"{program} {gguf} {words}.txt {tokens}")
@@ -32,20 +32,20 @@ def text_jobs(program, gguf):
         yield Job(f"sampling from 262,144, {name}", f"{wide} {tokens} {options}", "greedy", f"{wide} {tokens}")
     for size in ("small", "large"):
         ours = f"{text} 'List some ponds.' --schema {size}.schema.json -n 2000 --no-lookahead --json -o answer.json"
-        count = "$(python -Sc \"import json; print(len(json.load(open('answer.json'))['token_ids']))\")"
+        count = r"""$(grep -oP '"token_ids": \[\K[^]]*' answer.json | wc -w)"""
         yield Job(f"schema, {size}", ours, "no schema", f"{text} 'List some ponds.' {EXACTLY} {count}")
     for rows in (5, 120):
         batch = f"{text} --raw {EXACTLY} 24 --batch {rows}-rows.txt"
         yield Job(f"batch, {rows} rows", batch, "llama-cpp-python", f"{RIVALS} llama_batch {gguf} {rows}-rows.txt 24")
-        yield Job(f"serve, {rows} requests", f"{RIVALS} jz_server {gguf} {rows}-rows.txt 24", "a batch", batch)
+        yield Job(f"serve, {rows} requests", f"{RIVALS} jz_server {rows}-rows.txt 24", "a batch", batch)
     for turns in (2, 12):
-        ours = f"jz chat -m {gguf} -n 24 --temperature 0 < {turns}-rows.txt"
+        ours = f"jz chat -n 24 --temperature 0 < {turns}-rows.txt"
         yield Job(f"chat, {turns} turns", ours, "llama-cpp-python", f"{RIVALS} llama_chat {gguf} {turns}-rows.txt 24")
-        calls = f"{gguf} {turns}-rows.txt 24"
+        calls = f"{turns}-rows.txt 24"
         ours = f"{RIVALS} jz_generate {calls}"
-        yield Job(f"API, {turns} answers", ours, "llama-cpp-python", f"{RIVALS} llama_generate {calls}")
+        yield Job(f"API, {turns} answers", ours, "llama-cpp-python", f"{RIVALS} llama_generate {gguf} {calls}")
     for words in (30, 1200):
-        ours = f"jz score -m {gguf} {words}.txt"
+        ours = f"jz score {words}.txt"
         yield Job(f"score, {words} words", ours, "llama-cpp-python", f"{RIVALS} llama_score {gguf} {words}.txt")
 
 
@@ -64,32 +64,32 @@ def picture_jobs():
         yield Job(f"API, {rows} stickers", f"{RIVALS} jz_draw {rows}-rows.txt", "diffusers", theirs)
     ours = "rm -rf pictures; jz gen-image --batch 120-rows.txt -o pictures"
     yield Job("batch, 120 stickers", ours, "diffusers", theirs, "true")
-    small = "-m sd15 --size 320x192 --steps 2"
+    small = "-m full-sd --size 320x192 --steps 2"
     yield picture_job("Stable Diffusion, 320x192", small)
-    yield picture_job("Stable Diffusion, 1024x1024", "-m sd15 --size 1024x1024 --steps 1 --guidance 1", small)
+    yield picture_job("Stable Diffusion, 1024x1024", "-m full-sd --size 1024x1024 --steps 1 --guidance 1", small)
     for rank in (4, 128):
         yield picture_job(f"LoRA, rank {rank}", f"{small} --lora rank-{rank}.safetensors", small)
     for size in ("200x136", "640x448"):
-        options = f"-m sd15 --init {size}.png --strength 0.5 --steps 2"
+        options = f"-m full-sd --init {size}.png --strength 0.5 --steps 2"
         yield picture_job(f"image to image, {size}", options, small)
     klein = "-m wide-klein --size 256x256 --steps 2"
     yield picture_job("references, one small", f"{klein} --image 200x136.png")
     yield picture_job("references, two", f"{klein} --image 200x136.png --image 640x448.png", "--help")
-    for name, options in [("320x192", small), ("448x448", "-m sd15 --size 448x448 --steps 3")]:
+    for name, options in [("320x192", small), ("448x448", "-m full-sd --size 448x448 --steps 3")]:
         whole = f"jz gen-image frog -o out.png {options}"
         yield Job(f"streamed weights, {name}", f"{whole} --max-memory 1500MiB", "resident", whole, "true")
 
 
-def inspection_jobs(gguf):
+def inspection_jobs():
     for tokens in (4, 150):
-        run = f"gen-text -m {gguf} Frogs {EXACTLY} {tokens}"
+        run = f"gen-text Frogs {EXACTLY} {tokens}"
         yield Job(f"trace, {tokens} tokens", f"jz trace {run}", "untraced", f"jz {run}")
         logged = f"jz trace --stats --log {tokens}.jsonl {run}"
         yield Job(f"trace with statistics and a log, {tokens} tokens", logged, "untraced", f"jz {run}")
         logs = f"{tokens}.jsonl {tokens}.jsonl"
         diff = f"jz trace diff {logs}"
         yield Job(f"trace diff, {tokens} tokens", diff, "parsing", f"{RIVALS} parse {logs}", f"{logged}; {diff}")
-    run = "gen-image frog -o out.png -m sd15 --size 320x192 --steps 2"
+    run = "gen-image frog -o out.png -m full-sd --size 320x192 --steps 2"
     yield Job("trace, Stable Diffusion", f"jz trace {run}", "untraced", f"jz {run}", "true")
     for tokens in (8, 4000):
         ours = f"jz trace --dry-run gen-text -m wide-vocabulary --ids 5,6,7 -n {tokens}"
@@ -110,4 +110,4 @@ def inspection_jobs(gguf):
 
 
 def all_jobs(program, gguf):
-    return [*text_jobs(program, gguf), *picture_jobs(), *inspection_jobs(gguf)]
+    return [*text_jobs(program, gguf), *picture_jobs(), *inspection_jobs()]

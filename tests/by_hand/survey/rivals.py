@@ -14,10 +14,10 @@ def lines(file):
     return Path(file).read_text().splitlines()
 
 
-def jz_generate(gguf, rows, tokens):
+def jz_generate(rows, tokens):
     import jiuzhang_cli
 
-    model = jiuzhang_cli.load(gguf)
+    model = jiuzhang_cli.load("smollm2")
     for prompt in lines(rows):
         model.generate(prompt, raw=True, max_tokens=int(tokens), ignore_eos=True, no_lookahead=True)
 
@@ -30,7 +30,7 @@ def jz_draw(rows):
         model.draw(prompt, seed=1).images[0].save("out.png")
 
 
-def jz_server(gguf, rows, tokens):
+def jz_server(rows, tokens):
     """Starts the server, sends the rows from several clients, and stops it."""
     import json
     import subprocess
@@ -38,7 +38,7 @@ def jz_server(gguf, rows, tokens):
     from http.client import HTTPConnection
     from urllib.parse import urlsplit
 
-    with subprocess.Popen(["jz", "serve", "-m", gguf, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(["jz", "serve", "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
 
         def ask(prompt):
             connection = HTTPConnection(address)
@@ -148,7 +148,9 @@ def diffusers_draw(*arguments):
         pipeline = pipelines.qwen_image_pipeline(ALIASES["sticker"])
         settings["size"] = "128x128"
     else:
-        pipeline = (pipelines.stable_diffusion_pipeline if model == "sd15" else pipelines.klein_pipeline)(Path(model))
+        pipeline = (pipelines.stable_diffusion_pipeline if model == "full-sd" else pipelines.klein_pipeline)(
+            Path(model)
+        )
     if lora := settings.pop("lora", None):
         pipeline.load_lora_weights(".", weight_name=lora)
     if init := settings.pop("init", None):
