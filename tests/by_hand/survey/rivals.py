@@ -169,7 +169,7 @@ def meta_run(folder, tokens):
     import transformers
     from torch.utils.flop_counter import FlopCounterMode
 
-    with torch.device("meta"), FlopCounterMode():
+    with torch.device("meta"), FlopCounterMode(display=False):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
         model(torch.zeros(1, int(tokens), dtype=torch.long))
 
