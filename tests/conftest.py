@@ -116,3 +116,22 @@ def small_scale(monkeypatch):
         (loading, "TORCH_BYTES", 0),
     ]:
         monkeypatch.setattr(module, name, value)
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """The reference of `trace --against` runs here, which spares each test the seconds that importing it takes."""
+    import torch
+
+    from jiuzhang_cli.inspection.divergence import against, process
+
+    class Here:
+        def __init__(self, library, stack):
+            threads = torch.get_num_threads()
+            stack.callback(torch.set_num_threads, threads)
+
+        def call(self, function, *arguments):
+            if error := process.outcome(function, arguments):
+                raise error
+
+    monkeypatch.setattr(against, "Process", Here)

@@ -12,7 +12,7 @@ from jiuzhang_cli import __version__
 from jiuzhang_cli.declared import Declared, options_of
 from jiuzhang_cli.images.prompt_syntax import is_weighted
 from jiuzhang_cli.images.request import ImageRequest, Size
-from jiuzhang_cli.images.settings import Settings
+from jiuzhang_cli.images.settings import Settings, exact_text
 from jiuzhang_cli.runtime.options import Options
 
 NEGATIVE_LINE = "\nNegative prompt: "
@@ -36,7 +36,7 @@ REQUEST_FIELDS = {
     "Prediction type": "prediction_type",
     "Image size": "image_size",
 }
-MODEL_FIELDS = {"Variant": "variant", "Revision": "revision", "Quant": "quant"}
+MODEL_FIELDS = {"Variant": "variant", "Revision": "revision", "Quant": "quant", "Dtype": "dtype"}
 # A picture may be shared, so it records only the last part of a path.
 FILE_FIELDS = {"VAE": "vae", "Text encoder": "text_encoder"}
 
@@ -55,21 +55,22 @@ class Recorded(NamedTuple):
 def describe(request: ImageRequest, settings: Settings, options: Options, model: str, seed: int) -> str:
     """The prompt, any negative prompt, and one last line of fields."""
     width, height = settings.size
-    is_ambiguous = NEGATIVE_LINE in settings.prompt
     fields = {
         "Steps": str(settings.steps),
         **_sampler_fields(settings.sampler),
-        "CFG scale": f"{settings.guidance:g}",
+        "CFG scale": exact_text(settings.guidance),
         "Seed": str(seed),
         "Size": f"{width}x{height}",
         "Model": model,
         **_changed(options, MODEL_FIELDS),
         **settings.extras,
         **_request_fields(request),
-        **({"Prompt length": str(len(settings.prompt))} if is_ambiguous else {}),
-        **({"Reasoning": settings.reasoning} if settings.reasoning else {}),
-        "Version": f"jz {__version__}",
     }
+    if NEGATIVE_LINE in settings.prompt:  # a reader would otherwise end the prompt there
+        fields["Prompt length"] = str(len(settings.prompt))
+    if settings.reasoning:
+        fields["Reasoning"] = settings.reasoning
+    fields["Version"] = f"jz {__version__}"
     negative = NEGATIVE_LINE + settings.negative if settings.negative else ""
     last_line = ", ".join(f"{name}: {_quoted(value)}" for name, value in fields.items())
     return f"{settings.prompt}{negative}\n{last_line}"
@@ -113,7 +114,7 @@ def _request_fields(request: ImageRequest) -> dict[str, str]:
     fields = _changed(request, REQUEST_FIELDS)
     fields |= {field: Path(path).name for field, path in _changed(request, FILE_FIELDS).items()}
     if request.lora:
-        fields["Lora"] = ", ".join(f"{file.stem}:{weight:g}" for file, weight in request.lora)
+        fields["Lora"] = ", ".join(f"{file.stem}:{exact_text(weight)}" for file, weight in request.lora)
     if request.mask is not None:
         fields["Masked"] = "True"
     if request.image:

@@ -112,16 +112,14 @@ class Remake:
     def _sampler(self) -> str:
         """The first release recorded its own names, and later ones record the web UI's."""
         recorded = self.fields["Sampler"]
-        schedule = (
-            "Karras" if recorded.endswith((" Karras", "-karras")) else self.fields.get("Schedule type", "Uniform")
-        )
         name = re.sub(" Karras$|-karras$", "", recorded)
+        schedule = self.fields.get("Schedule type", "Uniform") if name == recorded else "Karras"
         known = [ours for ours, theirs in WEB_UI_SAMPLERS.items() if name in (ours, theirs)]
         if not known or schedule not in ("Karras", "Uniform", "Automatic"):
             raise UsageError(
                 f"{self.path} was made with {name[:40]} ({schedule[:40]}), which jz lacks. Name a `sampler`."
             )
-        return known[0] + "-karras" * (schedule == "Karras")
+        return f"{known[0]}-karras" if schedule == "Karras" else known[0]
 
     def _loras(self) -> list[str]:
         stems_and_weights = re.findall(r"(.{1,255}?):([-+.\de]{1,30})(?:, |$)", self.fields["Lora"])

@@ -35,11 +35,10 @@ class ImageResult:
 
     def as_json(self, paths: Sequence[str]) -> dict[str, Any]:
         """`paths` are where the pictures were written."""
+        by_picture = zip(paths, self.seeds, self.sizes, self.reasonings, strict=True)
         images = [
             {"path": path, "seed": seed, "width": width, "height": height, **_with_reasoning(reasoning)}
-            for path, seed, (width, height), reasoning in zip(
-                paths, self.seeds, self.sizes, self.reasonings, strict=True
-            )
+            for path, seed, (width, height), reasoning in by_picture
         ]
         return {
             "model": self.model,

@@ -39,9 +39,8 @@ def encoded(picture: Image.Image, format: str) -> bytes:
     file = io.BytesIO()
     exif = with_comment(picture.info["parameters"])
     if format == "JPEG":
-        on_white(picture).save(
-            file, format, quality=95, subsampling=0, exif=exif if len(exif) <= MOST_JPEG_EXIF_BYTES else b""
-        )
+        fits = len(exif) <= MOST_JPEG_EXIF_BYTES
+        on_white(picture).save(file, format, quality=95, subsampling=0, exif=exif if fits else b"")
     elif format == "WEBP":
         picture.save(file, format, lossless=True, exact=True, exif=exif)
     else:

@@ -25,6 +25,16 @@ class Settings:
         return [self.prompt] if self.negative is None else [self.prompt, self.negative]
 
 
+def exact_text(number: float) -> str:
+    """With every digit that it takes to read the same number back, and 7 for 7.0."""
+    return repr(number).removesuffix(".0")
+
+
+def refuse_all_samplers_but_euler(request: ImageRequest, model: str) -> None:
+    if request.sampler not in (None, "euler"):
+        raise UsageError(f"{model} takes only `sampler=euler`.")
+
+
 def negative_prompt(request: ImageRequest, guidance: float) -> str | None:
     """What guidance steers away from, or None if there is no guidance."""
     if guidance > 1:

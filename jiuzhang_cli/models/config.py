@@ -13,6 +13,9 @@ T = TypeVar("T")
 LARGEST_SIZE = 1 << 24
 MOST_LAYERS = 1024
 WIDEST_HEAD = 4096
+# Plans compute in float32, which holds these with room for a few products.
+SMALLEST_NUMBER = 1e-30
+LARGEST_NUMBER = 1e30
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Config:
         value = self.get(key, float, default)
         if value <= 0:
             raise self.fault(f"{key} is {value}, and must be above 0")
+        if not SMALLEST_NUMBER <= value <= LARGEST_NUMBER:
+            raise self.fault(f"{key} is {value:g}, outside {SMALLEST_NUMBER:g} to {LARGEST_NUMBER:g}")
         return value
 
     def section(self, key: str) -> "Config":

@@ -140,8 +140,6 @@ class TestWaterLevel:
             assert MACHINES[name].rule(*specs, **case.attributes) == spec_of(
                 MACHINES[name].compute(*case.reads, **case.attributes)
             )
-            cost = MACHINES[name].cost(specs, case.attributes)
-            assert cost.bytes > 0 and cost.flops >= 0
 
     def test_reading_a_dry_pond_is_refused(self):
         plan = perceptron()

@@ -15,11 +15,11 @@ from PIL import Image
 
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline
 from tests.helpers.checkpoints import edit_json
+from tests.helpers.config_changes import QWEN_CHANGES, SCHEDULER, SD_CHANGES, SD_SCHEDULERS
 from tests.helpers.pictures import picture
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
-SCHEDULER = "scheduler/scheduler_config.json"
 STEPS = 3
 
 
@@ -105,6 +105,22 @@ def test_a_flow_scheduler_that_we_lack_needs_a_sampler(jz, own_qwen):
     assert draw(jz, own_qwen, "--size", "32x32", "--sampler", "euler").code == 0
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("file", "key", "changes"),
+    [
+        (SCHEDULER, "shift", {"use_dynamic_shifting": False, "shift": 1e300}),
+        (SCHEDULER, "shift", {"use_dynamic_shifting": False, "shift": 1e-20}),
+        (SCHEDULER, "base_shift", {"base_shift": -900, "max_shift": -900}),
+        (SCHEDULER, "shift_terminal", {"shift_terminal": 2}),
+        ("transformer/config.json", "eps", {"eps": 1e300}),
+    ],
+)
+def test_a_number_that_cannot_be_computed_with_is_refused_by_name(jz, own_qwen, file, key, changes):
+    edit_json(own_qwen / file, **changes)
+    draw(jz, own_qwen, "--size", "32x32").refuses(3, file, key)
+
+
 @pytest.mark.parametrize("model", ["own_sd", "own_qwen"])
 def test_an_unknown_scheduler_key_is_refused(jz, request, model):
     folder = request.getfixturevalue(model)
@@ -182,120 +198,6 @@ def test_qwen_image_as_it_is_saved_today(jz, qwen, tmp_path, monkeypatch):
     picture(32, 64).save("a.png")
     outcome = draw(jz, tmp_path / "saved", "--image", "a.png", "--image-size", 48)
     assert_drew_as(outcome, pipeline, image=Image.open("a.png"), output_resolution=48)
-
-
-# Values that leave the weights' shapes alone, so that only the reading of a key can tell them apart.
-SD_CHANGES = {
-    SCHEDULER: {
-        "beta_schedule": ["linear", "squaredcos_cap_v2"],
-        "beta_start": [0.002],
-        "beta_end": [0.009],
-        "num_train_timesteps": [500],
-        "prediction_type": ["v_prediction", "sample"],
-        "timestep_spacing": ["leading", "linspace", "trailing"],
-        "set_alpha_to_one": [True, None],
-        "steps_offset": [0, 7],
-        "clip_sample": [True],
-        "clip_sample_range": [0.1],
-        "thresholding": [True],
-        "rescale_betas_zero_snr": [True],
-        "use_karras_sigmas": [True],
-        "use_exponential_sigmas": [True],
-        "use_lu_lambdas": [True],
-        "final_sigmas_type": ["sigma_min"],
-        "interpolation_type": ["log_linear"],
-        "algorithm_type": ["deis", "sde-dpmsolver++"],
-        "solver_type": ["bh2", "heun"],
-        "solver_order": [1, 3],
-        "lower_order_final": [False],
-        "euler_at_final": [True],
-        "lambda_min_clipped": [-1.0],
-        "variance_type": ["fixed_small"],
-        "sigma_max": [5.0],
-        "flow_shift": [3.0],
-        "original_inference_steps": [40],
-        "timestep_scaling": [0.001],
-        "_use_default_values": [["beta_end"]],
-    },
-    "unet/config.json": {
-        "attention_head_dim": [4, [2, 4, 8]],
-        "norm_eps": [0.1],
-        "norm_num_groups": [8],
-        "sample_size": [[3, 5]],
-        "upcast_attention": [True],
-        "dropout": [0.5],
-        "mid_block_only_cross_attention": [True],
-        "act_fn": ["mish"],
-        "center_input_sample": [True],
-        "flip_sin_to_cos": [False],
-        "freq_shift": [1],
-        "downsample_padding": [0],
-        "mid_block_scale_factor": [2],
-    },
-    "vae/config.json": {
-        "scaling_factor": [0.5],
-        "norm_num_groups": [4],
-        "force_upcast": [False],
-        "sample_size": [8],
-        "act_fn": ["relu"],
-    },
-    "text_encoder/config.json": {
-        "hidden_act": ["gelu", "relu"],
-        "layer_norm_eps": [0.1],
-        "num_attention_heads": [4],
-        "attention_dropout": [0.5],
-        "eos_token_id": [7],
-        "use_attention_mask": [True],
-        "is_causal": [False],
-    },
-}
-SD_SCHEDULERS = ["PNDM", "DDIM", "EulerDiscrete", "EulerAncestralDiscrete", "DPMSolverMultistep", "LCM"]
-QWEN_CHANGES = {
-    SCHEDULER: {
-        "use_dynamic_shifting": [False],
-        "shift": [3.0],
-        "shift_terminal": [None, 0.3],
-        "base_shift": [1.5],
-        "max_shift": [4.0],
-        "base_image_seq_len": [2048],
-        "max_image_seq_len": [512],
-        "time_shift_type": ["linear"],
-        "invert_sigmas": [True],
-        "stochastic_sampling": [True],
-        "use_karras_sigmas": [True],
-        "num_train_timesteps": [500],
-    },
-    "transformer/config.json": {"eps": [0.1], "axes_dims_rope": [[16, 8, 8]], "causal_condition": [False]},
-    "vae/config.json": {
-        "temperal_downsample": [[False, True, True, True]],
-        "attn_scales": [[1.0]],
-        "dropout": [0.5],
-        "scale_factor_spatial": [8],
-        "latents_mean": [[0.5] * 16],
-    },
-    "text_encoder/config.json": {
-        "text_config.rms_norm_eps": [0.1],
-        "text_config.hidden_act": ["gelu"],
-        "text_config.is_causal": [False],
-        "text_config.rope_parameters": [
-            {"rope_type": "default", "mrope_section": [6, 5, 5]},
-            {"rope_type": "default", "mrope_section": [10, 3, 3], "rope_theta": 100.0},
-            {"rope_type": "linear", "mrope_section": [6, 5, 5], "rope_theta": 100.0, "factor": 4.0},
-        ],
-        "vision_config.num_heads": [4],
-        "vision_config.hidden_act": ["silu"],
-        "vision_config.deepstack_visual_indexes": [[1, 2]],
-        "vision_config.rope_parameters": [{"rope_type": "axial", "rope_theta": 3.0}],
-    },
-    "processor/preprocessor_config.json": {
-        "image_mean": [[0.1, 0.5, 0.9]],
-        "image_std": [[0.2, 0.3, 0.9]],
-        "do_normalize": [False],
-        "rescale_factor": [0.01],
-        "do_resize": [False],
-        "resample": [0],
-    },
-}
 
 
 def shuffled_share(changes, share, shares):

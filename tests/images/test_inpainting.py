@@ -16,7 +16,7 @@ from tests.helpers.sd_checkpoints import (
     stable_diffusion_xl,
     xl_pipeline,
 )
-from tests.inspection.test_against import assert_agrees, in_process  # noqa: F401
+from tests.helpers.traces import assert_agrees
 
 MASKED = ("--init", "init.png", "--mask", "mask.png")
 
@@ -83,7 +83,7 @@ def test_a_size_off_the_grid_and_transparency_are_kept_for_every_seed(request, m
     assert (first != second).any() and (second == np.array(loaded.draw("a", seed=2, **keywords).images[0])).all()
 
 
-def test_it_dry_runs_and_every_layer_agrees(jz, in_process, sd, inpainting):  # noqa: F811
+def test_it_dry_runs_and_every_layer_agrees(jz, in_process, sd, inpainting):
     write_pictures()
     command = ["gen-image", "a", *MASKED, "--steps", 1, "--seed", 1, "--guidance", 1]
     assert jz("trace", "--dry-run", *command, "-m", sd).code == 0

@@ -18,7 +18,7 @@ from jiuzhang_cli.images.pixels import on_white
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline
 from tests.helpers.checkpoints import edit_json
 from tests.helpers.pictures import picture
-from tests.inspection.test_attention_maps import labels
+from tests.helpers.traces import labels
 
 PROMPT = "a {red} apple 苹果"
 

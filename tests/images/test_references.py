@@ -156,14 +156,15 @@ def test_the_seed_that_made_a_reference_is_pointed_out(jz, qwen):
     edit = [*common, "--image", "made.png", "--image-size", 48, "-o", "edited.png"]
     repeated = jz(*edit, "--seed", 9)
     assert "near-copy" in repeated.json["warnings"][0] and "near-copy" in repeated.stderr
-    assert jz(*edit, "--seed", 8, "--count", 2).json["warnings"]
+    assert jz(*edit, "--seed", 8, "--count", 2).json["warnings"] == repeated.json["warnings"]
     assert (
         not jz(*edit, "--seed", 4).json["warnings"] and not jz(*edit, "--seed", 9, "--size", "32x32").json["warnings"]
     )
 
 
 def test_refusals(jz, own_qwen):
-    picture(64, 64).save("a.png"), picture(4000, 2).save("thin.png")
+    picture(64, 64).save("a.png")
+    picture(4000, 2).save("thin.png")
     edit = ["gen-image", "x", "-m", own_qwen]
     jz(*edit, *["--image", "a.png"] * 11).refuses(2, "up to 10")
     jz(*edit, "--image", "thin.png").refuses(2, "4000x2")

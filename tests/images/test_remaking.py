@@ -72,6 +72,18 @@ def test_every_setting_of_stable_diffusion_and_overriding_some(jz, sd):
     assert (prompt, negative, fields["Seed"], fields["Clip skip"]) == ("a pond", None, "9", "2")
 
 
+def test_numbers_keep_every_digit_and_the_arithmetic_is_recorded(jz, sd):
+    """With six digits, this strength would leave none of the three steps."""
+    write_lora(sd, Path("style.safetensors"), "kohya")
+    picture(16, 16).save("init.png")
+    options = ["-m", sd, "--init", "init.png"]
+    numbers = ["--steps", 3, "--strength", 0.3333334, "--guidance", 2.3456789, "--lora", "style.safetensors:0.1234567"]
+    first = made(jz, "a.png", "a", *options, *numbers, "--dtype", "bfloat16")
+    fields = recorded_in(load_picture(Path("a.png"))).fields
+    assert (fields["CFG scale"], fields["Lora"]) == ("2.3456789", "style:0.1234567")
+    assert (made(jz, "b.png", "--from", "a.png", *options) == first).all()
+
+
 def test_another_programs_picture_says_what_is_not_applied(jz):
     fields = FIELDS.format(sampler="DPM++ 2M, Schedule type: Karras", version="v1.10.1, ENSD: 31337")
     outcome = jz("gen-image", "--from", recording(f"(a)\nNegative prompt: b\n{fields}"), "--json", "-o", "a.png")

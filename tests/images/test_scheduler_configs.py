@@ -18,8 +18,8 @@ from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
 from jiuzhang_cli.inspection.divergence.with_diffusers import scheduler_for
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.samplers import linear_step_plan
+from tests.helpers.config_changes import SCHEDULER, SD_CHANGES, SD_SCHEDULERS
 from tests.helpers.sd_checkpoints import write_json
-from tests.images.test_image_configs import SCHEDULER, SD_CHANGES, SD_SCHEDULERS
 
 SHAPE = (1, 4, 2, 2)
 CHANGES = SD_CHANGES[SCHEDULER] | {"prediction_type": ["v_prediction"], "lambda_min_clipped": [-inf, -1.0]}
@@ -41,7 +41,7 @@ def ours(folder, steps):
     carried = 0
     for update in sampler.updates:
         on_latents, on_prediction = update.estimate_weights(prediction_type)
-        estimate = on_latents * latents + on_prediction * predict(latents, update.level.timestep)
+        estimate = on_latents * latents + on_prediction * predict(latents, update.interval.timestep)
         terms = (latents, estimate, earlier, torch.randn(SHAPE, generator=generator), carried)
         carried = sum(weight * term for weight, term in zip(update.carry_weights(), terms, strict=True))
         latents = sum(weight * term for weight, term in zip(update.update_weights(), terms, strict=True))
@@ -90,7 +90,7 @@ def test_each_sampler_that_a_config_can_name_and_karras_sigmas_on_the_rest(tmp_p
     if sampler in ("ddim-karras", "euler-a-karras", "lcm-karras"):
         schedule = Schedule.read(Config(base, "test"), 9, 0)
         usual, spaced = (
-            [level.sigma for level in SAMPLERS[name].levels(schedule)]
+            [interval.sigma for interval in SAMPLERS[name].intervals(schedule)]
             for name in (sampler.removesuffix("-karras"), sampler)
         )
         np.testing.assert_allclose(spaced, diffusers.EulerDiscreteScheduler()._convert_to_karras(np.array(usual), 9))

@@ -19,7 +19,7 @@ from tests.helpers.sd_checkpoints import (
     reference,
     weight_file,
 )
-from tests.inspection.test_against import assert_agrees, in_process  # noqa: F401
+from tests.helpers.traces import assert_agrees
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_clip_skip_2_reads_the_last_layer_but_one(jz, sd):
     assert_close(drawn(jz, sd, "--clip-skip", 2), expected)
 
 
-def test_against_repeats_these_options_or_names_them(jz, in_process, sd, other_vae):  # noqa: F811
+def test_against_repeats_these_options_or_names_them(jz, in_process, sd, other_vae):
     options = ["-m", sd, "--steps", 1, "--seed", 1, "--guidance", 1]
     assert_agrees(jz, "diffusers", "gen-image", "a", *options, "--clip-skip", 2, "--vae", weight_file(other_vae, "vae"))
     jz("trace", "--against", "diffusers", "gen-image", "(a:1.2)", *options).refuses(2, "weights", "--prompt-syntax")

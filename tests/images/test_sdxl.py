@@ -22,7 +22,7 @@ from tests.helpers.sd_checkpoints import (
     weighted_features,
     xl_pipeline,
 )
-from tests.inspection.test_against import assert_agrees, in_process  # noqa: F401
+from tests.helpers.traces import assert_agrees
 
 SCHEDULER = "scheduler/scheduler_config.json"
 PLAIN = ("--backend", "reference")
@@ -72,9 +72,10 @@ def test_turbo_by_name_and_lightning_by_its_spacing(jz, sdxl, own, monkeypatch):
     assert_close(drawn(jz, sdxl, "--spacing", "trailing", "--guidance", 0, *PLAIN), expected)
     edit_json(own / "model_index.json", scheduler=["diffusers", "EulerAncestralDiscreteScheduler"])
     monkeypatch.setitem(ALIASES, "sdxl-turbo", own)
-    assert_close(
-        drawn(jz, "sdxl-turbo", "--steps", 1, *PLAIN), reference(xl_pipeline(own), None, steps=1, guidance_scale=0)
-    )
+    expected = reference(xl_pipeline(own), None, steps=1, guidance_scale=0)
+    assert_close(drawn(jz, "sdxl-turbo", "--steps", 1, *PLAIN), expected)
+    downloaded = own.rename(own.with_name("sdxl-turbo"))
+    assert_close(drawn(jz, downloaded, "--steps", 1, *PLAIN), expected)
 
 
 def test_from_a_picture(jz, sdxl):
@@ -152,7 +153,7 @@ def test_configs_alone_are_sized_as_the_reference_weighs(jz, sdxl):
     jz(*command).refuses(3, "tokenizer")
 
 
-def test_every_layer_agrees(jz, in_process, sdxl):  # noqa: F811
+def test_every_layer_agrees(jz, in_process, sdxl):
     options = ["--steps", 1, "--seed", 1, "--negative", "fog", "--clip-skip", 3, "--spacing", "trailing"]
     assert_agrees(jz, "diffusers", "gen-image", "a fox", "-m", sdxl, *options)
 

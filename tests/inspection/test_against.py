@@ -6,41 +6,15 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import save_file
 
-from jiuzhang_cli.inspection.divergence import against, process
 from jiuzhang_cli.text.lookahead import SHORTEST_ANSWER
 from tests.helpers import checkpoints, gguf_files
 from tests.helpers.checkpoints import FAMILIES, edit_json
 from tests.helpers.pictures import picture
 from tests.helpers.processes import JZ, PIPES, SAMPLES
 from tests.helpers.sd_checkpoints import single_file, write_lora
-from tests.inspection.test_recordings import PROMPT, report
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """The reference runs here, which spares each test the seconds that importing it takes."""
-
-    class Here:
-        def __init__(self, library, stack):
-            threads = torch.get_num_threads()
-            stack.callback(torch.set_num_threads, threads)
-
-        def call(self, function, *arguments):
-            if error := process.outcome(function, arguments):
-                raise error
-
-    monkeypatch.setattr(against, "Process", Here)
-
-
-def assert_agrees(jz, library, *command):
-    found = report(jz("trace", "--against", library, "--json", *command), 0)
-    assert found["first_difference"] is None and 0 < found["largest_error"] < 5e-4
-    assert found["compared"] > sum(found["left_out"].values())
-    assert found["left_out"]["no_such_name"] == 0
-    return found
+from tests.helpers.traces import PROMPT, assert_agrees, report
 
 
 @pytest.mark.parametrize("family", FAMILIES)

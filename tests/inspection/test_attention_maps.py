@@ -12,7 +12,6 @@ from diffusers.models.attention_processor import Attention
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from jiuzhang_cli import Model, Options
@@ -22,13 +21,9 @@ from jiuzhang_cli.inspection.attention_maps import observer, text, weights
 from jiuzhang_cli.inspection.attention_maps.words import words_of
 from jiuzhang_cli.machines.attention import split_heads
 from tests.helpers import checkpoints, hunyuan_checkpoints
+from tests.helpers.traces import labels
 
 EDIT = ["gen-image", "a red apple", "--image", "a.png", "--image-size", 64, "--seed", 1]
-
-
-def labels(file):
-    with safe_open(file, "numpy") as opened:
-        return {name: json.loads(value) for name, value in opened.metadata().items()}
 
 
 @pytest.mark.parametrize(

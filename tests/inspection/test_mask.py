@@ -18,7 +18,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.path import Path as Polygon
 from PIL import Image
-from transformers.masking_utils import sliding_window_causal_mask_function
 
 from jiuzhang_cli.attention.checks import Block, run_checks
 from jiuzhang_cli.attention.layout import Layout
@@ -29,27 +28,12 @@ from jiuzhang_cli.inspection.masks.cells import CAUSAL, KINDS, SAME_IMAGE, Squar
 from jiuzhang_cli.inspection.masks.plot import outline
 from jiuzhang_cli.inspection.masks.rows import explain_row
 from tests.helpers import checkpoints
-
-ITEMS = st.tuples(st.sampled_from(["text", "pad", "img0", "img1", "img2", "target"]), st.integers(1, 9))
-LAYOUTS = st.lists(ITEMS, min_size=1, max_size=8).map(lambda items: ",".join(f"{kind}:{n}" for kind, n in items))
-EDIT = "text:5,pad:3,img0:3x2,img1:2x3,text,target:3x3"
+from tests.helpers.masks import EDIT, LAYOUTS, bits, dense, failures, windowed
 
 
 def per_token(layout):
     counts = [segment.end - segment.start for segment in layout.segments]
     return (np.repeat([getattr(s, field) for s in layout.segments], counts) for field in ("image_id", "valid"))
-
-
-def dense(text):
-    layout = Layout.parse(text)
-    return layout.rows(0, layout.length)
-
-
-def failures(outcome):
-    report = json.loads(outcome.stdout)
-    failed = [check["name"] for check in report["checks"] if not check["ok"]]
-    assert outcome.code == bool(failed) and all(name in outcome.stderr for name in failed)
-    return failed
 
 
 @given(LAYOUTS)
@@ -269,16 +253,6 @@ def test_a_text_model_is_causal(jz, llama):
     report = jz("mask", "-m", llama, "--prompt", "hi", "--json").json
     length = len(jz("gen-text", "hi", "-m", llama, "-n", 1, "--json").json["prompt_ids"])
     assert (report["length"], report["allowed_cells"]) == (length, length * (length + 1) // 2)
-
-
-def windowed(length, window):
-    """The mask that transformers builds."""
-    tokens = torch.arange(length)
-    return sliding_window_causal_mask_function(window)(0, 0, tokens[:, None], tokens[None]).numpy()
-
-
-def bits(outcome):
-    return np.array([[digit == "1" for digit in line] for line in outcome.text.split()])
 
 
 @given(st.integers(1, 40), st.integers(1, 45), st.integers(2, 40))

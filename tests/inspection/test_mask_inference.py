@@ -14,7 +14,7 @@ import jiuzhang_cli
 from jiuzhang_cli.attention.checks import run_checks
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.inspection.masks.inference import best_fit
-from tests.inspection.test_mask import EDIT, LAYOUTS, bits, dense, failures, windowed
+from tests.helpers.masks import EDIT, LAYOUTS, bits, dense, failures, windowed
 
 
 def names(report):

@@ -14,14 +14,7 @@ from jiuzhang_cli import UsageError, record
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline, stable_diffusion_pipeline
 from jiuzhang_cli.inspection.divergence.names import NameMap
 from tests.helpers import checkpoints
-
-IDS = [5, 9, 7, 7, 8, 20, 31, 100]
-PROMPT = ["--ids", ",".join(map(str, IDS))]
-
-
-def report(outcome, code):
-    assert outcome.code == code, outcome.stderr + outcome.stdout.decode()[-900:]
-    return json.loads(outcome.stdout)
+from tests.helpers.traces import IDS, PROMPT, report
 
 
 def traced(jz, *command):

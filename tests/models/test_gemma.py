@@ -14,7 +14,7 @@ from tests.helpers.checkpoints import VOCABULARY, edit_json, edit_weights
 from tests.helpers.gemma_checkpoints import CONFIGS, FULL, SLIDING, as_gguf, gemma
 from tests.helpers.imports import HEAVY, modules_after
 from tests.helpers.text_parity import BACKENDS, oracle
-from tests.inspection.test_against import assert_agrees, in_process  # noqa: F401
+from tests.helpers.traces import assert_agrees
 
 E2B = "gemma 4 e2b"
 MOE = "gemma 4 26b"
@@ -72,7 +72,7 @@ def test_matrices_that_sharing_layers_do_not_use_may_be_shipped(jz, folder_of, t
 
 
 @pytest.mark.parametrize("name", ["gemma 3 4b", E2B, MOE])
-def test_every_layer_agrees_with_transformers(jz, in_process, folder_of, name):  # noqa: F811
+def test_every_layer_agrees_with_transformers(jz, in_process, folder_of, name):
     ids = ",".join(map(str, random_ids(45)))
     found = assert_agrees(jz, "transformers", "gen-text", "-m", folder_of(name), "--ids", ids, "-n", 2, "--ignore-eos")
     assert found["layers"][-1]["layer"] == "logits" and found["layers"][-1]["compared"] == 2

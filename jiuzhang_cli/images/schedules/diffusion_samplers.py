@@ -10,10 +10,10 @@ import numpy as np
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.images.noise import Noise
-from jiuzhang_cli.images.schedules import diffusion_levels as levels
+from jiuzhang_cli.images.schedules import diffusion_intervals as intervals
 from jiuzhang_cli.images.schedules import diffusion_updates as updates
 from jiuzhang_cli.images.schedules.diffusion import Schedule
-from jiuzhang_cli.images.schedules.diffusion_levels import Level, Levels
+from jiuzhang_cli.images.schedules.diffusion_intervals import Interval, Intervals
 from jiuzhang_cli.images.schedules.diffusion_updates import Update, ancestral, straight
 
 KARRAS = "-karras"  # may end any sampler's name
@@ -23,35 +23,38 @@ PREDICTIONS = ("epsilon", "v_prediction")
 class Method(NamedTuple):
     """A sampler: the noise levels that it visits, and how it moves between them."""
 
-    levels: Levels
-    updates: Callable[[list[Level], Schedule], list[Update]]
+    intervals: Intervals
+    updates: Callable[[list[Interval], Schedule], list[Update]]
     carries: bool = False
 
 
 METHODS = {
-    "ddim": Method(levels.ddim, partial(updates.first_order, straight)),
-    "euler": Method(levels.euler, partial(updates.first_order, straight)),
-    "euler-a": Method(levels.euler, partial(updates.first_order, ancestral)),
-    "dpmpp-2m": Method(levels.multistep, partial(updates.multistep, straight)),
-    "dpmpp-2m-sde": Method(levels.multistep, partial(updates.multistep, ancestral)),
-    "dpmpp-2s": Method(levels.singlestep, partial(updates.singlestep, straight), carries=True),
-    "dpmpp-sde": Method(levels.singlestep, partial(updates.singlestep, ancestral), carries=True),
-    "unipc": Method(levels.multistep, updates.unipc, carries=True),
-    "lcm": Method(levels.lcm, updates.lcm),
+    "ddim": Method(intervals.ddim, partial(updates.first_order, straight)),
+    "euler": Method(intervals.euler, partial(updates.first_order, straight)),
+    "euler-a": Method(intervals.euler, partial(updates.first_order, ancestral)),
+    "dpmpp-2m": Method(intervals.multistep, partial(updates.multistep, straight)),
+    "dpmpp-2m-sde": Method(intervals.multistep, partial(updates.multistep, ancestral)),
+    "dpmpp-2s": Method(intervals.singlestep, partial(updates.singlestep, straight), carries=True),
+    "dpmpp-sde": Method(intervals.singlestep, partial(updates.singlestep, ancestral), carries=True),
+    "unipc": Method(intervals.multistep, updates.unipc, carries=True),
+    "lcm": Method(intervals.lcm, updates.lcm),
 }
 SAMPLERS = METHODS | {
-    name + KARRAS: method._replace(levels=partial(levels.karras, method.levels)) for name, method in METHODS.items()
+    name + KARRAS: method._replace(intervals=partial(intervals.karras, method.intervals))
+    for name, method in METHODS.items()
 }
 
 
 def follows_spacing(name: str) -> bool:
     """Whether the sampler's steps depend on the config's `timestep_spacing`."""
-    usual = METHODS[name.removesuffix(KARRAS)].levels
-    return usual in (levels.ddim, levels.euler) or (usual is levels.multistep and not name.endswith(KARRAS))
+    usual = METHODS[name.removesuffix(KARRAS)].intervals
+    if usual is intervals.multistep:
+        return not name.endswith(KARRAS)
+    return usual in (intervals.ddim, intervals.euler)
 
 
 def updates_of(name: str, schedule: Schedule) -> list[Update]:
-    return SAMPLERS[name].updates(SAMPLERS[name].levels(schedule), schedule)
+    return SAMPLERS[name].updates(SAMPLERS[name].intervals(schedule), schedule)
 
 
 class DiffusionSampler:
@@ -60,8 +63,8 @@ class DiffusionSampler:
     def __init__(self, plan: Plan, name: str, schedule: Schedule, prediction_type: str) -> None:
         self.plan = plan
         self.updates = updates_of(name, schedule)
-        self.timesteps = [update.level.timestep for update in self.updates]
-        self.first_sigma = self.updates[0].level.sigma
+        self.timesteps = [update.interval.timestep for update in self.updates]
+        self.first_sigma = self.updates[0].interval.sigma
         # Euler's samplers start from sigma * noise, where the others start from latents of unit variance.
         starts_undivided = name.startswith("euler") and schedule.spacing("linspace") != "leading"
         self.first_noise_scale = self.first_sigma / hypot(1, self.first_sigma) if starts_undivided else 1.0
@@ -87,6 +90,6 @@ class DiffusionSampler:
             inputs["carried"] = earlier.get("carry", self._zeros)
             inputs["carry_weights"] = np.array(update.carry_weights(), np.float32)
         if self._kept:
-            sigma = self.updates[step + 1].level.sigma if step + 1 < len(self.updates) else 0.0
+            sigma = self.updates[step + 1].interval.sigma if step + 1 < len(self.updates) else 0.0
             inputs |= {**self._kept, "original_weights": np.array([1, sigma], np.float32) / hypot(1, sigma)}
         return inputs

@@ -10,7 +10,7 @@ from math import hypot, sqrt
 from typing import NamedTuple
 
 from jiuzhang_cli.images.schedules.diffusion import Schedule
-from jiuzhang_cli.images.schedules.diffusion_levels import Level
+from jiuzhang_cli.images.schedules.diffusion_intervals import Interval
 
 # The spread of clean latents that consistency models assume.
 LCM_SIGMA_DATA = 0.5
@@ -30,13 +30,13 @@ class Mix(NamedTuple):
 
 
 class Update(NamedTuple):
-    level: Level
+    interval: Interval
     mix: Mix  # gives the next latents
     carry: Mix | None = None  # gives what the next step takes as `carried`
 
     def estimate_weights(self, prediction_type: str) -> list[float]:
         """On the latents and the model's prediction."""
-        sigma = self.level.sigma
+        sigma = self.interval.sigma
         divisor = hypot(1, sigma)
         if prediction_type == "epsilon":
             return [divisor, -sigma]
@@ -44,95 +44,95 @@ class Update(NamedTuple):
 
     def update_weights(self) -> list[float]:
         """From and to the latents as they are stored."""
-        return [weight / hypot(1, self.level.next_sigma) for weight in self._on_stored_latents(self.mix)]
+        return [weight / hypot(1, self.interval.next_sigma) for weight in self._on_stored_latents(self.mix)]
 
     def carry_weights(self) -> list[float]:
         return list(self._on_stored_latents(self.carry or Mix()))
 
     def _on_stored_latents(self, mix: Mix) -> Mix:
-        return mix._replace(latents=mix.latents * hypot(1, self.level.sigma))
+        return mix._replace(latents=mix.latents * hypot(1, self.interval.sigma))
 
 
 # A first-order step.
-Move = Callable[[Level], Mix]
+Move = Callable[[Interval], Mix]
 
 
-def straight(level: Level) -> Mix:
+def straight(interval: Interval) -> Mix:
     """A straight line towards the estimate."""
-    kept = level.next_sigma / level.sigma
+    kept = interval.next_sigma / interval.sigma
     return Mix(latents=kept, estimate=1 - kept)
 
 
-def ancestral(level: Level) -> Mix:
+def ancestral(interval: Interval) -> Mix:
     """Overshoots the next noise level, and makes up the difference with fresh noise."""
-    kept = (level.next_sigma / level.sigma) ** 2
-    return Mix(latents=kept, estimate=1 - kept, noise=level.next_sigma * sqrt(1 - kept))
+    kept = (interval.next_sigma / interval.sigma) ** 2
+    return Mix(latents=kept, estimate=1 - kept, noise=interval.next_sigma * sqrt(1 - kept))
 
 
-def first_order(move: Move, levels: list[Level], schedule: Schedule) -> list[Update]:
-    return [Update(level, move(level)) for level in levels]
+def first_order(move: Move, intervals: list[Interval], schedule: Schedule) -> list[Update]:
+    return [Update(interval, move(interval)) for interval in intervals]
 
 
-def multistep(move: Move, levels: list[Level], schedule: Schedule) -> list[Update]:
+def multistep(move: Move, intervals: list[Interval], schedule: Schedule) -> list[Update]:
     """DPM-Solver++ 2M: extrapolates the estimate in log sigma, on every step but the first and the last."""
-    updates = first_order(move, levels, schedule)
-    for index in range(1, len(levels) - 1):
-        level, mix, _ = updates[index]
-        reach = mix.estimate * level.length / levels[index - 1].length / 2
-        updates[index] = Update(level, mix.plus(Mix(estimate=reach, earlier_estimate=-reach)))
+    updates = first_order(move, intervals, schedule)
+    for index in range(1, len(intervals) - 1):
+        interval, mix, _ = updates[index]
+        reach = mix.estimate * interval.length / intervals[index - 1].length / 2
+        updates[index] = Update(interval, mix.plus(Mix(estimate=reach, earlier_estimate=-reach)))
     return updates
 
 
-def singlestep(move: Move, levels: list[Level], schedule: Schedule) -> list[Update]:
+def singlestep(move: Move, intervals: list[Interval], schedule: Schedule) -> list[Update]:
     """DPM-Solver++ 2S: every second step but the last starts again from before the first, with both estimates."""
-    updates = [Update(level, move(level), carry=Mix(latents=1)) for level in levels]
-    for index in range(1, len(levels) - 1):
+    updates = [Update(interval, move(interval), carry=Mix(latents=1)) for interval in intervals]
+    for index in range(1, len(intervals) - 1):
         if (schedule.skipped + index) % 2:
-            both = levels[index]._replace(sigma=levels[index - 1].sigma)
+            both = intervals[index]._replace(sigma=intervals[index - 1].sigma)
             mix = move(both)
-            reach = mix.estimate * both.length / levels[index - 1].length / 2
+            reach = mix.estimate * both.length / intervals[index - 1].length / 2
             again = Mix(estimate=reach, earlier_estimate=mix.estimate - reach, noise=mix.noise, carried=mix.latents)
-            updates[index] = Update(levels[index], again)
+            updates[index] = Update(intervals[index], again)
     return updates
 
 
-def unipc(levels: list[Level], schedule: Schedule) -> list[Update]:
+def unipc(intervals: list[Interval], schedule: Schedule) -> list[Update]:
     """Predicts as DPM-Solver++ 2M does, and corrects each prediction once its estimate is known.
 
     All of the correction but that estimate's share is known a step earlier, and is what is carried.
     """
     updates = []
     corrected = Mix(latents=1)
-    for index, (level, mix, _) in enumerate(multistep(straight, levels, schedule)):
+    for index, (interval, mix, _) in enumerate(multistep(straight, intervals, schedule)):
         predicted = mix._replace(latents=0).plus(corrected, times=mix.latents)
-        if index == len(levels) - 1:
-            updates.append(Update(level, predicted))
+        if index == len(intervals) - 1:
+            updates.append(Update(interval, predicted))
             break
-        plain = straight(level)
-        on_earlier, on_next = _corrector_shares(levels[index - 1], level) if index else (0.0, 0.5)
+        plain = straight(interval)
+        on_earlier, on_next = _corrector_shares(intervals[index - 1], interval) if index else (0.0, 0.5)
         estimates = Mix(estimate=1 - on_earlier - on_next, earlier_estimate=on_earlier)
         carry = Mix().plus(corrected, times=plain.latents).plus(estimates, times=plain.estimate)
-        updates.append(Update(level, predicted, carry))
+        updates.append(Update(interval, predicted, carry))
         corrected = Mix(estimate=plain.estimate * on_next, carried=1)
     return updates
 
 
-def lcm(levels: list[Level], schedule: Schedule) -> list[Update]:
+def lcm(intervals: list[Interval], schedule: Schedule) -> list[Update]:
     """Jumps to the estimate, and adds all of the next level's noise anew."""
     timestep_scaling = schedule.config.positive("timestep_scaling", 10.0)
     updates = []
-    for level in levels:
-        scaled = level.timestep * timestep_scaling
-        kept = LCM_SIGMA_DATA**2 / (scaled**2 + LCM_SIGMA_DATA**2) / hypot(1, level.sigma)
+    for interval in intervals:
+        scaled = interval.timestep * timestep_scaling
+        kept = LCM_SIGMA_DATA**2 / (scaled**2 + LCM_SIGMA_DATA**2) / hypot(1, interval.sigma)
         estimate = scaled / hypot(scaled, LCM_SIGMA_DATA)
-        updates.append(Update(level, Mix(latents=kept, estimate=estimate, noise=level.next_sigma)))
+        updates.append(Update(interval, Mix(latents=kept, estimate=estimate, noise=interval.next_sigma)))
     return updates
 
 
-def _corrector_shares(earlier: Level, level: Level) -> tuple[float, float]:
+def _corrector_shares(earlier: Interval, interval: Interval) -> tuple[float, float]:
     """The shares of the estimates before and after a step's own, in UniPC's second-order corrector."""
-    length = level.length
-    moved = straight(level).estimate
+    length = interval.length
+    moved = straight(interval).estimate
     first_moment = 1 / moved - 1 / length
     second_moment = 1 / moved - 2 * first_moment / length
     earlier_place = -earlier.length / length  # with this step running from 0 to 1

@@ -14,6 +14,8 @@ from jiuzhang_cli.models.config import Config
 TRAINING_TIMESTEPS = 1000
 # Past this, every noise level is 1 in float32 anyway.
 LARGEST_EXPONENT = 50
+# Below this, float32 loses the first noise level.
+SMALLEST_SHIFT = 1e-3
 
 VARIANT_SWITCHES = ("stochastic_sampling", "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas")
 FLOW_RULES = SchedulerRules(
@@ -40,6 +42,11 @@ class FlowSampler:
         return {"velocity": prediction, "sigmas": self._sigmas[step : step + 2]}
 
 
+def even_sigmas(steps: int) -> list[float]:
+    """The noise level before each step, from 1 down, before any shift."""
+    return list(np.linspace(1, 1 / steps, steps))
+
+
 def flow_sigmas(config: Config, unshifted: Sequence[float], tokens: int, mu: float | None = None) -> list[float]:
     """The noise levels, shifted as the config says for a picture of this many tokens, and a final 0.
 
@@ -47,6 +54,8 @@ def flow_sigmas(config: Config, unshifted: Sequence[float], tokens: int, mu: flo
     """
     sigmas = shifted_sigmas(np.array(unshifted), _shift(config, tokens, mu))
     terminal = config.get("shift_terminal", float, 0.0)
+    if not 0 <= terminal < 1:
+        raise config.fault(f"shift_terminal is {terminal:g}, and the last noise level must be from 0 to below 1")
     # A single step starts at 1 and has nothing to stretch. diffusers divides 0 by 0 there.
     if terminal and sigmas[-1] < 1:
         sigmas = 1 - (1 - sigmas) * (1 - terminal) / (1 - sigmas[-1])
@@ -60,17 +69,26 @@ def shifted_sigmas(unshifted: np.ndarray, shift: float) -> np.ndarray:
     return shifted
 
 
+def read_shift(config: Config, key: str, default: float) -> float:
+    return _usable_shift(config, key, config.positive(key, default))
+
+
 def _shift(config: Config, tokens: int, mu: float | None) -> float:
     if not config.get("use_dynamic_shifting", bool, False):
-        return config.positive("shift", 1.0)
+        return read_shift(config, "shift", 1.0)
     if mu is None:
         mu = _configured_mu(config, tokens)
     kind = config.get("time_shift_type", str, "exponential")
-    if kind == "exponential":
-        return exp(min(mu, LARGEST_EXPONENT))
-    if kind == "linear" and mu > 0:
-        return mu
-    raise config.unsupported("time_shift_type")
+    if kind not in ("exponential", "linear"):
+        raise config.unsupported("time_shift_type")
+    shift = exp(min(mu, LARGEST_EXPONENT)) if kind == "exponential" else mu
+    return _usable_shift(config, f"time_shift_type = {kind}, with base_shift and max_shift,", shift)
+
+
+def _usable_shift(config: Config, cause: str, shift: float) -> float:
+    if not SMALLEST_SHIFT <= shift <= exp(LARGEST_EXPONENT):
+        raise config.fault(f"{cause} gives a shift of {shift:g}, which leaves no usable noise levels")
+    return shift
 
 
 def _configured_mu(config: Config, tokens: int) -> float:

@@ -37,9 +37,8 @@ class SchedulerConfig:
         stored = source.config("scheduler/scheduler_config.json")
         # diffusers forgets these keys as it loads the file, so that they take the new class's defaults.
         defaulted = stored.items("_use_default_values", str, ())
-        self.config = Config(
-            {key: value for key, value in stored.values.items() if key not in defaulted}, stored.origin
-        )
+        kept = {key: value for key, value in stored.values.items() if key not in defaulted}
+        self.config = Config(kept, stored.origin)
         self.rules = rules
         if indexed_class in (None, STOCK_CLASS):
             self.class_name = stored.get("_class_name", str, indexed_class or next(iter(rules.classes)))

@@ -31,8 +31,8 @@ from jiuzhang_cli.images.plan_cache import PlanCache
 from jiuzhang_cli.images.prompts import Prompt, Writer
 from jiuzhang_cli.images.request import ImageRequest, Size
 from jiuzhang_cli.images.runner import Runner
-from jiuzhang_cli.images.schedules.flow import FlowSampler, shifted_sigmas
-from jiuzhang_cli.images.settings import Settings
+from jiuzhang_cli.images.schedules.flow import FlowSampler, read_shift, shifted_sigmas
+from jiuzhang_cli.images.settings import Settings, refuse_all_samplers_but_euler
 from jiuzhang_cli.models.hunyuan_image import tensors
 from jiuzhang_cli.models.hunyuan_image.backbone import Backbone
 from jiuzhang_cli.models.hunyuan_image.vae import Vae
@@ -135,8 +135,7 @@ class HunyuanImage:
         return runner.run(job.decode_plan, latents=latents)["image"]
 
     def _brief(self, request: ImageRequest) -> Brief:
-        if request.sampler not in (None, "euler"):
-            raise UsageError(f"{self.source.name} takes only `sampler=euler`.")
+        refuse_all_samplers_but_euler(request, self.source.name)
         reason = request.reason or self._default_reason()
         if request.temperature is not None and reason == "none":
             raise UsageError("`temperature` cannot take effect: it is for reasoning, and `reason` is none.")
@@ -221,7 +220,7 @@ class HunyuanImage:
             prefix_plan=self._plans.get(self.backbone.prefix_plan, prefix_length, tuple(reference_blocks), slots),
             step_plan=self._plans.get(self.backbone.step_plan, shape, prefix_length, slots),
         )
-        sigmas = shifted_sigmas(np.linspace(1, 0, settings.steps + 1), self.generation.positive("flow_shift", 3.0))
+        sigmas = shifted_sigmas(np.linspace(1, 0, settings.steps + 1), read_shift(self.generation, "flow_shift", 3.0))
         tokenizer = self.template.vocabulary.tokenizer
         words = {index: sequence.ids[index] for index in sequence.guided}
         return HunyuanImageJob(

@@ -9,11 +9,11 @@ from PIL import Image
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.engine.buffers import Array, Buffer
-from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.images.families.hunyuan_image.resizing import covering, patch_grid, patches
 from jiuzhang_cli.images.families.hunyuan_image.sequence import TokenSequence
 from jiuzhang_cli.images.families.hunyuan_image.sizes import nearest_bucket
 from jiuzhang_cli.images.families.hunyuan_image.template import ReferenceShape, Template, latent_grid
+from jiuzhang_cli.images.families.references import check_elongation
 from jiuzhang_cli.images.noise import Noise
 from jiuzhang_cli.images.pixels import digest, on_white, vae_input
 from jiuzhang_cli.images.plan_cache import PlanCache
@@ -70,11 +70,7 @@ class References:
         return [digest(picture) for picture in self.pictures]
 
     def _shape(self, picture: Image.Image) -> ReferenceShape:
-        if max(picture.size) > MOST_ELONGATION * min(picture.size):
-            raise UsageError(
-                f"A {picture.width}x{picture.height} `image` is more than {MOST_ELONGATION} times as long as it is "
-                "wide. Crop it."
-            )
+        check_elongation(picture, MOST_ELONGATION)
         down, across = patch_grid(picture.size, self.tower.tokens)
         bucket = nearest_bucket(picture.size, self.template.buckets)
         return ReferenceShape(bucket, (down, across), padding=self.tower.tokens - down * across)
@@ -82,10 +78,11 @@ class References:
     def _encoded(self, runner: Runner, seed: int) -> list[SpliceInputs]:
         with runner.phase("vae_encode"):
             all_latents = self._latents(runner, seed)
+        splices = []
         with runner.phase("vision"):
-            return [
-                inputs for index, latents in enumerate(all_latents) for inputs in self._embedded(runner, index, latents)
-            ]
+            for index, latents in enumerate(all_latents):
+                splices += self._embedded(runner, index, latents)
+        return splices
 
     def _latents(self, runner: Runner, seed: int) -> list[Buffer]:
         """Each is drawn from its posterior, with the seed's first random numbers."""

@@ -24,15 +24,15 @@ from jiuzhang_cli.images.families.klein import sequence
 from jiuzhang_cli.images.families.klein.prompt import PromptTokenizer
 from jiuzhang_cli.images.families.klein.references import fitted
 from jiuzhang_cli.images.families.own_files import FILE_OPTIONS, OwnFiles
+from jiuzhang_cli.images.families.references import check_count, reference_latents
 from jiuzhang_cli.images.family import Job
 from jiuzhang_cli.images.noise import Noise
-from jiuzhang_cli.images.pixels import vae_input
 from jiuzhang_cli.images.plan_cache import PlanCache
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.runner import Runner, check_finite
-from jiuzhang_cli.images.schedules.flow import FLOW_RULES, FlowSampler, flow_sigmas
+from jiuzhang_cli.images.schedules.flow import FLOW_RULES, FlowSampler, even_sigmas, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
-from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt
+from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt, refuse_all_samplers_but_euler
 from jiuzhang_cli.models.klein.text_encoder import TOKENS, TextEncoder
 from jiuzhang_cli.models.klein.transformer import Transformer
 from jiuzhang_cli.models.klein.vae import FoldedVae
@@ -92,8 +92,7 @@ class Klein:
         self._files = OwnFiles(KLEIN, qwen3_tensors, klein_vae_tensors)
 
     def job(self, request: ImageRequest) -> KleinJob:
-        if len(request.references) > MOST_REFERENCES:
-            raise UsageError(f"This model takes up to {MOST_REFERENCES} of `image`, not {len(request.references)}.")
+        check_count(request.references, MOST_REFERENCES)
         scale = self.vae.scale
         references = [fitted(picture, request.image_size or DEFAULT_SIDE, scale) for picture in request.references]
         grids = [(picture.height // scale, picture.width // scale) for picture in references]
@@ -101,8 +100,9 @@ class Klein:
         prompts = [self.tokenizer.ids(text) for text in settings.branch_prompts]
         width, height = (side // scale for side in settings.size)
         tokens = height * width
-        unshifted = list(np.linspace(1, 1 / settings.steps, settings.steps))
-        sigmas = flow_sigmas(self.scheduler.config, unshifted, tokens, fitted_mu(tokens, settings.steps))
+        sigmas = flow_sigmas(
+            self.scheduler.config, even_sigmas(settings.steps), tokens, fitted_mu(tokens, settings.steps)
+        )
         sampler_plan = self._plans.get(euler_plan, "transformer", (tokens, self.vae.channels), len(prompts))
         denoise_plan = self._plans.get(self.transformer.plan, TOKENS, tokens, sum(map(prod, grids)))
         return KleinJob(
@@ -139,7 +139,7 @@ class Klein:
         shared = {"positions": runner.copy(sequence.positions(job.latent_shape[:2], job.grids))}
         if job.references:
             with runner.phase("vae_encode"):
-                shared["references"] = self._reference_latents(runner, job)
+                shared["references"] = reference_latents(runner, job.references, job.encode_plans)
         branches = []
         positions = np.arange(TOKENS, dtype=np.int64).reshape(1, TOKENS, 1)
         with runner.phase("text_encoder"):
@@ -152,16 +152,8 @@ class Klein:
     def decode(self, runner: Runner, job: KleinJob, latents: Buffer) -> Buffer:
         return runner.run(job.decode_plan, latents=latents.view(Spec((1, *job.latent_shape))))["image"]
 
-    def _reference_latents(self, runner: Runner, job: KleinJob) -> Buffer:
-        pairs = zip(job.encode_plans, job.references, strict=True)
-        pieces = [runner.results(plan, image=vae_input(picture))["latents"] for plan, picture in pairs]
-        latents = runner.joined(pieces, job.denoise_plan.pond["references"].shape)
-        check_finite(latents, "VAE encoder")
-        return latents
-
     def _settings(self, request: ImageRequest, references: Sequence[Image.Image]) -> Settings:
-        if request.sampler not in (None, "euler"):
-            raise UsageError(f"{self.source.name} takes only `sampler=euler`.")
+        refuse_all_samplers_but_euler(request, self.source.name)
         size = request.given_size or (references[0].size if references else (DEFAULT_SIDE, DEFAULT_SIDE))
         check_grid(size, self.vae.scale)
         guidance = self._guidance(request)

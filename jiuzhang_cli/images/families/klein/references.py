@@ -5,20 +5,19 @@ from math import sqrt
 from PIL import Image
 
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.images.families.references import check_elongation
 from jiuzhang_cli.images.pixels import on_white
 
 SHORTEST_SIDE = 64
-LONGEST_RATIO = 8
+MOST_ELONGATION = 8
 
 
 def fitted(picture: Image.Image, side: int, grid: int) -> Image.Image:
     """On white, shrunk to at most `side` squared pixels, and cropped about its centre to multiples of `grid`."""
     width, height = picture.size
-    if min(width, height) < SHORTEST_SIDE or max(width, height) > LONGEST_RATIO * min(width, height):
-        raise UsageError(
-            f"This model cannot take a {width}x{height} `image`. Its sides must be at least {SHORTEST_SIDE}, "
-            f"and one at most {LONGEST_RATIO} times the other."
-        )
+    if min(width, height) < SHORTEST_SIDE:
+        raise UsageError(f"A {width}x{height} `image` is too small. Its sides must be at least {SHORTEST_SIDE}.")
+    check_elongation(picture, MOST_ELONGATION)
     picture = on_white(picture)
     if width * height > side * side:
         scale = sqrt(side * side / (width * height))

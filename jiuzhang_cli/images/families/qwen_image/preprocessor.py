@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from jiuzhang_cli.checkpoints.sources.source import Source
-from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.images.families.references import check_elongation
 from jiuzhang_cli.images.pixels import fractions, on_white
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.picture_layers import RGB
@@ -43,11 +43,7 @@ class Preprocessor:
         """On white, in whole tokens, and scaled if it has too many or too few pixels."""
         config = self.config
         config.insist(do_resize=True, resample=Image.Resampling.BICUBIC)
-        if max(picture.size) > MOST_ELONGATION * min(picture.size):
-            raise UsageError(
-                f"A {picture.width}x{picture.height} `image` is more than {MOST_ELONGATION} times as long as it is "
-                "wide. Crop it."
-            )
+        check_elongation(picture, MOST_ELONGATION)
         limits = config.section("size")
         fewest = config.positive("min_pixels", limits.positive("shortest_edge", 56 * 56))
         most = config.positive("max_pixels", limits.positive("longest_edge", 28 * 28 * 1280))

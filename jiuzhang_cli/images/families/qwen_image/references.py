@@ -8,7 +8,7 @@ from PIL import Image
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.images.families.qwen_image.preprocessor import Preprocessor
-from jiuzhang_cli.images.pixels import vae_input
+from jiuzhang_cli.images.families.references import as_one_sequence, reference_latents
 from jiuzhang_cli.images.plan_cache import PlanCache
 from jiuzhang_cli.images.request import Size
 from jiuzhang_cli.images.runner import Runner, check_finite
@@ -46,24 +46,12 @@ class References:
             by_picture.append(runner.results(self.vision_plan, **inputs))
         features = []
         for index in range(1 + len(self.tower.deepstack)):
-            features.append(_as_one_sequence(runner, [outputs[f"level.{index}"] for outputs in by_picture]))
+            features.append(as_one_sequence(runner, [outputs[f"level.{index}"] for outputs in by_picture]))
         check_finite(features[0], "vision")
         return features
 
     def latents(self, runner: Runner) -> Buffer:
-        """The VAE's latents, a token each, for all the pictures end to end."""
-        by_picture = []
-        for picture, plan in zip(self.pictures, self.vae_plans, strict=True):
-            by_picture.append(runner.results(plan, image=vae_input(picture))["latents"])
-        latents = _as_one_sequence(runner, by_picture)
-        check_finite(latents, "VAE encoder")
-        return latents
-
-
-def _as_one_sequence(runner: Runner, pieces: Sequence[Buffer]) -> Buffer:
-    width = pieces[0].shape[-1]
-    tokens = sum(piece.level for piece in pieces) // width
-    return runner.joined(pieces, (1, tokens, width))
+        return reference_latents(runner, self.pictures, self.vae_plans)
 
 
 def _scaled(size: Size, side: int) -> Size:

@@ -29,7 +29,7 @@ from jiuzhang_cli.images.runner import Runner
 from jiuzhang_cli.images.schedules.diffusion_config import DIFFUSION_RULES, choose_sampler, read_schedule
 from jiuzhang_cli.images.schedules.diffusion_samplers import PREDICTIONS, SAMPLERS, DiffusionSampler
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
-from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt
+from jiuzhang_cli.images.settings import Settings, check_grid, exact_text, negative_prompt
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.samplers import linear_step_plan
 from jiuzhang_cli.models.stable_diffusion.clip import Clip
@@ -220,7 +220,7 @@ class StableDiffusion:
         guidance = self.defaults.guidance if request.guidance is None else request.guidance
         extras = {}
         if request.init is not None:
-            extras["Denoising strength"] = f"{_strength(request):g}"
+            extras["Denoising strength"] = exact_text(_strength(request))
         return Settings(
             prompt=request.prompt or "",
             negative=negative_prompt(request, guidance),

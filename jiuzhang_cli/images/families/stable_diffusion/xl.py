@@ -1,9 +1,10 @@
 """SDXL: Stable Diffusion with a second text encoder, and a UNet that is told the picture's size."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar
 
-from jiuzhang_cli.checkpoints.sources.source import ALIASES, Source
+from jiuzhang_cli.checkpoints.sources.source import Source, public_name
 from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TEXT_ENCODER_2, UNET, VAE
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.images.families.components import check_components, component_class
@@ -13,8 +14,8 @@ from jiuzhang_cli.images.settings import Settings
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.stable_diffusion.clip import Clip
 
-# Nothing in its configs says that it was distilled, so it is known by name.
-TURBO_NAMES = ("sdxl-turbo", ALIASES["sdxl-turbo"])
+# Nothing in its configs says that it was distilled, so it is known by the name of its repository or folder.
+TURBO_NAME = "sdxl-turbo"
 TURBO_DEFAULTS = Defaults(steps=4, guidance=1.0, clip_skip=2)
 
 
@@ -31,11 +32,10 @@ class StableDiffusionXl(StableDiffusion):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        if source.name in TURBO_NAMES:
+        if Path(public_name(source.name)).name == TURBO_NAME:
             self.defaults = TURBO_DEFAULTS
-        self._has_zeros_for_no_negative = source.config("model_index.json").get(
-            "force_zeros_for_empty_prompt", bool, True
-        )
+        index = source.config("model_index.json")
+        self._has_zeros_for_no_negative = index.get("force_zeros_for_empty_prompt", bool, True)
 
     def _read_clips(self, source: Source, index: Config) -> list[Clip]:
         if index.get("requires_aesthetics_score", bool, False) or component_class(index, "text_encoder") is None:

@@ -1,0 +1,39 @@
+"""What the families that take reference pictures share: their limits, and the pictures' latents as tokens."""
+
+from collections.abc import Sequence
+
+from PIL import Image
+
+from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.images.pixels import vae_input
+from jiuzhang_cli.images.runner import Runner, check_finite
+
+
+def check_count(pictures: Sequence[Image.Image], most: int) -> None:
+    if len(pictures) > most:
+        raise UsageError(f"This model takes up to {most} of `image`, not {len(pictures)}.")
+
+
+def check_elongation(picture: Image.Image, most: int) -> None:
+    if max(picture.size) > most * min(picture.size):
+        size = f"{picture.width}x{picture.height}"
+        raise UsageError(f"A {size} `image` is more than {most} times as long as it is wide. Crop it.")
+
+
+def reference_latents(runner: Runner, pictures: Sequence[Image.Image], vae_plans: Sequence[Plan]) -> Buffer:
+    """A token for each latent pixel, for all the pictures end to end."""
+    by_picture = []
+    for picture, plan in zip(pictures, vae_plans, strict=True):
+        by_picture.append(runner.results(plan, image=vae_input(picture))["latents"])
+    latents = as_one_sequence(runner, by_picture)
+    check_finite(latents, "VAE encoder")
+    return latents
+
+
+def as_one_sequence(runner: Runner, pieces: Sequence[Buffer]) -> Buffer:
+    """Shaped [1, tokens, width]."""
+    width = pieces[0].shape[-1]
+    tokens = sum(piece.level for piece in pieces) // width
+    return runner.joined(pieces, (1, tokens, width))

@@ -1,0 +1,26 @@
+"""Running `jz trace` against a reference, and reading what it writes."""
+
+import json
+
+from safetensors import safe_open
+
+IDS = [5, 9, 7, 7, 8, 20, 31, 100]
+PROMPT = ["--ids", ",".join(map(str, IDS))]
+
+
+def report(outcome, code):
+    assert outcome.code == code, outcome.stderr + outcome.stdout.decode()[-900:]
+    return json.loads(outcome.stdout)
+
+
+def assert_agrees(jz, library, *command):
+    found = report(jz("trace", "--against", library, "--json", *command), 0)
+    assert found["first_difference"] is None and 0 < found["largest_error"] < 5e-4
+    assert found["compared"] > sum(found["left_out"].values())
+    assert found["left_out"]["no_such_name"] == 0
+    return found
+
+
+def labels(file):
+    with safe_open(file, "numpy") as opened:
+        return {name: json.loads(value) for name, value in opened.metadata().items()}
