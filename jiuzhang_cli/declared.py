@@ -139,9 +139,11 @@ class Declared:
 
 
 def suggestion(word: str, known: list[str], closeness: float = 0.6) -> str:
+    """A sentence to add to a refusal, with a space before it, or nothing if no known word is close."""
     from difflib import get_close_matches
 
-    return "".join(f" Did you mean {near}?" for near in get_close_matches(word, known, 1, closeness))
+    near = get_close_matches(word, known, 1, closeness)
+    return f" Did you mean {near[0]}?" if near else ""
 
 
 def converted(rules: Option, value: Any) -> Any:
@@ -190,7 +192,8 @@ def _number(rules: Option, value: Any) -> float:
     number = math.nan  # which is in no range
     with suppress(TypeError, ValueError, OverflowError):
         # A table that has gaps in a column of counts is often saved with 2.0 for 2.
-        number = rules.kind(value.removesuffix(".0") or value) if isinstance(value, str) else rules.kind(value)
+        is_count_as_text = rules.kind is int and isinstance(value, str)
+        number = rules.kind(value.removesuffix(".0") if is_count_as_text else value)
     was_rounded = not isinstance(value, str) and number != value
     lowest = -math.inf if rules.least is None else rules.least
     highest = math.inf if rules.most is None else rules.most

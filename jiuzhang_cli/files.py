@@ -2,6 +2,7 @@
 
 import io
 import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,10 +15,24 @@ from jiuzhang_cli.text_input import STDIN
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
+def expanded(path: str) -> Path:
+    """With a leading ~ replaced. One for an unknown user stays, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def is_file(path: Path) -> bool:
+    """False too for a name that is too long, or a folder that may not be read, where `Path.is_file` would raise."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
 def is_stream(path: Path) -> bool:
     """Such as /dev/stdout or a named pipe, which must be added to and never replaced."""
     is_descriptor = str(path.absolute()).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
-    return path.exists() and (is_descriptor or not path.is_file()) and not path.is_dir()
+    try:
+        mode = path.stat().st_mode
+    except (OSError, ValueError):
+        return False
+    return not stat.S_ISDIR(mode) and (is_descriptor or not stat.S_ISREG(mode))
 
 
 def numbered(output: Path, count: int | None) -> list[Path]:
@@ -56,7 +71,9 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] 
         if _identity(path) in written:
             raise UsageError(f"Two outputs have the same file name, {path}. Give each its own.")
         written[_identity(path)] = path
-    for path in filter(None, inputs) if written else ():
+    if not written:
+        return
+    for path in filter(None, inputs):
         if output := written.get(_stdin_identity() if path == STDIN else _identity(path)):
             raise UsageError(f"{output} is also an input, which writing it would replace. Name another file.")
 

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from jiuzhang_cli.errors import UsageError
 
@@ -14,7 +14,9 @@ from jiuzhang_cli.errors import UsageError
 MOST_CHARACTERS = 4_000_000
 # Deeper JSON would overflow the stack of whatever walks it next.
 DEEPEST_JSON = 100
+BYTE_ORDER_MARK = "\ufeff"
 STDIN = Path("-")
+NO_STDIN = "There is nothing to read on stdin. Pipe the text in, or give it as an argument."
 
 
 def checked_text(text: str, what: str) -> str:
@@ -28,12 +30,19 @@ def checked_text(text: str, what: str) -> str:
     return text
 
 
-def read_text(path: Path) -> str:
+def piped_stdin(if_absent: str) -> BinaryIO:
+    """Raises with the message `if_absent` on a terminal, where reading would be a silent wait."""
+    if sys.stdin is not None and sys.stdin.closed:
+        raise UsageError("Only one input can come from stdin. Put the other in a file.")
+    if sys.stdin is None or sys.stdin.isatty():
+        raise UsageError(if_absent)
+    return sys.stdin.buffer
+
+
+def read_text(path: Path, if_no_stdin: str = NO_STDIN) -> str:
     """`-` is stdin. A byte-order mark and Windows line ends change nothing."""
-    if path == STDIN and (sys.stdin is None or sys.stdin.isatty() or sys.stdin.closed):
-        raise UsageError("There is nothing to read on stdin. Pipe the text in, or give it as an argument.")
     try:
-        source = sys.stdin.buffer if path == STDIN else path.open("rb")
+        source = piped_stdin(if_no_stdin) if path == STDIN else path.open("rb")
         with io.TextIOWrapper(source, "utf-8-sig", "surrogateescape") as file:
             text = file.read(MOST_CHARACTERS + 1)
     except OSError as error:

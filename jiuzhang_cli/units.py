@@ -5,6 +5,7 @@ import re
 from jiuzhang_cli.errors import UsageError
 
 LARGEST_SIDE = 8192
+POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def format_bytes(count: float) -> str:
@@ -24,7 +25,7 @@ def parse_bytes(amount: str | int) -> int:
     if not match or float(match["count"]) == 0:
         raise UsageError(f"`max_memory` takes an amount such as 8GiB or 500MB, not {amount!r}.")
     base = 1000 if match["suffix"] == "b" else 1024
-    power = " kmgt".index(match["prefix"] or " ")
+    power = POWERS[match["prefix"]]
     return max(int(float(match["count"]) * base**power), 1)
 
 

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from math import ceil
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from jiuzhang_cli import __version__
 from jiuzhang_cli.batches.ray_session import connected
 from jiuzhang_cli.batches.rows import Outcome, Outcomes, Row, RowKind, Worker, WorkerFactory, response_body
-from jiuzhang_cli.checkpoints.sources.source import ALIASES
+from jiuzhang_cli.checkpoints.sources.source import typed_path
 from jiuzhang_cli.errors import JzError, Note, RunError, UsageError
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.runtime.options import Options
@@ -173,5 +172,5 @@ class WorkerPool:
 
 def _from_anywhere(model: str) -> str:
     """A worker has another current folder, so a local model needs its absolute path."""
-    path = Path(model).expanduser()
-    return str(path.absolute()) if model not in ALIASES and path.exists() else model
+    path = typed_path(model)
+    return str(path.absolute()) if path else model

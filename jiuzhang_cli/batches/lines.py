@@ -4,7 +4,6 @@ import codecs
 import io
 import json
 import shutil
-import sys
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
@@ -14,10 +13,10 @@ from typing import BinaryIO, NamedTuple
 
 from jiuzhang_cli.batches.tables import Table
 from jiuzhang_cli.errors import RunError, UsageError
-from jiuzhang_cli.text_input import MOST_CHARACTERS, STDIN
+from jiuzhang_cli.text_input import BYTE_ORDER_MARK, MOST_CHARACTERS, STDIN, piped_stdin
 
 LONGEST_LINE = MOST_CHARACTERS
-BYTE_ORDER_MARK = "\ufeff"
+NO_PIPE = "`batch=-` reads the rows from a pipe. Pipe them in, or name a file."
 
 
 class Line(NamedTuple):
@@ -84,10 +83,8 @@ class Lines:
         return text if len(text) > LONGEST_LINE else text.removeprefix(BYTE_ORDER_MARK)
 
     def _copied(self, path: Path, stack: ExitStack) -> BinaryIO:
-        if path == STDIN and (sys.stdin is None or sys.stdin.isatty()):
-            raise UsageError("`batch=-` reads the rows from a pipe. Pipe them in, or name a file.")
         try:
-            original = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
+            original = piped_stdin(NO_PIPE) if path == STDIN else stack.enter_context(path.open("rb"))
             head = original.read(64)
         except OSError as error:
             raise UsageError(f"Cannot read {path}: {error.strerror}.") from error

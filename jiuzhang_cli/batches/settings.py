@@ -9,7 +9,7 @@ from typing import Any
 from jiuzhang_cli.checkpoints.sources.identity import digest_of
 from jiuzhang_cli.declared import Declared, Option, converted, options_of
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.files import write_whole
+from jiuzhang_cli.files import is_file, write_whole
 from jiuzhang_cli.images.request import read_lora
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.text.request import DEFAULT_MAX_TOKENS
@@ -87,7 +87,7 @@ def _by_content(rules: Option, name: Any) -> list[Any]:
     if rules.name == "lora":
         path, weight = read_lora(name)
         return [digest_of(path), weight]
-    if not Path(name).is_file():
+    if not is_file(Path(name)):
         raise UsageError(f"With `batch`, `{rules.name}` must name a file, and {name} is not one.")
     return [digest_of(Path(name))]
 

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from jiuzhang_cli.declared import suggestion
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.text_input import MOST_CHARACTERS
+from jiuzhang_cli.text_input import BYTE_ORDER_MARK, MOST_CHARACTERS
 
 SEPARATORS = ",;\t|"
 # A table of one column has no separator, so each of the usual ones is ordinary text there.
@@ -56,7 +56,7 @@ class Table:
         while line := self.file.readline(MOST_CHARACTERS + 1):
             if len(line) > MOST_CHARACTERS:
                 raise UsageError(f"{self.name} has a line longer than {MOST_CHARACTERS:,} characters.")
-            yield line.removeprefix("\ufeff")
+            yield line.removeprefix(BYTE_ORDER_MARK)
 
     def _heading(self) -> tuple[int, str, str]:
         """Its line's number, its separator, and the line."""

@@ -1,9 +1,9 @@
 """jz chat"""
 
+import io
 import json
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +15,12 @@ from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
 from jiuzhang_cli.cli.headings import CommandWithHeadings
 from jiuzhang_cli.declared import options_of
 from jiuzhang_cli.errors import JzError, UsageError
-from jiuzhang_cli.files import check_outputs, write_whole
+from jiuzhang_cli.files import check_outputs, expanded, write_whole
 from jiuzhang_cli.runtime.options import Options
+from jiuzhang_cli.text.messages import Message, read_messages
 from jiuzhang_cli.text.request import TextRequest
 from jiuzhang_cli.text.sampling import Sampling
-from jiuzhang_cli.text_input import STDIN, checked_text
+from jiuzhang_cli.text_input import BYTE_ORDER_MARK, STDIN, checked_text, read_json
 
 if TYPE_CHECKING:
     from jiuzhang_cli.text.conversation import Conversation
@@ -57,6 +58,8 @@ def command(model: str | None, keywords: dict[str, Any], own: Reporting, options
     loaded = Model(generating.chosen_model(model, "text"), options, console.note)
     conversation = Conversation(loaded.text, loaded.name, request)
     is_terminal = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that a line in another encoding fails by itself
     if is_terminal:
         import readline  # noqa: F401 (it gives `input` line editing and history)
 
@@ -76,7 +79,7 @@ def next_turn(is_terminal: bool) -> str | None:
     lines: list[str] = []
     while True:
         try:
-            line = typed_line("... " if lines else ">>> ") if is_terminal else input().removeprefix("\ufeff")
+            line = typed_line("... " if lines else ">>> ") if is_terminal else input().removeprefix(BYTE_ORDER_MARK)
         except EOFError:
             return "\n".join(lines) or None
         except KeyboardInterrupt:
@@ -117,7 +120,7 @@ def take_turn(line: str, conversation: "Conversation", console: Console, is_term
 
 
 def run_command(name: str, argument: str, conversation: "Conversation", console: Console) -> None:
-    path = Path(argument.strip("'\"")).expanduser()
+    path = expanded(argument.strip("'\""))
     match name, bool(argument):
         case "/help", False:
             tell(HELP)
@@ -126,24 +129,23 @@ def run_command(name: str, argument: str, conversation: "Conversation", console:
         case "/clear", False:
             conversation.clear()
         case "/save", True:
-            check_replaceable(path)
-            write_whole(path, json.dumps(conversation.messages, ensure_ascii=False, indent=1).encode() + b"\n")
+            save(conversation.messages, path)
             console.note(f"Saved {len(conversation.messages)} messages.")
         case "/load", True:
-            conversation.messages = replace(conversation.request, messages=path.absolute()).chat  # type: ignore[arg-type]
+            conversation.messages = TextRequest.from_keywords({"messages": path.absolute()}).chat
             console.note(f"Loaded {len(conversation.messages)} messages.")
         case _:
             raise UsageError(f"{name[:40]} is not a command, or not used so. /help lists them.")
 
 
-def check_replaceable(path: Path) -> None:
+def save(messages: list[Message], path: Path) -> None:
     """A slip of the finger must not cost a file, so only a list of messages is replaced."""
-    from jiuzhang_cli.text.messages import read_messages
-    from jiuzhang_cli.text_input import read_json
-
+    if not messages:
+        raise UsageError("There is nothing to save yet.")
     check_outputs([path])
     if path.is_file() and path.stat().st_size:
         try:
             read_messages(read_json(path.absolute()), str(path))
         except UsageError as error:
             raise UsageError(f"{path} holds something other than a conversation. Name another file.") from error
+    write_whole(path, json.dumps(messages, ensure_ascii=False, indent=1).encode() + b"\n")

@@ -78,7 +78,9 @@ def command(
     options = Options(**model_keywords)
     generating.note_random_weights(options, console)
     if batch.batch is not None:
-        generating.refuse_beside_batch(keywords, prompt, tracing)
+        from jiuzhang_cli.cli.batching import refuse_beside_batch
+
+        refuse_beside_batch(keywords, prompt, tracing)
         if own.from_:
             raise UsageError("`from_` remakes one picture, so it cannot go with `batch`.")
         if is_default_model:
@@ -109,11 +111,14 @@ def command(
     if remake and remake.follows_stored_schedule(loaded.source):
         request = replace(request, steps=None)
     drawing = loaded.pictures.prepare(request, once=True)
-    drawing.warnings += remake.warnings if remake else []
+    if remake:
+        drawing.warnings += remake.warnings
     if tracing:
         tracing.begin(loaded, drawing.seeds[0], drawing)
-    for note in [SMALL_MODEL] * is_default_model + drawing.warnings:
-        console.note(note)
+    if is_default_model:
+        console.note(SMALL_MODEL)
+    for warning in drawing.warnings:
+        console.note(warning)
     written = []
     traced_pictures = []
     for seed, planned in zip(drawing.seeds, paths, strict=True):
@@ -165,7 +170,8 @@ def check_files(
     """No output may replace an input, except that a picture may be edited in place."""
     edited = {name: value for name, value in keywords.items() if name in EDITED_IN_PLACE}
     others = {name: value for name, value in keywords.items() if name not in EDITED_IN_PLACE}
-    check_outputs([*pictures, *trace_files], [*generating.input_files(ImageRequest, others), *[STDIN] * reads_stdin])
+    inputs = [*generating.input_files(ImageRequest, others), STDIN if reads_stdin else None]
+    check_outputs([*pictures, *trace_files], inputs)
     check_outputs(trace_files, generating.input_files(ImageRequest, edited))
 
 
@@ -182,6 +188,7 @@ def draw_batch(
     keywords: dict[str, Any], model: str, options: Options, batch: BatchOptions, own: ImageFlags, console: Console
 ) -> None:
     from jiuzhang_cli.batches.image_rows import ImageRows
+    from jiuzhang_cli.cli.batching import run_batch
     from jiuzhang_cli.images.saving import FORMATS
 
     folder = own.output
@@ -193,4 +200,4 @@ def draw_batch(
 
     make_kind = partial(ImageRows, folder=folder, budget=options.max_memory)
     shown = as_json if own.json else paths_of
-    generating.run_batch(make_kind, keywords, model, options, batch, folder / "results.jsonl", shown, console)
+    run_batch(make_kind, keywords, model, options, batch, folder / "results.jsonl", shown, console)

@@ -68,13 +68,14 @@ def command(
     generating.note_random_weights(options, console)
     if batch.batch is not None:
         from jiuzhang_cli.batches.text_rows import TextRows
+        from jiuzhang_cli.cli import batching
 
-        generating.refuse_beside_batch(keywords, prompt, tracing)
+        batching.refuse_beside_batch(keywords, prompt, tracing)
         if own.prompt_cache:
             raise UsageError("`prompt_cache` cannot go with `batch`, whose rows already share their prefixes.")
         shown = (lambda result: "") if output else as_json
         make_kind = partial(TextRows, budget=options.max_memory)
-        generating.run_batch(make_kind, keywords, name, options, batch, output, shown, console)
+        batching.run_batch(make_kind, keywords, name, options, batch, output, shown, console)
         return
     if "logprobs" in keywords and not own.json:
         raise UsageError("`logprobs` appears only in the JSON. Add `json`.")
@@ -100,27 +101,21 @@ def command(
     streams = not (own.json or output or tracing)
     progress = console.progress("Writing", ticket.answer.most_tokens, wanted=not (streams or tracing))
     with loaded.unchanged_weights(), progress as advance:
-        while not ticket.is_finished:
-            written = len(ticket.answer.pieces)
-            engine.step()
-            for piece in ticket.answer.pieces[written:]:
-                advance(piece if streams else "")
+        for piece in engine.pieces(ticket):
+            advance(piece if streams else "")
     piped.check_nothing_came()
     if ticket.error:
         raise ticket.error
     assert ticket.result
 
-    text = (
-        as_json(ticket.result.as_json())
-        if own.json
-        else unprinted_text(ticket.result, loaded.text.has_tokenizer, streams)
-    )
+    result = ticket.result
+    text = as_json(result.as_json()) if own.json else unprinted_text(result, loaded.text.has_tokenizer, streams)
     if output:
         text = CONTROL_CHARACTERS.sub("", text) if output.is_char_device() else text  # it may be a terminal
         write_whole(output, text.encode(errors="surrogateescape"))
     if tracing:
-        counts = {"prompt_tokens": len(ticket.result.prompt_ids), "generated_tokens": len(ticket.result.token_ids)}
-        tracing.report(counts | {"tokens": sum(counts.values())}, ticket.result.token_ids)
+        counts = {"prompt_tokens": len(result.prompt_ids), "generated_tokens": len(result.token_ids)}
+        tracing.report(counts | {"tokens": sum(counts.values())}, result.token_ids)
         return
     if not output:
         write(text)

@@ -1,22 +1,17 @@
-"""What gen-text and gen-image share: choosing and opening the model, and running a batch."""
+"""What gen-text and gen-image share: choosing and opening the model, and keeping their inputs safe."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-import click
-
-from jiuzhang_cli.batches.options import BatchOptions
-from jiuzhang_cli.cli.console import Console, tell
+from jiuzhang_cli.cli.console import Console
 from jiuzhang_cli.declared import Declared, as_list, options_of
-from jiuzhang_cli.errors import Note, UsageError
-from jiuzhang_cli.files import check_outputs, is_stream
+from jiuzhang_cli.errors import Note
+from jiuzhang_cli.files import check_outputs
 from jiuzhang_cli.runtime.options import Options
 
 if TYPE_CHECKING:
-    from jiuzhang_cli.batches.rows import RowKind
     from jiuzhang_cli.engine.device import Device
     from jiuzhang_cli.engine.scheduler import Event
     from jiuzhang_cli.images.drawing import Drawing
@@ -24,7 +19,6 @@ if TYPE_CHECKING:
     from jiuzhang_cli.text.answer import Answer
 
 DEFAULT_MODELS = {"text": "smollm2", "image": "sticker"}
-MOST_SHOWN = 5  # of a batch's errors, and of its warnings
 
 
 class Tracing(Protocol):
@@ -89,60 +83,3 @@ def spare_model_files(model: "Model", outputs: Iterable[Path | None]) -> None:
 
     if existing := [path for path in outputs if path and path.exists()]:
         check_outputs(existing, model_files(model.source))
-
-
-def refuse_beside_batch(keywords: dict[str, Any], prompt: str | None, tracing: Tracing | None) -> None:
-    if tracing:
-        raise UsageError("`jz trace` follows one request, so it cannot go with `batch`.")
-    for name in ("prompt", "messages", "ids"):
-        if name in keywords or (name == "prompt" and prompt is not None):
-            raise UsageError(f"`batch` brings the prompts, so it cannot go with `{name}`.")
-
-
-def run_batch(
-    make_kind: Callable[[dict[str, Any]], "RowKind"],
-    keywords: dict[str, Any],
-    model: str,
-    options: Options,
-    batch_options: BatchOptions,
-    results: Path | None,
-    shown: Callable[[dict[str, Any]], str],
-    console: Console,
-) -> None:
-    """`make_kind` takes the options that every row inherits. `shown` gives what stdout gets for a row's result."""
-    from jiuzhang_cli.batches.batch import Batch, settings_path
-    from jiuzhang_cli.batches.rows import error_of
-
-    inherited = {name: value for name, value in keywords.items() if name != "seed"}
-    kind = make_kind(inherited)
-    seed = kind.request_type.converted_keywords({"seed": keywords.get("seed")})["seed"]
-    with ExitStack() as stack:
-        batch = Batch(kind, model, options, batch_options, console.note, stack)
-        if results:
-            kind.make_room_for_results()
-            outputs = [results] if is_stream(results) else [results, settings_path(results)]
-            check_outputs(outputs, [batch_options.batch, *input_files(kind.request_type, keywords)])
-            spare_model_files(batch.dry_model, outputs)
-        batch.begin(results, inherited, seed)
-        rows = batch.lines.count
-        warnings = 0
-        with console.progress("Rows", rows - batch.done_earlier) as advance:
-
-            def show(result: dict[str, Any]) -> None:
-                nonlocal warnings
-                if error_of(result) and batch.failures <= MOST_SHOWN:
-                    tell(f"jz: {error_of(result)}")
-                for warning in result.get("warnings", ()):
-                    warnings += 1
-                    if warnings <= MOST_SHOWN:
-                        console.note(f"Line {result['line']}: {warning}")
-                advance(shown(result))
-
-            batch.run(show)
-    if batch.cut_answers:
-        console.note(f"Answers cut by -n or the model's context: {batch.cut_answers} of {rows}.")
-    if batch.failures:
-        tell(f"jz: {batch.failures} of {rows} rows failed. Their results have an error.")
-        raise click.exceptions.Exit(1)
-    earlier = f", {batch.done_earlier} of them earlier" if batch.done_earlier else ""
-    console.note(f"Rows done: {rows}{earlier}.")

@@ -17,16 +17,24 @@ def keep_until_exit(holder: object) -> None:
         _kept.append(holder)
 
 
+def _replace_closed_streams() -> None:
+    """A program may start this one with no stdin, stdout or stderr. Then they are empty, unwritable and silent."""
+    sys.stdin = sys.stdin or os.fdopen(os.open(os.devnull, os.O_RDONLY))
+    sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
+    sys.stderr = sys.stderr or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
+
+
 def run_and_leave(command: Callable[[], int]) -> NoReturn:
     """Threads are still joined and exit handlers still run, since the one that ends the process is registered first."""
     global _kept
     _kept = []
     code = None
+    _replace_closed_streams()
 
     @atexit.register
     def leave() -> None:
         if code is not None:
-            for stream in filter(None, (sys.stdout, sys.stderr)):
+            for stream in (sys.stdout, sys.stderr):
                 with suppress(OSError, ValueError):  # a failed write has been reported already
                     stream.flush()
             os._exit(code)

@@ -28,15 +28,14 @@ def command(model: str | None, own: ServerOptions, reporting: Reporting, options
     """
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise UsageError("`jz serve` needs Starlette and uvicorn. In a clone, run: pip install '.[serve]'")
-    from jiuzhang_cli.model import Model
-    from jiuzhang_cli.server.app import Server
+    from jiuzhang_cli.server.app import Server, served_model
 
     console = Console(reporting.quiet)
     generating.note_random_weights(options, console)
     options = options.with_half_the_memory()
-    text_model = Model(generating.chosen_model(model, "text"), options, console.note)
-    _ = text_model.text.tokenizer
+    text_model = served_model(generating.chosen_model(model, "text"), options, console.note)
+    _ = text_model.text.tokenizer  # so that a fault in either model shows before any client comes
     shared = Options(device=options.device, threads=options.threads, max_memory=options.max_memory)
-    image_model = Model(generating.chosen_model(own.image_model, "image"), shared, console.note)
+    image_model = served_model(generating.chosen_model(own.image_model, "image"), shared, console.note)
     _ = image_model.pictures
     Server(text_model, image_model, own, console.note).serve_until_stopped(lambda address: write(f"{address}\n"))

@@ -13,9 +13,7 @@ SILENT_SECONDS = 3
 
 def read_prompt() -> str:
     """The line ends that editors and `echo` leave at the end are not part of the prompt."""
-    if sys.stdin is None or sys.stdin.isatty():
-        raise UsageError("Give a PROMPT, or pipe one in.")
-    return read_text(STDIN).rstrip("\n")
+    return read_text(STDIN, if_no_stdin="Give a PROMPT, or pipe one in.").rstrip("\n")
 
 
 class OptionalStdin:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, cast
 
 from jiuzhang_cli.declared import Declared, as_list, option, seed_option
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.files import is_file
 from jiuzhang_cli.units import LARGEST_SIDE, parse_size
 
 if TYPE_CHECKING:
@@ -49,10 +50,10 @@ def decoded_picture(picture: Picture, budget: int | None) -> "Image":
 def read_lora(lora: Any) -> Lora:
     """From FILE[:WEIGHT] or a pair. A name that exists is taken whole, so a file may have a colon in it."""
     text = ":".join(map(str, lora)) if isinstance(lora, tuple | list) else str(lora)
-    if Path(text).is_file():
+    if is_file(Path(text)):
         return Path(text), 1.0
     name, colon, weight = text.rpartition(":")
-    if not (colon and Path(name).is_file()):
+    if not (colon and is_file(Path(name))):
         raise UsageError(f"`lora` {text}: there is no such file.")
     with suppress(ValueError):
         if math.isfinite(float(weight)):
@@ -126,7 +127,7 @@ class ImageRequest(Declared):
 
     def _refuse_missing_files(self, *names: str) -> None:
         for name in filter(self.is_set, names):
-            if not getattr(self, name).is_file():
+            if not is_file(getattr(self, name)):
                 raise UsageError(f"`{name}` takes a file of weights, and {getattr(self, name)} is not a file.")
 
     def with_pictures_read(self, budget: int | None) -> Self:

@@ -40,7 +40,7 @@ class Options(Declared):
 
     def with_half_the_memory(self) -> Self:
         """For each of two models that one command holds."""
-        return replace(self, max_memory=self.max_memory and self.max_memory // 2)
+        return replace(self, max_memory=max(self.max_memory // 2, 1) if self.max_memory else None)
 
     @property
     def is_16_bit(self) -> bool:

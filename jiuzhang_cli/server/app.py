@@ -17,6 +17,7 @@ from starlette.routing import Route
 from jiuzhang_cli.checkpoints.sources.source import public_name
 from jiuzhang_cli.errors import JzError, Note, RunError, UsageError
 from jiuzhang_cli.model import Model
+from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.server.guard import Guard
 from jiuzhang_cli.server.image_worker import ImageWorker
 from jiuzhang_cli.server.options import ServerOptions
@@ -27,6 +28,13 @@ from jiuzhang_cli.text.openai.calls import CHAT, COMPLETION
 
 # Once told to stop, the server lets requests finish for this long, and then gives their errors as long to go out.
 GRACE_SECONDS = 3
+
+
+def served_model(name: str, options: Options, note: Note) -> Model:
+    """Its refusals go to clients, so they call it by its public name and not by a path on this machine."""
+    model = Model(name, options, note)
+    model.source.name = public_name(name)
+    return model
 
 
 class Server(uvicorn.Server):

@@ -28,9 +28,8 @@ class Conversation:
         ticket = self.engine.submit(request)
         answer = ticket.answer
         try:
-            while not ticket.is_finished:
-                for delta in self.engine.step():
-                    on_text(delta.text)
+            for piece in self.engine.pieces(ticket):
+                on_text(piece)
         finally:
             self.engine.cancel(ticket)
             if answer.token_ids and not ticket.error:

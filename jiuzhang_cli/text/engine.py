@@ -1,7 +1,7 @@
 """The one text loop. Requests join and leave between steps, and a lone request is a batch of one."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
@@ -108,6 +108,14 @@ class TextEngine:
             self.waiting.popleft()
             return [delta]
         return self._decode() if self.running else []
+
+    def pieces(self, ticket: Ticket) -> Iterator[str]:
+        """For a caller that has the engine to itself. It steps until the answer ends, and gives each token's text."""
+        pieces = ticket.answer.pieces
+        while not ticket.is_finished:
+            written = len(pieces)
+            self.step()
+            yield from pieces[written:]
 
     def release(self) -> None:
         """Drops the plans and caches of an idle engine, so that their memory can serve something else."""

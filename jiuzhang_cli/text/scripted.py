@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 
 from jiuzhang_cli.images.prompts import Prompt, Script
 from jiuzhang_cli.text.beginning import begin_answer
@@ -24,10 +25,7 @@ def write(
     answer = replace(begin_answer(model, request), pictures=prompt.pictures, script=None if is_dry else script)
     engine = TextEngine(model, model.source.name, exact_sizes=True)
     ticket = engine.enqueue(answer)
-    while not (ticket.is_finished or (is_dry and len(answer.token_ids) == DRY_STEPS)):
-        written = len(answer.token_ids)
-        engine.step()
-        for _ in answer.token_ids[written:]:
-            on_token()
+    for _ in islice(engine.pieces(ticket), DRY_STEPS if is_dry else None):
+        on_token()
     if ticket.error:
         raise ticket.error

@@ -365,3 +365,22 @@ def test_amounts_of_memory_read_back(count, prefix, gap, is_binary):
 @given(st.integers(1, 8192), st.integers(1, 8192), st.sampled_from(["x", "X", " × ", "*"]))
 def test_sizes_read_back(width, height, times):
     assert parse_size(f"{width}{times}{height}") == (width, height)
+
+
+@pytest.mark.parametrize("name", ["a" * 300, "~no-such-user/file"], ids=["long", "home"])
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [
+        (["gen-text", "hi", "-m"], 3),
+        (["gen-text", "--batch", "rows.txt", "-o"], 2),
+        (["gen-image", "a frog", "--lora"], 2),
+        (["gen-image", "a frog", "--vae"], 2),
+        (["gen-image", "--batch", "rows.txt", "-o", "out", "--init"], 2),
+    ],
+    ids=str,
+)
+def test_a_name_that_no_file_can_have(jz, llama, monkeypatch, arguments, code, name):
+    monkeypatch.setenv("JZ_TEXT_MODEL", str(llama))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    Path("rows.txt").write_text("hi")
+    jz(*arguments, name).refuses(code, name)

@@ -9,6 +9,8 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 import jiuzhang_cli
 from jiuzhang_cli.text.conversation import Conversation
 from tests.helpers import checkpoints
@@ -48,7 +50,7 @@ def test_a_turn_reads_only_what_is_new(llama):
 
 def test_mistakes_cost_no_file(jz, llama):
     Path("notes.txt").write_text("Mine")
-    jz("chat", "-m", llama, stdin=b"/save notes.txt\n").refuses(2, "notes.txt")
+    jz("chat", "-m", llama, "--system", "Be brief.", stdin=b"/save notes.txt\n").refuses(2, "notes.txt")
     jz("chat", "-m", llama, stdin=b"/sav x\n").refuses(2, "/help")
     assert Path("notes.txt").read_text() == "Mine"
 
@@ -88,3 +90,12 @@ def test_on_a_terminal_an_interruption_stops_only_the_answer_and_history_recalls
     saved = json.loads((tmp_path / "chat.json").read_text())
     assert [message["content"] for message in saved[::2]] == ["Why?", "Why?"]
     assert all(5 <= message["content"].count("Z") < 90_000 for message in saved[1::2])
+
+
+@pytest.mark.parametrize(
+    ("typed", "word"),
+    [(b"/save chat.json", "nothing to save"), (b"/load ~no-such-user/chat.json", "Cannot read"), (b"caf\xe9", "UTF-8")],
+)
+def test_a_slip_is_explained(jz, llama, typed, word):
+    jz("chat", "-m", llama, stdin=typed).refuses(2, word)
+    assert not Path("chat.json").exists()

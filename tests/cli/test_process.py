@@ -126,3 +126,14 @@ def test_the_measured_rise_includes_the_weights(tmp_path, options):
     result = subprocess.run([*command, "--max-tokens", "2", *options], capture_output=True, check=True)
     report = json.loads(result.stdout)
     assert report["measured_bytes"] > 0.85 * report["weight_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "answers"),
+    [("chat <&-", 0, False), ("gen-text hi <&- 2>&-", 0, True), ("gen-text hi <&- >&-", 4, False)],
+)
+def test_a_stream_may_be_closed_from_the_start(jz, llama, command, code, answers):
+    expected = jz("gen-text", "hi", "-m", llama, "-n", 3).stdout
+    finished = subprocess.run(["sh", "-c", f'"$0" {command} -n 3 -m "$1"', JZ, llama], **PIPES)
+    assert (finished.returncode, finished.stdout) == (code, expected if answers else b"")
+    assert (b"Cannot write to stdout" in finished.stderr) == (code == 4)

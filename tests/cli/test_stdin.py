@@ -70,3 +70,10 @@ def test_a_silent_pipe_is_left_and_late_text_fails_the_run(llama, tmp_path, late
         process.stdin.flush()
         assert process.wait(timeout=120) == code
     assert output.exists() == (code == 0)
+
+
+@pytest.mark.parametrize("other", ["--batch", "--messages", "--tools"])
+def test_stdin_is_one_input_at_most(jz, llama, other):
+    prompt = ["hi"] if other == "--tools" else []
+    piped = b"[]" if other == "--tools" else b'{"enum": [1]}'
+    jz("gen-text", *prompt, "-m", llama, "--schema", "-", other, "-", stdin=piped).refuses(2, "Only one input")

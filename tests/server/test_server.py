@@ -187,6 +187,13 @@ def test_the_guards(client, status, body, path, headers):
     assert not [name for name, _ in response.getheaders() if name.lower().startswith("access-control")]
 
 
+def test_a_refusal_names_the_model_but_not_its_folder(client, folder):
+    call = {"function": {"name": "measure", "arguments": "{}"}}  # which the chat template leaves out
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.chat.completions.create(model="pond", messages=[*WHY, {"role": "assistant", "tool_calls": [call]}])
+    assert "pond" in caught.value.message and str(folder.parent) not in caught.value.message
+
+
 def test_requests_together_are_as_alone_and_a_nan_fails_alone(client, model):
     def answer(token):
         try:

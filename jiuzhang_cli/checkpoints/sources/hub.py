@@ -1,6 +1,6 @@
 """Models on the Hugging Face hub. A cached model runs with no network, and all its files come from one commit."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from jiuzhang_cli.checkpoints.gguf.file_names import by_tag
 from jiuzhang_cli.checkpoints.sources.hub_cache import HubCache, is_offline_mode
 from jiuzhang_cli.checkpoints.sources.source import ALIASES, Source, Unreachable
-from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.errors import ModelError, Note
 from jiuzhang_cli.units import format_bytes
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class HubSource(Source):
         repository: str,
         revision: str | None,
         variant: str | None,
-        note: Callable[[str], None],
+        note: Note,
         file: str | None = None,
     ) -> None:
         """`file` is set if the user named one in the repository."""

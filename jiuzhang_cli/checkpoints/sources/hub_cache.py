@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.files import is_file
 
 COMMIT = "[0-9a-f]{40}|[0-9a-f]{64}"
 TREE_FORMAT = 1
@@ -35,14 +36,6 @@ def _expanded(path: str) -> str:
     return os.path.expandvars(os.path.expanduser(path))  # noqa: PTH111 (Path's would raise for an unknown user)
 
 
-def _is_file(path: Path) -> bool:
-    """False too for a name that is too long, or a folder that may not be read."""
-    try:
-        return path.is_file()
-    except OSError:
-        return False
-
-
 class HubCache:
     """What the cache knows of one model."""
 
@@ -54,7 +47,7 @@ class HubCache:
     def commit_of(self, revision: str) -> str:
         """The commit that a branch or tag is cached as. Any other revision is taken for a commit already."""
         ref = self.folder / "refs" / revision
-        if not _is_file(ref):
+        if not is_file(ref):
             return revision
         try:
             return ref.read_text(errors="replace")
@@ -63,7 +56,7 @@ class HubCache:
 
     def path(self, commit: str, file: str) -> Path | None:
         path = self.folder / "snapshots" / commit / file
-        return path if _is_file(path) else None
+        return path if is_file(path) else None
 
     def files(self, commit: str) -> list[Path]:
         snapshot = self.folder / "snapshots" / commit
@@ -72,10 +65,10 @@ class HubCache:
     def names(self, commit: str) -> list[str]:
         """Of the files that have been downloaded, as the repository spells them."""
         snapshot = self.folder / "snapshots" / commit
-        return [path.relative_to(snapshot).as_posix() for path in self.files(commit) if _is_file(path)]
+        return [path.relative_to(snapshot).as_posix() for path in self.files(commit) if is_file(path)]
 
     def is_known_absent(self, commit: str, file: str) -> bool:
-        if _is_file(self._marker(commit, file)):
+        if is_file(self._marker(commit, file)):
             return True
         if commit not in self._trees:
             self._trees[commit] = self._read_tree(commit)

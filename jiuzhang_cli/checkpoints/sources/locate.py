@@ -1,14 +1,13 @@
 """Finding the model that a user named."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jiuzhang_cli.checkpoints.comfy.layouts import LAYOUTS
-from jiuzhang_cli.checkpoints.sources.source import ALIASES, Source
-from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.checkpoints.sources.source import ALIASES, Source, typed_path
+from jiuzhang_cli.errors import ModelError, Note, UsageError
 
 if TYPE_CHECKING:
     from jiuzhang_cli.checkpoints.formats.tensor_files import Reader
@@ -20,9 +19,7 @@ HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+)|
 NAMES_END = 1 << 17
 
 
-def locate(
-    model: str, revision: str | None, variant: str | None, note: Callable[[str], None], configs: str | None = None
-) -> Source:
+def locate(model: str, revision: str | None, variant: str | None, note: Note, configs: str | None = None) -> Source:
     """Try `model` as an alias, then as a path, then on the hub. A single file may borrow the model `configs`."""
     path = _local_path(model)
     if path is None:
@@ -44,11 +41,8 @@ def locate(
 
 
 def _local_path(model: str) -> Path | None:
-    if model in ALIASES:
-        target = ALIASES[model]
-        return target if isinstance(target, Path) else None
-    path = Path(model).expanduser()
-    return path if model and path.exists() else None
+    aliased = ALIASES.get(model)
+    return aliased if isinstance(aliased, Path) else typed_path(model)
 
 
 def _is_gguf(path: Path) -> bool:
@@ -60,9 +54,7 @@ def _is_gguf(path: Path) -> bool:
     return path.suffix.lower() == ".gguf"
 
 
-def _on_hub(
-    model: str, revision: str | None, variant: str | None, note: Callable[[str], None], configs: str | None
-) -> Source:
+def _on_hub(model: str, revision: str | None, variant: str | None, note: Note, configs: str | None) -> Source:
     from jiuzhang_cli.checkpoints.sources.hub import HubSource
 
     name = HUB_NAME.fullmatch(str(ALIASES.get(model, model)))
@@ -90,7 +82,7 @@ def _on_hub(
     return _from_gguf(gguf, note, configs)
 
 
-def _from_gguf(gguf: "GgufSource", note: Callable[[str], None], configs: str | None) -> Source:
+def _from_gguf(gguf: "GgufSource", note: Note, configs: str | None) -> Source:
     """A picture model's file may name no architecture, so it is known by its tensors."""
     file = gguf.named_weight_files()[0]
     start = gguf.holder.read(file, 0, min(NAMES_END, gguf.holder.size(file)))
@@ -104,9 +96,7 @@ def _from_gguf(gguf: "GgufSource", note: Callable[[str], None], configs: str | N
     return _single_file(gguf.name, gguf.holder.need(file), note, configs, read_gguf)
 
 
-def _single_file(
-    model: str, path: Path, note: Callable[[str], None], configs: str | None, read: "Reader | None" = None
-) -> Source:
+def _single_file(model: str, path: Path, note: Note, configs: str | None, read: "Reader | None" = None) -> Source:
     """Either a whole Stable Diffusion model, or a transformer by itself."""
     from jiuzhang_cli.checkpoints.comfy.source import TransformerFile, layout_of, published_model
     from jiuzhang_cli.checkpoints.formats.tensor_files import PICKLE_SUFFIXES, open_tensors

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from jiuzhang_cli.checkpoints.sources.identity import folder_digest, folder_files
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.files import expanded
 from jiuzhang_cli.models.config import Config, stored_dtype
 
 if TYPE_CHECKING:
@@ -30,10 +31,21 @@ ALIASES: dict[str, str | Path] = {
 }
 
 
+def typed_path(model: str) -> Path | None:
+    """The file or folder that a model's name stands for. None for an alias, and if there is nothing of that name."""
+    if not model or model in ALIASES:
+        return None
+    path = expanded(model)
+    try:
+        return path if path.exists() else None
+    except OSError as error:
+        raise ModelError(f"Cannot read {model}: {error.strerror}.") from error
+
+
 def public_name(model: str) -> str:
     """What others may be told that a model is called. Of a local path, that is only the last part."""
-    is_path = model not in ALIASES and Path(model).expanduser().exists()
-    return Path(model).resolve().name if is_path else model
+    path = typed_path(model)
+    return path.resolve().name if path else model
 
 
 class Unreachable(ModelError):
@@ -55,7 +67,10 @@ class Source:
     def find(self, file: str) -> Path | None:
         """A small file, downloaded if need be, or None if the model has none of that name."""
         path = self.folder / file
-        return path if path.is_file() else None
+        try:
+            return path if path.is_file() else None
+        except OSError as error:
+            raise ModelError(f"Cannot read {self.name}/{file}: {error.strerror}.") from error
 
     def has(self, file: str) -> bool:
         """Whether the model has the file. It is not downloaded."""

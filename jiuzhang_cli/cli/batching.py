@@ -1,0 +1,84 @@
+"""What gen-text and gen-image share under --batch: running it, and telling how it went."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from jiuzhang_cli.batches.batch import Batch, settings_path
+from jiuzhang_cli.batches.options import BatchOptions
+from jiuzhang_cli.batches.rows import Result, RowKind, error_of
+from jiuzhang_cli.cli.console import Console, tell
+from jiuzhang_cli.cli.generating import Tracing, input_files, spare_model_files
+from jiuzhang_cli.declared import converted, options_of
+from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.files import check_outputs, is_stream
+from jiuzhang_cli.runtime.options import Options
+
+MOST_SHOWN = 5  # of a batch's errors, and of its warnings
+
+
+def refuse_beside_batch(keywords: dict[str, Any], prompt: str | None, tracing: Tracing | None) -> None:
+    if tracing:
+        raise UsageError("`jz trace` follows one request, so it cannot go with `batch`.")
+    given = keywords | {"prompt": prompt}
+    for name in ("prompt", "messages", "ids"):
+        if given.get(name) is not None:
+            raise UsageError(f"`batch` brings the prompts, so it cannot go with `{name}`.")
+
+
+def run_batch(
+    make_kind: Callable[[dict[str, Any]], RowKind],
+    keywords: dict[str, Any],
+    model: str,
+    options: Options,
+    batch_options: BatchOptions,
+    results: Path | None,
+    shown: Callable[[Result], str],
+    console: Console,
+) -> None:
+    """`make_kind` takes the options that every row inherits. `shown` gives what stdout gets for a row's result."""
+    inherited = {name: value for name, value in keywords.items() if name != "seed"}
+    kind = make_kind(inherited)
+    seed = converted(options_of(kind.request_type)["seed"], keywords.get("seed"))
+    with ExitStack() as stack:
+        batch = Batch(kind, model, options, batch_options, console.note, stack)
+        if results:
+            kind.make_room_for_results()
+            outputs = [results] if is_stream(results) else [results, settings_path(results)]
+            check_outputs(outputs, [batch_options.batch, *input_files(kind.request_type, keywords)])
+            spare_model_files(batch.dry_model, outputs)
+        batch.begin(results, inherited, seed)
+        _run_and_show(batch, shown, console)
+    _sum_up(batch, console)
+
+
+def _run_and_show(batch: Batch, shown: Callable[[Result], str], console: Console) -> None:
+    warnings = 0
+    with console.progress("Rows", batch.lines.count - batch.done_earlier) as advance:
+
+        def show(result: Result) -> None:
+            nonlocal warnings
+            if error_of(result) and batch.failures <= MOST_SHOWN:
+                tell(f"jz: {error_of(result)}")
+            for warning in result.get("warnings", ()):
+                warnings += 1
+                if warnings <= MOST_SHOWN:
+                    console.note(f"Line {result['line']}: {warning}")
+            advance(shown(result))
+
+        batch.run(show)
+
+
+def _sum_up(batch: Batch, console: Console) -> None:
+    """It exits with 1 if any row failed."""
+    rows = batch.lines.count
+    if batch.cut_answers:
+        console.note(f"Answers cut by -n or the model's context: {batch.cut_answers} of {rows}.")
+    if batch.failures:
+        tell(f"jz: {batch.failures} of {rows} rows failed. Their results have an error.")
+        raise click.exceptions.Exit(1)
+    earlier = f", {batch.done_earlier} of them earlier" if batch.done_earlier else ""
+    console.note(f"Rows done: {rows}{earlier}.")
