@@ -1,26 +1,22 @@
 """Opening a request's weights, once it is known that the request fits the memory budget."""
 
 import sys
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 
-from jiuzhang_cli.backends.cpu.packer import PACKING_BYTES, Packer
+from jiuzhang_cli.backends.cpu.packer import PACKING_BYTES
 from jiuzhang_cli.backends.passes.slabs import Slabbing
 from jiuzhang_cli.checkpoints.parts import Part
-from jiuzhang_cli.checkpoints.quantised import QuantisedWeights, packed_specs, tiled_specs
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.store import WeightStore
 from jiuzhang_cli.checkpoints.weight_files import is_at_hand, is_pickled
 from jiuzhang_cli.checkpoints.weights import cast_sources, manifest
 from jiuzhang_cli.engine.device import Device
-from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.engine.weights import Weights, as_stored
 from jiuzhang_cli.errors import Note, Shortfall, UsageError
-from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
 from jiuzhang_cli.runtime.budget import PartPlans, Placement, choose_placement
 from jiuzhang_cli.runtime.options import Options
+from jiuzhang_cli.runtime.weight_forms import WeightForms
 from jiuzhang_cli.units import format_bytes
 
 SLOWER_WAYS = {"staged": "one stage is loaded at a time", "streamed": "weights are streamed, which is slower"}
@@ -57,10 +53,11 @@ class WeightLoader:
         self.note = note
         self.on_cpu = device.is_host
         self.store = WeightStore()
-        self.quantised: dict[str, QuantisedWeights] = {}  # by domain
+        self.forms = WeightForms(options, device, note)
         self.starting_bytes = device.used_bytes()
         self.started_with_torch = "torch" in sys.modules
-        self.available_bytes = self.starting_bytes + device.free_bytes() // (processes if self.on_cpu else 1)
+        sharers = processes if self.on_cpu else 1  # each process has a GPU to itself
+        self.available_bytes = self.starting_bytes + device.free_bytes() // sharers
         # What was in use just before the first weights were opened. A trace measures its rise from here.
         self.resting_bytes = 0
         # A dry run does not raise this, so that its trace can show the cause.
@@ -95,7 +92,7 @@ class WeightLoader:
         self.resting_bytes = self.resting_bytes or self.device.used_bytes()
         stored = self.store.invented(source, parts) if is_invented else self.store.opened(source, parts)
         self._arrange(parts, self._placed(source, parts, self._sized(source, parts, stored, adapt), advice))
-        return [self._quantised(adapt(weights), part) for weights, part in zip(stored, parts, strict=True)]
+        return [self.forms.packed(adapt(weights), part) for weights, part in zip(stored, parts, strict=True)]
 
     def _overhead(self, source: Source, parts: Sequence[Part]) -> int:
         """What the process needs beside the plans' own memory."""
@@ -149,14 +146,14 @@ class WeightLoader:
         self, source: Source, parts: Sequence[Part], stored: Sequence[Weights], adapt: Adapter
     ) -> list[PartPlans]:
         """The parts as the budget sees them, with each weight in the form that it will have in memory."""
-        if self.options.quant != "none" and not any(map(self._quant_specs, parts, stored)):
+        if self.options.quant != "none" and not any(map(self.forms.quant_specs, parts, stored)):
             raise UsageError(f"`quant` cannot take effect: {source.name} has no plain matrix of a size that it packs.")
         return [self._sized_part(source, part, weights, adapt) for part, weights in zip(parts, stored, strict=True)]
 
     def _sized_part(self, source: Source, part: Part, stored: Weights, adapt: Adapter) -> PartPlans:
-        self.arithmetic[part.domain] = self._arithmetic(part, stored)
+        self.arithmetic[part.domain] = self.forms.arithmetic(part, stored)
         adapted = adapt(stored)
-        packed = self._packed_specs(part, adapted)
+        packed = self.forms.packed_specs(part, adapted)
         plans = [as_stored(plan, adapted).with_specs(packed) for plan in part.plans]
         if not self.on_cpu:  # a GPU's weights are made on the host, and can always be dropped
             return PartPlans(plans, {}, can_release=True, on_host=False, shares_arena=self.device.shares_arena)
@@ -167,56 +164,3 @@ class WeightLoader:
         made_from |= {name: spec for name, spec in cast_sources(stored).items() if name in names}
         can_release = self.options.random_weights or not is_pickled(part.source or source, part.stem)
         return PartPlans(plans, made_from, can_release, on_host=True)
-
-    def _arithmetic(self, part: Part, weights: Weights) -> str:
-        """By default float32 on a CPU, and on a GPU the type that most of the part is stored in."""
-        dtype: str = self.options.dtype
-        if dtype == "auto":
-            is_gpu_backend = not self.on_cpu and self.options.backend == "tuned"
-            dtype = _commonest_type(part, weights) if is_gpu_backend else "float32"
-        overflows = part.domain == "vae" and dtype == "float16"
-        return "float32" if overflows or not self.device.supports(dtype) else dtype
-
-    def _packed_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
-        """The weights that are packed as they are loaded: for `quant`, and into the tiles that CPU kernels read."""
-        tiled = self._tiled_specs(part, weights) if part.domain == "text" else {}
-        return {**self._quant_specs(part, weights), **tiled}
-
-    def _tiled_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
-        has_integer_kernels = self.on_cpu and self.options.backend == "tuned" and not self.options.is_16_bit
-        return tiled_specs(part.plans, weights) if has_integer_kernels else {}
-
-    def _quant_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
-        """What `quant` changes. A picture model's GGUF blocks keep their values, and go to the integer kernels."""
-        if self.options.quant == "none" or part.domain == "vae":
-            return {}
-        specs = packed_specs(part.plans, self.options.quant)
-        repacked = {name: spec for name, spec in specs.items() if weights.spec(name).format not in GGUF_BLOCKS}
-        return repacked if part.domain == "text" else {**repacked, **self._tiled_specs(part, weights)}
-
-    @cached_property
-    def _packer(self) -> Packer:
-        return Packer(self.device.threads, self.note)
-
-    def _quantised(self, weights: Weights, part: Part) -> Weights:
-        """The same object for each request, by which the scheduler knows the weights that it already holds."""
-        specs = self._packed_specs(part, weights)
-        if not specs:
-            return weights
-        if part.domain not in self.quantised or self.quantised[part.domain].base is not weights:
-            self.quantised[part.domain] = QuantisedWeights(weights, self._packer.pack)
-        self.quantised[part.domain].specs |= specs
-        return self.quantised[part.domain]
-
-
-def _commonest_type(part: Part, weights: Weights) -> str:
-    """A picture model's quantised weights count as the type in its config, as it may overflow in float16."""
-    quantised = cast_sources(weights)
-    elements = Counter[str]()
-    for name, planned in manifest(part.plans).items():
-        spec = weights.spec(name)
-        dtype = "float16" if spec.is_packed else spec.dtype
-        if (spec.is_packed or name in quantised) and part.domain != "text" and planned.dtype == "bfloat16":
-            dtype = planned.dtype
-        elements[dtype] += spec.level
-    return elements.most_common(1)[0][0]

@@ -1,0 +1,77 @@
+"""The form that a part's weights take in memory: the type that it computes in, and which matrices are packed."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+
+from jiuzhang_cli.backends.cpu.packer import Packer
+from jiuzhang_cli.checkpoints.parts import Part
+from jiuzhang_cli.checkpoints.quantised import QuantisedWeights, packed_specs, tiled_specs
+from jiuzhang_cli.checkpoints.weights import cast_sources, manifest
+from jiuzhang_cli.engine.device import Device
+from jiuzhang_cli.engine.plan import Spec
+from jiuzhang_cli.engine.weights import Weights
+from jiuzhang_cli.errors import Note
+from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
+from jiuzhang_cli.runtime.options import Options
+
+
+class WeightForms:
+    def __init__(self, options: Options, device: Device, note: Note) -> None:
+        self.options = options
+        self.device = device
+        self.note = note
+        self._packed: dict[str, QuantisedWeights] = {}  # by domain
+
+    def arithmetic(self, part: Part, weights: Weights) -> str:
+        """By default float32 on a CPU, and on a GPU the type that most of the part is stored in."""
+        dtype: str = self.options.dtype
+        if dtype == "auto":
+            is_gpu_backend = not self.device.is_host and self.options.backend == "tuned"
+            dtype = _commonest_type(part, weights) if is_gpu_backend else "float32"
+        overflows = part.domain == "vae" and dtype == "float16"
+        return "float32" if overflows or not self.device.supports(dtype) else dtype
+
+    def packed_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
+        """The weights that are packed as they are loaded: for `quant`, and into the tiles that CPU kernels read."""
+        tiled = self._tiled_specs(part, weights) if part.domain == "text" else {}
+        return {**self.quant_specs(part, weights), **tiled}
+
+    def _tiled_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
+        has_integer_kernels = self.device.is_host and self.options.backend == "tuned" and not self.options.is_16_bit
+        return tiled_specs(part.plans, weights) if has_integer_kernels else {}
+
+    def quant_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
+        """What `quant` changes. A picture model's GGUF blocks keep their values, and go to the integer kernels."""
+        if self.options.quant == "none" or part.domain == "vae":
+            return {}
+        specs = packed_specs(part.plans, self.options.quant)
+        repacked = {name: spec for name, spec in specs.items() if weights.spec(name).format not in GGUF_BLOCKS}
+        return repacked if part.domain == "text" else {**repacked, **self._tiled_specs(part, weights)}
+
+    @cached_property
+    def _packer(self) -> Packer:
+        return Packer(self.device.threads, self.note)
+
+    def packed(self, weights: Weights, part: Part) -> Weights:
+        """The same object for each request, by which the scheduler knows the weights that it already holds."""
+        specs = self.packed_specs(part, weights)
+        if not specs:
+            return weights
+        if part.domain not in self._packed or self._packed[part.domain].base is not weights:
+            self._packed[part.domain] = QuantisedWeights(weights, self._packer.pack)
+        self._packed[part.domain].specs |= specs
+        return self._packed[part.domain]
+
+
+def _commonest_type(part: Part, weights: Weights) -> str:
+    """A picture model's quantised weights count as the type in its config, as it may overflow in float16."""
+    quantised = cast_sources(weights)
+    elements = Counter[str]()
+    for name, planned in manifest(part.plans).items():
+        spec = weights.spec(name)
+        dtype = "float16" if spec.is_packed else spec.dtype
+        if (spec.is_packed or name in quantised) and part.domain != "text" and planned.dtype == "bfloat16":
+            dtype = planned.dtype
+        elements[dtype] += spec.level
+    return elements.most_common(1)[0][0]
