@@ -129,7 +129,9 @@ def test_a_bad_row_gets_an_error_with_its_line_and_the_rest_run(batch, monkeypat
     monkeypatch.setattr(lines, "LONGEST_LINE", 9000)
     outcome = batch(write_rows(["", {"prompt": "first"}, *BAD_ROWS, {"prompt": "last"}]))
     first, *bad, last = results(outcome.stdout)
-    assert outcome.code == 1 and first["token_ids"] and last["token_ids"] and f"{len(bad)} of" in outcome.stderr
+    assert outcome.code == 1 and f"{len(bad)} of" in outcome.stderr
+    alone = results(batch(write_rows([{"prompt": "first"}, {"prompt": "last"}])).text)
+    assert [first["token_ids"], last["token_ids"]] == [result["token_ids"] for result in alone]
     for number, (result, word) in enumerate(zip(bad, BAD_ROWS.values(), strict=True), 3):
         assert result["line"] == number and result["error"].startswith(f"Line {number}: ") and word in result["error"]
 

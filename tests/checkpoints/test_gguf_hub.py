@@ -55,7 +55,8 @@ def test_a_batch_that_began_before_the_download_resumes_after_it(repository, tmp
     (tmp_path / "prompts.txt").write_text("hi\n")
     command = ["gen-text", "-m", "some/model:Q4_0", "-n", "2", "--batch", tmp_path / "prompts.txt"]
     command += ["-o", tmp_path / "results.jsonl"]
-    assert repository.jz(*command).returncode == repository.jz(*command, "--resume").returncode == 0
+    assert repository.jz(*command).returncode == 0
+    assert "Rows done: 1, 1 of them earlier." in repository.jz(*command, "--resume").stderr
 
 
 def test_pull_mends_a_damaged_copy(repository, pieces, tmp_path):

@@ -164,7 +164,8 @@ def test_a_dropped_buffer_gives_its_pages_back(tmp_path):
     view = stored.read_ahead().torch()[5:]
     assert stored.buffer().shape == (25_000_000,) and system.resident_bytes() - before > 90e6
     del view
-    assert system.resident_bytes() - before < 10e6 and stored.buffer().numpy().sum() > 0
+    assert system.resident_bytes() - before < 10e6
+    assert (stored.buffer().numpy() == 1).all()
 
 
 def test_safetensors_are_opened_and_transposed_without_torch(sd, tmp_path):

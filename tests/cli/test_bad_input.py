@@ -261,16 +261,20 @@ def test_links_devices_and_permissions_survive_a_write(jz, llama):
     for target in ("link.txt", os.devnull):
         assert jz("gen-text", "hi", "-m", llama, "-n", 3, "-o", target).code == 0
     assert Path("link.txt").is_symlink() and Path(os.devnull).is_char_device()
-    assert Path("real.txt").read_bytes() and Path("real.txt").stat().st_mode & 0o777 == 0o600
+    assert Path("real.txt").read_bytes() == jz("gen-text", "hi", "-m", llama, "-n", 3).stdout
+    assert Path("real.txt").stat().st_mode & 0o777 == 0o600
 
 
 @given(st.text("0123456789xX ,.-GiBkm²", max_size=12))
 def test_parsers_give_a_value_or_a_usage_error(text):
-    for parse in (parse_size, read_ids, parse_bytes):
+    """A request is copied by passing its own values in again, so a parser must also take what it gave."""
+    for parse, keyword in [(parse_size, "size"), (read_ids, "ids"), (parse_bytes, "max_memory")]:
         try:
-            assert parse(text) is not None
+            value = parse(text)
         except UsageError as error:
-            assert str(error).endswith(".")
+            assert error.field == keyword
+        else:
+            assert parse(value) == value
 
 
 def test_parsers_read_what_people_type():

@@ -45,7 +45,7 @@ def test_draw_gives_the_commands_pictures(jz):
 
 def test_nothing_is_printed(llama, capfd):
     api.load(llama, random_weights=True).generate("hi", max_tokens=2)
-    assert api.load("sticker").draw("xyzzy", steps=1).warnings
+    assert "knew none" in api.load("sticker").draw("xyzzy", steps=1).warnings[0]
     assert capfd.readouterr() == ("", "")
 
 
