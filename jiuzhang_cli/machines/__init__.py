@@ -6,30 +6,36 @@ Activations have channels last, pictures included. They are float32 unless a bac
 
 from jiuzhang_cli.machines import (
     attention,
+    caches,
+    convolutions,
     elementwise,
     experts,
     fused,
+    lookups,
     moves,
     norms,
-    pictures,
     positions,
     products,
     prompts,
     recurrence,
+    resizing,
     samplers,
 )
 
 __all__ = [
     "attention",
+    "caches",
+    "convolutions",
     "elementwise",
     "experts",
     "fused",
+    "lookups",
     "moves",
     "norms",
-    "pictures",
     "positions",
     "products",
     "prompts",
     "recurrence",
+    "resizing",
     "samplers",
 ]

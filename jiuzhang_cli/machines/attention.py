@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from jiuzhang_cli.attention.rule import Visibility, filled, visibility
 from jiuzhang_cli.engine.machine import machine, require
-from jiuzhang_cli.engine.plan import Shape, Spec
-from jiuzhang_cli.machines.moves import check_cache
+from jiuzhang_cli.engine.plan import Plan, Shape, Spec, Step
+from jiuzhang_cli.machines.caches import check_cache
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,6 +97,13 @@ def _visible(seen: Visibility, x: Tensor) -> Tensor:
 
 def check_heads(q: Spec, key_width: int, head_width: int) -> None:
     require(key_width % head_width == 0 and q.shape[-1] % key_width == 0, "the query heads do not group over the keys")
+
+
+def head_width_of(plan: Plan, step: Step) -> int:
+    """Of any attention step. One that reads a cache has it from the cache's shape."""
+    caches = [plan.pond[name] for name in step.reads if plan.pond[name].role == "cache"]
+    width: int = caches[0].shape[3] if caches else step.options["head_width"]
+    return width
 
 
 def _token_count(x: Spec) -> int:

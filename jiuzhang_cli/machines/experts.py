@@ -133,11 +133,14 @@ def in_turn(experts: Sequence[int], matrices: Sequence[Matrix], set_size: int, s
         wanted = [pair for expert in some for pair in pieces(expert)]
         return [matrix.read_ahead(piece) for matrix, piece in wanted if isinstance(matrix, OnDemand)]
 
+    def fetched(matrix: Buffer, piece: Piece) -> Buffer:
+        return matrix.fetch(piece) if isinstance(matrix, OnDemand) else piece.of(matrix)
+
     waits = read_ahead(experts[:1])
     for turn, expert in enumerate(experts):
         for wait in waits:
             wait()
-        held = [m.fetch(piece) if isinstance(m, OnDemand) else piece.of(m) for m, piece in pieces(expert)]
+        held = [fetched(matrix, piece) for matrix, piece in pieces(expert)]
         waits = read_ahead(experts[turn + 1 : turn + 2])
         yield held
 

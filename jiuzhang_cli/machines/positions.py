@@ -37,9 +37,8 @@ def rope_rule(x: Spec, table: Spec, *, pairing: Pairing, head_width: int = 0) ->
     require(x.shape[:-1] == table.shape[:-1], "each token needs its own angles")
     turned = table.shape[-1]
     head_width = head_width or turned
-    require(
-        turned % 2 == 0 and turned <= head_width and x.shape[-1] % head_width == 0, "the angles do not fit the heads"
-    )
+    require(turned % 2 == 0 and turned <= head_width, "the angles do not fit the heads")
+    require(x.shape[-1] % head_width == 0, "the channels do not split into heads")
     return Spec(x.shape)
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jiuzhang_cli.engine.machine import machine, per_element, require
 from jiuzhang_cli.engine.plan import Spec
+from jiuzhang_cli.machines.caches import check_rows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,11 +19,6 @@ if TYPE_CHECKING:
 LENGTH_EPS = 1e-6
 # The plain compute solves for this many tokens at a time.
 CHUNK = 64
-
-
-def check_rows(x: Spec, rows: Spec) -> None:
-    require(len(x.shape) == 3, "it takes [rows, tokens, channels]")
-    require(rows == Spec((x.shape[0], 2), "int64"), "each row needs a slot and a length")
 
 
 def used_bytes(state: Spec, x: Spec) -> int:

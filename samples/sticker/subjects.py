@@ -38,7 +38,8 @@ def annotations(language: str) -> dict[tuple[str, str | None], str]:
 def subjects() -> list[Subject]:
     """Every single-character emoji that has a name in every language, in Unicode's order."""
     notes = {language: annotations(language) for language in LANGUAGES}
-    found, group = [], ""
+    found = []
+    group = ""
     for line in EMOJI_LIST.read_text(encoding="utf-8").splitlines():
         if line.startswith("# group: "):
             group = line.removeprefix("# group: ")

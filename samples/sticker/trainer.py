@@ -54,10 +54,14 @@ def train(
     weight_decay: float = 0.01,
 ) -> None:
     """Minimise `loss_at(step)["loss"]` and log every entry. The rate falls linearly over the last 60% of the steps."""
-    matrices, others = [], []
+    matrices = []
+    others = []
     for name, weight in model.named_parameters():
         is_table = name.endswith(("_table", "embed_tokens.weight"))
-        (matrices if weight.squeeze().ndim > 1 and not is_table else others).append(weight)
+        if weight.squeeze().ndim > 1 and not is_table:
+            matrices.append(weight)
+        else:
+            others.append(weight)
     optimisers = [
         Muon(matrices, weight_decay),
         torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0, fused=True),

@@ -83,7 +83,8 @@ def block_forward(block: nn.Module, x: Tensor, modulation: Tensor, cos: Tensor, 
     attention = block.attn
     weights = torch.cat([pairs_apart(attention.to_q.weight), pairs_apart(attention.to_k.weight), attention.to_v.weight])
     q, k, v = F.linear(block.img_norm1(x) * scale1, weights).unflatten(2, (3, -1, HEAD)).unbind(2)
-    q, k = rotated(q, pairs_apart(attention.norm_q.weight)), rotated(k, pairs_apart(attention.norm_k.weight))
+    q = rotated(q, pairs_apart(attention.norm_q.weight))
+    k = rotated(k, pairs_apart(attention.norm_k.weight))
     mixed = torch.softmax(q @ k.mT * HEAD**-0.5 + mask, -1) @ v.transpose(1, 2)
     x = x + gate1 * attention.to_out[0](mixed.transpose(1, 2).flatten(2))
     return x + gate2 * block.img_mlp(block.img_norm2(x) * scale2)

@@ -25,7 +25,7 @@ from jiuzhang_cli.images.noise import rounded_to_bfloat16
 from jiuzhang_cli.images.prompts import Splice
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.runner import Runner
-from jiuzhang_cli.machines.pictures import conv3d
+from jiuzhang_cli.machines.convolutions import conv3d
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.models.hunyuan_image.vision import VisionTower
 from jiuzhang_cli.runtime.loading import unchanged

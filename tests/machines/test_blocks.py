@@ -21,8 +21,9 @@ from jiuzhang_cli.checkpoints.formats.stored import StoredTensor
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
+from jiuzhang_cli.machines.lookups import embedding
 from jiuzhang_cli.machines.packing import TILED, stored_spec, tiled_spec, widened
-from jiuzhang_cli.machines.products import embedding, linear
+from jiuzhang_cli.machines.products import linear
 from tests.backends.test_kernels import Trial, assert_agrees
 from tests.helpers import comfy_files
 from tests.helpers.cases import PACKER, Case, Draw

@@ -19,7 +19,7 @@ from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.memory import lay_out
 from jiuzhang_cli.engine.scheduler import Scheduler
-from jiuzhang_cli.machines import attention, products
+from jiuzhang_cli.machines import attention, convolutions, products
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.qwen_image.vae import Vae
 from jiuzhang_cli.units import parse_bytes
@@ -169,7 +169,7 @@ def test_slabs_shrink_a_large_picture(qwen):
 @pytest.mark.parametrize("name", ["conv2d", "linear", "attention", "cached_attention", "prefixed_attention"])
 def test_a_machine_gives_the_same_in_slabs(name, monkeypatch):
     expected = [MACHINES[name].compute(*case.reads, **case.attributes) for case in cases(name)]
-    monkeypatch.setattr(products, "SLAB_BYTES", 9000)
+    monkeypatch.setattr(convolutions, "SLAB_BYTES", 9000)
     monkeypatch.setattr(products, "WIDENED_AT_ONCE", 900)
     monkeypatch.setattr(attention, "SLAB_SCORES", 1)
     monkeypatch.setattr(attention, "MASK_ROWS", 2)

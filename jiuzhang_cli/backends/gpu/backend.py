@@ -13,7 +13,7 @@ from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.plan import Plan, Spec, Step
 from jiuzhang_cli.engine.scheduler import Bind, Launch
-from jiuzhang_cli.machines.attention import SLAB_SCORES
+from jiuzhang_cli.machines.attention import SLAB_SCORES, head_width_of
 
 
 class GpuBackend:
@@ -50,7 +50,7 @@ class GpuBackend:
             return 0
         reads = [plan.pond[name] for name in step.reads]
         cache = next((pond for pond in reads if pond.role == "cache"), None)
-        head_width: int = cache.shape[3] if cache else step.options["head_width"]
+        head_width = head_width_of(plan, step)
         key_width = cache.shape[1] * head_width if cache else reads[1].shape[-1]
         is_grouped = key_width != reads[0].shape[-1]
         if self.fuses_attention and not is_grouped and head_width % 8 == 0:

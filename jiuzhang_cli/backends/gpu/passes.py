@@ -88,8 +88,8 @@ def set_arithmetic(plan: Plan, dtype: str) -> Plan:
     read_narrow: set[str] = set()
     read_wide: set[str] = set()
     for step in plan.steps:
-        narrows = MACHINES[step.machine].kind in ("product", "attention") or step.write in caches
-        narrows = narrows and step.write not in scores
+        is_heavy = MACHINES[step.machine].kind in ("product", "attention")
+        narrows = (is_heavy or step.write in caches) and step.write not in scores
         if narrows or (step.action == "copy" and step.reads[0] in rounded):
             rounded.add(step.write)
         for name in step.reads:

@@ -17,6 +17,7 @@ from jiuzhang_cli.inspection.attention_maps.text import TextSubject
 from jiuzhang_cli.inspection.attention_maps.weights import attention_of
 from jiuzhang_cli.inspection.tracing.options import PondGlobs
 from jiuzhang_cli.inspection.tracing.recorder import Record
+from jiuzhang_cli.machines.attention import head_width_of
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.units import format_bytes
@@ -78,10 +79,8 @@ class AttentionObserver:
             self._make_room()
 
     def _layer(self, plan: Plan, step: Step) -> Layer:
-        queries, *others = (plan.pond[name] for name in step.reads)
-        caches = [pond for pond in others if pond.role == "cache"]
-        head_width = caches[0].shape[3] if caches else step.options["head_width"]
-        heads = queries.shape[-1] // head_width
+        queries = plan.pond[step.reads[0]]
+        heads = queries.shape[-1] // head_width_of(plan, step)
         return Layer(self.subject.is_labelled(plan, step), (heads, *self.subject.most_tokens(plan, step)))
 
     def _make_room(self) -> None:

@@ -63,7 +63,9 @@ class PictureSubject:
         return next(plan for plan in self.drawing.plans if plan.stage == "denoise")
 
     def is_labelled(self, plan: Plan, step: Step) -> bool:
-        return bool(self.layout) or len(plan.pond[step.reads[0]].shape) != len(plan.pond[step.reads[1]].shape)
+        queries, keys = (plan.pond[name] for name in step.reads[:2])
+        is_cross_attention = len(queries.shape) != len(keys.shape)  # from a grid of pixels to a row of tokens
+        return bool(self.layout) or is_cross_attention
 
     def most_tokens(self, plan: Plan, step: Step) -> tuple[int, int]:
         if self.layout:
@@ -104,7 +106,9 @@ class PictureSubject:
         grids = {tokens: _grid(tokens, size) for tokens in self.heat}
         finest = grids[max(grids)]
         total = torch.zeros(len(self.sources), *finest)
-        for tokens, heat in self.heat.items() if self.sources else ():
+        if not self.sources:
+            return total.numpy()
+        for tokens, heat in self.heat.items():
             maps = torch.from_numpy(heat).T.reshape(1, -1, *grids[tokens])
             total += F.interpolate(maps, finest, mode="bilinear")[0]
         return (total / self.rows_added).numpy()

@@ -12,7 +12,7 @@ from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.errors import Note, UsageError
 from jiuzhang_cli.inspection.hardware.cards import CARDS, PlannedGpu, card_name, read_card
-from jiuzhang_cli.inspection.hardware.rates import Rates, Sort, card_rates, measured_rates, sort_of
+from jiuzhang_cli.inspection.hardware.rates import Rates, WorkKind, card_rates, measured_rates, work_kind
 from jiuzhang_cli.inspection.tracing.recorder import Record
 from jiuzhang_cli.machines.packing import matrix_size
 from jiuzhang_cli.runtime.devices import find_device
@@ -25,7 +25,7 @@ UNPACKING_BYTES = 4  # for each of its values
 class Work(NamedTuple):
     """What decides one step's time."""
 
-    sort: Sort
+    kind: WorkKind
     arithmetic: str
     flops: int
     bytes: int
@@ -34,7 +34,7 @@ class Work(NamedTuple):
     def seconds(self, rates: Rates) -> dict[str, float]:
         """By cause. An upload comes before its step, so it adds to the slowest of the others."""
         overlapping = {
-            "arithmetic": self.flops / rates.flops.get(self.sort, inf),
+            "arithmetic": self.flops / rates.flops.get(self.kind, inf),
             "memory": self.bytes / rates.bytes,
             "launches": rates.launch_seconds,
         }
@@ -93,7 +93,7 @@ class Estimator:
     def __call__(self, record: Record, event: Event) -> None:
         stage = event.stage
         plan = stage.plan
-        sort = sort_of(event)
+        kind = work_kind(event)
         weights = {name: plan.specs[name] for name in event.step.reads if plan.pond[name].role == "weight"}
         streamed = {name for name in weights if name in stage.stream.ponds}
         self.kept_weights |= {(plan.domain, name): weights[name].nbytes for name in weights.keys() - streamed}
@@ -101,11 +101,11 @@ class Estimator:
         share_read = 1.0
         if MACHINES[event.step.machine].selection:  # only the chosen experts are read
             share_read = min(moved / sum(spec.nbytes for spec in weights.values()), 1)
-        if sort == "product" and not stage.stream.weight_cache.device.is_host:
+        if kind == "product" and not stage.stream.weight_cache.device.is_host:
             packed_values = sum(prod(matrix_size(spec)) for spec in weights.values() if spec.is_packed)
             moved += int(share_read * UNPACKING_BYTES * packed_values)
         streamed_bytes = int(share_read * sum(weights[name].nbytes for name in streamed))
-        self.work[stage.name][Work(sort, plan.arithmetic, record["flops"], moved, streamed_bytes)] += 1
+        self.work[stage.name][Work(kind, plan.arithmetic, record["flops"], moved, streamed_bytes)] += 1
 
     def estimate(self, options: Options, budget_bytes: int, fits: bool) -> Estimate:
         """For `here`, this is when the machine is measured."""

@@ -1,4 +1,4 @@
-"""How fast a device does each sort of work: a share of a card's peaks, or what this machine is measured to do."""
+"""How fast a device does each kind of work: a share of a card's peaks, or what this machine is measured to do."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -31,17 +31,17 @@ PROBE_RUNS = 9
 STREAMED_ROWS = 1 << 18
 WIDTH = 1024
 
-Sort = Literal["product", "convolution", "attention", "other"]
+WorkKind = Literal["product", "convolution", "attention", "other"]
 
 
 class Rates(NamedTuple):
-    flops: Mapping[Sort, float]  # in a second. Other steps are taken to be bound by memory.
+    flops: Mapping[WorkKind, float]  # in a second. Other steps are taken to be bound by memory.
     bytes: float  # in a second
     link_bytes: float | None  # in a second, from the host. None where weights come from a disk of unknown speed.
     launch_seconds: float
 
 
-def sort_of(event: Event) -> Sort:
+def work_kind(event: Event) -> WorkKind:
     """Convolutions are apart from products because a CPU's kernel for them does fewer FLOPs than are counted."""
     step = event.step
     kinds = _kinds(FUSIONS.get(step.machine, (step.machine,)))
@@ -62,8 +62,8 @@ def _kinds(tree: Tree) -> set[Kind]:
 def card_rates(card: Card, arithmetic: str) -> Rates:
     flops = ARITHMETIC_SHARE * 1e12 * (card.tflops_32 if arithmetic == "float32" else card.tflops_16)
     link_bytes = None if card.kind == "mps" else BANDWIDTH_SHARE * 1e9 * card.link_gb_per_second
-    by_sort: dict[Sort, float] = {"product": flops, "convolution": flops, "attention": flops}
-    return Rates(by_sort, BANDWIDTH_SHARE * 1e9 * card.gb_per_second, link_bytes, LAUNCH_SECONDS)
+    by_kind: dict[WorkKind, float] = {"product": flops, "convolution": flops, "attention": flops}
+    return Rates(by_kind, BANDWIDTH_SHARE * 1e9 * card.gb_per_second, link_bytes, LAUNCH_SECONDS)
 
 
 class FilledWeights:
@@ -86,7 +86,7 @@ class FilledWeights:
 
 
 def _probe_plan(quant: str, growth: int) -> Plan:
-    """One step of each sort, at a model's sizes, and one that only streams a matrix."""
+    """One step of each kind, at a model's sizes, and one that only streams a matrix."""
     plan = Builder("probe", "probe", "bfloat16")
     w = plan.root
     tokens = plan.input("tokens", 1, 2048 * growth, 512)
@@ -118,5 +118,5 @@ def measured_rates(options: Options, arithmetic: str) -> Rates:
     for _ in range(PROBE_RUNS):
         session.scheduler.run(stage, **inputs)
     typical = {name: float(np.median(samples)) for name, samples in rates.items()}
-    sorts: tuple[Sort, ...] = ("product", "convolution", "attention")
-    return Rates({sort: typical[sort] for sort in sorts}, typical["stream"], None, 0 if is_host else LAUNCH_SECONDS)
+    kinds: tuple[WorkKind, ...] = ("product", "convolution", "attention")
+    return Rates({kind: typical[kind] for kind in kinds}, typical["stream"], None, 0 if is_host else LAUNCH_SECONDS)

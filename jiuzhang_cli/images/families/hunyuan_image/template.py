@@ -113,8 +113,9 @@ class Template:
         return self.vocabulary.trusted(built_in_system_prompt(self.source, self.generation).strip())
 
     def _add_if_instruct(self, sequence: TokenSequence, *pieces: str) -> None:
-        for piece in pieces if self.is_instruct else ():
-            sequence.add(*self.vocabulary.plain(piece))
+        if self.is_instruct:
+            for piece in pieces:
+                sequence.add(*self.vocabulary.plain(piece))
 
     def _picture_start(self) -> list[int]:
         return [self.vocabulary.token("boi"), self.vocabulary.token(f"img_size_{self.base_size}")]

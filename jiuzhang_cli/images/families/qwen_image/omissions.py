@@ -48,7 +48,7 @@ class Word:
 Phrase = list[Word]  # a link, and the words up to the next
 
 
-class Vocabulary:
+class KnownWords:
     """The `words` of a jiuzhang.json: for each kind, its tokens with spaces between."""
 
     def __init__(self, config: Config) -> None:
