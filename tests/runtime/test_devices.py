@@ -2,6 +2,7 @@
 
 import json
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from jiuzhang_cli import system
-from jiuzhang_cli.backends.gpu import self_check
+from jiuzhang_cli.backends.gpu import kernels, self_check
 from jiuzhang_cli.backends.gpu.devices import Cuda, Gpu, Mps
 from jiuzhang_cli.backends.reference.backend import ReferenceBackend
 from jiuzhang_cli.checkpoints.weights import RandomWeights
@@ -59,7 +60,7 @@ def as_macos_14(function, args, kwargs):
 
 
 def spoiling(name, dtype, factor):
-    """A fault that scales the result of one operation in one 16-bit type, in which the reference never works."""
+    """A fault that scales the result of one operation in one type. The reference never works in 16 bits."""
 
     def fault(function, args, kwargs):
         result = function(*args, **kwargs)
@@ -116,6 +117,30 @@ def test_a_sound_gpu_passes_with_room_to_spare(monkeypatch):
 def test_the_self_check_finds_each_kind_of_fault(fault, words):
     with Faulty(fault):
         assert words in self_check.disagreement(StandIn())
+
+
+def skips_triu(function, args, kwargs):
+    return args[0] if function is aten.triu.default else function(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (spoiling("gelu", torch.float32, 1.01), "activations"),
+        (skips_triu, "a sliding window"),
+        (spoiling("solve_triangular", torch.float32, 1.01), "a recurrent state"),
+    ],
+)
+def test_the_self_check_finds_faults_that_only_some_families_would_meet(monkeypatch, fault, words):
+    """The reference makes these same calls, so only the GPU's launches have the fault."""
+    bind = kernels.launch
+
+    def run_with_fault(launch):
+        with Faulty(fault):
+            launch()
+
+    monkeypatch.setattr(kernels, "launch", lambda *arguments: partial(run_with_fault, bind(*arguments)))
+    assert f"{words} in float32" in self_check.disagreement(StandIn())
 
 
 def test_a_type_that_the_gpu_lacks_is_not_held_against_it(monkeypatch):

@@ -5,6 +5,7 @@ A fault in a driver, or in Torch's support for it, can give wrong numbers and no
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from jiuzhang_cli.machines.packing import TILE_ROWS, packed_spec
 DOMAIN = "self_check"
 WIDTH = 64
 HEAD_WIDTH = 16
+KEY_HEADS = 2
 # The largest error that is allowed in each type, as a share of the largest value. Rounding alone stays well below.
 TOLERANCES = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 6e-2}
 
@@ -59,12 +61,16 @@ def _outputs(scheduler: Scheduler, trial: Trial) -> list[np.ndarray]:
 def trials() -> Iterator[Trial]:
     """No plan has a residual connection, which would hide a lost result behind its own input."""
     yield _on_tokens("products", _products)
+    yield _on_tokens("activations", _activations)
     yield _on_tokens("attention", _attention)
     yield _on_tokens("a mixture of experts", _experts)
     for format_name in OWN_BLOCKS:
         yield _quantised(format_name)
     yield _convolutions()
-    yield _cached_decoding()
+    yield _decoding("cached decoding", _cached_attention)
+    yield _decoding("a sliding window", partial(_cached_attention, window=3))
+    yield _decoding("attention to a cached prefix", _image_attention)
+    yield _decoding("a recurrent state", _delta_net)
 
 
 def _drawn(name: str, *shape: int) -> np.ndarray:
@@ -113,6 +119,14 @@ def _products(w: Scope, x: Value) -> Value:
     return _linear(w.head, call("layer_norm", x, eps=1e-5))
 
 
+def _activations(w: Scope, x: Value) -> Value:
+    """Side by side, so that none can flatten another's fault."""
+    x = _linear(w.before, x)
+    results = [call("gelu", x, approximate=kind) for kind in ("none", "tanh")]
+    results += [call("quick_gelu", x), call("soft_cap", x, cap=2.0), call("sigmoid_gate", x, x)]
+    return call("concat", *results, axis=-1)
+
+
 def _attention(w: Scope, x: Value) -> Value:
     q, k, v = (_linear(w[name], x) for name in "qkv")
     causal = call("attention", q, k, v, head_width=HEAD_WIDTH, segments=())
@@ -144,15 +158,66 @@ def _convolutions() -> Trial:
     x = convolved(w.first, builder.input("x", 2, 12, 10, channels), stride=1, padding=(1, 1))
     x = call("group_norm", x, w.norm.weight(channels), w.norm.bias(channels), groups=4, eps=1e-5)
     x = convolved(w.second, call("silu", x), stride=2, padding=(0, 1))
+    x = call("conv3d", x, w.third.weight(channels, channels, 3, 3, 3), w.third.bias(channels), frames=2)
     plan = builder.finish(y=call("upsample", x, height=12, width=10))
     return Trial(plan, [{"x": _drawn("x", 2, 12, 10, channels)}])
 
 
-def _cached_decoding() -> Trial:
+class _Tokens(NamedTuple):
+    """What a layer with a cache is given."""
+
+    x: Value
+    angles: Value  # for RoPE
+    rows: Value  # for each row, its slot and its length there
+
+
+def _projections(w: Scope, tokens: _Tokens) -> tuple[Value, Value, Value]:
+    """Queries, and keys and values with fewer heads."""
+    q = call("rope", _linear(w.q, tokens.x), tokens.angles, pairing="halves")
+    k = call("rope", _linear(w.k, tokens.x, KEY_HEADS * HEAD_WIDTH), tokens.angles, pairing="halves")
+    return q, k, _linear(w.v, tokens.x, KEY_HEADS * HEAD_WIDTH)
+
+
+def _appended(at: Scope, new: Value, rows: Value) -> Value:
+    return call("update_cache", new.builder.cache(at, KEY_HEADS, HEAD_WIDTH), new, rows)
+
+
+def _cached_attention(w: Scope, tokens: _Tokens, window: int | None = None) -> Value:
+    q, k, v = _projections(w, tokens)
+    keys = _appended(w.keys, k, tokens.rows)
+    values = _appended(w.values, v, tokens.rows)
+    return call("cached_attention", q, keys, values, tokens.rows, window=window)
+
+
+def _image_attention(w: Scope, tokens: _Tokens) -> Value:
+    """The new tokens as a picture that is cached, and as one that is being denoised."""
+    q, k, v = _projections(w, tokens)
+    keys = _appended(w.keys, k, tokens.rows)
+    values = _appended(w.values, v, tokens.rows)
+    cached = call("cached_image_attention", q, keys, values, tokens.rows)
+    return call("concat", cached, call("prefixed_attention", q, k, v, keys, values, tokens.rows), axis=-1)
+
+
+def _delta_net(w: Scope, tokens: _Tokens) -> Value:
+    x, _, rows = tokens
+    taps = 4
+    projected = _linear(w.qkv, x, 3 * KEY_HEADS * HEAD_WIDTH)
+    recent = x.builder.state(w.recent, "recurrent", taps - 1, projected.width)
+    qkv = call("short_convolution", recent, projected, w.taps(taps, 1, projected.width), rows)
+    call("keep_recent", recent, projected, rows)
+
+    strengths = _linear(w.strengths, x, KEY_HEADS)
+    log_decays = call("log_decay", _linear(w.decays, x, KEY_HEADS), w.log_rates(KEY_HEADS), w.decay_bias(KEY_HEADS))
+    state = x.builder.state(w.state, "recurrent", KEY_HEADS, HEAD_WIDTH, HEAD_WIDTH)
+    results = call("delta_rule", state, qkv, log_decays, strengths, rows, tiled=False)
+    call("update_delta_state", state, qkv, log_decays, results, rows, tiled=False)
+    return results
+
+
+def _decoding(name: str, layer: Callable[[Scope, _Tokens], Value]) -> Trial:
     """Prompts of different lengths go into two slots, and then both decode together."""
     vocabulary = 32
-    key_heads = 2
-    builder = Builder("cached decoding", DOMAIN, rows=2, tokens=9, slots=2, positions=16)
+    builder = Builder(name, DOMAIN, rows=2, tokens=9, slots=2, positions=16)
     w = builder.root.layer
     rows = builder.input("rows", "rows", 2, dtype="int64")
     ids = builder.input("ids", "rows", "tokens", dtype="int64")
@@ -160,12 +225,7 @@ def _cached_decoding() -> Trial:
     frequencies = tuple(0.5**pair for pair in range(HEAD_WIDTH // 2))
     angles = call("sinusoids", positions, frequencies=frequencies, axes=(0,) * len(frequencies))
     x = call("layer_norm", call("embedding", ids, w.embedding(vocabulary, WIDTH)), eps=1e-5)
-    q = call("rope", _linear(w.q, x), angles, pairing="halves")
-    k = call("rope", _linear(w.k, x, key_heads * HEAD_WIDTH), angles, pairing="halves")
-    v = _linear(w.v, x, key_heads * HEAD_WIDTH)
-    keys = call("update_cache", builder.cache(w.keys, key_heads, HEAD_WIDTH), k, rows)
-    values = call("update_cache", builder.cache(w.values, key_heads, HEAD_WIDTH), v, rows)
-    plan = builder.finish(y=_linear(w.head, call("cached_attention", q, keys, values, rows)))
+    plan = builder.finish(y=_linear(w.head, layer(w, _Tokens(x, angles, rows))))
 
     def run(tokens: int, *slots_and_lengths: tuple[int, int]) -> Inputs:
         places = np.array([range(length - tokens, length) for _, length in slots_and_lengths])
