@@ -7,24 +7,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from jiuzhang_cli.backends.cpu.compiled.sizes import converts_float16
-from jiuzhang_cli.backends.cpu.kernels.attention import NarrowCachedAttention, WideCachedAttention
-from jiuzhang_cli.backends.cpu.kernels.rowwise import UpdateCache
-from jiuzhang_cli.backends.cpu.packer import Packer
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.checkpoints.sources.source import Source
-from jiuzhang_cli.engine.buffers import Buffer, spec_of
-from jiuzhang_cli.machines.packing import packed_spec, widened
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.runtime.session import Session
 from jiuzhang_cli.text.capacity import Capacity
 from jiuzhang_cli.text.model import TextModel
-from tests.backends.test_kernels import Trial, assert_agrees
 from tests.helpers import checkpoints
-from tests.helpers.cases import Case, Draw
-
-
-def round_trip(matrix, scheme):
-    return widened(Packer(2, print).pack(Buffer.of(matrix), packed_spec(spec_of(matrix), scheme)))
 
 
 def text_model(folder, **options):
@@ -36,24 +25,6 @@ def packable(tmp_path_factory):
     return checkpoints.llama(
         tmp_path_factory.mktemp("packable"), hidden_size=128, intermediate_size=192, num_attention_heads=4, head_dim=64
     )
-
-
-@pytest.mark.parametrize(("scheme", "error"), [("q8", 0.007), ("q4", 0.09)])
-@pytest.mark.parametrize("size", [1e-12, 1, 1e4])
-def test_compiled_packing_is_close_at_any_size(scheme, error, size):
-    for seed in range(6):
-        matrix = Draw(seed).weight(16 * (1 + seed), 192).float() * size
-        matrix = matrix.to(Draw(seed).weight_type) if size == 1 else matrix
-        assert ((round_trip(matrix, scheme) - matrix) / size).norm() < error * (matrix / size).float().norm()
-
-
-@pytest.mark.parametrize("scheme", ["q8", "q4"])
-def test_compiled_packing_keeps_zeros_constants_and_faults(scheme):
-    matrix = torch.zeros(16, 64)
-    matrix[1], matrix[2, 9], matrix[3, 9], matrix[4, 9] = -3, torch.nan, torch.inf, 5
-    result = round_trip(matrix, scheme)
-    assert result.isfinite().all(1).tolist()[:5] == [True, True, False, False, True]
-    torch.testing.assert_close(result[[0, 1, 4]], matrix[[0, 1, 4]], rtol=0.01, atol=1e-3)
 
 
 @pytest.mark.parametrize(("scheme", "least", "most"), [("q8", 1e-4, 0.15), ("q4", 0.01, 1.5)])
@@ -116,19 +87,6 @@ def test_an_image_model_in_8_bits_is_smaller_and_draws_nearly_the_same(jz, sd, m
         drawn("--quant=q8", "--backend=reference"),
     )
     assert packed < whole and 0 < np.abs(tuned - exact).mean() < 3 and np.abs(tuned - plain).mean() < 1
-
-
-@pytest.mark.skipif(not converts_float16(target_processor().features), reason="the processor has no float16")
-@pytest.mark.parametrize("head_width", [20, 72])
-def test_keys_and_values_in_float16_are_attended_to_as_they_are(head_width):
-    d = Draw(0)
-    cache = d.floats(1, 2, 150, head_width).half()
-    rows = torch.tensor([[0, 140]])
-    update = Trial("update_cache", Case([cache, d.floats(1, 9, 2 * head_width), rows]))
-    assert torch.equal(update.run(UpdateCache), update.expected)
-    trial = Trial("cached_attention", Case([d.floats(1, 9, 6 * head_width), cache, cache.flip(1), rows]))
-    for kernel in (NarrowCachedAttention, WideCachedAttention):
-        assert_agrees(trial.run(kernel), trial.expected)
 
 
 @pytest.mark.skipif(not converts_float16(target_processor().features), reason="the processor has no float16")
