@@ -94,6 +94,7 @@ def test_what_cannot_take_effect_is_refused(jz, klein, options, words):
     ("file", "key", "value"),
     [
         ("transformer/config.json", "patch_size", 2),
+        ("transformer/config.json", "mlp_ratio", 1e-9),
         ("transformer/config.json", "axes_dims_rope", [16, 16]),
         ("text_encoder/config.json", "num_hidden_layers", 27),
         ("tokenizer/tokenizer_config.json", "padding_side", "left"),

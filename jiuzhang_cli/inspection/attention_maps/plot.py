@@ -18,6 +18,7 @@ from jiuzhang_cli.inspection.figures import (
     BLUE,
     GREEN,
     GREY,
+    LEGEND_AT_RIGHT,
     ORANGE,
     PURPLE,
     SKY_BLUE,
@@ -90,7 +91,7 @@ def draw_heat_on_picture(figure: SubFigure, picture: Image.Image, names: Sequenc
     first, *panels = figure.subplots(rows, columns, squeeze=False).flat
     for axes in (first, *panels):
         axes.set_axis_off()
-    picture = on_white(picture).copy()
+    picture = on_white(picture)
     picture.thumbnail((LARGEST_PANEL_PIXELS, LARGEST_PANEL_PIXELS))
     first.imshow(picture)
     first.set_title(f"{len(shown)} strongest of {len(names)}" if len(shown) < len(names) else "picture", fontsize=10)
@@ -126,7 +127,7 @@ def _draw_shares(figure: SubFigure, shares: ShareTable) -> float:
         axes.set_title(f"from {segment}", fontsize=10)
         axes.set(xlabel="layer", ylim=(0, 1), xmargin=0.01)
     panels[0].yaxis.set_major_formatter(PercentFormatter(1))
-    panels[-1].legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8, reverse=True, title="to")
+    panels[-1].legend(reverse=True, title="to", **LEGEND_AT_RIGHT)
     return SHARES_HEIGHT + (0.06 * longest_name if is_turned else 0)
 
 

@@ -4,19 +4,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from textwrap import fill
 from typing import Any
 
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.divergence.layers import Layer, by_layer, layer_table
 from jiuzhang_cli.inspection.divergence.matching import LeftOut, Matching, Reason
 from jiuzhang_cli.inspection.divergence.names import NameMap
+from jiuzhang_cli.inspection.tables import wrapped
 from jiuzhang_cli.inspection.tracing.diff import TOTAL_ERROR, Comparison, Finding, compare_logs, partial_note
 from jiuzhang_cli.inspection.tracing.gaps import LEAST_SHARE_COMPARED, damage
 from jiuzhang_cli.inspection.tracing.log_reading import LoggedStep, TraceLog, read_log
 from jiuzhang_cli.inspection.tracing.options import DiffOptions
 
-COLUMNS = 80
 REASONS: dict[Reason, str] = {
     "between_modules": "that no module takes or gives",
     "mapped_out": "that the map leaves out",
@@ -42,8 +41,7 @@ class RecordingComparison(Comparison):
 
     def as_text(self) -> str:
         lines = [*self._coverage(), "", self._verdict()]
-        wrapped = [fill(line, COLUMNS, break_long_words=False, break_on_hyphens=False) for line in lines]
-        return layer_table(self.layers) + "\n".join(wrapped) + "\n"
+        return layer_table(self.layers) + "".join(map(wrapped, lines))
 
     def _coverage(self) -> Iterator[str]:
         yield f"Compared {self.compared:,} of {self.compared + len(self.left_out):,} ponds."
@@ -85,15 +83,14 @@ def compare_with_recording(
         )
     matching = Matching(log, recording, name_map, options)
     name_map.refuse_unused(log.path)
-    excused = (
-        {"between_modules", "mapped_out"} if every_part else {"between_modules", "mapped_out", "part_not_recorded"}
-    )
-    missed = [entry.step for entry in matching.left_out if entry.reason not in excused]
+    harmless = {"between_modules", "mapped_out"}
+    if not every_part:
+        harmless.add("part_not_recorded")
+    missed = [entry.step for entry in matching.left_out if entry.reason not in harmless]
     compared = [finding.at for finding in matching.findings]
 
-    gaps = [
-        Finding(gap.near, TOTAL_ERROR, gap.detail) for gap in (damage(log, recording), damage(recording, log)) if gap
-    ]
+    damaged = [damage(log, recording), damage(recording, log)]
+    gaps = [Finding(gap.near, TOTAL_ERROR, gap.detail) for gap in damaged if gap]
     gaps += _unmatched_run(missed, compared, recording)
     if log.is_recording:
         gaps += _unmatched_run(recording.steps, matching.used_calls(), log)
@@ -134,9 +131,8 @@ def _unmatched_run(steps: list[LoggedStep], compared: list[LoggedStep], other: T
     runs = set(map(_run, compared))
     for step in steps:
         if _run(step) not in runs:
-            return [
-                Finding(step, TOTAL_ERROR, f"{other.path} has nothing for {step.stage} iteration {step.iteration}.")
-            ]
+            fault = f"{other.path} has nothing for {step.stage} iteration {step.iteration}."
+            return [Finding(step, TOTAL_ERROR, fault)]
     return []
 
 
@@ -150,8 +146,6 @@ def _too_little(missed: list[LoggedStep], compared: list[LoggedStep], log: Trace
         lacking = [step for step in missed if step.stage == stage and _run(step) in runs]
         expected = found + len(lacking)
         if found < LEAST_SHARE_COMPARED * expected:
-            fault = (
-                f"Too little is in common: {other.path} has {found:,} of the {expected:,} ponds of {stage} to compare."
-            )
-            return [Finding(lacking[0], TOTAL_ERROR, f"{fault} {advice}")]
+            shortfall = f"{other.path} has {found:,} of the {expected:,} ponds of {stage} to compare"
+            return [Finding(lacking[0], TOTAL_ERROR, f"Too little is in common: {shortfall}. {advice}")]
     return []

@@ -13,7 +13,7 @@ from jiuzhang_cli.inspection.tracing.log_reading import LoggedStep, TraceLog
 # Every library lays out its tables of positions in another way. What is computed from them is compared.
 PRIVATE_LAYOUTS = ("sinusoids", "grid_sample")
 
-Pond = tuple[str, str]  # a stage, and a name in it
+PondKey = tuple[str, str]  # a stage, and a name in it
 
 
 class Counterparts(NamedTuple):
@@ -21,7 +21,7 @@ class Counterparts(NamedTuple):
     is_expected: bool  # whether any module with these weights must have one of them
 
 
-def counterparts(log: TraceLog) -> dict[Pond, Counterparts]:
+def counterparts(log: TraceLog) -> dict[PondKey, Counterparts]:
     steps = {(step.stage, step.pond): step for step in reversed(log.steps)}
     if log.is_recording:
         return {pond: Counterparts([step.pond], True) for pond, step in steps.items()}
@@ -56,7 +56,7 @@ def _first_name(step: LoggedStep) -> str:
     return step.replaces[0] if step.replaces else step.pond
 
 
-def _layer_of(step: LoggedStep, written: dict[Pond, LoggedStep]) -> str:
+def _layer_of(step: LoggedStep, written: dict[PondKey, LoggedStep]) -> str:
     """The path of the first weight that the step reads, or nothing. Weights are the ponds that no step writes."""
     for name in step.reads[1:]:
         if (step.stage, name) not in written and "." in name and not name.endswith("_cache"):

@@ -6,7 +6,17 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jiuzhang_cli.inspection.figures import BLUE, GREEN, ORANGE, PURPLE, SKY_BLUE, VERMILION, literal_text, save_figure
+from jiuzhang_cli.inspection.figures import (
+    BLUE,
+    GREEN,
+    LEGEND_AT_RIGHT,
+    ORANGE,
+    PURPLE,
+    SKY_BLUE,
+    VERMILION,
+    literal_text,
+    save_figure,
+)
 from jiuzhang_cli.inspection.tables import table
 from jiuzhang_cli.inspection.tracing.diff import Finding
 
@@ -48,7 +58,7 @@ def by_layer(findings: list[Finding]) -> list[Layer]:
     for finding in findings:
         layers = parts[finding.at.domain]
         name = _layer_name(finding.at.pond, finding.at.machine)
-        layers[name] = layers.pop(name, [])
+        layers[name] = layers.pop(name, [])  # which moves it to the end
         layers[name].append(finding)
     return [Layer(part, name, found) for part, layers in parts.items() for name, found in layers.items()]
 
@@ -101,5 +111,5 @@ def save_error_plot(layers: list[Layer], first: Finding | None, tolerance: float
     axes.set_xticks(labelled, names, rotation=90, fontsize=7, **literal_text())
     axes.set(yscale="log", ylabel="error, as a share of the pond's RMS")
     axes.set_title(title, fontsize=11, **literal_text())
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+    axes.legend(**LEGEND_AT_RIGHT)
     save_figure(figure, path, dpi=130)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from jiuzhang_cli.inspection.divergence.calls import Calls
-from jiuzhang_cli.inspection.divergence.counterparts import Pond, counterparts
+from jiuzhang_cli.inspection.divergence.counterparts import PondKey, counterparts
 from jiuzhang_cli.inspection.divergence.names import NameMap, Reprefixing, best_reprefixing
 from jiuzhang_cli.inspection.tracing.diff import Finding, compare_pond
 from jiuzhang_cli.inspection.tracing.log_reading import LoggedStep, TraceLog, Values
@@ -30,8 +30,8 @@ class Matching:
             self.calls[step.stage][step.pond].steps.append(step)
 
         self.counterparts = counterparts(log)
-        self.names: dict[Pond, list[str]] = {}
-        self.mapped_out: set[Pond] = set()  # unless another of its names is found
+        self.names: dict[PondKey, list[str]] = {}
+        self.mapped_out: set[PondKey] = set()  # unless another of its names is found
         for pond, found in self.counterparts.items():
             renamed = [name_map.renamed(name) for name in found.names]
             is_unwanted = name_map.renamed(pond[1]) is None

@@ -1,9 +1,19 @@
 """Levels and memory over the steps of a run."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from jiuzhang_cli.inspection.figures import BLUE, GREEN, ORANGE, PURPLE, SKY_BLUE, VERMILION, literal_text, save_figure
+from jiuzhang_cli.inspection.figures import (
+    BLUE,
+    GREEN,
+    LEGEND_AT_RIGHT,
+    ORANGE,
+    PURPLE,
+    SKY_BLUE,
+    VERMILION,
+    literal_text,
+    save_figure,
+)
 from jiuzhang_cli.inspection.tracing.recorder import Record
 from jiuzhang_cli.units import format_bytes
 
@@ -12,7 +22,6 @@ if TYPE_CHECKING:
 
 MOST_POINTS = 4096
 STAGE_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY_BLUE, VERMILION, "#999999", "#000000")
-LEGEND: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False, "fontsize": 8}
 
 
 class Point(NamedTuple):
@@ -81,7 +90,7 @@ class Series:
         if cached:
             axes.step(list(cached), list(cached.values()), "k", where="post", linewidth=1.2, label="each cache")
         axes.set(yscale="log", ylabel="level of the pond written")
-        axes.legend(markerscale=3, **LEGEND)
+        axes.legend(markerscale=3, **LEGEND_AT_RIGHT)
 
     def _draw_memory(self, axes: "Axes") -> None:
         steps = [point.step for point in self.points]
@@ -98,4 +107,4 @@ class Series:
 
         axes.set(xlabel="step", ylabel="memory", ylim=(0, 1.18 * peak.reserved_bytes))
         axes.yaxis.set_major_formatter(lambda value, position: format_bytes(value) if value else "0")
-        axes.legend(**LEGEND)
+        axes.legend(**LEGEND_AT_RIGHT)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import unmasked
-from jiuzhang_cli.models.config import MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
+from jiuzhang_cli.models.config import LARGEST_SIZE, MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
 from jiuzhang_cli.models.flow_layers import TIME_WIDTH, axial_rotary, embed_time, read_axis_widths, scaled_norm
 from jiuzhang_cli.models.layers import linear, one_plus, rms_norm, silu, split
 
@@ -40,7 +40,7 @@ class Transformer:
     single_layers: int
     heads: int
     head_width: int
-    mlp_ratio: float
+    inner: int  # the width inside an MLP
     rope_widths: tuple[int, ...]  # how much of a head each position axis turns
     rope_theta: float
     eps: float
@@ -55,14 +55,18 @@ class Transformer:
         head_width = config.size("attention_head_dim", 128, WIDEST_HEAD)
         config.insist(patch_size=1, out_channels=channels, timestep_guidance_channels=TIME_WIDTH)
         config.insist(quantization_config=None)
+        heads = config.size("num_attention_heads", 48)
+        inner = int(config.positive("mlp_ratio", 3.0) * (heads * head_width))
+        if not 1 <= inner <= LARGEST_SIZE:
+            raise config.fault(f"mlp_ratio gives an MLP that is {inner:.3g} wide, outside 1 to {LARGEST_SIZE}")
         return cls(
             channels=channels,
             feature_width=config.size("joint_attention_dim", 15360),
             double_layers=config.size("num_layers", 8, MOST_LAYERS),
             single_layers=config.size("num_single_layers", 48, MOST_LAYERS),
-            heads=config.size("num_attention_heads", 48),
+            heads=heads,
             head_width=head_width,
-            mlp_ratio=config.positive("mlp_ratio", 3.0),
+            inner=inner,
             rope_widths=read_axis_widths(config, (32,) * POSITION_AXES, head_width),
             rope_theta=config.positive("rope_theta", 2000.0),
             eps=config.positive("eps", 1e-6),
@@ -72,11 +76,6 @@ class Transformer:
     @property
     def width(self) -> int:
         return self.heads * self.head_width
-
-    @property
-    def inner(self) -> int:
-        """The width inside an MLP."""
-        return int(self.mlp_ratio * self.width)
 
     def plan(self, text_tokens: int, tokens: int, reference_tokens: int) -> Plan:
         """The velocities of a picture of this many `tokens`."""
