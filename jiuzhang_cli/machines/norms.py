@@ -70,5 +70,7 @@ def group_norm(x: Tensor, weight: Tensor, bias: Tensor, *, groups: int, eps: flo
     import torch
 
     # Channels first, because Torch's channels-last kernel loses the variance of a group whose mean is large.
-    planes = x.permute(0, 3, 1, 2).contiguous()
-    return torch.group_norm(planes, groups, weight.float(), bias.float(), eps).permute(0, 2, 3, 1)
+    # The pixels share one axis, or Torch would take a picture of one pixel to be channels last all the same.
+    planes = x.flatten(1, 2).transpose(1, 2).contiguous()
+    normed = torch.group_norm(planes, groups, weight.float(), bias.float(), eps)
+    return normed.transpose(1, 2).reshape(x.shape)

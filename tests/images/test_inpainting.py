@@ -70,7 +70,15 @@ def test_white_is_redrawn_as_diffusers_draws_it_and_the_rest_is_kept(jz, request
 def test_with_no_mask_an_inpainting_unet_draws_everything(jz, inpainting):
     write_pictures(64, 64)
     Image.new("L", (64, 64), 255).save("mask.png")
-    assert (drawn(jz, inpainting, "--steps", 1) == drawn(jz, inpainting, *MASKED, "--steps", 1)).all()
+    ours = drawn(jz, inpainting)
+    assert (ours == drawn(jz, inpainting, *MASKED)).all()
+
+    # The VAE is given a flat picture, whose variance Torch's channels-last group norm loses. diffusers is then 3/255
+    # from its own result in float64, unless its input is laid out channels first.
+    pipeline = inpainter(inpainting)
+    pipeline.vae.encoder.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    pictures = {"image": Image.open("init.png"), "mask_image": Image.open("mask.png")}
+    assert np.abs(ours - reference(pipeline, **pictures)).max() <= 1
 
 
 @pytest.mark.parametrize("model", ["sd", "inpainting"])

@@ -21,6 +21,7 @@ from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.images.schedules.diffusion import Schedule
 from jiuzhang_cli.images.schedules.diffusion_samplers import METHODS, SAMPLERS, updates_of
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import stable_diffusion_pipeline
+from jiuzhang_cli.machines.norms import group_norm
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.runtime.options import Options
@@ -247,3 +248,12 @@ def test_cross_attention_keys_are_hoisted_and_the_first_layers_shared(sd):
     block = "down_blocks.0.attentions.0.transformer_blocks.0"
     assert [shape[0] for name, shape in events if name == f"{block}.attn2.to_k"] == [2]
     assert [shape[0] for name, shape in events if name.removesuffix(".shared") == f"{block}.attn1"] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("side", [1, 2])
+def test_a_group_norm_keeps_a_small_variance_beside_a_large_mean(side):
+    """A UNet's lowest level is one pixel in a 64x64 picture."""
+    x = 3 + 0.01 * torch.randn(2, side, side, 64, generator=torch.Generator().manual_seed(0))
+    exact = torch.nn.functional.group_norm(x.double().permute(0, 3, 1, 2), 32).permute(0, 2, 3, 1)
+    found = group_norm(x, torch.ones(64), torch.zeros(64), groups=32, eps=1e-5)
+    torch.testing.assert_close(found, exact.float(), rtol=0, atol=2e-4)
