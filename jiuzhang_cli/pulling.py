@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from jiuzhang_cli.checkpoints.gguf.source import GgufSource
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.images.families.registry import writes_and_draws
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.capacity import SMALLEST_CAPACITY
+from jiuzhang_cli.text.prompters.registry import PICTURE_PROMPTERS
 from jiuzhang_cli.text.request import TextRequest
 
 
@@ -24,7 +26,9 @@ def pull_model(model: Model) -> Path:
         if "vision_config" in model.text.config:  # what `image` may need
             for file in ("processor_config.json", "preprocessor_config.json"):
                 source.find(file)
-        store.fetch(source, [TEXT])
+        sees_pictures = model.text.config.get("model_type", str) in PICTURE_PROMPTERS
+        towers = source.tower_files() if sees_pictures and isinstance(source, GgufSource) else []
+        store.fetch(source, [TEXT, *towers])
         model.text.load(SMALLEST_CAPACITY)
         if writes_and_draws(source):
             model.pictures.fetch()

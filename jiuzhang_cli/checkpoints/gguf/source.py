@@ -1,6 +1,7 @@
 """A text model in GGUF files, presented as if it were the folder that it was made from."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
@@ -98,10 +99,18 @@ class GgufSource(Source):
     def identity(self, weight_files: Iterable[str]) -> str:
         if isinstance(self.holder, HubSource):
             return f"{self.holder.repository}@{self.holder.pinned_commit}/{self._pieces[0]}"
-        return sha256(repr([digest_of(path) for path in self.files(())]).encode()).hexdigest()
+        digests = [digest_of(self.holder.need(file)) for file in [*self._pieces, *self.tower_files()]]
+        return sha256(repr(digests).encode()).hexdigest()
+
+    def tower_files(self) -> list[str]:
+        """The file of the model's vision tower, if it has one that `image` could use."""
+        if self._tower_headers:  # a hub that cannot be reached raises here, and is not taken to have none
+            with suppress(ModelError):
+                return [self._tower_file]
+        return []
 
     def files(self, weight_files: Iterable[str]) -> list[Path]:
-        return [self.holder.need(file) for file in self._pieces if self.holder.holds(file)]
+        return [self.holder.need(file) for file in [*self._pieces, *self._held_towers()] if self.holder.holds(file)]
 
     @cached_property
     def _pieces(self) -> list[str]:
@@ -110,14 +119,19 @@ class GgufSource(Source):
     def _is_weights(self, file: str) -> bool:
         return file in self._pieces or (is_tower_file(file) and file == self._tower_file)
 
+    def _held_towers(self) -> list[str]:
+        holder = self.holder
+        if isinstance(holder, HubSource):
+            return [file for file in holder.cached_files() if is_tower_file(file)]
+        return [path.name for path in holder.folder.glob("*") if is_tower_file(path.name) and path.is_file()]
+
     @cached_property
     def _tower_headers(self) -> dict[str, Header]:
         """Of the files beside the model that may hold its tower. The hub is asked only if none is cached."""
         holder = self.holder
-        if isinstance(holder, HubSource):
-            files = [*filter(is_tower_file, holder.cached_files())] or [*filter(is_tower_file, holder.listed_files())]
-        else:
-            files = [path.name for path in holder.folder.iterdir() if is_tower_file(path.name) and path.is_file()]
+        files = self._held_towers()
+        if not files and isinstance(holder, HubSource):
+            files = [file for file in holder.listed_files() if is_tower_file(file)]
         return {file: read_header(partial(holder.read, file), holder.size(file), file) for file in files}
 
     @cached_property
