@@ -8,7 +8,7 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weight_files import check_no_adapter, weight_files
 from jiuzhang_cli.checkpoints.weights import RandomWeights, StoredWeights, listed, manifest
 from jiuzhang_cli.engine.machine import selectable
-from jiuzhang_cli.engine.plan import Spec
+from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.errors import ModelError
 
@@ -95,7 +95,6 @@ class WeightStore:
         """The part's tensors, named and laid out as its plans read them."""
         folder = part.stem.rpartition("/")[0]
         origin = f"{source.name}/{folder}" if folder and not part.source else source.name
-        stacks = selectable(part.plans[0])  # a plan reads a stack of experts as one tall matrix
         tensors: Tensors = {}
         for stored_name, stored in self._tensors(source, part.stem).items():
             name = part.rename(stored_name)
@@ -104,8 +103,21 @@ class WeightStore:
             tensor = stored.in_working_type()
             if len(tensor.spec.shape) >= 2 and part.is_transposed(name):
                 tensor = tensor.transposed()
-            if len(tensor.spec.shape) == 3 and not tensor.spec.is_packed and name in stacks:
-                experts, rows, columns = tensor.spec.shape
-                tensor = tensor.reshaped((experts * rows, columns))
             tensors[name] = tensor
-        return StoredWeights(part.domain, origin, tensors)
+        return StoredWeights(part.domain, origin, tensors | _tall_stacks(tensors, part.plans[0]))
+
+
+def _tall_stacks(tensors: Tensors, plan: Plan) -> Tensors:
+    """A plan reads a stack of experts as one tall matrix.
+
+    Qwen3-VL's published files have each expert as [in, out]. Only shapes show that, and a square one cannot.
+    """
+    stored = {name: tensors[name] for name in selectable(plan) if name in tensors}
+    stacks = {name: stack for name, stack in stored.items() if len(stack.spec.shape) == 3 and not stack.spec.is_packed}
+    are_transposed = any(stack.spec.shape[2] != plan.specs[name].shape[1] for name, stack in stacks.items())
+    tall = {}
+    for name, stack in stacks.items():
+        upright = stack.each_transposed() if are_transposed else stack
+        experts, rows, columns = upright.spec.shape
+        tall[name] = upright.reshaped((experts * rows, columns))
+    return tall

@@ -10,6 +10,8 @@ from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.engine.buffers import Array
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from jiuzhang_cli.images.runner import Runner
 
 # What a spliced plan takes beside a text plan's inputs, such as the two that `models.text.spliced` declares.
@@ -47,6 +49,7 @@ class Pictures(NamedTuple):
     splices: Sequence[Splice]
     plans: PicturePlans
     encode: Callable[["Runner"], Sequence[SpliceInputs]]  # one for each splice
+    originals: Sequence["Image"] = ()  # as they were read, for a reference library to prepare in its own way
 
 
 class Prompt(NamedTuple):

@@ -51,6 +51,16 @@ def read_experts(config: Config) -> Experts:
     return experts
 
 
+def experts_by_layer(config: Config, layers: int) -> tuple[Experts | None, ...]:
+    """From the keys of Qwen3's configs, which may leave some layers dense."""
+    config = config.with_aliases(num_local_experts="num_experts")
+    experts = read_experts(config)._replace(renormalise=config.get("norm_topk_prob", bool, False))
+    interval = config.size("decoder_sparse_step", 1)
+    dense_layers = config.items("mlp_only_layers", int, ())
+    are_sparse = [(layer + 1) % interval == 0 and layer not in dense_layers for layer in range(layers)]
+    return tuple(experts if is_sparse else None for is_sparse in are_sparse)
+
+
 def expert_storage(stored_names: Collection[str]) -> ExpertStorage:
     """The way that a checkpoint with these tensors stores its experts."""
     for storage in (STACKED, STACKED_AND_FUSED):

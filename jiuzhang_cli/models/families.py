@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import Decoder
-from jiuzhang_cli.models.experts import MOST_EXPERTS, Experts, read_experts
+from jiuzhang_cli.models.experts import MOST_EXPERTS, Experts, experts_by_layer
 from jiuzhang_cli.models.layer_kinds import FULL, SLIDING, layer_kinds
 from jiuzhang_cli.models.rotary import rope_frequencies, rope_kind, rope_section, rope_theta
 from jiuzhang_cli.models.text import refuse_windows
@@ -64,15 +64,10 @@ def qwen3(config: Config) -> Decoder:
 
 def qwen3_moe(config: Config) -> Decoder:
     """Where it has a sliding window, every layer does."""
-    config = config.over(**QWEN_MOE).with_aliases(num_local_experts="num_experts")
+    config = config.over(**QWEN_MOE)
     config.insist(layer_types=None)
     decoder = _qwen(config.with_values(max_window_layers=0))
-    experts = read_experts(config)._replace(renormalise=config.get("norm_topk_prob", bool, False))
-    interval = config.size("decoder_sparse_step", 1)
-    dense_layers = config.items("mlp_only_layers", int, ())
-    are_sparse = [(layer + 1) % interval == 0 and layer not in dense_layers for layer in range(decoder.layers)]
-    by_layer = tuple(experts if is_sparse else None for is_sparse in are_sparse)
-    return replace(decoder, qk_norm="before_rope", experts=by_layer)
+    return replace(decoder, qk_norm="before_rope", experts=experts_by_layer(config, decoder.layers))
 
 
 def _qwen(config: Config) -> Decoder:

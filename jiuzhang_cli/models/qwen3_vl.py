@@ -9,6 +9,7 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import Cached
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import Decoder, block, rotary
+from jiuzhang_cli.models.experts import experts_by_layer
 from jiuzhang_cli.models.layers import embedding, rms_norm
 from jiuzhang_cli.models.rotary import rope_section
 from jiuzhang_cli.models.storage import Storage
@@ -16,6 +17,14 @@ from jiuzhang_cli.models.text import Sizes, last_tokens, refuse_shared_switches,
 
 # Where transformers' Qwen3VLTextConfig differs from Llama's.
 DEFAULTS = {"head_dim": 128, "rope_theta": 500_000.0, "max_position_embeddings": 128_000}
+MOE_DEFAULTS = {
+    "rope_theta": 500_000.0,
+    "max_position_embeddings": 128_000,
+    "num_key_value_heads": 16,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1408,
+}
 POSITION_AXES = 3
 # Checkpoints with a tower keep the decoder here. The plan has it under `model.`, as GGUF and text-only ones do.
 NESTED = "model.language_model."
@@ -31,8 +40,13 @@ class Qwen3Vl:
 
     @classmethod
     def read(cls, config: Config) -> "Qwen3Vl":
-        text = text_section(config).over(**DEFAULTS)
+        has_experts = config.get("model_type", str, "") == "qwen3_vl_moe"
+        text = text_section(config).over(**(MOE_DEFAULTS if has_experts else DEFAULTS))
         decoder = replace(Decoder.read(text), qk_norm="before_rope", mlp_bias=False)
+        if has_experts:
+            text.insist(norm_topk_prob=True)
+            experts = experts_by_layer(text.over(norm_topk_prob=True), decoder.layers)
+            decoder = replace(decoder, experts=experts)
         refuse_windows(text, decoder.context)
         deepstack = config.section("vision_config").items("deepstack_visual_indexes", int, (8, 16, 24))
         return cls(decoder, interleaved_axes(text, decoder, (24, 20, 20)), min(len(deepstack), decoder.layers))

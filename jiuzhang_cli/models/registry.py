@@ -12,7 +12,7 @@ TEXT_ARCHITECTURES = {
     "qwen2": "families:qwen2",
     "qwen3": "families:qwen3",
     "qwen3_moe": "families:qwen3_moe",
-    "qwen3_vl": "qwen3_vl:Qwen3Vl.read",
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), "qwen3_vl:Qwen3Vl.read"),
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "qwen3_5:Qwen35.read"),
     "hunyuan": "families:hunyuan",
     "hunyuan_v1_dense": "families:hunyuan_dense",

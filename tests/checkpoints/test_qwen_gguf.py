@@ -9,6 +9,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from jiuzhang_cli.model import Model
+from jiuzhang_cli.runtime.options import Options
+from jiuzhang_cli.text.capacity import Capacity
 from tests.helpers import checkpoints, gguf_files, qwen_checkpoints
 from tests.helpers.gguf_files import Type
 from tests.helpers.qwen_checkpoints import KINDS, PREPROCESSOR, assert_agrees, expected_prompt, noise_picture, oracle
@@ -17,6 +20,7 @@ ARCHITECTURES = {
     "qwen3_5": gguf.MODEL_ARCH.QWEN35,
     "qwen3_5_moe": gguf.MODEL_ARCH.QWEN35MOE,
     "qwen3_vl": gguf.MODEL_ARCH.QWEN3VL,
+    "qwen3_vl_moe": gguf.MODEL_ARCH.QWEN3VLMOE,
 }
 ANSWER = ["-n", 4, "--ignore-eos", "--logprobs", 5, "--json"]
 IDS = ",".join(str(7 * index % checkpoints.VOCABULARY) for index in range(1, 60))
@@ -37,11 +41,12 @@ def settings_of(c):
         "rope.freq_base": c.rope_parameters["rope_theta"],
         "rope.dimension_sections": [*c.rope_parameters["mrope_section"], 0],
     }
-    if c.model_type == "qwen3_vl_text":
-        return settings | {"n_deepstack_layers": 2}
-    if c.model_type == "qwen3_5_moe_text":
+    if "moe" in c.model_type:
         settings |= {"expert_count": c.num_experts, "expert_used_count": c.num_experts_per_tok}
         settings["expert_feed_forward_length"] = c.moe_intermediate_size
+    if "vl" in c.model_type:
+        return settings | {"n_deepstack_layers": 2}
+    if "moe" in c.model_type:
         settings["expert_shared_feed_forward_length"] = c.shared_expert_intermediate_size
     return settings | {
         "block_count": c.num_hidden_layers + 1,
@@ -81,13 +86,18 @@ def convert(folder, target, matrix_type=Type.F32, replaced=None):
     architecture = ARCHITECTURES[config.model_type]
     names = gguf.get_tensor_name_map(architecture, text.num_hidden_layers)
     stored = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
+    for name in [name for name in stored if name.endswith("gate_up_proj")]:
+        halves = stored.pop(name).chunk(2, dim=1)
+        stored[name.replace("gate_up_proj", "gate_proj.weight")] = halves[0]
+        stored[name.replace("gate_up_proj", "up_proj.weight")] = halves[1]
+        stored[name.replace("gate_up_proj", "down_proj.weight")] = stored.pop(name.replace("gate_up", "down"))
     tensors = {}
     for name, tensor in stored.items():
         if re.search(r"visual|^mtp|experts\.[1-9]", name):
             continue
         if ".experts.0." in name:
             tensor = torch.stack([stored[name.replace("experts.0", f"experts.{n}")] for n in range(text.num_experts)])
-        elif config.model_type != "qwen3_vl":
+        elif "vl" not in config.model_type:
             tensor = as_converted(name, tensor, text)
         name = name.replace("language_model.", "").replace("experts.0", "experts").replace("dt_bias", "dt_proj.bias")
         tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = tensor
@@ -155,6 +165,32 @@ def test_a_quantised_file_agrees_within_its_rounding(jz, folders, tmp_path, kind
         assert_agrees(jz("gen-text", "-m", quantised, "--ids", IDS, *ANSWER).json, oracle(folder), tolerance=0.3)
 
 
+def test_a_quantised_mixture_parts_far_from_its_files_values_only_where_a_token_changes_experts(folders, tmp_path):
+    """A near tie between two experts goes either way once earlier layers have rounded, as it does in llama.cpp."""
+    file = convert(folders["qwen3_5_moe"], tmp_path / "quantised.gguf", Type.Q8_0)
+    ids = torch.randint(7, checkpoints.VOCABULARY, (100,), generator=torch.Generator().manual_seed(0)).tolist()
+
+    def logprobs_and_routes(backend):
+        routes = []
+
+        def watch(event):
+            if event.step.write.endswith("mlp.gate"):
+                x, router = (event.buffers[name].torch() for name in event.step.reads)
+                scores = event.buffers[event.step.write].torch()
+                torch.testing.assert_close(scores, x @ router.T)  # so the router itself rounds nothing
+                routes.append(scores[0].topk(3).indices.sort().values)
+
+        model = Model(str(file), Options(backend=backend), observer=watch)
+        rows = model.text.load(Capacity(1, len(ids), scores=True)).logits_at(ids, range(len(ids)))
+        return torch.stack([torch.tensor(row) for row in rows]).log_softmax(-1), torch.stack(routes)
+
+    exact, exact_routes = logprobs_and_routes("reference")
+    rounded, routes = logprobs_and_routes("tuned")
+    errors = (rounded - exact).gather(1, exact.topk(5).indices).abs().amax(1)
+    is_rerouted = (routes != exact_routes).any(-1).any(0)
+    assert is_rerouted.sum() < 25 and errors[~is_rerouted].max() < 0.5 and errors.median() < 0.1
+
+
 def test_qwen3_moe(jz, tmp_path):
     folder = checkpoints.llama(tmp_path / "model", **checkpoints.FAMILIES["qwen3 moe"])
     result = jz("gen-text", "-m", gguf_files.convert(folder, tmp_path / "model.gguf"), "--ids", IDS, *ANSWER).json
@@ -178,3 +214,25 @@ def test_a_picture_goes_through_the_tower_beside_the_file(jz, folders, tmp_path,
 
     convert_tower(folder, tmp_path / "other-mmproj.gguf", name="Another")
     jz(*command).refuses(3, "mmproj-F32.gguf", "other-mmproj.gguf")
+
+
+def test_the_tower_is_a_part_of_the_model(jz, folders, tmp_path):
+    """So a batch does not resume with another, and no output replaces it."""
+    tower = tmp_path / "mmproj.gguf"
+    convert_tower(folders["qwen3_vl"], tower)
+    (tmp_path / "prompts.txt").write_text("hi\n")
+    command = ["gen-text", "-m", convert(folders["qwen3_vl"], tmp_path / "model.gguf"), "-n", 1]
+    jz(*command, "hi", "-o", tower).refuses(2, "mmproj.gguf")
+    command += ["--batch", tmp_path / "prompts.txt", "-o", "results.jsonl"]
+    assert jz(*command).code == jz(*command, "--resume").code == 0
+    convert_tower(folders["qwen3_5"], tower)
+    jz(*command, "--resume").refuses(2, "the model changed")
+
+
+def test_a_pull_fetches_the_tower(hub, folders, tmp_path):
+    convert_tower(folders["qwen3_5"], tmp_path / "mmproj-F32.gguf")
+    convert(folders["qwen3_5"], tmp_path / "model-F32.gguf")
+    hub.files = {file.name: file.read_bytes() for file in tmp_path.glob("*.gguf")}
+    hub.command = []
+    assert hub.jz("pull", "some/model:F32").returncode == 0
+    assert {file.name for file in tmp_path.glob("hub/*/snapshots/*/*")} == set(hub.files)

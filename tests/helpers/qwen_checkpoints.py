@@ -38,6 +38,7 @@ KINDS = {
     "qwen3_5_moe": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 96},
     "qwen3_vl": {"intermediate_size": 160, "rope_parameters": ROPE | {"mrope_section": [10, 7, 7]}},
 }
+KINDS["qwen3_vl_moe"] = KINDS["qwen3_vl"] | EXPERTS
 VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "num_position_embeddings": 49}
 
 
@@ -45,8 +46,8 @@ def qwen(folder, kind, **changes):
     torch.manual_seed(0)
     text = copy.deepcopy(TEXT | KINDS[kind] | changes)
     vision = VISION | {"out_hidden_size": text["hidden_size"]}
-    vision["deepstack_visual_indexes"] = [0, 1] if kind == "qwen3_vl" else []
-    tied = text["tie_word_embeddings"] = kind != "qwen3_5_moe"
+    vision["deepstack_visual_indexes"] = [0, 1] if "vl" in kind else []
+    tied = text["tie_word_embeddings"] = "moe" not in kind
     config = transformers.AutoConfig.for_model(
         kind, text_config=text, vision_config=vision, tie_word_embeddings=tied, **VISION_IDS
     )
@@ -55,7 +56,7 @@ def qwen(folder, kind, **changes):
         if name.endswith("A_log"):  # from heads that remember the whole prompt to heads that forget at once
             weight.copy_(torch.linspace(-6, 2, len(weight)))
     model.bfloat16().save_pretrained(folder)
-    if kind != "qwen3_vl":
+    if "vl" not in kind:
         drafting = {"mtp.norm.weight": torch.zeros(text["hidden_size"])}
         edit_weights(folder / "model.safetensors", lambda weights: weights.update(drafting))
     write_tokenizer(folder)

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import save_file
 
 from jiuzhang_cli.text.lookahead import SHORTEST_ANSWER
-from tests.helpers import checkpoints, gguf_files
+from tests.helpers import checkpoints, gguf_files, qwen_checkpoints
 from tests.helpers.checkpoints import FAMILIES, edit_json
 from tests.helpers.pictures import picture
 from tests.helpers.processes import JZ, PIPES, SAMPLES
@@ -31,9 +31,20 @@ def test_a_sampled_answer_to_a_prompt_in_chunks_on_the_reference_backend(jz, in_
     assert_agrees(jz, "transformers", "gen-text", "-m", llama, *options)
 
 
-def test_a_gguf_file(jz, in_process, llama):
-    file = gguf_files.convert(llama, Path("model.gguf"))
+@pytest.mark.parametrize("pieces", [1, 3])
+def test_a_gguf_model(jz, in_process, llama, pieces):
+    file = gguf_files.convert(llama, Path("model.gguf"), pieces=pieces)
     assert_agrees(jz, "transformers", "gen-text", "-m", file, *PROMPT, "-n", 2)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_vl_moe"])
+def test_a_question_about_pictures(jz, in_process, tmp_path, kind):
+    model = qwen_checkpoints.qwen(tmp_path / "model", kind)
+    picture(150, 70, "RGBA", seed=0).save("a.png")
+    picture(61, 133, "RGB", seed=1).save("b.png")
+    command = ["gen-text", "What?", "-m", model, "--image", "a.png", "--image", "b.png", "-n", 2, "--ignore-eos"]
+    found = assert_agrees(jz, "transformers", *command)
+    assert any(layer["layer"] == "model.visual.blocks.1" for layer in found["layers"])
 
 
 def test_an_answer_that_would_look_ahead(jz, in_process, llama):

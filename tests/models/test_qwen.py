@@ -69,6 +69,19 @@ def test_the_decoder_saved_by_itself(jz, folders, tmp_path, kind):
     assert_agrees(answer_to(jz, tmp_path / "text", some_ids(30)).json, model)
 
 
+def test_experts_that_are_stored_transposed_as_qwen3_vls_are(jz, folders, tmp_path, small_scale):
+    def transpose(weights):
+        weights.update({name: stack.mT.contiguous() for name, stack in weights.items() if ".experts." in name})
+
+    folder = shutil.copytree(folders["qwen3_vl_moe"], tmp_path / "published")
+    edit_weights(folder / "model.safetensors", transpose)
+    model = oracle(folders["qwen3_vl_moe"])
+    assert_agrees(answer_to(jz, folder, some_ids(9)).json, model)
+    streamed = answer_to(jz, folder, some_ids(9), "--max-memory", "600KB")
+    assert "streamed" in streamed.stderr
+    assert_agrees(streamed.json, model)
+
+
 @pytest.mark.parametrize(
     "changes",
     [

@@ -72,6 +72,12 @@ class StoredTensor:
     def transposed(self) -> "StoredTensor":
         return replace(self, load_piece=None)._converted(_transpose, Spec(self.spec.shape[::-1], self.spec.dtype))
 
+    def each_transposed(self) -> "StoredTensor":
+        """Of a stack of matrices, which can still be read one at a time."""
+        count, rows, columns = self.spec.shape
+        converted = self._converted(_transpose_each, Spec((count, columns, rows), self.spec.dtype))
+        return replace(converted, cast_from_bytes=self.spec.nbytes)
+
     def reshaped(self, shape: Shape) -> "StoredTensor":
         return self._converted(Buffer.view, Spec(shape, self.spec.dtype))
 
@@ -122,6 +128,14 @@ def _transpose(buffer: Buffer, spec: Spec) -> Buffer:
         rows = slice(start, start + TRANSPOSED_ROWS)
         result[..., rows] = stored[rows].T
     return Buffer(spec, result.reshape(-1).view(np.uint8))
+
+
+def _transpose_each(buffer: Buffer, spec: Spec) -> Buffer:
+    count, rows, columns = spec.shape
+    stored = Spec((columns, rows), spec.dtype)
+    turned = Spec((rows, columns), spec.dtype)
+    matrices = [_transpose(_piece(index, buffer, stored), turned).owner for index in range(count)]
+    return Buffer(spec, np.concatenate(matrices))
 
 
 def _chosen_rows(order: np.ndarray, buffer: Buffer, spec: Spec) -> Buffer:

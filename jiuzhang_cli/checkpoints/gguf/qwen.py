@@ -160,6 +160,9 @@ QWEN3_VL = Family(
     derive=qwen3_vl_config,
     derived_from=("rope.dimension_sections", "n_deepstack_layers"),
 )
+QWEN3_VL_MOE = QWEN3_VL._replace(
+    fixed={"model_type": "qwen3_vl_moe"}, keys=QWEN3_MOE.keys, names=QWEN3_MOE.names, restore=ROUTED_RESTORE
+)
 QWEN35 = Family(
     {"model_type": "qwen3_5"},
     QWEN35_KEYS,
@@ -175,4 +178,10 @@ QWEN35_MOE = QWEN35._replace(
     restore=QWEN35_RESTORE | ROUTED_RESTORE,
 )
 
-FAMILIES = {"qwen3moe": QWEN3_MOE, "qwen3vl": QWEN3_VL, "qwen35": QWEN35, "qwen35moe": QWEN35_MOE}
+FAMILIES = {
+    "qwen3moe": QWEN3_MOE,
+    "qwen3vl": QWEN3_VL,
+    "qwen3vlmoe": QWEN3_VL_MOE,
+    "qwen35": QWEN35,
+    "qwen35moe": QWEN35_MOE,
+}

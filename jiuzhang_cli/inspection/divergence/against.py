@@ -35,7 +35,7 @@ PACKAGES = {"transformers": ("transformers",), "diffusers": ("diffusers", "trans
 REPEATED_IMAGE_FIELDS = (
     *("prompt", "size", "steps", "guidance", "negative", "count", "sampler", "seed", "prediction_type"),
     *("image", "image_size", "no_prefix_cache", "init", "strength", "lora"),
-    *("mask", "vae", "clip_skip", "spacing", "prompt_syntax"),
+    *("mask", "vae", "text_encoder", "clip_skip", "spacing", "prompt_syntax"),
 )
 
 
@@ -78,18 +78,19 @@ class Against:
         self.work = work
         if isinstance(work, Answer):
             work.drafter = None  # the library has no counterpart of a guessed token that is taken back
-            refused = ["image"] if work.pictures else []
-        else:
-            if any(is_weighted(text, work.request.prompt_syntax) for text in work.request.texts):
-                raise UsageError(f"`against` cannot give a prompt's weights to diffusers. {AS_WORDS}")
-            given = filter(work.request.is_set, options_of(ImageRequest))
-            refused = [name for name in given if name not in REPEATED_IMAGE_FIELDS]
-        if refused:
+            if work.pictures and isinstance(self.model.source, GgufSource):
+                raise UsageError("transformers reads no mmproj file. For `against` with `image`, use a model's folder.")
+            self.text = self.text._replace(pictures=work.pictures.originals if work.pictures else ())
+            return
+        if any(is_weighted(text, work.request.prompt_syntax) for text in work.request.texts):
+            raise UsageError(f"`against` cannot give a prompt's weights to diffusers. {AS_WORDS}")
+        given = filter(work.request.is_set, options_of(ImageRequest))
+        if refused := [name for name in given if name not in REPEATED_IMAGE_FIELDS]:
             raise UsageError(f"`against` cannot give `{refused[0]}` to {self.library}. Drop one.")
 
     def __call__(self, record: Record, event: Event) -> None:
         self.log(record, event)
-        if isinstance(self.work, Answer) and event.index == 0:
+        if isinstance(self.work, Answer) and event.index == 0 and "ids" in event.buffers:
             ids = event.buffers["ids"].numpy()[0].tolist()
             if not self.text.runs:
                 _, length = event.buffers["rows"].numpy()[0].tolist()
@@ -138,9 +139,7 @@ class Against:
         source = self.model.source
         if isinstance(source, SingleFile) and not source.borrows_configs:
             raise UsageError("diffusers needs configs for a single file. Name a model that has them with `config`.")
-        if isinstance(source, GgufSource) and len(source.named_weight_files()) > 1:
-            raise UsageError(f"{source.name} is in several files, and transformers reads a GGUF model only from one.")
-        if source.checkpoint or isinstance(source, TransformerFile):
+        if source.checkpoint:
             raise UsageError(f"{self.library} reads a model's folder, not one file in it. Give `model` the folder.")
 
     def _kind(self) -> str:
@@ -151,10 +150,10 @@ class Against:
 
     def _files(self) -> Files:
         source = self.model.source
-        if isinstance(source, SingleFile):
-            return Files(source.companion.need("model_index.json").parent, None, source.path.absolute())
+        if isinstance(source, SingleFile | TransformerFile):
+            return Files(source.companion.need("model_index.json").parent, None, [source.path.absolute()])
         if isinstance(source, GgufSource):
-            file = source.need(source.file).absolute()
-            return Files(file.parent, None, file)
+            pieces = [source.need(file).absolute() for file in source.named_weight_files()]
+            return Files(pieces[0].parent, None, pieces)
         index = "config.json" if source.is_text_model() else "model_index.json"
-        return Files(source.need(index).parent.absolute(), source.variant, None)
+        return Files(source.need(index).parent.absolute(), source.variant)

@@ -1,7 +1,10 @@
 """What a reference's process is told: where the weights are, and the work that jz did with them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from PIL.Image import Image
 
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.settings import Settings
@@ -10,7 +13,7 @@ from jiuzhang_cli.images.settings import Settings
 class Files(NamedTuple):
     folder: Path  # of the configs
     variant: str | None
-    weights: Path | None  # if they are one file that the folder does not name
+    weights: Sequence[Path] = ()  # if the folder does not name them: one file, or the pieces of a GGUF model
 
 
 class Logs(NamedTuple):
@@ -21,6 +24,7 @@ class Logs(NamedTuple):
 class TextReplay(NamedTuple):
     cached: list[int]  # the tokens that jz held before its first run
     runs: list[list[int]]  # the tokens that each run was fed
+    pictures: Sequence[Image] = ()  # the prompt's
 
 
 class ImageReplay(NamedTuple):

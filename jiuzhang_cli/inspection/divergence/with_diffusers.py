@@ -68,7 +68,7 @@ def _loaded(files: Files, pipeline_class: str) -> Any:
     kind = getattr(diffusers, pipeline_class)
     unused = {name: None for name in UNUSED_PARTS if name in inspect.signature(kind).parameters}
     if files.weights:
-        single = str(files.weights)
+        single = str(files.weights[0])
         return kind.from_single_file(single, config=str(files.folder), dtype=torch.float32, **unused)
     return kind.from_pretrained(
         files.folder, variant=files.variant, dtype=torch.float32, trust_remote_code=False, **unused

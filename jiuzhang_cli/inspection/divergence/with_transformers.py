@@ -1,15 +1,21 @@
 """Repeating a text run in transformers. It is fed jz's tokens, so the two stay comparable after they part."""
 
 import inspect
-from types import SimpleNamespace
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, pairwise, repeat
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.images.pixels import on_white
 from jiuzhang_cli.inspection.divergence.recording import record
 from jiuzhang_cli.inspection.divergence.replays import Files, Logs, TextReplay
+
+# transformers has no class for the decoder of these by itself.
+ONLY_WITH_TOWER = ("qwen3_vl", "qwen3_vl_moe")
 
 
 def check(model: str, model_type: str) -> None:
@@ -23,25 +29,30 @@ def check(model: str, model_type: str) -> None:
 @torch.inference_mode()
 def replay(files: Files, work: TextReplay, logs: Logs, threads: int) -> None:
     torch.set_num_threads(threads)
-    model = _loaded(files)
+    needs_whole_model = bool(work.pictures) or (not files.weights and _model_type(files) in ONLY_WITH_TOWER)
+    kind = transformers.AutoModelForImageTextToText if needs_whole_model else transformers.AutoModelForCausalLM
+    model = _loaded(kind, files, scratch=logs.theirs.parent)
     cache_name = _cache_name(model)
+    other_inputs = _picture_inputs(model, files, work) if work.pictures else repeat({})
+    decoder = DecoderAlone(model) if needs_whole_model else model
+    recorded = {"text": decoder, "text_encoder": model.model.visual} if work.pictures else decoder
 
     def fed(ids: list[int], cache: Any) -> Any:
-        return getattr(model(torch.tensor([ids]), use_cache=True, **{cache_name: cache}), cache_name)
+        output = decoder(torch.tensor([ids]), use_cache=True, **{cache_name: cache}, **next(other_inputs))
+        return getattr(output, cache_name)
 
     cache = fed(work.cached, None) if work.cached else None
-    with record(model, logs.theirs, like=logs.ours):
+    with record(recorded, logs.theirs, like=logs.ours):
         for ids in work.runs:
             cache = fed(ids, cache)
 
 
-def _loaded(files: Files) -> Any:
+def _loaded(kind: Any, files: Files, scratch: Path) -> Any:
     """A config can name an attention kernel on the hub, so the library's plain one is asked for."""
-    has_only_whole_model = not files.weights and _model_type(files) == "qwen3_vl"
-    kind = transformers.AutoModelForImageTextToText if has_only_whole_model else transformers.AutoModelForCausalLM
-    model = kind.from_pretrained(
-        files.folder,
-        gguf_file=files.weights.name if files.weights else None,
+    file = _one_file(files.weights, scratch) if files.weights else None
+    return kind.from_pretrained(
+        file.parent if file else files.folder,
+        gguf_file=file and file.name,
         variant=files.variant,
         dtype=torch.float32,
         attn_implementation="eager",
@@ -49,7 +60,53 @@ def _loaded(files: Files) -> Any:
         trust_remote_code=False,
         weights_only=True,
     )
-    return DecoderAlone(model) if has_only_whole_model else model
+
+
+def _one_file(pieces: Sequence[Path], scratch: Path) -> Path:
+    """transformers reads a GGUF model only from one file, so several are joined. The first has the metadata."""
+    if len(pieces) == 1:
+        return pieces[0]
+    import gguf
+
+    joined = scratch / "joined.gguf"
+    readers = [gguf.GGUFReader(piece) for piece in pieces]
+    fields = dict(readers[0].fields)
+    writer = gguf.GGUFWriter(joined, fields.pop("general.architecture").contents())
+    for key, field in fields.items():
+        if not key.startswith(("GGUF.", "split.", "general.alignment")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for reader in readers:
+        for tensor in reader.tensors:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return joined
+
+
+def _picture_inputs(model: Any, files: Files, work: TextReplay) -> Iterator[dict[str, Any]]:
+    """What goes with the ids of each run: their positions and any pictures, both as transformers makes them."""
+    processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(files.folder)
+    pictures = processor([on_white(picture) for picture in work.pictures], return_tensors="pt")
+    grids = pictures.image_grid_thw
+    patches = pictures.pixel_values.split(grids.prod(1).tolist())
+    runs = [work.cached, *work.runs] if work.cached else work.runs
+    ids = torch.tensor([list(chain(*runs))])
+    is_picture = ids == model.config.image_token_id
+    # The answer may spell the placeholder too.
+    is_picture &= is_picture.cumsum(1) <= len(pictures.pixel_values) // processor.merge_size**2
+    positions, _ = model.model.get_rope_index(ids, mm_token_type_ids=is_picture.int(), image_grid_thw=grids)
+    firsts = (is_picture & ~is_picture.roll(1))[0].nonzero().flatten().tolist()
+
+    for start, end in pairwise([0, *accumulate(map(len, runs))]):
+        inputs = {"position_ids": positions[..., start:end]}
+        if own := [number for number, first in enumerate(firsts) if start <= first < end]:
+            # The tower runs before the decoder and not inside it, since a log has one part's run at a time.
+            pixels = torch.cat([patches[number] for number in own])
+            features = model.model.get_image_features(pixels, grids[own], return_dict=True)
+            inputs["mm_encoder_outputs"] = {"image": features}
+        yield inputs
 
 
 def _model_type(files: Files) -> str:
@@ -57,16 +114,16 @@ def _model_type(files: Files) -> str:
 
 
 class DecoderAlone(torch.nn.Module):
-    """The language model of one that also has a vision tower, with the names that it has in a plan."""
+    """A model that has a vision tower. Only its language model is recorded here, with the names of a plan."""
 
     def __init__(self, whole: Any) -> None:
         super().__init__()
         self.model = whole.model.language_model
         self.lm_head = whole.lm_head
+        self.run_whole = whole.__call__
 
-    def forward(self, ids: torch.Tensor, use_cache: bool, cache: Any) -> Any:
-        output = self.model(ids, use_cache=use_cache, **{_cache_name(self.model): cache})
-        return SimpleNamespace(logits=self.lm_head(output[0]), cache=output[_cache_name(self.model)])
+    def forward(self, ids: torch.Tensor, **inputs: Any) -> Any:
+        return self.run_whole(ids, **inputs)
 
 
 def _cache_name(model: Any) -> str:

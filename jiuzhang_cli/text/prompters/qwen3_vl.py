@@ -19,6 +19,7 @@ from jiuzhang_cli.images.plan_cache import PlanCache
 from jiuzhang_cli.images.prompts import PicturePlans, Pictures, Prompt, Splice, SpliceInputs
 from jiuzhang_cli.images.runner import Runner, check_finite
 from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.qwen3_5 import Qwen35
 from jiuzhang_cli.models.qwen3_vl import Qwen3Vl
 from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
 from jiuzhang_cli.models.qwen_image.vision import MERGE, VisionTower
@@ -37,7 +38,7 @@ class Qwen3VlPrompter:
         self.tokenizer = tokenizer
         self.architecture = architecture
         vision, self.stem = source.vision_tower()
-        if config.get("model_type", str) != "qwen3_vl":  # the later towers have no DeepStack, whatever is listed
+        if isinstance(architecture, Qwen35):  # the later towers have no DeepStack, whatever is listed
             vision = Config({**vision.values, "deepstack_visual_indexes": []}, vision.origin)
         self.tower = VisionTower.read(vision)
         if self.tower.output_width != architecture.decoder.width or len(self.tower.deepstack) < architecture.deepstack:
@@ -62,7 +63,8 @@ class Qwen3VlPrompter:
         lengths = [len(splice.positions) for splice in splices]
         tower_plans = [self._plans.get(self.tower.plan, MERGE**2 * length) for length in lengths]
         plans = PicturePlans(grids, frozenset(lengths), [Part(self.stem, tower_plans, NOT_THE_TOWER)])
-        return Prompt(ids, Pictures(splices, plans, partial(self._encoded, pictures, tower_plans)))
+        encode = partial(self._encoded, pictures, tower_plans)
+        return Prompt(ids, Pictures(splices, plans, encode, request.pictures))
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -12,7 +12,7 @@ from jiuzhang_cli.text.request import TextRequest
 # For each model_type, the class in this package. Only the one that is needed is imported.
 PROMPTERS: dict[str, str] = {"hunyuan_image_3_moe": "hunyuan_image:HunyuanImagePrompter"}
 # The same, for models whose chat template is enough until there is a picture.
-PICTURE_PROMPTERS = dict.fromkeys(("qwen3_vl", "qwen3_5", "qwen3_5_moe"), "qwen3_vl:Qwen3VlPrompter")
+PICTURE_PROMPTERS = dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "qwen3_vl:Qwen3VlPrompter")
 
 
 class Prompter(Protocol):
