@@ -139,7 +139,7 @@ def our_layer(folder, **options):
     scheduler = model.session.scheduler
     stage = scheduler.load(plan, weights)
     inputs = layer_inputs()
-    return lambda: scheduler.run(stage, **inputs)["y"].numpy(), total_flops(plan)
+    return lambda: scheduler.run(stage, **inputs)["y"].numpy(), total_flops(plan, plan.specs)
 
 
 def their_layer(folder):

@@ -76,6 +76,21 @@ def test_a_second_picture_of_the_same_shape_builds_and_binds_nothing(request, ca
     assert (second == drawn(load(folder), "q", **keywords)).all() and (second != first).any()
 
 
+@pytest.mark.parametrize("keywords", [{}, {"guidance": 2, "negative": "z"}])
+def test_prompts_of_many_lengths_share_plans_and_give_what_they_give_alone(qwen, calls, keywords):
+    model = load(qwen)
+    drawn(model, "x", **keywords)
+    drawn(model, "x y z w", **keywords)
+    calls.clear()
+    prompts = ["q y zw", "q y z w!"]
+    pictures = [drawn(model, prompt, **keywords) for prompt in prompts]
+    assert set(calls) == {"_bind"}
+    prompts.append("past the room " * 10)
+    pictures.append(drawn(model, prompts[-1], **keywords))
+    for prompt, pixels in zip(prompts, pictures, strict=True):
+        assert (pixels == drawn(load(qwen), prompt, **keywords)).all()
+
+
 def test_branches_that_share_a_plan_keep_their_own_results(qwen):
     model = load(qwen)
     cached = drawn(model, "x", negative="z", guidance=4).astype(int)

@@ -1,7 +1,7 @@
 """Chooses a kernel for each step of a lowered plan. The same choice gives the memory budget and the binding."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from jiuzhang_cli.backends.passes.fusion import fuse
 from jiuzhang_cli.backends.passes.rewrites import drop_unread, hoist, rewritten, share_rows, widen_vectors
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.machine import MACHINES
-from jiuzhang_cli.engine.plan import Plan, Spec, Step
+from jiuzhang_cli.engine.plan import Attributes, Plan, Spec, Step
 from jiuzhang_cli.engine.scheduler import Bind, Launch
 
 # Compiling kernels takes seconds the first time. A plan earns that back if it decodes text, or is this heavy.
@@ -60,9 +60,13 @@ COMPILED_KERNELS: tuple[type[Kernel], ...] = (
     scaling.Scaling,
 )
 TORCH_KERNELS: tuple[type[Kernel], ...] = (
+    with_torch.RepeatedProduct,
     with_torch.Product,
     with_torch.GatedProduct,
     with_torch.StridedConvolution,
+    with_torch.RmsNorm,
+    with_torch.NeighbourRope,
+    with_torch.SmallPrefixedAttention,
     with_torch.InPlace,
 )
 # For a plan that would not earn back compiling. Integer products stay, so that `quant` means one thing.
@@ -73,12 +77,17 @@ def decodes_text(plan: Plan) -> bool:
     return any(step.machine in ("cached_attention", "cached_image_attention") for step in plan.steps)
 
 
-def total_flops(plan: Plan) -> int:
-    def flops(step: Step) -> int:
-        reads = [plan.specs[name] for name in step.reads]
-        return MACHINES[step.machine].flops(plan.specs[step.write], *reads, **step.options)
+def total_flops(plan: Plan, specs: Mapping[str, Spec]) -> int:
+    """Of a run with these specs, so that the kernels that it gets do not depend on the room left in the plan."""
 
-    return sum(map(flops, plan.steps))
+    @cache  # a model's layers repeat
+    def flops(machine: str, attributes: Attributes, *out_and_reads: Spec) -> int:
+        return MACHINES[machine].flops(*out_and_reads, **dict(attributes))
+
+    return sum(
+        flops(step.machine, step.attributes, specs[step.write], *[specs[name] for name in step.reads])
+        for step in plan.steps
+    )
 
 
 def narrow_caches(plan: Plan) -> Plan:
@@ -124,7 +133,7 @@ class CpuBackend:
     def kernels(self, plan: Plan, steps: Iterable[Step], specs: Mapping[str, Spec]) -> dict[Step, Kernel]:
         """Steps that differ only in their ponds' names, as a model's layers do, share one kernel."""
         is_text = decodes_text(plan)
-        is_compiled = is_text or total_flops(plan) >= HEAVY_FLOPS
+        is_compiled = is_text or total_flops(plan, specs) >= HEAVY_FLOPS
         candidates = COMPILED_KERNELS + TORCH_KERNELS if is_compiled else LIGHT_KERNELS
         shared: dict[object, Kernel] = {}
         kernels = {}

@@ -39,6 +39,10 @@ class TokenSequence:
         """The sequence with one more picture at its end."""
         return TokenSequence((*self.runs, 0), (*self.grids, grid))
 
+    def padded_to(self, multiple: int) -> "TokenSequence":
+        """A longer sequence, whose plans also run this one. One with pictures stays, as their places are fixed."""
+        return self if self.grids else TokenSequence((len(self) + -len(self) % multiple,))
+
     @property
     def images(self) -> tuple[Segment, ...]:
         """Each picture has its own id, so two that touch stay two."""

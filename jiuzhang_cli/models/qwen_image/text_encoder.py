@@ -30,15 +30,16 @@ class TextEncoder:
         """The vision tower's final features stand in for each picture's tokens.
 
         Its `deepstack` earlier features, which are zero at the text, are added after as many of the first layers.
+        A plan for text alone also runs any shorter text.
         """
         c = self.decoder
-        plan = Builder("text_encoder", "text_encoder", c.dtype)
+        plan = Builder("text_encoder", "text_encoder", c.dtype, text=sequence.text_tokens, tokens=len(sequence))
         w = plan.root.model.language_model
-        ids = plan.input("ids", 1, sequence.text_tokens, dtype="int64")
+        ids = plan.input("ids", 1, "text", dtype="int64")
         x = embedding(w.embed_tokens, ids, c.vocabulary, c.width)
         if sequence.grids:
             x = sequence.interleaved(w.sequence, x, plan.input("images", 1, sequence.image_tokens, c.width))
-        positions = plan.input("positions", 1, len(sequence), POSITION_AXES, dtype="int64")
+        positions = plan.input("positions", 1, "tokens", POSITION_AXES, dtype="int64")
         angles = rotary(w, positions, c, self.axes)
         for layer in range(c.layers):
             x = block(w.layers[layer], x, angles, Segmented(), c, layer)

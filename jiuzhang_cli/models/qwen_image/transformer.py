@@ -73,8 +73,12 @@ class Transformer:
         return self.heads * self.head_width
 
     def prefix_plan(self, prefix: TokenSequence, slots: int, positions: int) -> Plan:
-        """Fills one slot of caches that have this many `slots` and `positions`. It has no output."""
-        plan = Builder("prefix", "transformer", self.dtype, slots=slots, positions=positions)
+        """Fills one slot of caches that have this many `slots` and `positions`. It has no output.
+
+        A plan for text alone also runs any shorter text.
+        """
+        lengths = {"text": prefix.text_tokens, "tokens": len(prefix)}
+        plan = Builder("prefix", "transformer", self.dtype, slots=slots, positions=positions, **lengths)
         w = plan.root
         rows = plan.input("rows", 1, 2, dtype="int64")
 
@@ -82,10 +86,10 @@ class Transformer:
             appended(kv_cache(at, rows, self.heads, self.head_width), k, v)
             return call("attention", q, k, v, at=at, head_width=self.head_width, segments=prefix.images)
 
-        x = self._embed_prefix(plan, prefix)
+        x = self._embed_prefix(plan, prefix, "text")
         time = embed_time(w.time_text_embed, plan.input("time", 1, 1), self.width)
         modulation = modulate(w, time, self)
-        blocks(w, x, modulation, plan.input("positions", 1, len(prefix), 3, dtype="int64"), attend, self)
+        blocks(w, x, modulation, plan.input("positions", 1, "tokens", 3, dtype="int64"), attend, self)
         return plan.finish()
 
     def step_plan(self, tokens: int, slots: int, positions: int) -> Plan:
@@ -116,7 +120,7 @@ class Transformer:
             return call("attention", q, k, v, at=at, head_width=self.head_width, segments=whole.images)
 
         latents = linear(w.img_in, plan.input("latents", 1, len(whole) - len(prefix), self.channels), self.width)
-        x = call("concat", self._embed_prefix(plan, prefix), latents, at=w.whole_sequence, axis=1)
+        x = call("concat", self._embed_prefix(plan, prefix, prefix.text_tokens), latents, at=w.whole_sequence, axis=1)
         both_times = embed_time(w.time_text_embed, plan.input("time", 2, 1), self.width)
         both_modulations = modulate(w, both_times, self)
         modulation = Modulation(*(call("embedding", is_target, both) for both in both_modulations))
@@ -125,9 +129,9 @@ class Transformer:
         target_time = call("take", both_times, axis=0, start=1, end=None)
         return plan.finish(velocity=project_out(w, x, target_time, self))
 
-    def _embed_prefix(self, plan: Builder, prefix: TokenSequence) -> Value:
+    def _embed_prefix(self, plan: Builder, prefix: TokenSequence, text_tokens: int | str) -> Value:
         w = plan.root
-        text = project_text(w.txt_in, plan.input("features", 1, prefix.text_tokens, self.feature_width), self)
+        text = project_text(w.txt_in, plan.input("features", 1, text_tokens, self.feature_width), self)
         if not prefix.grids:
             return text
         images = linear(w.img_in, plan.input("references", 1, prefix.image_tokens, self.channels), self.width)

@@ -3,6 +3,7 @@
 Torch is imported when a step is bound, so that choosing these kernels and sizing them needs none.
 """
 
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
@@ -10,12 +11,13 @@ from typing import TYPE_CHECKING
 
 from jiuzhang_cli.backends.cpu.compiled.sizes import OUTPUT_BLOCK, ceil_divide
 from jiuzhang_cli.backends.cpu.kernels import products
-from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Spare, Work
+from jiuzhang_cli.backends.cpu.kernels.kernel import Float32Kernel, Kernel, Operands, Spare, Work, are_float32
 from jiuzhang_cli.backends.cpu.workspace import Layout
 from jiuzhang_cli.backends.reference.backend import plain_launch, plain_spare_bytes
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.engine.scheduler import Launch
+from jiuzhang_cli.machines.attention import split_heads
 from jiuzhang_cli.machines.packing import matrix_size
 
 if TYPE_CHECKING:
@@ -25,6 +27,11 @@ if TYPE_CHECKING:
 BLOCK_ELEMENTS = 1 << 21
 # A gated product takes this many rows at a time, so that its two results stay in the cache until they meet.
 GATED_ROWS = 1024
+# Torch's builds for these processors all include oneDNN. A plan may have this much of its weights copied for it.
+HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64")
+MOST_KEPT_BYTES = 32 << 20
+# An image with more scores than this among its own tokens is better served by a kernel that never holds them all.
+MOST_OWN_SCORES = 1 << 16
 
 
 def block_size(count: int, row_elements: int, unit: int = OUTPUT_BLOCK) -> int:
@@ -131,6 +138,49 @@ class GatedProduct(products.Product):
         return work
 
 
+class RepeatedProduct(products.Product):
+    """For a small denoiser, whose matrices are used at every step. It keeps each as oneDNN likes them laid out.
+
+    Torch's usual product lays its matrix out anew on every call, and on AMD's processors leaves AVX-512 unused.
+    """
+
+    machines = ("linear", "gated_linear")
+    uses_torch = True
+
+    def __init__(self, operands: Operands) -> None:
+        super().__init__(operands)
+        self.kept_bytes = 4 * sum(pond.capacity for pond in operands.plan.having("weight"))
+
+    def accepts(self) -> bool:
+        is_repeated = self.operands.plan.stage == "denoise" and self.operands.has_many_rows
+        is_exact = are_float32(self.specs["x"], self.specs.get("bias"))
+        return HAS_ONEDNN and is_repeated and is_exact and self.kept_bytes <= MOST_KEPT_BYTES and super().accepts()
+
+    def spare_bytes(self) -> Spare:
+        """The budget takes the largest of any step's, so this counts the matrices that all of them keep."""
+        return Spare(0, self.kept_bytes + 2 * self.operands.out.nbytes)
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        import torch
+
+        given = {name: read.torch() for name, read in zip(self.read_names, reads, strict=False)}
+        x = given["x"].view(self.rows, self.width)
+        target = out.torch().view(self.rows, self.outputs)
+
+        def product(matrix: "Tensor", activation: str) -> Callable[[], "Tensor"]:
+            laid_out = torch.ops.mkldnn._reorder_linear_weight(matrix.flatten(1).float(), self.rows)
+            return partial(
+                torch.ops.mkldnn._linear_pointwise.default, x, laid_out, given.get("bias"), activation, [], ""
+            )
+
+        if self.is_gated:
+            gate = product(given["weight"], "swish")
+            up = product(given["up"], "none")
+            return [lambda: torch.mul(gate(), up(), out=target)]
+        plain = product(given["weight"], "none")
+        return [lambda: target.copy_(plain())]
+
+
 class StridedConvolution(Kernel):
     """A product over gathered patches, which reads the weight where it lies. Torch's own copies it on every call."""
 
@@ -171,19 +221,36 @@ class StridedConvolution(Kernel):
         return work
 
 
-def rms_norm(out: "Tensor", x: "Tensor", weight: "Tensor", *, eps: float, offset: float = 0.0) -> "Tensor":
-    import torch
+class RmsNorm(Float32Kernel):
+    machines = ("rms_norm", "norm_silu")
+    uses_torch = True
 
-    groups = x.view(-1, weight.numel())
-    mean_squares = torch.linalg.vector_norm(groups, dim=1, keepdim=True).square_().div_(weight.numel())
-    normed = torch.mul(groups, mean_squares.add_(eps).rsqrt_(), out=out.view_as(groups))
-    return normed.mul_(weight.flatten() + offset)
+    def __init__(self, operands: Operands) -> None:
+        super().__init__(operands)
+        self.width = operands.reads[1].level
+        self.layout = Layout(scales=Spec((self.level // self.width, 1)))
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        import torch
+
+        x, weight, normed = (buffer.torch().view(-1, self.width) for buffer in (*reads, out))
+        scales = self.layout.region(workspace, "scales").torch()
+        eps = torch.tensor(self.options["eps"], dtype=torch.float32)
+        offset = self.options.get("offset")
+        work: list[Launch] = [
+            partial(torch.linalg.vector_norm, x, dim=1, keepdim=True, out=scales),
+            partial(torch.addcmul, eps, scales, scales, value=1 / self.width, out=scales),
+            scales.rsqrt_,
+            partial(torch.mul, x, scales, out=normed),
+            lambda: normed.mul_(weight + offset if offset else weight),
+        ]
+        return [*work, partial(torch.nn.functional.silu, normed, inplace=True)] if self.machine == "norm_silu" else work
 
 
 class InPlace(Kernel):
     """Machines for which Torch needs no temporary of any size."""
 
-    machines = ("rms_norm", "norm_silu", "concat", "add", "multiply", "gated_add")
+    machines = ("concat", "add", "multiply", "gated_add")
     uses_torch = True
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
@@ -191,14 +258,74 @@ class InPlace(Kernel):
 
         target = out.torch()
         computes: dict[str, Callable[..., object]] = {
-            "rms_norm": partial(rms_norm, target),
-            "norm_silu": lambda *reads, **options: torch.ops.aten.silu_(rms_norm(target, *reads, **options)),
             "concat": lambda *parts, axis: torch.cat(parts, axis, out=target),
             "add": lambda a, b: torch.add(a.float(), b, out=target),
             "multiply": lambda a, b: torch.mul(a.float(), b, out=target),
             "gated_add": lambda x, gate, y: torch.addcmul(x.float(), gate, y, out=target),
         }
         return [partial(computes[self.machine], *(read.torch() for read in reads), **self.options)]
+
+
+class NeighbourRope(Float32Kernel):
+    """Turning a pair of neighbours is multiplying one complex number by another."""
+
+    machines = ("rope",)
+    uses_torch = True
+
+    def __init__(self, operands: Operands) -> None:
+        super().__init__(operands)
+        *tokens, self.head_width = operands.reads[1].shape
+        self.layout = Layout(turns=Spec((prod(tokens), 1, self.head_width // 2, 2)))
+
+    def accepts(self) -> bool:
+        turns_whole_heads = self.options.get("head_width", 0) in (0, self.head_width)
+        return self.options["pairing"] == "neighbours" and turns_whole_heads and super().accepts()
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        import torch
+
+        x, table = reads
+        turns = torch.view_as_complex(self.layout.region(workspace, "turns").torch())
+        cos, sin = table.torch().view(len(turns), 1, -1).chunk(2, dim=-1)
+        heads = (len(turns), -1, self.head_width // 2)
+        pairs, turned = (buffer.torch().view(torch.complex64).view(heads) for buffer in (x, out))
+        return [partial(torch.complex, cos, sin, out=turns), partial(torch.mul, pairs, turns, out=turned)]
+
+
+class SmallPrefixedAttention(Kernel):
+    """Two products around a softmax. For a small image that takes half the time of Torch's fused kernel."""
+
+    machines = ("prefixed_attention",)
+    uses_torch = True
+
+    def __init__(self, operands: Operands) -> None:
+        super().__init__(operands)
+        self.tokens = operands.out.shape[1]
+        _, self.heads, self.positions, self.head_width = operands.reads[3].shape
+
+    def accepts(self) -> bool:
+        q, k, v, keys, values, _ = self.operands.reads
+        is_small = self.heads * self.tokens**2 <= MOST_OWN_SCORES
+        return is_small and not self.options.get("text") and q.shape == k.shape and are_float32(q, k, v, keys, values)
+
+    def spare_bytes(self) -> Spare:
+        """One row's scores, weights, keys and values, and its result."""
+        floats_for_each_key = 2 * self.heads * (self.tokens + self.head_width)
+        return Spare(0, 4 * floats_for_each_key * (self.positions + self.tokens) + self.operands.out.nbytes)
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        import torch
+
+        *own, keys, values, rows = (read.torch() for read in reads)
+        by_row = list(zip(*(split_heads(x, self.head_width) for x in (out.torch(), *own)), strict=True))
+
+        def attend() -> None:
+            for (mixed, q, k, v), (slot, length) in zip(by_row, rows.tolist(), strict=True):
+                all_keys = torch.cat([keys[slot, :, :length], k], dim=1).mul_(self.head_width**-0.5)
+                all_values = torch.cat([values[slot, :, :length], v], dim=1)
+                mixed.copy_(torch.bmm(torch.bmm(q, all_keys.mT).softmax(-1), all_values))
+
+        return [attend]
 
 
 class Plain(Kernel):

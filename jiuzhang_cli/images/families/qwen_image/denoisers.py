@@ -48,9 +48,10 @@ class CachedPrefix:
 
     @staticmethod
     def plans(
-        cache: PlanCache, transformer: Transformer, prefixes: Sequence[TokenSequence], target: Grid
+        cache: PlanCache, transformer: Transformer, prefixes: Sequence[TokenSequence], target: Grid, multiple: int
     ) -> list[Plan]:
-        """One for each branch's prefix, and last the step's."""
+        """One for each branch's prefix, and last the step's. They have room for a `multiple` of tokens."""
+        prefixes = [prefix.padded_to(multiple) for prefix in prefixes]
         slots = len(prefixes)
         longest = max(len(prefix) for prefix in prefixes)
         prefix_plans = [cache.get(transformer.prefix_plan, prefix, slots, longest) for prefix in prefixes]
@@ -88,9 +89,9 @@ class WholeSequence(BranchesInTurn):
 
     @staticmethod
     def plans(
-        cache: PlanCache, transformer: Transformer, prefixes: Sequence[TokenSequence], target: Grid
+        cache: PlanCache, transformer: Transformer, prefixes: Sequence[TokenSequence], target: Grid, multiple: int
     ) -> list[Plan]:
-        """One for each branch."""
+        """One for each branch. The mask is part of such a plan, so it has no room to spare."""
         return [cache.get(transformer.whole_plan, prefix, target) for prefix in prefixes]
 
     def time(self, timestep: float) -> np.ndarray:

@@ -43,6 +43,9 @@ from jiuzhang_cli.models.samplers import euler_plan
 DEFAULT_SIDE = 1024
 DEFAULT_STEPS = 40
 MOST_REFERENCES = 10
+# Building plans takes about as long as a small model takes to draw. So once the lengths of prompts are seen to vary,
+# plans get room for a multiple of this many tokens, and one serves many prompts.
+TOKEN_MULTIPLE = 32
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -90,6 +93,8 @@ class QwenImage:
         self.limits = TrainingLimits(source)
         self.tokenizer = PromptTokenizer(source, self.encoder.decoder)
         self._plans = PlanCache()
+        self._first_lengths: list[int] = []  # of the first request's prompts
+        self._token_multiple = 1
         self._files = OwnFiles(QWEN_IMAGE, qwen3_vl_tensors, qwen_image_vae_tensors)
 
     @cached_property
@@ -110,7 +115,9 @@ class QwenImage:
         deepstack = min(len(self.tower.deepstack), self.encoder.decoder.layers) if references else 0
         denoiser = WholeSequence if request.no_prefix_cache else CachedPrefix
         prefixes = [prompt.prefix for prompt in prompts]
-        denoiser_plans = denoiser.plans(self._plans, self.transformer, prefixes, (height, width))
+        multiple = self._multiple_for(prompts)
+        denoiser_plans = denoiser.plans(self._plans, self.transformer, prefixes, (height, width), multiple)
+        encoded = [prompt.encoded.padded_to(multiple) for prompt in prompts]
         return QwenImageJob(
             request=request,
             settings=replace(settings, warnings=warnings),
@@ -120,7 +127,7 @@ class QwenImage:
             prompt_keys=self.tokenizer.keys(prompts[0]),
             references=references,
             prompts=prompts,
-            encoder_plans=[self._plans.get(self.encoder.plan, prompt.encoded, deepstack) for prompt in prompts],
+            encoder_plans=[self._plans.get(self.encoder.plan, sequence, deepstack) for sequence in encoded],
             denoiser=denoiser,
             denoiser_plans=denoiser_plans,
             decode_plan=self._plans.get(self.vae.decode_plan, height, width),
@@ -153,6 +160,14 @@ class QwenImage:
 
     def decode(self, runner: Runner, job: QwenImageJob, latents: Buffer) -> Buffer:
         return runner.run(job.decode_plan, latents=latents.view(Spec((1, *job.latent_shape))))["image"]
+
+    def _multiple_for(self, prompts: Sequence[Prompt]) -> int:
+        """Of tokens, that the plans have room for. A model that draws only once takes no more memory than it needs."""
+        lengths = [len(prompt.ids) for prompt in prompts]
+        self._first_lengths = self._first_lengths or lengths
+        if lengths != self._first_lengths:
+            self._token_multiple = TOKEN_MULTIPLE
+        return self._token_multiple
 
     def _encoded_branches(self, runner: Runner, job: QwenImageJob) -> list[dict[str, Buffer]]:
         vision_features = []
