@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -13,6 +15,9 @@ from jiuzhang_cli.inspection.benchmarks import lineups, runner
 from jiuzhang_cli.inspection.benchmarks.baseline import Baseline
 from jiuzhang_cli.inspection.benchmarks.results import summarise
 from jiuzhang_cli.inspection.benchmarks.view import as_text
+from jiuzhang_cli.inspection.benchmarks.worker import make_contender
+from jiuzhang_cli.inspection.benchmarks.workload import Workload
+from jiuzhang_cli.runtime.options import Options
 from tests.helpers import checkpoints
 from tests.helpers.processes import STORED
 
@@ -64,6 +69,69 @@ def test_references_are_timed_with_and_without_the_cache(jz, qwen):
         results["prefix and denoise", "jz --no-prefix-cache"]["ratio"]
         and results["prefix and denoise", "diffusers"]["ratio"]
     )
+
+
+# Takes OpenVINO's place, and runs the module that it is given. It fails where the real one would report or round.
+STAND_IN_OPENVINO = """
+import torch
+
+try:
+    import openvino_telemetry
+except ImportError:
+    pass
+
+PartialShape = tuple
+converted = []
+
+
+def convert_model(module, example_input, input):
+    assert input == [tensor.shape for tensor in example_input]
+    converted.append(type(module.network).__name__)
+    return module
+
+
+def compile_model(module, device, settings):
+    assert device == "CPU" and settings["INFERENCE_PRECISION_HINT"] == "f32" and settings["INFERENCE_NUM_THREADS"] == 1
+    return lambda arrays: dict(enumerate(out.numpy() for out in module(*map(torch.from_numpy, arrays))))
+"""
+
+
+@pytest.fixture
+def stand_in_openvino(tmp_path, monkeypatch):
+    (tmp_path / "openvino.py").write_text(STAND_IN_OPENVINO)
+    (tmp_path / "openvino_telemetry.py").write_text("raise AssertionError('telemetry was imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    for name in ("openvino", "openvino_telemetry"):
+        sys.modules.pop(name, None)
+
+
+def test_openvino_is_asked_for_float32_and_never_reaches_its_telemetry(sd, stand_in_openvino, tmp_path):
+    options = Options(device="cpu", threads=1)
+    settled = {"size": (64, 64), "peer_steps": 2, "folder": str(sd), "scratch": str(tmp_path)}
+    workload = Workload(kind="image", model=str(sd), options=options, **settled)
+    for contender in ("diffusers_image:Diffusers", "openvino_image:OpenVino"):
+        assert make_contender(contender, workload, print).measure().keys() == {"picture", "prefix and denoise", "vae"}
+    assert sys.modules["openvino"].converted == ["UNet2DConditionModel", "AutoencoderKL"]
+    assert (np.load(tmp_path / "openvino.npy") == np.load(tmp_path / "diffusers.npy")).all()
+
+
+@pytest.mark.skipif(not find_spec("openvino"), reason="OpenVINO is an optional peer")
+def test_openvino_draws_the_same_picture(jz, sd):
+    options = ["--size", "64x64", "--steps", 2, "--runs", 1, "--against", "openvino", "--json"]
+    assert jz("bench", "image", "-m", sd, *options).json["largest_pixel_difference"]["openvino"] <= 2
+
+
+@pytest.mark.parametrize(
+    ("device", "arithmetic", "cause"),
+    [("cuda", "float32", "on the CPU"), ("cpu", "bfloat16", "in float32"), ("cpu", "float32", "only Stable Diffusion")],
+)
+def test_what_openvino_cannot_be_compared_on(qwen, device, arithmetic, cause):
+    workload = Workload(
+        kind="image", model="m", options=Options(device=device), arithmetic=arithmetic, folder=str(qwen)
+    )
+    with pytest.raises(UsageError, match=cause):
+        lineups.check_settled(["openvino"], workload)
 
 
 def test_quality(jz, tmp_path):
@@ -164,3 +232,4 @@ def test_refusals(jz, monkeypatch):
     jz("bench", "text", "-m", "nonesuch").refuses(3, "nonesuch")
     monkeypatch.setattr(lineups, "find_spec", lambda name: None)
     jz("bench", "text", "--against", "llama.cpp").refuses(2, "pip install llama-cpp-python")
+    jz("bench", "image", "--against", "openvino").refuses(2, "pip install openvino")

@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 
 from tests.helpers.processes import ROOT
 
-PEERS = {"transformers", "diffusers", "gguf", "llama_cpp"}  # `bench --against` says how to install them
+PEERS = {"transformers", "diffusers", "gguf", "llama_cpp", "openvino"}  # `bench --against` says how to install them
 
 
 def test_the_wheel_runs_from_a_read_only_folder(llama, tmp_path):

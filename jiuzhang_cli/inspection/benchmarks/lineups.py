@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 from jiuzhang_cli.checkpoints.comfy.source import TransformerFile
@@ -32,6 +33,7 @@ PEERS = {
     "transformers": Peer(("text",), {"transformers": "transformers"}),
     "llama.cpp": Peer(("text", "quality"), {"llama_cpp": "llama-cpp-python", "gguf": "gguf"}),
     "diffusers": Peer(("image",), {"diffusers": "diffusers", "transformers": "transformers"}),
+    "openvino": Peer(("image",), {"openvino": "openvino", "diffusers": "diffusers", "transformers": "transformers"}),
 }
 OUR_ENTRIES = {
     "text": Entry(OURS, "jz_text:SinglePrompt"),
@@ -71,10 +73,15 @@ def _check_same_weights(peer: str, workload: Workload) -> None:
         raise UsageError(f"`against={peer}` needs a model folder's default weights, so that both read the same.")
 
 
-def check_device(names: Sequence[str], workload: Workload) -> None:
-    """For a workload whose device has been settled."""
-    if "llama.cpp" in names and workload.options.device != "cpu":
-        raise UsageError("`against=llama.cpp` compares the two on the CPU. Add `device=cpu`.")
+def check_settled(names: Sequence[str], workload: Workload) -> None:
+    """For a workload whose device, arithmetic and folder have been settled."""
+    for name in ("llama.cpp", "openvino"):
+        if name in names and workload.options.device != "cpu":
+            raise UsageError(f"`against={name}` compares the two on the CPU. Add `device=cpu`.")
+    if "openvino" in names and workload.arithmetic != "float32":
+        raise UsageError("`against=openvino` compares the two in float32. Leave `dtype` out.")
+    if "openvino" in names and not Path(workload.folder, "unet").exists():
+        raise UsageError(f"`against=openvino` takes only Stable Diffusion and SDXL, and {workload.model} is neither.")
 
 
 def other_entries(workload: Workload, peers: Sequence[str]) -> list[Entry]:
@@ -96,4 +103,6 @@ def other_entries(workload: Workload, peers: Sequence[str]) -> list[Entry]:
         entries.append(Entry("transformers", "transformers_text:Transformers", has_command=True))
     if "diffusers" in peers:
         entries.append(Entry("diffusers", "diffusers_image:Diffusers", has_command=True))
+    if "openvino" in peers:
+        entries.append(Entry("openvino", "openvino_image:OpenVino"))
     return entries

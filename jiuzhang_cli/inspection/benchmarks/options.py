@@ -14,7 +14,7 @@ DEFAULT_MAX_REGRESSION = 10
 class BenchOptions(Declared):
     runs: int | None = option(f"Rounds after a warm-up. Default: {DEFAULT_RUNS}.", "N", least=1, most=1000)
     against: tuple[str, ...] = option(
-        "Also run llama.cpp, transformers or diffusers. Repeatable.", "PEER[,PEER]", default=()
+        "Also run llama.cpp, transformers, diffusers or openvino. Repeatable.", "PEER[,PEER]", default=()
     )
     baseline: Path | None = option("An earlier --json report to compare with.", "FILE")
     max_regression: float | None = option(

@@ -46,7 +46,7 @@ class Benchmark:
             entry = lineups.OUR_ENTRIES[self.workload.kind]
             ours = Worker(entry, replace(self.workload, scratch=scratch), stack, self.note)
             self.workload = ours.workload
-            lineups.check_device(self.options.peers, self.workload)
+            lineups.check_settled(self.options.peers, self.workload)
             conditions = self._conditions(ours)
             if self.baseline:
                 self.baseline.check_conditions(conditions)

@@ -76,6 +76,8 @@ def stable_diffusion_pipeline(folder: Path, dtype: torch.dtype = torch.float32) 
 
 
 class Diffusers(Contender):
+    label = "diffusers"
+
     def __init__(self, workload: Workload, note: Note) -> None:
         super().__init__(workload, note)
         self.device = find_device(workload.options.device, workload.threads)
@@ -114,10 +116,15 @@ class Diffusers(Contender):
         self.denoiser_times.clear()
         start = perf_counter()
         picture = self._draw(self.workload.peer_steps)
-        whole = perf_counter() - start
-        denoising = self.denoiser_times[-1] - self.denoiser_times[0]
-        keep_picture(self.workload, "diffusers", np.array(picture))
-        return {"picture": [1000 * whole], "prefix and denoise": [1000 * denoising]}
+        end = perf_counter()
+        keep_picture(self.workload, self.label, np.array(picture))
+        first_step_start, *_, last_step_end = self.denoiser_times
+        seconds = {
+            "picture": end - start,
+            "prefix and denoise": last_step_end - first_step_start,
+            "vae": end - last_step_end,
+        }
+        return {name: [1000 * taken] for name, taken in seconds.items()}
 
     def whole_command(self) -> None:
         self._draw(self.workload.peer_steps).save(Path(self.workload.scratch, "diffusers.png"))
