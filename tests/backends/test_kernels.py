@@ -85,9 +85,10 @@ def in_whole_steps(x):
 
 
 class Trial:
-    """One step on fenced buffers, with its machine's result. It is in a text plan, which is `long` or short."""
+    """One step on fenced buffers, with its machine's result. A text plan is `long` or short."""
 
-    def __init__(self, machine, case):
+    def __init__(self, machine, case, stage="text"):
+        self.stage = stage
         self.is_packed = any(Buffer.of(read).spec.is_packed for read in case.reads)
         if self.is_packed and machine != "embedding":
             case = Case([in_whole_steps(case.reads[0]), *case.reads[1:]], case.attributes)
@@ -106,8 +107,8 @@ class Trial:
             rows, _, width = specs[0].shape
             capacities[0] = specs[0]._replace(shape=(rows, 1000 if long else 1, width))
         ponds = [Pond(name, "input", spec) for name, spec in zip(self.step.reads, capacities, strict=True)]
-        plan = Plan("trial", "text", (*ponds, Pond("out", "output", self.out.spec)), (self.step,))
-        return Operands(plan, self.step, self.out.spec, tuple(specs), threads, is_text=True)
+        plan = Plan(self.stage, "text", (*ponds, Pond("out", "output", self.out.spec)), (self.step,))
+        return Operands(plan, self.step, self.out.spec, tuple(specs), threads, is_text=self.stage == "text")
 
     def run(self, *candidates, threads=2, long=False):
         """Gives the result, or None if the one candidate declines. What it finds in its scratch must not matter."""
@@ -221,6 +222,31 @@ def test_torch_kernel(machine, monkeypatch):
     for case in cases(machine):
         trial = Trial(machine, case)
         assert_agrees(trial.run(*TORCH_KERNELS), trial.expected)
+
+
+@pytest.mark.skipif(not with_torch.HAS_ONEDNN, reason="Torch has oneDNN on x86")
+@pytest.mark.parametrize("machine", with_torch.RepeatedProduct.machines)
+def test_a_small_denoisers_products(machine):
+    ran = 0
+    for seed, case in enumerate(cases(machine, 30)):
+        x, *weights = case.reads
+        case = Case([Draw(seed).floats(2, 25 + seed, x.shape[-1]), *weights])
+        trial = Trial(machine, case, "denoise")
+        if (result := trial.run(with_torch.RepeatedProduct)) is not None:
+            assert_agrees(result, trial.expected)
+            ran += 1
+        assert Trial(machine, case, "text_encoder").run(with_torch.RepeatedProduct) is None
+    assert ran >= 8
+
+
+@pytest.mark.parametrize("poisoned", range(5))
+def test_attention_of_a_small_image_to_its_prefix(poisoned):
+    d = Draw(poisoned)
+    reads = [*d.floats(3, 2, 9, 3 * 7), *d.floats(2, 3, 3, 11, 7), torch.tensor([[2, 11], [0, 1 + poisoned]])]
+    trial = Trial("prefixed_attention", Case(reads))
+    assert_agrees(trial.run(with_torch.SmallPrefixedAttention), trial.expected)
+    trial.reads[poisoned].torch().view(-1)[0] = torch.nan
+    assert trial.run(with_torch.SmallPrefixedAttention).isnan().any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -5,7 +5,7 @@ Torch is imported when a step is bound, so that choosing these kernels and sizin
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -147,9 +147,9 @@ class RepeatedProduct(products.Product):
     machines = ("linear", "gated_linear")
     uses_torch = True
 
-    def __init__(self, operands: Operands) -> None:
-        super().__init__(operands)
-        self.kept_bytes = 4 * sum(pond.capacity for pond in operands.plan.having("weight"))
+    @cached_property
+    def kept_bytes(self) -> int:
+        return 4 * sum(pond.capacity for pond in self.operands.plan.having("weight"))
 
     def accepts(self) -> bool:
         is_repeated = self.operands.plan.stage == "denoise" and self.operands.has_many_rows
