@@ -1,5 +1,6 @@
 """The GPU backend's results. Each test runs on a GPU if there is one, and always with the CPU in its place."""
 
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -12,16 +13,32 @@ from PIL import Image
 from jiuzhang_cli import load
 from jiuzhang_cli.backends.gpu.backend import GpuBackend
 from jiuzhang_cli.backends.reference.backend import ReferenceBackend
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline, stable_diffusion_pipeline
+from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import (
+    klein_pipeline,
+    qwen_image_pipeline,
+    stable_diffusion_pipeline,
+)
 from jiuzhang_cli.runtime.devices import find_device
 from jiuzhang_cli.runtime.session import Session
 from jiuzhang_cli.text.capacity import Capacity
-from tests.helpers import checkpoints
+from tests.helpers import (
+    checkpoints,
+    gemma_checkpoints,
+    gguf_files,
+    hunyuan_checkpoints,
+    qwen_checkpoints,
+    sd_checkpoints,
+)
 from tests.helpers.processes import pixels, results
 
 # CUDA is named, so that one which fails the self-check fails these tests and does not skip them.
 GPU = "cuda:0" if torch.cuda.is_available() else find_device("auto").name
 EXACT = ["--device", "cpu", "--backend", "reference"]
+# What writes a checkpoint of each text family that `checkpoints.FAMILIES` lacks.
+OTHER_FAMILIES = {kind: partial(qwen_checkpoints.qwen, kind=kind) for kind in qwen_checkpoints.KINDS}
+OTHER_FAMILIES |= {
+    name: partial(gemma_checkpoints.gemma, name=name) for name in ("gemma 3 1b", "gemma 4 e2b", "gemma 4 26b")
+}
 
 
 @pytest.fixture(params=["stand_in", pytest.param("real_gpu", marks=pytest.mark.skipif(GPU == "cpu", reason="no GPU"))])
@@ -35,25 +52,59 @@ def device(request, monkeypatch):
     return "cpu"
 
 
+@pytest.fixture(scope="module")
+def sdxl(tmp_path_factory):
+    return sd_checkpoints.stable_diffusion_xl(tmp_path_factory.mktemp("sdxl"))
+
+
+@pytest.fixture(scope="module")
+def hunyuan(tmp_path_factory):
+    return hunyuan_checkpoints.hunyuan_image(tmp_path_factory.mktemp("hunyuan")).folder
+
+
+def assert_answers_as_the_reference_backend(jz, device, model, *options):
+    Path("rows.txt").write_text("".join(f"{'pond ' * count}\n" for count in (1, 3, 9, 130, 131)))
+    command = ["gen-text", "-m", model, "--batch", "rows.txt", "-n", 6, "--logprobs", 3, "--ignore-eos", *options]
+    command += ["--temperature", 0]
+    found, expected = (results(jz(*command, *o).text) for o in (["--device", device, "--dtype", "float32"], EXACT))
+    np.testing.assert_allclose([row["logprobs"] for row in found], [row["logprobs"] for row in expected], atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("kind", "quant"), [*product(checkpoints.FAMILIES, ["none"]), *product(["llama", "hunyuan moe"], ["q8", "q4"])]
 )
 def test_text_in_float32_is_the_reference_backends(jz, device, tmp_path, kind, quant):
     packable = {} if quant == "none" else {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
     model = checkpoints.llama(tmp_path, **checkpoints.FAMILIES[kind] | packable)
-    Path("rows.txt").write_text("".join(f"{'pond ' * count}\n" for count in (1, 3, 9, 130, 131)))
-    command = ["gen-text", "-m", model, "--batch", "rows.txt", "-n", 6, "--logprobs", 3, "--ignore-eos"]
-    command += ["--quant", quant]
-    found, expected = (results(jz(*command, *o).text) for o in (["--device", device, "--dtype", "float32"], EXACT))
-    np.testing.assert_allclose([row["logprobs"] for row in found], [row["logprobs"] for row in expected], atol=1e-4)
+    assert_answers_as_the_reference_backend(jz, device, model, "--quant", quant)
 
 
-@pytest.mark.parametrize(("kind", "options"), [("qwen", []), *product(["sd", "sticker"], [[], ["--quant", "q8"]])])
+@pytest.mark.parametrize("kind", OTHER_FAMILIES)
+def test_other_families_in_float32_are_the_reference_backends(jz, device, tmp_path, kind):
+    """Each Qwen is also shown a picture."""
+    is_qwen = kind in qwen_checkpoints.KINDS
+    picture = ["--image", qwen_checkpoints.noise_picture("in.png", 96, 64)] if is_qwen else []
+    assert_answers_as_the_reference_backend(jz, device, OTHER_FAMILIES[kind](tmp_path / "model"), *picture)
+
+
+def test_a_quantised_gguf_file_in_float32_is_the_reference_backends(jz, device, tmp_path):
+    model = checkpoints.llama(tmp_path / "model", hidden_size=96, intermediate_size=64, head_dim=16)
+    file = gguf_files.convert(model, tmp_path / "model.gguf", gguf_files.Type.Q5_1)
+    assert_answers_as_the_reference_backend(jz, device, file)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [*product(["qwen", "klein", "sdxl", "hunyuan"], [[]]), *product(["sd", "sticker"], [[], ["--quant", "q8"]])],
+)
 def test_pictures_in_float32_are_the_reference_backends(jz, device, request, kind, options):
     Image.linear_gradient("L").save("in.png")
     own = {
         "sd": ["--init", "in.png", "--size", "64x64"],
+        "sdxl": ["--size", "64x64"],
         "qwen": ["--image", "in.png", "--image-size", 64, "--guidance", 2],
+        "klein": ["--image", "in.png", "--size", "32x48"],
+        "hunyuan": ["--image", "in.png", "--size", "128x384", "--temperature", 0],
     }
     model = kind if kind == "sticker" else request.getfixturevalue(kind)
     command = ["gen-image", "a frog", "-m", model, "--steps", 3, "--seed", 1, *own.get(kind, []), *options]
@@ -70,9 +121,12 @@ def test_traces_line_up_with_the_reference_backends(jz, device, llama):
     assert jz("trace", "diff", "a.jsonl", "b.jsonl", "--json").json["compared"] > 60
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_text_in_16_bits_errs_no_more_than_transformers(device, tmp_path, dtype):
-    folder, ids = checkpoints.llama(tmp_path, num_hidden_layers=6), list(range(10, 70))
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("llama", "float16"), *product(["llama", "qwen3_5", "gemma 4 e2b"], ["bfloat16"])]
+)
+def test_text_in_16_bits_errs_no_more_than_transformers(device, tmp_path, kind, dtype):
+    folder = checkpoints.llama(tmp_path, num_hidden_layers=6) if kind == "llama" else OTHER_FAMILIES[kind](tmp_path)
+    ids = list(range(10, 70))
 
     def theirs(dtype):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).to(device)
@@ -83,16 +137,24 @@ def test_text_in_16_bits_errs_no_more_than_transformers(device, tmp_path, dtype)
     assert 0 < np.linalg.norm(ours - (exact := theirs("float32"))) <= np.linalg.norm(theirs(dtype) - exact)
 
 
-@pytest.mark.parametrize(("kind", "pipeline"), [("sd", stable_diffusion_pipeline), ("qwen", qwen_image_pipeline)])
-def test_pictures_in_bfloat16_err_no_more_than_diffusers(jz, device, request, kind, pipeline):
-    folder, shapes = request.getfixturevalue(kind), {"sd": (1, 4, 8, 8), "qwen": (1, 16, 4, 4)}
-    noise = torch.randn(shapes[kind], generator=torch.Generator().manual_seed(1))  # drawn in bfloat16, it would differ
+@pytest.mark.parametrize(
+    ("kind", "pipeline", "latent_shape"),
+    [
+        ("sd", stable_diffusion_pipeline, (1, 4, 8, 8)),
+        ("sdxl", stable_diffusion_pipeline, (1, 4, 8, 8)),
+        ("qwen", qwen_image_pipeline, (1, 16, 4, 4)),
+        ("klein", klein_pipeline, (1, 32, 4, 4)),
+    ],
+)
+def test_pictures_in_bfloat16_err_no_more_than_diffusers(jz, device, request, kind, pipeline, latent_shape):
+    folder = request.getfixturevalue(kind)
+    noise = torch.randn(latent_shape, generator=torch.Generator().manual_seed(1))  # drawn in bfloat16, it would differ
 
     def theirs(dtype):
-        latents = (noise if kind == "sd" else noise.flatten(2).mT).to(device, dtype)
+        latents = (noise.flatten(2).mT if kind == "qwen" else noise).to(device, dtype)
         return np.array(
             pipeline(folder, dtype)
-            .to(device)("x", width=64, height=64, num_inference_steps=3, latents=latents)
+            .to(device)(prompt="x", width=64, height=64, num_inference_steps=3, latents=latents)
             .images[0]
         ).astype(int)
 

@@ -26,11 +26,21 @@ def _merged_product(ponds: dict[str, Pond], name: str, x: str, weights: Iterable
     return Step("compute", "linear", (x, *joined), name)
 
 
+def _routing_ponds(plan: Plan) -> set[str]:
+    """Experts' scores and scales. They stay in float32, since rounding a near tie would pick another expert."""
+    return {name for step, selection in selections(plan) for name in step.reads[1 : selection.first_read]}
+
+
 def _siblings(plan: Plan) -> dict[str, list[Step]]:
-    """For each linear step, those of its sublayer that apply like weights to the same input, itself included."""
+    """For each linear step, those of its sublayer that apply like weights to the same input, itself included.
+
+    A router has none, as it works in a type of its own.
+    """
     groups = defaultdict(list)
+    scores = _routing_ponds(plan)
     for step in plan.steps:
-        if step.machine == "linear" and all(plan.pond[name].role == "weight" for name in step.reads[1:]):
+        is_projection = step.machine == "linear" and step.write not in scores
+        if is_projection and all(plan.pond[name].role == "weight" for name in step.reads[1:]):
             weight = plan.pond[step.reads[1]]
             sublayer = weight.name.rsplit(".", 2)[0]
             layout = weight.spec._replace(shape=weight.shape[1:])
@@ -80,9 +90,8 @@ def set_arithmetic(plan: Plan, dtype: str) -> Plan:
 
     A pond is narrowed only where that loses nothing more: its values were just rounded, or are about to be.
     """
-    # Experts' scores and scales stay in float32, since rounding a near tie would pick another expert.
-    scores = {name for step, selection in selections(plan) for name in step.reads[1 : selection.first_read]}
-    # So does a recurrent state, in which errors would add up.
+    scores = _routing_ponds(plan)
+    # A recurrent state stays in float32, as errors in it would add up.
     caches = {pond.name for pond in plan.having("cache") if pond.state_kind != "recurrent"}
     rounded: set[str] = set()
     read_narrow: set[str] = set()
