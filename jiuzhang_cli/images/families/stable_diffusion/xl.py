@@ -8,7 +8,8 @@ from jiuzhang_cli.checkpoints.sources.source import Source, public_name
 from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TEXT_ENCODER_2, UNET, VAE
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.images.families.components import check_components, component_class
-from jiuzhang_cli.images.families.stable_diffusion.family import CLIP_TOKENIZERS, Defaults, StableDiffusion
+from jiuzhang_cli.images.families.stable_diffusion.family import CLIP_TOKENIZERS, StableDiffusion
+from jiuzhang_cli.images.families.stable_diffusion.settings import Defaults
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.settings import Settings
 from jiuzhang_cli.models.config import Config
