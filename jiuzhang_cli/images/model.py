@@ -41,6 +41,8 @@ class ImageModel:
         job = self.family.job(unseeded.with_pictures_read(self.session.options.max_memory))
         if job.missing_files and not self.session.dry:
             raise self.source.lacks(job.missing_files[0])
+        for file in job.missing_files:
+            self.session.note(f"There is no {file}, so this sizing rests on an estimate.")
         first_seed = chosen_seed(request.seed)
         seeds = range(first_seed, first_seed + (request.count or 1))
         return Drawing(self.name, self._pipeline, job, seeds, once, self.write)
@@ -49,7 +51,8 @@ class ImageModel:
         """Downloads every file that a request could need, and checks the weights."""
         for file in self.family.occasional_files:
             self.source.find(file)
-        self.family.job(self.family.plainest_request)
+        if missing := self.family.job(self.family.plainest_request).missing_files:
+            raise self.source.lacks(missing[0])
         self.session.weights.store.fetch(self.source, self.stems)
         self.prepare(self.family.plainest_request, once=True)
 

@@ -74,10 +74,9 @@ class JobBuilder:
         """Its `for_seed` gives the job to run, unless that is the same for every seed."""
         checked = self._checked(request)
         limit = self._reasoning_limit(checked)
-        warnings = [f"There is no {file}, so this sizing rests on an estimate." for file in self._missing_files]
         depends_on_seed = checked.references or checked.tags or not checked.size
         return replace(
-            self._largest_job(checked, limit, warnings),
+            self._largest_job(checked, limit),
             for_seed=partial(self._for_seed, checked, limit) if depends_on_seed else None,
             reasoning_tokens=limit,
             missing_files=self._missing_files,
@@ -146,11 +145,10 @@ class JobBuilder:
         warnings = [f"With seed {seed}, the reasoning was cut at {limit} tokens."] if script.was_cut else []
         return replace(job, settings=replace(job.settings, reasoning=reasoning or None, warnings=warnings))
 
-    def _largest_job(self, checked: CheckedRequest, limit: int, warnings: Sequence[str]) -> HunyuanImageJob:
+    def _largest_job(self, checked: CheckedRequest, limit: int) -> HunyuanImageJob:
         """With the longest reasoning, and unless there is a size, in the square bucket."""
         longest = {tag: [0] * limit if tag == checked.tags[0] else [] for tag in checked.tags}
-        job = self._job(checked, longest, checked.size or self.template.square, seed=None)
-        return replace(job, settings=replace(job.settings, warnings=warnings))
+        return self._job(checked, longest, checked.size or self.template.square, seed=None)
 
     def _job(
         self, checked: CheckedRequest, sections: Mapping[str, list[int]], size: Size, seed: int | None

@@ -21,7 +21,7 @@ from jiuzhang_cli.images.branches import BranchesInTurn
 from jiuzhang_cli.images.denoising import Denoiser
 from jiuzhang_cli.images.families.components import check_components, component_class
 from jiuzhang_cli.images.families.klein import sequence
-from jiuzhang_cli.images.families.klein.prompt import PromptTokenizer
+from jiuzhang_cli.images.families.klein.prompt import prompt_tokenizer
 from jiuzhang_cli.images.families.klein.references import fitted
 from jiuzhang_cli.images.families.own_files import FILE_OPTIONS, OwnFiles
 from jiuzhang_cli.images.families.references import check_count, reference_latents
@@ -87,7 +87,7 @@ class Klein:
         if self.encoder.feature_width != transformer.feature_width or self.vae.channels != transformer.channels:
             raise ModelError(f"{source.name}: the transformer's widths do not fit its text encoder and VAE.")
         self.scheduler = SchedulerConfig(source, component_class(index, "scheduler"), FLOW_RULES)
-        self.tokenizer = PromptTokenizer(source, self.encoder.decoder.vocabulary)
+        self.tokenizer = prompt_tokenizer(source, self.encoder.decoder.vocabulary)
         self._plans = PlanCache()
         self._files = OwnFiles(KLEIN, qwen3_tensors, klein_vae_tensors)
 
@@ -112,6 +112,7 @@ class Klein:
             latent_shape=(height, width, self.vae.channels),
             adapt=self._files.loras.adapter(request.lora, [denoise_plan]),
             prompt_keys=self.tokenizer.keys(prompts[0]),
+            missing_files=self.tokenizer.missing_files,
             prompts=prompts,
             encoder_plans=[self._plans.get(self.encoder.plan, len(ids)) for ids in prompts],
             references=references,

@@ -1,12 +1,13 @@
 """The prompt as a user's turn in the text encoder's chat template."""
 
+from collections.abc import Sequence
 from os.path import commonprefix
 
 import numpy as np
 
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.chat import load_chat_template
-from jiuzhang_cli.checkpoints.tokenizers.loader import load_tokenizer
+from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.images.family import PromptKeys
 from jiuzhang_cli.models.klein.text_encoder import TOKENS
@@ -14,7 +15,28 @@ from jiuzhang_cli.models.klein.text_encoder import TOKENS
 FOLDER = "tokenizer"
 
 
+def prompt_tokenizer(source: Source, vocabulary: int) -> "PromptTokenizer | PromptEstimator":
+    return PromptTokenizer(source, vocabulary) if has_tokenizer(source, FOLDER) else PromptEstimator()
+
+
+class PromptEstimator:
+    """For a dry run with no vocabulary. Every prompt is padded to one length, so its words change no size."""
+
+    missing_files: Sequence[str] = (f"{FOLDER}/tokenizer.json",)
+
+    def ids(self, text: str) -> list[int]:
+        return [0] * min(len(text.split()) + 1, TOKENS)
+
+    def padded(self, ids: list[int]) -> np.ndarray:
+        return np.zeros((1, TOKENS), np.int64)
+
+    def keys(self, ids: list[int]) -> None:
+        return None
+
+
 class PromptTokenizer:
+    missing_files: Sequence[str] = ()
+
     def __init__(self, source: Source, vocabulary: int) -> None:
         self.tokenizer = load_tokenizer(source, FOLDER)
         settings = source.config(f"{FOLDER}/tokenizer_config.json", optional=True)
