@@ -9,6 +9,7 @@ import numpy as np
 from jiuzhang_cli.attention.checks import Check
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.attention.rule import TEXT, Segment
+from jiuzhang_cli.inspection.masks.dense import count_differences
 
 # A mask with more than this share of its cells wrong is taken to be inverted.
 NEARLY_ALL = 0.9
@@ -38,11 +39,11 @@ class Comparison:
 
 def compare(layout: Layout, masks: np.ndarray) -> Comparison:
     """Of several masks along leading axes, the first that is wrong is reported."""
-    rule = layout.rows(0, layout.length)
     for index in np.ndindex(masks.shape[:-2]):
-        wrong = masks[index] != rule
-        if not wrong.any():
+        if not count_differences(layout, masks[index]):
             continue
+        rule = layout.rows(0, layout.length)
+        wrong = masks[index] != rule
         query, key = divmod(int(wrong.argmax()), layout.length)
         first = WrongCell(list(index), query, key, bool(rule[query, key]))
         faults = _likely_faults(layout, rule, masks[index], wrong)

@@ -1,18 +1,18 @@
 """Masks as whole S x S arrays: written for other programs, and read from them."""
 
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.files import write_whole
+from jiuzhang_cli.files import whole_file, write_whole
 from jiuzhang_cli.units import format_bytes
 
 MOST_DENSE_TOKENS = 32_768
-ROWS_AT_A_TIME = 256
+ROWS_AT_A_TIME = 64
 # In an additive mask, the softmax cannot tell a score this low from minus infinity.
 CLOSED = -100
 
@@ -35,24 +35,39 @@ def check_dense(length: int, what: str) -> None:
         )
 
 
+def bands(length: int) -> Iterator[tuple[int, int]]:
+    """The starts and ends of runs of rows. One run stays in the processor's cache, where a whole mask would not."""
+    for start in range(0, length, ROWS_AT_A_TIME):
+        yield start, min(start + ROWS_AT_A_TIME, length)
+
+
+def count_differences(layout: Layout, mask: np.ndarray) -> int:
+    count = 0
+    for start, end in bands(len(mask)):
+        differs = layout.rows(start, end)
+        differs ^= mask[start:end]
+        count += int(np.count_nonzero(differs))
+    return count
+
+
 def save_mask(source: Rows, path: Path) -> None:
     """As booleans, in a .npy or a .safetensors file."""
-    mask = source.rows(0, source.length)
     if path.suffix.lower() == ".safetensors":
         from safetensors.numpy import save
 
-        write_whole(path, save({"mask": mask}))
-    else:
-        content = io.BytesIO()
-        np.save(content, mask)
-        write_whole(path, content.getvalue())
+        write_whole(path, save({"mask": source.rows(0, source.length)}))
+        return
+    header = {"descr": "|b1", "fortran_order": False, "shape": (source.length, source.length)}
+    with whole_file(path) as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for start, end in bands(source.length):
+            file.write(np.ascontiguousarray(source.rows(start, end)).data)
 
 
 def bit_lines(source: Rows) -> Iterator[bytes]:
     """A line of 0 and 1 for each query, several lines at a time."""
-    for start in range(0, source.length, ROWS_AT_A_TIME):
-        rows = source.rows(start, min(start + ROWS_AT_A_TIME, source.length))
-        digits = rows.view(np.uint8) + ord("0")
+    for start, end in bands(source.length):
+        digits = source.rows(start, end).astype(np.uint8) + ord("0")
         yield b"".join(row.tobytes() + b"\n" for row in digits)
 
 
@@ -60,6 +75,8 @@ def allowed_cells(array: np.ndarray, length: int, origin: str) -> np.ndarray:
     """True where a query sees a key, from a boolean, 0/1 or additive mask with any leading axes."""
     if array.shape[-2:] != (length, length):
         raise UsageError(f"{origin} is {list(array.shape)}, and the layout's mask is {length} x {length}.")
+    if array.dtype == bool:
+        return np.asarray(array)
     is_zero = np.asarray(array == 0)
     if array.dtype.kind == "f" and is_zero.all():  # an additive mask that hides nothing
         return is_zero

@@ -10,7 +10,7 @@ import numpy as np
 
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.masks.array_files import read_array, tensor_values
-from jiuzhang_cli.inspection.masks.dense import ROWS_AT_A_TIME, allowed_cells, check_dense
+from jiuzhang_cli.inspection.masks.dense import allowed_cells, bands, check_dense
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,13 +68,12 @@ def _evaluated(mask_mod: Callable[..., Any], shape: tuple[int, ...], device: Any
     def rows_from(start: int) -> Callable[..., Any]:
         return lambda row, head, query, key: mask_mod(row, head, query + start, key)
 
-    for start in range(0, queries, ROWS_AT_A_TIME):
-        count = min(ROWS_AT_A_TIME, queries - start)
+    for start, end in bands(queries):
         try:
-            rows = create_mask(rows_from(start), batch, heads, count, keys, device)
+            rows = create_mask(rows_from(start), batch, heads, end - start, keys, device)
         except Exception as error:  # it is the caller's own code
             raise UsageError(f"The `mask_mod` failed on {queries} tokens: {error}") from error
         if rows.is_floating_point():
             raise UsageError("A `mask_mod` must give booleans.")
-        cells[:, :, start : start + count] = rows.cpu().numpy()
+        cells[:, :, start:end] = rows.cpu().numpy()
     return cells

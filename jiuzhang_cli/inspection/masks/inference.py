@@ -7,6 +7,7 @@ import numpy as np
 
 from jiuzhang_cli.attention.layout import MOST_SEGMENTS, Layout
 from jiuzhang_cli.attention.rule import TEXT
+from jiuzhang_cli.inspection.masks.dense import bands, count_differences
 
 # Where no layout is exact, a segment must explain more cells than this to be worth having.
 SEGMENT_COST = 2
@@ -41,7 +42,7 @@ def _fit(mask: np.ndarray, window: int | None) -> Fit:
 
 
 def _measured(layout: Layout, mask: np.ndarray) -> Fit:
-    return Fit(layout, int(np.count_nonzero(layout.rows(0, len(mask)) != mask)))
+    return Fit(layout, count_differences(layout, mask))
 
 
 def _window(mask: np.ndarray) -> int | None:
@@ -66,16 +67,29 @@ def _block_causal_layout(mask: np.ndarray) -> Layout | None:
 def _valid_keys(mask: np.ndarray) -> np.ndarray:
     """Padding is hidden from most later tokens, and from itself unless its whole row was opened to avoid a NaN."""
     length = len(mask)
-    is_mostly_seen = 2 * np.count_nonzero(np.tril(mask), axis=0) > np.arange(length, 0, -1)
+    later_readers = np.zeros(length, int)
+    for start, end in bands(length):
+        later_readers[:start] += mask[start:end, :start].sum(axis=0, dtype=np.uint16)
+        later_readers[start:end] += np.tril(mask[start:end, start:end]).sum(axis=0)
+    is_mostly_seen = 2 * later_readers > np.arange(length, 0, -1)
     return np.asarray(is_mostly_seen | (mask.diagonal() & ~mask.all(axis=1)))
 
 
 def _row_ends(mask: np.ndarray, valid: np.ndarray) -> np.ndarray:
     """For each query, the end of the keys that it sees. That is just past itself, unless it looks ahead."""
     ends = np.arange(1, len(mask) + 1)
-    for query in range(len(mask) - 1):
+    valid_keys = np.flatnonzero(valid)
+    for query, valid_so_far in enumerate(np.cumsum(valid).tolist()):
         ahead = slice(query + 1, None)
-        votes = np.cumsum(np.where(mask[query, ahead], 1, -1) * valid[ahead])
+        seen = mask[query, ahead] & valid[ahead]
+        seen_count = np.count_nonzero(seen)
+        if not seen_count:
+            continue
+        last_if_unbroken = valid_keys[valid_so_far + seen_count - 1]
+        if not seen[last_if_unbroken - query :].any():  # the usual case, which needs no vote
+            ends[query] = last_if_unbroken + 1
+            continue
+        votes = np.cumsum(np.where(seen, 1, -1) * valid[ahead])
         if votes.max() > 0:
             ends[query] += votes.argmax() + 1
     return ends

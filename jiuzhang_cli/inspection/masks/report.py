@@ -147,7 +147,7 @@ def _inferred(masks: np.ndarray, window: int | None) -> tuple[Layout, Explained]
     indices = list(np.ndindex(masks.shape[:-2]))
     shown = indices[0]
     fit = best_fit(masks[shown], window)
-    differing = [index for index in indices if not np.array_equal(masks[index], masks[shown])]
+    differing = [index for index in indices[1:] if not np.array_equal(masks[index], masks[shown])]
     for index in () if fit.wrong_cells else differing:
         if (other := best_fit(masks[index], window)).wrong_cells:
             shown = index
