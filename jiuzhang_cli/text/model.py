@@ -11,6 +11,7 @@ from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_token
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.checkpoints.weight_files import TEXT, is_at_hand
 from jiuzhang_cli.engine.caches import Caches
+from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Stage
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.images.prompts import Pictures, Prompt, SpliceInputs
@@ -45,6 +46,9 @@ class TextModel:
             self.architecture = self.architecture.for_tensors(stated)
         self.generation_config = GenerationConfig.read(source, self.config)
         self._prompter: Prompter | None = None
+        # Plans are mostly loaded just after they have been sized, so the last ones are kept.
+        self._last_planned: tuple[TextArchitecture, Capacity] | None = None
+        self._last_plans: list[Plan] = []
 
     @cached_property
     def has_tokenizer(self) -> bool:
@@ -160,9 +164,11 @@ class TextModel:
     def _parts(self, architecture: TextArchitecture, capacity: Capacity) -> list[Part]:
         """Those of any pictures' encoders, and last the decoder's."""
         storage = architecture.storage
-        plans = [architecture.plan(size) for size in self._plan_sizes(capacity).every]
+        if self._last_planned != (architecture, capacity):
+            self._last_plans = [architecture.plan(size) for size in self._plan_sizes(capacity).every]
+            self._last_planned = (architecture, capacity)
         encoders = capacity.pictures.parts if capacity.pictures else ()
-        return [*encoders, Part(TEXT, plans, storage.unread, storage.plan_name, storage.transposed)]
+        return [*encoders, Part(TEXT, self._last_plans, storage.unread, storage.plan_name, storage.transposed)]
 
     def _plan_sizes(self, capacity: Capacity) -> PlanSizes:
         return plan_sizes(capacity, self.session.backend.kernel_change_tokens)

@@ -14,7 +14,7 @@ from jiuzhang_cli.checkpoints.tokenizers.token_lists import TokenList
 
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 # Past any of these, the whole tokenizer pays for itself.
-MOST_SMALL_BUILDS = 2
+MOST_SMALL_BUILDS = 20
 MOST_RUNS = 100_000
 LONGEST_TEXT = 20_000
 
