@@ -4,6 +4,7 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from time import perf_counter
 from typing import NamedTuple, Protocol
 
@@ -49,6 +50,7 @@ class Binding(NamedTuple):
     launches: Sequence[Launch]
     cache_uses: list[CacheUse]
     rows: dict[str, np.ndarray]
+    number: int  # which no other binding of its scheduler has
 
 
 class Stage:
@@ -72,6 +74,7 @@ class Event:
     """A step has just run. `buffers` are the ponds themselves, so copy what you keep. A streamed weight has gone."""
 
     stage: Stage
+    binding_number: int  # the same in runs whose ponds have the same shapes
     iteration: int  # counts the runs of stages of this name
     index: int
     step: Step
@@ -97,6 +100,7 @@ class Scheduler:
         self.device = device or Device()
         self.weight_cache = WeightCache(self.device, dry)
         self.iterations = Counter[str]()
+        self._binding_numbers = count()
 
     def load(self, plan: Plan, weights: Weights, caches: Caches | None = None, model: str = "") -> Stage:
         """Lowers a plan and gives it memory. `model` tells apart the weights of models that share this scheduler."""
@@ -165,14 +169,20 @@ class Scheduler:
         iteration = self.iterations[stage.name]
         for index, launch in enumerate(launches, first_index):
             step = stage.plan.steps[index]
-            self.device.synchronize()
-            started = perf_counter()
-            launch()
-            self.device.synchronize()
-            seconds = 0.0 if self.dry else perf_counter() - started
+            started, seconds = (0.0, 0.0) if self.dry else self._timed(launch)
             written = stage.caches.states if step.action == "update_cache" else binding.buffers
             level = written[step.write].level
-            self.observer(Event(stage, iteration, index, step, binding.buffers, level, started, seconds))
+            self.observer(
+                Event(stage, binding.number, iteration, index, step, binding.buffers, level, started, seconds)
+            )
+
+    def _timed(self, launch: Launch) -> tuple[float, float]:
+        """When it started, and the seconds that it took."""
+        self.device.synchronize()
+        started = perf_counter()
+        launch()
+        self.device.synchronize()
+        return started, perf_counter() - started
 
     def prepare(self, stage: Stage, **inputs: Array) -> Binding:
         """Checks the levels and binds the kernels for inputs shaped like these, once."""
@@ -197,7 +207,7 @@ class Scheduler:
         prologue = self._launches(bind, plan.steps[: plan.prologue], buffers, stage.stream)
         launches = self._launches(bind, plan.steps[plan.prologue :], buffers, stage.stream)
         outputs = {pond.name: buffers[pond.name] for pond in plan.having("output")}
-        return Binding(buffers, outputs, prologue, launches, uses, rows)
+        return Binding(buffers, outputs, prologue, launches, uses, rows, next(self._binding_numbers))
 
     def _launches(
         self, bind: Bind, steps: Sequence[Step], buffers: dict[str, Buffer], stream: Stream

@@ -1,7 +1,7 @@
 """The kinds of state that a cache pond can be. Each says whether a slot can be forked and rewound."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from jiuzhang_cli.engine.plan import PlanError, Pond, Spec, Step
 if TYPE_CHECKING:
     from torch import Tensor
 
+Values = TypeVar("Values", np.ndarray, "Tensor")
 # Kernels take keys in blocks that divide this. So no block is cut where a ring wraps, and wrapping changes no bit.
 RING_GRAIN = 64
 
@@ -20,6 +21,7 @@ class State(ABC):
 
     can_fork: ClassVar[bool]  # a slot can be copied to another
     can_rewind: ClassVar[bool]  # a slot can go back to an earlier length, as far as `can_resume` allows
+    joining_axis: ClassVar[int]  # along which the filled parts of several slots are shown as one
 
     def __init__(self, pond: Pond, buffer: Buffer) -> None:
         self.pond = pond
@@ -40,8 +42,8 @@ class State(ABC):
         """The pond's spec, cut down to the slots in use."""
 
     @abstractmethod
-    def filled(self) -> "Tensor":
-        """The values that are in use."""
+    def filled(self, values: Values) -> list[Values]:
+        """The parts that are in use, a slot each. `values` are the whole pond's, as an array or a tensor."""
 
     @abstractmethod
     def _part(self, slot: int, length: int) -> tuple[int | slice, ...]:
@@ -120,6 +122,7 @@ class AppendedCache(State):
 
     can_fork = True
     can_rewind = True
+    joining_axis = 2
 
     @property
     def most_tokens(self) -> int | None:
@@ -135,12 +138,8 @@ class AppendedCache(State):
         used = [length for length in self.lengths if length]
         return Spec((len(used), heads, max(used), head_width), self.pond.dtype)
 
-    def filled(self) -> "Tensor":
-        """The slots end to end, as if they were one."""
-        import torch
-
-        slots = zip(self.buffer.torch(), self.lengths, strict=True)
-        return torch.cat([slot[:, :length] for slot, length in slots], dim=1)[None]
+    def filled(self, values: Values) -> list[Values]:
+        return [values[slot : slot + 1, :, :length] for slot, length in enumerate(self.lengths) if length]
 
     def span(self, slot: int, start: int, end: int) -> np.ndarray:
         """Some tokens' memory on the host, as [heads, tokens, bytes]."""
@@ -175,11 +174,9 @@ class RingCache(AppendedCache):
         slots, heads, _, head_width = super().filled_spec().shape
         return Spec((slots, heads, max(self._held_counts()), head_width), self.pond.dtype)
 
-    def filled(self) -> "Tensor":
-        import torch
-
-        slots = zip(self.buffer.torch(), self.oldest, self.lengths, strict=True)
-        return torch.cat([slot[:, self._places_of(start, end)] for slot, start, end in slots], dim=1)[None]
+    def filled(self, values: Values) -> list[Values]:
+        spans = enumerate(zip(self.oldest, self.lengths, strict=True))
+        return [values[slot : slot + 1, :, self._places_of(start, end)] for slot, (start, end) in spans if end]
 
     def can_resume(self, slot: int, length: int) -> bool:
         return super().can_resume(slot, length) and (not length or self._first_seen(length) >= self.oldest[slot])
@@ -242,6 +239,7 @@ class RecurrentState(State):
 
     can_fork = True
     can_rewind = False
+    joining_axis = 0
 
     @property
     def most_tokens(self) -> None:
@@ -254,8 +252,8 @@ class RecurrentState(State):
     def filled_spec(self) -> Spec:
         return Spec((len(self._used_slots()), *self.pond.shape[1:]), self.pond.dtype)
 
-    def filled(self) -> "Tensor":
-        return self.buffer.torch()[self._used_slots()]
+    def filled(self, values: Values) -> list[Values]:
+        return [values[slot : slot + 1] for slot in self._used_slots()]
 
     def _used_slots(self) -> list[int]:
         return [slot for slot, length in enumerate(self.lengths) if length]

@@ -193,7 +193,11 @@ class TestKindsOfState:
         assert feed(0, 3, 1, 2, 3) == 6
         caches.share(0, 1, 3)
         assert (feed(1, 4, 10), feed(0, 4, 20)) == (16, 26)
-        assert caches.states["keys"].filled()[0, 0, :, 0].tolist() == [1, 2, 3, 20, 1, 2, 3, 10]
+        keys = caches.states["keys"]
+        assert [part[0, 0, :, 0].tolist() for part in keys.filled(keys.buffer.numpy())] == [
+            [1, 2, 3, 20],
+            [1, 2, 3, 10],
+        ]
         caches.empty(1)
         assert feed(1, 1, 5) == 5
         assert (caches.states["sum"].level, caches.states["keys"].level) == (4, 10)

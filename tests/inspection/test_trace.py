@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -179,8 +180,28 @@ def test_a_planted_drift_is_traced_to_its_layer_across_backends(jz, request, com
 def test_the_projection_measures_changes_that_the_other_statistics_miss(count, change):
     values = torch.randn(count, generator=torch.Generator().manual_seed(count))
     other = {"flip": -values, "swap": values.flip(0), "noise": values + 0.01 * values.roll(1)}[change]
-    gap = torch.tensor(statistics(values)["projection"]) - torch.tensor(statistics(other)["projection"])
+    gap = torch.tensor(statistics(values.numpy())["projection"]) - torch.tensor(statistics(other.numpy())["projection"])
     assert 0.15 < gap.square().mean().sqrt() / (values - other).square().mean().sqrt() < 4
+
+
+@given(st.integers(1, 5000), st.sampled_from([1e-25, 1.0, 1e25]), st.sampled_from([0.0, np.inf, np.nan]))
+def test_statistics_follow_their_definition(count, size, first):
+    values = size * np.random.default_rng(count).normal(1, 2, count)
+    values[0] = first
+    found = statistics(values)
+    values[0] = 0
+    within = np.random.RandomState(1).standard_normal((1021, 8))
+    across = np.random.RandomState(2).standard_normal((5, 8))
+    directions = (across[:, None] * within).reshape(-1, 8)[:count]
+    expected = [
+        values.min(),
+        values.max(),
+        values.mean(),
+        np.sqrt(np.mean(values**2)),
+        *values @ directions / count**0.5,
+    ]
+    figures = [found["min"], found["max"], found["mean"], found["rms"], *found["projection"]]
+    assert figures == pytest.approx(expected, abs=2e-5 * size) and found["non_finite"] == (first != 0)
 
 
 def test_a_killed_run_leaves_whole_lines(jz, llama, tmp_path):

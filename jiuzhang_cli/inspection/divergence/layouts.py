@@ -6,6 +6,7 @@ A log keeps only statistics, which cannot be rearranged later. So a recording de
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from jiuzhang_cli.inspection.divergence.spans import Spans
@@ -40,7 +41,12 @@ def _layouts(tensor: Tensor, module: nn.Module) -> list[Tensor]:
 
 
 def _whole(tensor: Tensor) -> dict[str, Any]:
-    return {"shape": list(tensor.shape), "stats": statistics(tensor), **row_statistics(tensor)}
+    values = _on_host(tensor)
+    return {"shape": list(tensor.shape), "stats": statistics(values), **row_statistics(values)}
+
+
+def _on_host(tensor: Tensor) -> np.ndarray:
+    return tensor.float().contiguous().numpy(force=True)
 
 
 def _token_views(tensor: Tensor, spans: Spans) -> Iterator[dict[str, Any]]:
@@ -49,4 +55,4 @@ def _token_views(tensor: Tensor, spans: Spans) -> Iterator[dict[str, Any]]:
     for row, tokens in enumerate(tensor if is_batch else [tensor]):
         for start, end in spans.of(len(tokens)):
             part = tokens[start:end]
-            yield {"row": row, "tokens": [start, end], "shape": list(part.shape), "stats": statistics(part)}
+            yield {"row": row, "tokens": [start, end], "shape": list(part.shape), "stats": statistics(_on_host(part))}

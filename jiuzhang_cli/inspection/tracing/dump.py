@@ -7,7 +7,8 @@ from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import write_whole
 from jiuzhang_cli.inspection.tracing.options import PondGlobs
-from jiuzhang_cli.inspection.tracing.recorder import Record, filled
+from jiuzhang_cli.inspection.tracing.pond_values import filled_tensor
+from jiuzhang_cli.inspection.tracing.recorder import Record
 from jiuzhang_cli.units import format_bytes
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class Dump:
         pond = event.step.write
         if not self.globs.match(pond):
             return
-        values = filled(event, pond)
+        values = filled_tensor(event, pond)
         self.nbytes += values.nbytes
         if self.nbytes > MOST_DUMP_BYTES:
             raise UsageError(f"`dump` matches more than {format_bytes(MOST_DUMP_BYTES)}. Narrow it.")

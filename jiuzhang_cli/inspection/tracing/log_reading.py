@@ -4,12 +4,14 @@ import json
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import dist, isfinite, prod, sqrt
+from functools import lru_cache
+from math import dist, prod, sqrt
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.tracing.log_format import FORMAT, PROJECTIONS
+from jiuzhang_cli.inspection.tracing.log_lines import STEP_LINES, Described, End, Statistics, StepLine
 
 # The last line is the longest, as it holds the results.
 LONGEST_LINE = 1 << 24
@@ -28,28 +30,18 @@ class Values(NamedTuple):
     projection: tuple[float, ...]
 
     @classmethod
-    def read(cls, described: Any) -> "Values":
-        """A pond that holds one row for several equal ones counts as all of them."""
-        stats = described["stats"]
-        rows, *other_axes = map(int, described["shape"])
-        values = cls(
-            shape=(rows * int(described.get("copies", 1)), *other_axes),
-            low=float(stats["min"]),
-            high=float(stats["max"]),
-            rms=float(stats["rms"]),
-            non_finite=int(stats["non_finite"]),
-            projection=tuple(map(float, stats["projection"])),
-        )
-        figures = (values.low, values.high, values.rms, *values.projection)
-        if len(values.projection) != PROJECTIONS or not all(map(isfinite, figures)):
-            raise ValueError("bad statistics")
-        return values
+    def of(cls, shape: tuple[int, ...], stats: Statistics) -> "Values":
+        return cls(shape, stats.min, stats.max, stats.rms, stats.non_finite, stats.projection)
 
     @classmethod
-    def read_rows(cls, described: Any) -> tuple["Values", ...]:
+    def read(cls, described: Described) -> "Values":
+        """A pond that holds one row for several equal ones counts as all of them."""
+        return cls.of((described.shape[0] * described.copies, *described.shape[1:]), described.stats)
+
+    @classmethod
+    def read_rows(cls, described: Described) -> tuple["Values", ...]:
         """Those of each row, or none if the log does not tell the rows apart."""
-        shape = [1, *described["shape"][1:]]
-        return tuple(cls.read({"shape": shape, "stats": stats}) for stats in described.get("rows", ()))
+        return tuple([cls.of((1, *described.shape[1:]), stats) for stats in described.rows])
 
     @property
     def level(self) -> int:
@@ -69,12 +61,10 @@ class View(NamedTuple):
     tokens: range | None
 
     @classmethod
-    def read_all(cls, described: Any) -> Iterator["View"]:
+    def read_all(cls, described: Described) -> Iterator["View"]:
         """The one that is described, and then one for each of its rows."""
-        is_part = "tokens" in described
-        row = int(described["row"]) if is_part else None
-        tokens = range(*described["tokens"]) if is_part else None
-        yield cls(Values.read(described), row, tokens)
+        tokens = range(*described.tokens) if described.tokens else None
+        yield cls(Values.read(described), described.row, tokens)
         for index, values in enumerate(Values.read_rows(described)):
             yield cls(values, index, None)
 
@@ -95,26 +85,26 @@ class LoggedStep(NamedTuple):
     has_wrapped: bool = False  # of a ring: whether it has dropped tokens
 
     @classmethod
-    def read(cls, record: Any) -> "LoggedStep":
-        (written,) = record["writes"]
+    def read(cls, line: StepLine) -> "LoggedStep":
+        (written,) = line.writes
         values = Values.read(written)
-        layouts = [written, *written["views"]] if "views" in written else []
-        if not (layouts or record["reads"]):
+        layouts = [] if written.views is None else [written, *written.views]
+        if not (layouts or line.reads):
             raise ValueError("a step reads nothing")
         return cls(
-            stage=str(record["stage"]),
-            iteration=int(record["iteration"]),
-            step=int(record["step"]),
-            machine=str(record["machine"]),
-            pond=_unshared(written["pond"]),
-            is_output=written["role"] == "output",
+            stage=line.stage,
+            iteration=line.iteration,
+            step=line.step,
+            machine=line.machine,
+            pond=_unshared(written.pond),
+            is_output=written.role == "output",
             values=values,
-            domain=str(record.get("domain", "")),
-            reads=tuple(map(_unshared, record["reads"])),
-            replaces=tuple(map(_unshared, record.get("replaces", ()))),
-            rows=Values.read_rows(written) or (values,),
-            views=tuple(view for layout in layouts for view in View.read_all(layout)),
-            has_wrapped=bool(written.get("dropped")),
+            domain=line.domain,
+            reads=_all_unshared(line.reads),
+            replaces=_all_unshared(line.replaces),
+            rows=Values.read_rows(written) if written.rows else (values,),
+            views=tuple([view for layout in layouts for view in View.read_all(layout)]),
+            has_wrapped=bool(written.dropped),
         )
 
     @property
@@ -127,9 +117,14 @@ class LoggedStep(NamedTuple):
         return f"{self.stage} iteration {self.iteration}, step {self.step}"
 
 
-def _unshared(pond: Any) -> str:
+def _unshared(pond: str) -> str:
     """The name that a pond has on every backend. Names recur in every iteration, so each is kept once."""
-    return sys.intern(str(pond).removesuffix(".shared"))
+    return sys.intern(pond.removesuffix(".shared"))
+
+
+@lru_cache(maxsize=1 << 16)
+def _all_unshared(ponds: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(_unshared, ponds))
 
 
 class LoggedPicture(NamedTuple):
@@ -145,12 +140,11 @@ class Ending(NamedTuple):
     pictures: list[LoggedPicture]
 
     @classmethod
-    def read(cls, end: Any, has_results: bool) -> "Ending":
-        token_ids = [int(token) for token in end.get("token_ids", ())]
-        pictures = [LoggedPicture(str(picture["sha256"]), Values.read(picture)) for picture in end.get("pictures", ())]
-        if has_results and not (token_ids or pictures):
+    def read(cls, end: End, has_results: bool) -> "Ending":
+        pictures = [LoggedPicture(picture.sha256, Values.read(picture)) for picture in end.pictures]
+        if has_results and not (end.token_ids or pictures):
             raise ValueError("no results")
-        return cls(int(end["steps"]), token_ids, pictures)
+        return cls(end.steps, end.token_ids, pictures)
 
 
 @dataclass
@@ -199,9 +193,9 @@ def _read_steps(log: TraceLog, file: TextIO) -> None:
     """A bad line at the very end is a cut. Anywhere else it is an error."""
     for number, line in _numbered_lines(file):
         try:
-            record = json.loads(line)
+            record = STEP_LINES.decode(line)
             step = LoggedStep.read(record)
-            ending = Ending.read(record["end"], not log.is_recording) if "end" in record else None
+            ending = Ending.read(record.end, not log.is_recording) if record.end else None
         except MALFORMED as error:
             if file.read(LONGEST_LINE).strip():
                 raise UsageError(f"Line {number} of {log.path} is not a trace record.") from error

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from jiuzhang_cli.files import LineStream
 from jiuzhang_cli.inspection.tracing.log_format import FORMAT
 
@@ -46,7 +48,7 @@ class LogWriter:
         record = self.held
         self.held = None
         if record:
-            self.stream.write_line(json.dumps(record))
+            self.stream.write_line(msgspec.json.format(msgspec.json.encode(record), indent=0).decode())
 
 
 def _described(results: Sequence[Any]) -> dict[str, Any]:
@@ -62,7 +64,6 @@ def _described_picture(picture: "Image") -> dict[str, Any]:
     from hashlib import sha256
 
     import numpy as np
-    import torch
 
     from jiuzhang_cli.inspection.tracing.statistics import statistics
 
@@ -70,5 +71,5 @@ def _described_picture(picture: "Image") -> dict[str, Any]:
     return {
         "shape": pixels.shape,
         "sha256": sha256(pixels.tobytes()).hexdigest(),
-        "stats": statistics(torch.from_numpy(pixels)),
+        "stats": statistics(pixels),
     }

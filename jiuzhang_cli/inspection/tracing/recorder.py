@@ -1,23 +1,22 @@
-"""The observer: turns each step that the scheduler runs into a record, and hands it to whoever is listening.
-
-Only statistics and `filled` read values, so only they import Torch.
-"""
+"""The observer: turns each step that the scheduler runs into a record, and hands it to whoever is listening."""
 
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from jiuzhang_cli.engine.machine import MACHINES, Cost
 from jiuzhang_cli.engine.memory import arena_bytes, lifetimes
-from jiuzhang_cli.engine.plan import Plan, Spec
+from jiuzhang_cli.engine.plan import Attributes, Spec
 from jiuzhang_cli.engine.scheduler import Event, Stage
 from jiuzhang_cli.engine.streaming import streaming_bytes
 from jiuzhang_cli.errors import RunError
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from jiuzhang_cli.inspection.tracing.pond_values import filled_array
+from jiuzhang_cli.inspection.tracing.statistics import row_statistics, statistics
 
 Record = dict[str, Any]
 Listener = Callable[[Record, Event], None]
@@ -26,14 +25,22 @@ Listener = Callable[[Record, Event], None]
 class StageMemory(NamedTuple):
     arena_bytes: int
     live_bytes: list[int]  # of the arena, at each step
+    streaming_bytes: int
 
 
-def stage_memory(plan: Plan, shares_arena: bool) -> StageMemory:
+def stage_memory(stage: Stage) -> StageMemory:
+    plan = stage.plan
+    device = stage.stream.weight_cache.device
     changes = [0] * (len(plan.steps) + 2)
     for name, (first, last) in lifetimes(plan).items():
         changes[first] += plan.specs[name].nbytes
         changes[last + 1] -= plan.specs[name].nbytes
-    return StageMemory(arena_bytes(plan, shares_arena), list(accumulate(changes)))
+    streamed = {name: pond.spec.nbytes for name, pond in stage.stream.ponds.items()}
+    return StageMemory(
+        arena_bytes=arena_bytes(plan, device.shares_arena),
+        live_bytes=list(accumulate(changes)),
+        streaming_bytes=streaming_bytes(plan, streamed, device.is_host),
+    )
 
 
 def filled_spec(event: Event, name: str) -> Spec:
@@ -45,21 +52,13 @@ def filled_spec(event: Event, name: str) -> Spec:
 
 def cost_of(event: Event) -> Cost:
     step = event.step
-    return MACHINES[step.machine].cost([filled_spec(event, name) for name in step.reads], step.options)
+    return _cost(step.machine, tuple(filled_spec(event, name) for name in step.reads), step.attributes)
 
 
-def filled(event: Event, name: str) -> "Tensor":
-    """A pond's values, as the plan had them before any rows were shared."""
-    import torch
-
-    stage = event.stage
-    pond = stage.plan.pond[name]
-    if name in stage.stream.ponds:
-        return stage.stream.fetch(pond).torch()
-    if pond.role == "cache":
-        return stage.caches.states[name].filled()
-    values = event.buffers[name].torch()
-    return torch.cat([values] * pond.copies) if pond.copies > 1 else values
+@lru_cache
+def _cost(machine: str, reads: tuple[Spec, ...], attributes: Attributes) -> Cost:
+    """Each layer asks what the one before it did."""
+    return MACHINES[machine].cost(reads, dict(attributes))
 
 
 class Recorder:
@@ -72,25 +71,43 @@ class Recorder:
         self.weight_bytes = 0
         self.held_bytes = 0  # of the weights that are in memory now
         self.cache_bytes = 0
+        self.most_cache_bytes = 0
         self.reserved_bytes = 0
         self._stages: WeakKeyDictionary[Stage, StageMemory] = WeakKeyDictionary()
         self._run: tuple[str, int] | None = None
+        # A step that touches no cache has the same record in each run on the same shapes, but for its time and values.
+        self._binding_number = -1
+        self._lasting_records: dict[int, Record] = {}
+        self._live_in_arena: list[int] = []
 
     def __call__(self, event: Event) -> None:
         run = (event.stage.name, event.iteration)
         if run != self._run:
             self._run = run
-            self._count_memory(event.stage)
-        record = self._record(event)
+            self._begin_run(event)
+        record = (self._lasting_records.get(event.index) or self._describe(event)).copy()
+        record["stage"], record["iteration"] = run
+        record["seconds"] = event.seconds
+        record["live_bytes"] = self.held_bytes + self.cache_bytes + self._live_in_arena[event.index]
+        record["reserved_bytes"] = self.reserved_bytes
+        if self.stats:
+            record["writes"] = [record["writes"][0] | _values_written(event)]
         for listener in self.listeners:
             listener(record, event)
         if self.stats and record["writes"][0]["stats"]["non_finite"]:
             raise first_bad_value(event)
 
-    def _record(self, event: Event) -> Record:
+    def _begin_run(self, event: Event) -> None:
+        self._count_memory(event.stage)
+        self._live_in_arena = self._stages[event.stage].live_bytes
+        self.most_cache_bytes = max(self.most_cache_bytes, self.cache_bytes)
+        if event.binding_number != self._binding_number:
+            self._binding_number = event.binding_number
+            self._lasting_records = {}
+
+    def _describe(self, event: Event) -> Record:
         step = event.step
         cost = cost_of(event)
-        live_in_arena = self._stages[event.stage].live_bytes[event.index]
         record: Record = {
             "stage": event.stage.name,
             "iteration": event.iteration,
@@ -100,14 +117,13 @@ class Recorder:
             "machine": step.machine,
             "reads": step.reads,
             "writes": [self._written(event)],
-            "seconds": event.seconds,
             "flops": cost.flops,
             "bytes": cost.bytes,
-            "live_bytes": self.held_bytes + self.cache_bytes + live_in_arena,
-            "reserved_bytes": self.reserved_bytes,
         }
         if step.replaces:
             record["replaces"] = step.replaces
+        if event.stage.caches.states.keys().isdisjoint((*step.reads, step.write)):
+            self._lasting_records[event.index] = record
         return record
 
     def _written(self, event: Event) -> Record:
@@ -125,27 +141,24 @@ class Recorder:
         if pond.window:
             ring = event.stage.caches.states[pond.name]
             written["dropped"] = sum(map(ring.dropped, range(pond.shape[0])))
-        if self.stats:
-            from jiuzhang_cli.inspection.tracing.statistics import row_statistics, statistics
-
-            values = filled(event, pond.name)
-            written["stats"] = statistics(values)
-            if pond.role != "cache":
-                written |= row_statistics(values)
         return written
 
     def _count_memory(self, stage: Stage) -> None:
         plan = stage.plan
-        weight_cache = stage.stream.weight_cache
         if stage not in self._stages:
-            self._stages[stage] = stage_memory(plan, weight_cache.device.shares_arena)
+            self._stages[stage] = stage_memory(stage)
             self.weights |= {(plan.domain, pond.name): pond.spec.nbytes for pond in plan.having("weight")}
             self.weight_bytes = sum(self.weights.values())
         self.cache_bytes = sum(caches.nbytes for caches in {alive.caches for alive in self._stages})
-        streamed = {name: pond.spec.nbytes for name, pond in stage.stream.ponds.items()}
-        self.held_bytes = weight_cache.nbytes + streaming_bytes(plan, streamed, weight_cache.device.is_host)
+        self.held_bytes = stage.stream.weight_cache.nbytes + self._stages[stage].streaming_bytes
         arenas = sum(memory.arena_bytes for memory in self._stages.values())
         self.reserved_bytes = self.held_bytes + self.cache_bytes + arenas
+
+
+def _values_written(event: Event) -> Record:
+    values = filled_array(event, event.step.write)
+    is_cache = event.step.write in event.stage.caches.states
+    return {"stats": statistics(values), **({} if is_cache else row_statistics(values))}
 
 
 def first_bad_value(event: Event) -> RunError:
@@ -156,7 +169,7 @@ def first_bad_value(event: Event) -> RunError:
         where += f", layer {layer[0]}"
     causes = []
     for name in step.reads:
-        if name != step.write and not filled(event, name).isfinite().all():
+        if name != step.write and not np.isfinite(filled_array(event, name)).all():
             role = "weight" if event.stage.plan.pond[name].role == "weight" else "input"
             causes.append(f"Its {role} {name} was already bad.")
     cause = " ".join(causes) or "Its inputs and weights were finite, so it overflowed here."

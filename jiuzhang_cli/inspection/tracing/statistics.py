@@ -1,12 +1,10 @@
 """What a trace with `stats` records of a pond's values."""
 
 from functools import cache
-from math import sqrt
+from math import isfinite, sqrt
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from jiuzhang_cli.inspection.tracing.log_format import MOST_ROWS, PROJECTIONS
 
@@ -14,54 +12,66 @@ from jiuzhang_cli.inspection.tracing.log_format import MOST_ROWS, PROJECTIONS
 ROW_LENGTH = 1021
 WITHIN_ROWS_SEED = 1
 ACROSS_ROWS_SEED = 2
+# Outside these, the squares of values would overflow or vanish in float32, so the values are scaled first.
+SMALLEST_UNSCALED = 1e-12
+LARGEST_UNSCALED = 1e12
 
 
-def statistics(tensor: Tensor) -> dict[str, Any]:
+def statistics(array: np.ndarray) -> dict[str, Any]:
     """NaN and infinity are counted, and stand as zeros in the other figures, which keeps the log valid JSON."""
-    values = tensor.cpu().flatten().float()
-    low, high = torch.aminmax(values)
-    non_finite = 0
-    if not (low.isfinite() and high.isfinite()):
-        non_finite = int((~values.isfinite()).sum())
-        values = values.nan_to_num(0, 0, 0)
-        low, high = torch.aminmax(values)
-    # The squares of large finite values would overflow, so the sums are taken on scaled ones.
-    scale = max(-low.item(), high.item(), 1e-30)
-    scaled = values / scale
+    values = np.ascontiguousarray(array, np.float32).reshape(-1)
+    low = float(values.min())
+    high = float(values.max())
+    if not (isfinite(low) and isfinite(high)):
+        is_finite = np.isfinite(values)
+        non_finite = len(values) - int(np.count_nonzero(is_finite))
+        return statistics(np.where(is_finite, values, 0)) | {"non_finite": non_finite}
+    peak = max(-low, high)
+    scale = 1.0 if SMALLEST_UNSCALED < peak < LARGEST_UNSCALED else max(peak, 1e-30)
+    squares, total, *projections = _sums(values if scale == 1 else values / scale)
+    root_count = sqrt(len(values))
     return {
-        "min": low.item(),
-        "max": high.item(),
-        "mean": scale * scaled.mean().item(),
-        "rms": scale * scaled.square().mean().sqrt().item(),
-        "non_finite": non_finite,
-        "projection": [scale * value for value in projection(scaled)],
+        "min": low,
+        "max": high,
+        "mean": scale * total / len(values),
+        "rms": scale * sqrt(squares) / root_count,
+        "non_finite": 0,
+        "projection": [scale * projection / root_count for projection in projections],
     }
 
 
-def row_statistics(tensor: Tensor) -> dict[str, Any]:
+def row_statistics(array: np.ndarray) -> dict[str, Any]:
     """The field `rows`, if there are a few. Other code may hold them in another order, or compute them in turn."""
-    has_few_rows = tensor.ndim > 1 and 1 < len(tensor) <= MOST_ROWS
-    return {"rows": [statistics(row) for row in tensor]} if has_few_rows else {}
+    has_few_rows = array.ndim > 1 and 1 < len(array) <= MOST_ROWS
+    return {"rows": [statistics(row) for row in array]} if has_few_rows else {}
 
 
-def projection(values: Tensor) -> list[float]:
-    """Dot products with fixed random directions. Unlike a mean or an RMS, they change when values swap places or signs.
+def _sums(values: np.ndarray) -> list[float]:
+    """The sum of the squares, the sum of the values, and then their dot products with fixed random directions.
 
-    They are scaled so that two ponds' projections differ by about the RMS of the ponds' difference. The values are
-    cut into rows, and a direction is the product of one within a row and one across the rows, so it is never stored.
+    Unlike a mean or an RMS, those change when values swap places or signs: two ponds' differ by about the norm of the
+    ponds' difference. The values are cut into rows, and a direction is the product of one within a row and one across
+    the rows, so it is never stored. Rows are summed in float32, and their sums in float64.
     """
     whole_rows = len(values) // ROW_LENGTH
-    rows = values[: whole_rows * ROW_LENGTH].view(whole_rows, ROW_LENGTH)
-    last_row = values[None, whole_rows * ROW_LENGTH :]
-    within = _directions(WITHIN_ROWS_SEED, ROW_LENGTH)
-    by_row = torch.cat([rows @ within, last_row @ within[: last_row.shape[1]]])
+    within = _directions(WITHIN_ROWS_SEED, ROW_LENGTH, "float32")
     next_power_of_two = 1 << whole_rows.bit_length()  # so that few lengths are cached
-    across = _directions(ACROSS_ROWS_SEED, next_power_of_two)[: len(by_row)]
-    totals = (by_row.double() * across).sum(0)
-    return [total / sqrt(len(values)) for total in totals.tolist()]
+    across = _directions(ACROSS_ROWS_SEED, next_power_of_two, "float64")
+    last_row = values[whole_rows * ROW_LENGTH :]
+    squares = float(last_row.dot(last_row))
+    totals = last_row.dot(within[: len(last_row)]) * across[whole_rows]
+    if whole_rows:
+        rows = values[: whole_rows * ROW_LENGTH].reshape(whole_rows, ROW_LENGTH)
+        squares += float(np.vecdot(rows, rows).sum(dtype=np.float64))
+        totals += (rows.dot(within) * across[:whole_rows]).sum(axis=0)
+    return [squares, *totals.tolist()]
 
 
 @cache
-def _directions(seed: int, length: int) -> Tensor:
-    """NumPy promises that this legacy generator never changes. A longer direction starts with the shorter one."""
-    return torch.from_numpy(np.random.RandomState(seed).standard_normal((length, PROJECTIONS))).float()
+def _directions(seed: int, length: int, dtype: str) -> np.ndarray:
+    """As columns, after one of ones, which gives the plain sum. A longer direction starts with the shorter one.
+
+    NumPy promises that this legacy generator never changes.
+    """
+    drawn = np.random.RandomState(seed).standard_normal((length, PROJECTIONS))
+    return np.column_stack([np.ones(length), drawn]).astype(dtype)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -42,6 +43,17 @@ class Totals:
         self.peak_bytes = max(self.peak_bytes, record["reserved_bytes"])
         self.largest_pond_bytes = max(self.largest_pond_bytes, written["level"] * DTYPE_BYTES[written["dtype"]])
 
+    @classmethod
+    def of(cls, parts: Collection["Totals"]) -> "Totals":
+        return cls(
+            steps=sum(part.steps for part in parts),
+            seconds=sum(part.seconds for part in parts),
+            flops=sum(part.flops for part in parts),
+            bytes=sum(part.bytes for part in parts),
+            peak_bytes=max((part.peak_bytes for part in parts), default=0),
+            largest_pond_bytes=max((part.largest_pond_bytes for part in parts), default=0),
+        )
+
 
 @dataclass
 class StepGroup:
@@ -62,7 +74,7 @@ class StepGroup:
 
 @dataclass
 class StageSummary:
-    totals: Totals = field(default_factory=Totals)
+    machines: dict[str, Totals] = field(default_factory=lambda: defaultdict(Totals))
     iterations: int = 0
     groups: dict[str, StepGroup] = field(default_factory=dict)  # in the order of their last steps
     caches: set[str] = field(default_factory=set)
@@ -70,10 +82,14 @@ class StageSummary:
     last_cache_written: dict[int, Record] = field(default_factory=dict)  # by iteration
     output_levels: dict[str, set[int]] = field(default_factory=dict)  # by pond
 
+    @property
+    def totals(self) -> Totals:
+        return Totals.of(self.machines.values())
+
     def add(self, record: Record) -> None:
         (written,) = record["writes"]
         iteration = record["iteration"]
-        self.totals.add(record)
+        self.machines[record["machine"]].add(record)
         self.iterations = iteration + 1
         if record["machine"] in RECURRENT_UPDATES:
             self.recurrent_states.add(written["pond"])
@@ -93,16 +109,24 @@ class StageSummary:
 
 class Summary:
     def __init__(self) -> None:
-        self.totals = Totals()
         self.stages: dict[str, StageSummary] = defaultdict(StageSummary)
-        self.machines: dict[str, Totals] = defaultdict(Totals)
         self.facts: dict[str, Any] = {}  # about the run as a whole
         self.estimate: Estimate | None = None
 
     def __call__(self, record: Record, event: object) -> None:
-        self.totals.add(record)
         self.stages[record["stage"]].add(record)
-        self.machines[record["machine"]].add(record)
+
+    @property
+    def totals(self) -> Totals:
+        return Totals.of([stage.totals for stage in self.stages.values()])
+
+    @property
+    def machines(self) -> dict[str, Totals]:
+        by_machine = defaultdict(list)
+        for stage in self.stages.values():
+            for name, totals in stage.machines.items():
+                by_machine[name].append(totals)
+        return {name: Totals.of(parts) for name, parts in by_machine.items()}
 
     def as_json(self) -> dict[str, Any]:
         stages = [

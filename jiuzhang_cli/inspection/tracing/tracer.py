@@ -51,8 +51,7 @@ class Tracer:
         self.attention: AttentionObserver | None = None
         self.estimator = None if options.hardware is None else Estimator(options.hardware)
         self.against: Against | None = None
-        self.most_cache_bytes = 0
-        if options.reads_values:
+        if options.dump or options.attention:
             import_module("torch")  # before the model is opened, so that its memory budget counts the library
 
     def begin(self, model: Model, seed: int) -> None:
@@ -87,7 +86,6 @@ class Tracer:
         except RunError:
             self.dump.save()  # the ponds up to a NaN are the ones most worth having
             raise
-        self.most_cache_bytes = max(self.most_cache_bytes, self.recorder.cache_bytes)
 
     def finish(self, facts: dict[str, int], results: Sequence[Any]) -> Summary:
         """Completes the files. `facts` join the summary, and `results` are the token ids or the pictures."""
@@ -136,7 +134,7 @@ class Tracer:
         assert self.recorder
         return {
             "weight_bytes": self.recorder.weight_bytes,
-            "cache_bytes": self.most_cache_bytes,
+            "cache_bytes": self.recorder.most_cache_bytes,
             "residency": self.model.session.scheduler.weight_cache.residency.way,
             "measured_bytes": None if self.options.dry_run else self._measured_bytes(),
         }

@@ -1,0 +1,40 @@
+"""The values that are in use in a pond, as the plan had them before any rows were shared."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.scheduler import Event
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def filled_tensor(event: Event, name: str) -> "Tensor":
+    """In the pond's own type, and on its device."""
+    import torch
+
+    tensor: Tensor = _filled(event, name, Buffer.torch, torch.cat)
+    return tensor
+
+
+def filled_array(event: Event, name: str) -> np.ndarray:
+    """On the host. Torch is needed only for a GPU's ponds, of which just the part in use is copied."""
+    if not event.stage.stream.weight_cache.device.is_host:
+        return Buffer.of(filled_tensor(event, name)).numpy()
+    array: np.ndarray = _filled(event, name, Buffer.numpy, np.concatenate)
+    return array
+
+
+def _filled(event: Event, name: str, values_of: Callable[[Buffer], Any], join: Callable[[list[Any], int], Any]) -> Any:
+    stage = event.stage
+    pond = stage.plan.pond[name]
+    if name in stage.stream.ponds:
+        return values_of(stage.stream.fetch(pond))
+    if pond.role == "cache":
+        state = stage.caches.states[name]
+        return join(state.filled(values_of(state.buffer)), state.joining_axis)
+    values = values_of(event.buffers[name])
+    return join([values] * pond.copies, 0) if pond.copies > 1 else values
