@@ -145,10 +145,11 @@ class JobBuilder:
         warnings = [f"With seed {seed}, the reasoning was cut at {limit} tokens."] if script.was_cut else []
         return replace(job, settings=replace(job.settings, reasoning=reasoning or None, warnings=warnings))
 
-    def _largest_job(self, checked: CheckedRequest, limit: int) -> HunyuanImageJob:
+    def _largest_job(self, checked: CheckedRequest, limit: int, warnings: Sequence[str] = ()) -> HunyuanImageJob:
         """With the longest reasoning, and unless there is a size, in the square bucket."""
         longest = {tag: [0] * limit if tag == checked.tags[0] else [] for tag in checked.tags}
-        return self._job(checked, longest, checked.size or self.template.square, seed=None)
+        job = self._job(checked, longest, checked.size or self.template.square, seed=None)
+        return replace(job, settings=replace(job.settings, warnings=warnings))
 
     def _job(
         self, checked: CheckedRequest, sections: Mapping[str, list[int]], size: Size, seed: int | None
