@@ -204,6 +204,17 @@ def test_statistics_follow_their_definition(count, size, first):
     assert figures == pytest.approx(expected, abs=2e-5 * size) and found["non_finite"] == (first != 0)
 
 
+def test_each_run_of_a_stage_is_logged_with_its_own_shapes(jz, llama):
+    ids = ",".join(["5"] * 1030)
+    assert jz("trace", "--dry-run", "--log", "log.jsonl", "gen-text", "-m", llama, "--ids", ids, "-n", 3).code == 0
+    steps = records("log.jsonl")
+    first_steps = [record["writes"][0]["shape"][1] for record in steps if record["step"] == 0]
+    assert first_steps == [512, 512, 6, 1, 1]
+    keys = next(record["writes"][0]["pond"] for record in steps if record["action"] == "update_cache")
+    cached = [record["writes"][0]["shape"][2] for record in steps if record["writes"][0]["pond"] == keys]
+    assert cached == [512, 1024, 1030, 1031, 1032]
+
+
 def test_a_killed_run_leaves_whole_lines(jz, llama, tmp_path):
     log = tmp_path / "log.jsonl"
     arguments = ["trace", "--stats", "--log", log, "gen-text", "hi", "-m", llama, "-n", "1100", "--ignore-eos"]

@@ -86,6 +86,7 @@ def test_text_needs_neither_torch_nor_numba(jz, tmp_path, family):
     "arguments",
     [
         ["gen-text", "hi", "-n", 3, "--temperature", 1],
+        ["trace", "--stats", "--log", "/dev/null", "gen-text", "hi", "-n", 3],
         ["gen-text", "hi", "--schema", SAMPLES / "pond.schema.json", "--quant", "q8"],
         ["trace", "gen-text", "hi", "-n", 2],
         ["mask", "--prompt", "hi"],
