@@ -47,7 +47,7 @@ def command(
 
     Give the layout as --segments, as --image-ids or as a model's --prompt, or infer it --from a mask.
     """
-    from jiuzhang_cli.inspection.masks.report import examine_described
+    from jiuzhang_cli.inspection.masks.examining import examine_described
 
     if options.prompt is None and (model is not None or request_keywords or model_keywords):
         raise UsageError("`model`, `image`, `image_size`, `size` and `revision` go with --prompt.")
@@ -82,8 +82,8 @@ def examine_request(
     model_keywords: dict[str, Any],
     console: Console,
 ) -> "Report":
+    from jiuzhang_cli.inspection.masks.examining import examine
     from jiuzhang_cli.inspection.masks.model_layout import request_layout
-    from jiuzhang_cli.inspection.masks.report import examine
     from jiuzhang_cli.model import Model
 
     prompt = stdin.read_prompt() if options.prompt == "-" else options.prompt

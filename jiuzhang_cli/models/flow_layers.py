@@ -1,9 +1,8 @@
-"""What the transformers that denoise pictures share: the timestep's embedding, its norm, and RoPE on several axes."""
+"""What the transformers that denoise pictures share: the timestep's embedding, its norm, and RoPE's axes."""
 
 from jiuzhang_cli.engine.builder import Scope, Value, call
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.layers import plain_mlp, silu, sinusoids, timestep_embedding
-from jiuzhang_cli.models.rotary import rope_frequencies
+from jiuzhang_cli.models.layers import plain_mlp, silu, timestep_embedding
 
 TIME_WIDTH = 256
 
@@ -27,13 +26,3 @@ def read_axis_widths(config: Config, default: tuple[int, ...], head_width: int) 
     if len(widths) != len(default) or sum(widths) != head_width or not are_even:
         raise config.fault(f"axes_dims_rope must be {len(default)} even widths that add up to {head_width}")
     return widths
-
-
-def axial_rotary(w: Scope, positions: Value, widths: tuple[int, ...], theta: float) -> Value:
-    """RoPE's cosines and sines. Each position axis has its own share of a head, with a full range of frequencies."""
-    frequencies: list[float] = []
-    axes: list[int] = []
-    for axis, width in enumerate(widths):
-        frequencies += rope_frequencies(theta, width)
-        axes += [axis] * (width // 2)
-    return sinusoids(w, positions, tuple(frequencies), tuple(axes))

@@ -116,10 +116,6 @@ def plain_mlp(
     return linear(second, activation(linear(first, x, inner, bias)), outputs, bias)
 
 
-def swiglu(gate: Scope, up: Scope, down: Scope, x: Value, inner: int) -> Value:
-    return gated_mlp(gate, up, down, x, inner)
-
-
 def gated_mlp(
     gate: Scope, up: Scope, down: Scope, x: Value, inner: int, activation: Activation = silu, bias: bool = False
 ) -> Value:

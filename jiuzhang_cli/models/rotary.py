@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jiuzhang_cli.engine.builder import Scope, Value
 from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.layers import sinusoids
 
 Floats = NDArray[np.floating]
 
@@ -22,6 +24,16 @@ class Rotary(NamedTuple):
 
 def rope_frequencies(theta: float, width: int) -> tuple[float, ...]:
     return tuple((1 / _periods(theta, width)).tolist())
+
+
+def axial_rotary(w: Scope, positions: Value, widths: tuple[int, ...], theta: float) -> Value:
+    """RoPE's cosines and sines. Each position axis has its own share of a head, with a full range of frequencies."""
+    frequencies: list[float] = []
+    axes: list[int] = []
+    for axis, width in enumerate(widths):
+        frequencies += rope_frequencies(theta, width)
+        axes += [axis] * (width // 2)
+    return sinusoids(w, positions, tuple(frequencies), tuple(axes))
 
 
 def _periods(theta: float, width: int) -> Floats:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from jiuzhang_cli.backends.passes.slabs import Slabbing
+from jiuzhang_cli.backends.passes.bands import BandingBackend
 from jiuzhang_cli.engine.machine import selectable
 from jiuzhang_cli.engine.memory import arena_bytes, shared_bytes
 from jiuzhang_cli.engine.plan import Plan, Spec
@@ -177,7 +177,7 @@ def _in_thickest_bands(
     for size in _band_sizes(part):
         if best.least <= room:
             break
-        banded = without_lasting(_measure_lowered(part, Slabbing(backend, {part.domain: size})))
+        banded = without_lasting(_measure_lowered(part, BandingBackend(backend, {part.domain: size})))
         if banded.least < WORTHWHILE_SHARE * best.least:
             best = banded
             best_size = size

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from jiuzhang_cli.backends.cpu.packer import PACKING_BYTES
-from jiuzhang_cli.backends.passes.slabs import Slabbing
+from jiuzhang_cli.backends.passes.bands import BandingBackend
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.store import WeightStore
@@ -39,7 +39,7 @@ class WeightLoader:
         self,
         options: Options,
         device: Device,
-        backend: Slabbing,
+        backend: BandingBackend,
         scheduler: Scheduler,
         arithmetic: dict[str, str],
         note: Note,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from jiuzhang_cli.backends.passes.slabs import Slabbing
+from jiuzhang_cli.backends.passes.bands import BandingBackend
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.scheduler import Backend, Event, Scheduler
 from jiuzhang_cli.errors import Note, UsageError, ignore_note
@@ -38,7 +38,7 @@ class Session:
             raise UsageError(f"{self.device.description} has no {options.dtype} arithmetic. Choose another `dtype`.")
         # The type that each domain computes in. The loader fills it in, as it depends on how the weights are stored.
         self.arithmetic: dict[str, str] = {}
-        self.backend = Slabbing(self._chosen_backend())
+        self.backend = BandingBackend(self._chosen_backend())
         self.scheduler = Scheduler(self.backend, observer, dry, self.device)
         self.weights = WeightLoader(
             options, self.device, self.backend, self.scheduler, self.arithmetic, note, processes

@@ -10,8 +10,8 @@ from jiuzhang_cli.backends.cpu.packer import Packer
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.engine.buffers import Buffer, spec_of
 from jiuzhang_cli.machines.packing import packed_spec, widened
-from tests.backends.test_kernels import Trial, assert_agrees
 from tests.helpers.cases import Case, Draw
+from tests.helpers.kernel_trials import Trial, assert_agrees
 
 
 def round_trip(matrix, scheme):

@@ -24,9 +24,9 @@ from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
 from jiuzhang_cli.machines.lookups import embedding
 from jiuzhang_cli.machines.packing import TILED, stored_spec, tiled_spec, widened
 from jiuzhang_cli.machines.products import linear
-from tests.backends.test_kernels import Trial, assert_agrees
 from tests.helpers import comfy_files
 from tests.helpers.cases import PACKER, Case, Draw
+from tests.helpers.kernel_trials import Trial, assert_agrees
 
 
 def random_matrix(name, rows, columns, seed=0):

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from jiuzhang_cli import system
-from jiuzhang_cli.backends.passes.slabs import in_slabs
+from jiuzhang_cli.backends.passes.bands import in_bands
 from jiuzhang_cli.backends.reference.backend import ReferenceBackend
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.weights import RandomWeights, manifest
@@ -151,7 +151,7 @@ def test_a_container_limit_counts(tmp_path, monkeypatch, line, folder, files, st
 def test_slabs_leave_no_seam(qwen, decodes, height, width, halvings):
     vae = Vae.read(Config(json.loads((qwen / "vae/config.json").read_text()), "vae"))
     plan = vae.decode_plan(2 * height, width) if decodes else vae.encode_plan(32 * height, 16 * width)
-    cut = in_slabs(plan, max(pond.spec.nbytes for pond in plan.having("scratch")) >> halvings)
+    cut = in_bands(plan, max(pond.spec.nbytes for pond in plan.having("scratch")) >> halvings)
     runner, stored = Scheduler(ReferenceBackend()), RandomWeights("vae", manifest([plan]))
     inputs = {pond.name: torch.randn(pond.shape) for pond in plan.having("input")}
     runs = (runner.run(runner.load(p, stored), **inputs) for p in (plan, cut))
@@ -163,7 +163,7 @@ def test_slabs_shrink_a_large_picture(qwen):
     vae = Vae.read(Config(json.loads((qwen / "vae/config.json").read_text()), "vae"))
     for plan in (vae.decode_plan(128, 128), vae.encode_plan(2048, 2048)):
         size = max(pond.spec.nbytes for pond in plan.having("scratch")) // 2
-        assert min(lay_out(in_slabs(plan, size >> n)).nbytes for n in range(4)) < 0.6 * lay_out(plan).nbytes
+        assert min(lay_out(in_bands(plan, size >> n)).nbytes for n in range(4)) < 0.6 * lay_out(plan).nbytes
 
 
 @pytest.mark.parametrize("name", ["conv2d", "linear", "attention", "cached_attention", "prefixed_attention"])

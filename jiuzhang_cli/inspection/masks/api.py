@@ -3,8 +3,9 @@
 from typing import Any
 
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.inspection.masks.examining import examine_described
 from jiuzhang_cli.inspection.masks.options import MaskOptions
-from jiuzhang_cli.inspection.masks.report import Report, examine_described
+from jiuzhang_cli.inspection.masks.report import Report
 
 COMMAND_ONLY = ("prompt", "layer", "format", "output")
 

@@ -1,7 +1,8 @@
 """Someone else's mask against the rule: where it first parts, and the likely fault."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,13 @@ def compare(layout: Layout, masks: np.ndarray) -> Comparison:
     return Comparison(Check("against", True, "the mask equals the rule"))
 
 
+def flipped(mask: np.ndarray) -> Iterator[tuple[list[str], np.ndarray]]:
+    """The mask with each of the common mix-ups undone, after the names of those."""
+    yield ["transposed"], mask.T
+    yield ["inverted"], ~mask
+    yield ["inverted", "transposed"], ~mask.T
+
+
 def _described(layout: Layout, cell: WrongCell) -> str:
     def named(token: int) -> str:
         segment = next(segment for segment in layout.segments if token < segment.end)
@@ -67,12 +75,10 @@ def _described(layout: Layout, cell: WrongCell) -> str:
 
 def _likely_faults(layout: Layout, rule: np.ndarray, theirs: np.ndarray, wrong: np.ndarray) -> list[str]:
     """An explanation that rebuilds their mask exactly beats one that only fits its symptoms."""
-    for is_inverted, is_transposed in product((False, True), repeat=2):
-        undone = (theirs.T if is_transposed else theirs) ^ is_inverted
+    for flips, undone in chain([([], theirs)], flipped(theirs)):
         faults, mistaken = _misreadings(layout, undone)
         if np.array_equal(mistaken.rows(0, layout.length), undone):
-            flips = {"inverted": is_inverted, "transposed": is_transposed}
-            return [name for name, applies in flips.items() if applies] + faults
+            return flips + faults
     wrong_count = np.count_nonzero(wrong)
     if not (wrong & ~_near_an_edge(rule)).any():
         return ["off by one"]

@@ -1,12 +1,12 @@
 """The layout that best explains a mask. Every choice goes by a majority of cells, so a few wrong ones stand out."""
 
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from jiuzhang_cli.attention.layout import MOST_SEGMENTS, Layout
 from jiuzhang_cli.attention.rule import TEXT
+from jiuzhang_cli.inspection.masks.compare import flipped
 from jiuzhang_cli.inspection.masks.dense import bands, count_differences
 
 # Where no layout is exact, a segment must explain more cells than this to be worth having.
@@ -23,11 +23,10 @@ def best_fit(mask: np.ndarray, window: int | None) -> Fit:
     fit = _fit(mask, window)
     if not fit.wrong_cells:
         return fit
-    for is_inverted, is_transposed in product((False, True), repeat=2):
-        if is_inverted or is_transposed:
-            flipped = _fit((mask.T if is_transposed else mask) ^ is_inverted, window)
-            if not flipped.wrong_cells:
-                return _measured(flipped.layout, mask)
+    for _, undone in flipped(mask):
+        other = _fit(undone, window)
+        if not other.wrong_cells:
+            return _measured(other.layout, mask)
     return fit
 
 
@@ -38,7 +37,12 @@ def _fit(mask: np.ndarray, window: int | None) -> Fit:
     fits = [_measured(layout, mask)] if layout else []
     if not fits or fits[0].wrong_cells:
         fits.append(_measured(Layout.causal(len(mask), _window(mask)), mask))
-    return min(fits, key=lambda fit: fit.wrong_cells and fit.wrong_cells + SEGMENT_COST * len(fit.layout.segments))
+    return min(fits, key=_penalty)
+
+
+def _penalty(fit: Fit) -> int:
+    """An exact fit wins however many segments it has."""
+    return fit.wrong_cells + SEGMENT_COST * len(fit.layout.segments) if fit.wrong_cells else 0
 
 
 def _measured(layout: Layout, mask: np.ndarray) -> Fit:

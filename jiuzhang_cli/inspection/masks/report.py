@@ -1,22 +1,15 @@
 """All that is found out about one mask, and its JSON."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jiuzhang_cli.attention.checks import Check, run_checks
+from jiuzhang_cli.attention.checks import Check
 from jiuzhang_cli.attention.layout import Layout
-from jiuzhang_cli.attention.rule import TEXT
-from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.inspection.masks.cells import FAULT, UNEXPLAINED_CLOSED, UNEXPLAINED_OPEN, CellKind
-from jiuzhang_cli.inspection.masks.compare import Comparison, compare
-from jiuzhang_cli.inspection.masks.dense import check_dense
-from jiuzhang_cli.inspection.masks.inference import best_fit
-from jiuzhang_cli.inspection.masks.options import MaskOptions
-from jiuzhang_cli.inspection.masks.rows import explain_row
-from jiuzhang_cli.inspection.masks.token_files import read_layout
+from jiuzhang_cli.inspection.masks.compare import Comparison
 
 MOST_NAMED = 12  # segments, in a report's repr
 
@@ -125,63 +118,3 @@ class Report:
         window = f", window {self.layout.window}" if self.layout.window else ""
         failures = "; ".join(f"{check.name} failed: {check.detail}" for check in self.checks if not check.ok)
         return f"<mask {segments}{more}{window}: {failures or 'ok'}>"
-
-
-def examine_described(options: MaskOptions) -> Report:
-    """For any layout that does not come from a model."""
-    if options.from_ is None:
-        return examine(described_layout(options), options)
-    layout, explained = _inferred(options.from_.cells(options.length), options.window)
-    report = examine(layout, options)
-    comparison = compare(layout, explained.cells)
-    detail = "every cell follows the rule for this layout" if comparison.check.ok else comparison.check.detail
-    checks = [*report.checks, replace(comparison.check, name="explained", detail=detail)]
-    row = report.row
-    if row and comparison.wrong is not None and (wrong_keys := np.count_nonzero(comparison.wrong[options.row])):
-        row += f"That is by the inferred layout. The mask itself differs from it at {wrong_keys:,} of these keys.\n"
-    return Report(layout, checks, None, comparison, row, explained)
-
-
-def _inferred(masks: np.ndarray, window: int | None) -> tuple[Layout, Explained]:
-    """Masks along leading axes may each have a layout. The first that none explains is shown, or else the first."""
-    indices = list(np.ndindex(masks.shape[:-2]))
-    shown = indices[0]
-    fit = best_fit(masks[shown], window)
-    differing = [index for index in indices[1:] if not np.array_equal(masks[index], masks[shown])]
-    for index in () if fit.wrong_cells else differing:
-        if (other := best_fit(masks[index], window)).wrong_cells:
-            shown = index
-            fit = other
-            break
-    remark = f"The {len(indices)} masks are not all alike. This is the one at {list(shown)}." if differing else None
-    return fit.layout, Explained(masks[shown], remark)
-
-
-def described_layout(options: MaskOptions) -> Layout:
-    """The layout that `segments` or `image_ids` gives, with any `window`."""
-    if options.image_ids:
-        layout = read_layout(options.image_ids, options.key_valid)
-    else:
-        layout = Layout.parse(options.segments or "")
-    if options.window is None:
-        return layout
-    if not all(segment.valid and segment.image_id == TEXT for segment in layout.segments):
-        raise UsageError("`window` needs plain text: the engine has no sliding window over images or padding.")
-    return Layout.causal(layout.length, options.window)
-
-
-def examine(layout: Layout, options: MaskOptions, model: ModelFacts | None = None) -> Report:
-    """Runs the checks, after refusing a layout that is too long for what the options ask."""
-    if options.against:
-        check_dense(layout.length, "`against`")
-    if options.format == "bits":
-        check_dense(layout.length, "`format=bits`")
-    if options.saves_array:
-        check_dense(layout.length, str(options.output))
-    row = None if options.row is None else explain_row(layout, options.row)
-    checks = run_checks(layout, options.expect_padding)
-    comparison = None
-    if options.against:
-        comparison = compare(layout, options.against.cells(layout.length))
-        checks.append(comparison.check)
-    return Report(layout, checks, model, comparison, row)

@@ -20,9 +20,8 @@ def explain_row(layout: Layout, token: int) -> str:
     index = next(index for index, segment in enumerate(layout.segments) if token < segment.end)
     verdicts = [verdict for verdict in _verdicts(layout, index, token) if verdict.keys.start < verdict.keys.end]
     seen = sum(keys.end - keys.start for keys, is_seen, _ in verdicts if is_seen)
-    text = (
-        f"Token {token} is in {layout.describe(layout.segments[index])}. It sees {seen:,} of {layout.length:,} keys.\n"
-    )
+    place = layout.describe(layout.segments[index])
+    text = f"Token {token} is in {place}. It sees {seen:,} of {layout.length:,} keys.\n"
     for keys, is_seen, reason in verdicts:
         verb = "sees" if is_seen else "cannot see"
         text += f"  {verb:<10}  {tokens_between(keys.start, keys.end)} ({layout.name(keys)}): {reason}\n"

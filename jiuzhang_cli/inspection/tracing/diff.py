@@ -192,14 +192,12 @@ def _token_faults(first: Ending, second: Ending) -> Iterator[tuple[int, str]]:
 def _picture_faults(first: Ending, second: Ending, options: DiffOptions) -> Iterator[tuple[int, str]]:
     for index, (ours, theirs) in enumerate(zip(first.pictures, second.pictures, strict=False)):
         if ours.values.shape != theirs.values.shape:
-            yield (
-                index,
-                f"Picture {index} is {list(ours.values.shape)} in one and {list(theirs.values.shape)} in the other.",
-            )
+            shapes = f"{list(ours.values.shape)} in one and {list(theirs.values.shape)} in the other"
+            yield index, f"Picture {index} is {shapes}."
             continue
         # An error of e levels tips a share e of the pixels over to the next level, and that has an RMS of sqrt(e).
         allowed = options.allowed_error(max(ours.values.rms, theirs.values.rms))
         distance = ours.values.distance(theirs.values)
-        has_other_pixels = ours.digest != theirs.digest
-        if distance > allowed + sqrt(allowed) or (has_other_pixels and not options.rtol and not options.atol):
+        must_be_equal = options.rtol == options.atol == 0
+        if distance > allowed + sqrt(allowed) or (must_be_equal and ours.digest != theirs.digest):
             yield index, f"The pixels of picture {index} differ by about {distance:.2g}/255."

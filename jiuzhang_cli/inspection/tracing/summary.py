@@ -8,13 +8,12 @@ from functools import cache
 from typing import Any
 
 from jiuzhang_cli.engine.plan import DTYPE_BYTES
+from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.inspection.hardware.estimate import Estimate, time_json
 from jiuzhang_cli.inspection.tracing.recorder import Record
 
 # The caches' levels are kept for this many first iterations, and for the last.
 FIRST_KEPT = 3
-# The machines that write a state without positions, of which a log has no other mark.
-RECURRENT_UPDATES = ("keep_recent", "update_delta_state")
 
 
 @cache
@@ -86,12 +85,13 @@ class StageSummary:
     def totals(self) -> Totals:
         return Totals.of(self.machines.values())
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, is_recurrent: bool) -> None:
+        """`is_recurrent` says that the step writes a state without positions."""
         (written,) = record["writes"]
         iteration = record["iteration"]
         self.machines[record["machine"]].add(record)
         self.iterations = iteration + 1
-        if record["machine"] in RECURRENT_UPDATES:
+        if is_recurrent:
             self.recurrent_states.add(written["pond"])
         elif written["role"] == "cache":
             self.caches.add(written["pond"])
@@ -113,8 +113,9 @@ class Summary:
         self.facts: dict[str, Any] = {}  # about the run as a whole
         self.estimate: Estimate | None = None
 
-    def __call__(self, record: Record, event: object) -> None:
-        self.stages[record["stage"]].add(record)
+    def __call__(self, record: Record, event: Event) -> None:
+        written = event.stage.plan.pond[event.step.write]
+        self.stages[record["stage"]].add(record, is_recurrent=written.state_kind == "recurrent")
 
     @property
     def totals(self) -> Totals:

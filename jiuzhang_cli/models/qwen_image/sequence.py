@@ -8,8 +8,7 @@ import numpy as np
 
 from jiuzhang_cli.attention.rule import Segment
 from jiuzhang_cli.engine.builder import Scope, Value, call
-
-Grid = tuple[int, int]  # height and width, in tokens
+from jiuzhang_cli.models.picture_layers import Grid
 
 
 @dataclass(frozen=True)

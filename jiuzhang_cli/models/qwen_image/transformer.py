@@ -4,30 +4,29 @@ The prefix cannot see the target and is modulated at t = 0. So `prefix_plan` cac
 `step_plan` runs only the target, with one row and cache slot per guidance branch. `whole_plan` runs both together.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.flow_layers import axial_rotary, embed_time, read_axis_widths
+from jiuzhang_cli.models.attention_rules import AttentionRule, Prefixed, Segmented
+from jiuzhang_cli.models.config import MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
+from jiuzhang_cli.models.flow_layers import embed_time, read_axis_widths, scaled_norm
 from jiuzhang_cli.models.layers import (
-    appended,
-    kv_cache,
+    for_each_branch,
+    gated_mlp,
     linear,
     one_plus,
+    plain_mlp,
     rms_norm,
     split,
-    swiglu,
+    tanh_gelu,
 )
-from jiuzhang_cli.models.qwen_image.sequence import Grid, TokenSequence
+from jiuzhang_cli.models.picture_layers import Grid
+from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
+from jiuzhang_cli.models.rotary import axial_rotary
 
 ROPE_THETA = 10_000
-WIDEST_HEAD = 4096
-
-# A layer's attention, from its scope and its queries, keys and values.
-Attend = Callable[[Scope, Value, Value, Value], Value]
 
 
 class Modulation(NamedTuple):
@@ -80,12 +79,7 @@ class Transformer:
         lengths = {"text": prefix.text_tokens, "tokens": len(prefix)}
         plan = Builder("prefix", "transformer", self.dtype, slots=slots, positions=positions, **lengths)
         w = plan.root
-        rows = plan.input("rows", 1, 2, dtype="int64")
-
-        def attend(at: Scope, q: Value, k: Value, v: Value) -> Value:
-            appended(kv_cache(at, rows, self.heads, self.head_width), k, v)
-            return call("attention", q, k, v, at=at, head_width=self.head_width, segments=prefix.images)
-
+        attend = Segmented(prefix.images, plan.input("rows", 1, 2, dtype="int64"))
         x = self._embed_prefix(plan, prefix, "text")
         time = embed_time(w.time_text_embed, plan.input("time", 1, 1), self.width)
         modulation = modulate(w, time, self)
@@ -96,14 +90,9 @@ class Transformer:
         """The velocities of a target of this many tokens, after each slot's prefix."""
         plan = Builder("denoise", "transformer", self.dtype, slots=slots, positions=positions)
         w = plan.root
-        rows = plan.input("rows", slots, 2, dtype="int64")
-
-        def attend(at: Scope, q: Value, k: Value, v: Value) -> Value:
-            return call("prefixed_attention", q, k, v, *kv_cache(at, rows, self.heads, self.head_width), at=at)
-
+        attend = Prefixed(plan.input("rows", slots, 2, dtype="int64"))
         x = linear(w.img_in, plan.input("latents", 1, tokens, self.channels), self.width)
-        if slots > 1:
-            x = call("concat", *[x] * slots, axis=0)
+        x = for_each_branch(x, slots)
         time = embed_time(w.time_text_embed, plan.input("time", 1, 1), self.width)
         modulation = modulate(w, time, self)
         x = blocks(w, x, modulation, plan.input("positions", slots, tokens, 3, dtype="int64"), attend, self)
@@ -115,10 +104,7 @@ class Transformer:
         w = plan.root
         whole = prefix.then(target)
         is_target = plan.input("is_target", 1, len(whole), dtype="int64")
-
-        def attend(at: Scope, q: Value, k: Value, v: Value) -> Value:
-            return call("attention", q, k, v, at=at, head_width=self.head_width, segments=whole.images)
-
+        attend = Segmented(whole.images)
         latents = linear(w.img_in, plan.input("latents", 1, len(whole) - len(prefix), self.channels), self.width)
         x = call("concat", self._embed_prefix(plan, prefix, prefix.text_tokens), latents, at=w.whole_sequence, axis=1)
         both_times = embed_time(w.time_text_embed, plan.input("time", 2, 1), self.width)
@@ -140,8 +126,7 @@ class Transformer:
 
 def project_text(w: Scope, x: Value, c: Transformer) -> Value:
     x = call("rms_norm", x, one_plus(w.text_norm.weight(c.feature_width)), at=w.text_norm, eps=c.eps)
-    x = call("gelu", linear(w.in_layer, x, c.width), approximate="tanh")
-    return linear(w.out_layer, x, c.width)
+    return plain_mlp(w.in_layer, w.out_layer, x, c.width, c.width, tanh_gelu, bias=False)
 
 
 def modulate(w: Scope, time: Value, c: Transformer) -> Modulation:
@@ -155,37 +140,35 @@ def modulate(w: Scope, time: Value, c: Transformer) -> Modulation:
     )
 
 
-def blocks(w: Scope, x: Value, modulation: Modulation, positions: Value, attend: Attend, c: Transformer) -> Value:
+def blocks(
+    w: Scope, x: Value, modulation: Modulation, positions: Value, attend: AttentionRule, c: Transformer
+) -> Value:
     angles = axial_rotary(w.pos_embed, positions, c.rope_widths, ROPE_THETA)
     for layer in range(c.layers):
         x = block(w.transformer_blocks[layer], x, angles, modulation, attend, c)
     return x
 
 
-def block(w: Scope, x: Value, angles: Value, modulation: Modulation, attend: Attend, c: Transformer) -> Value:
-    normed = scaled_norm(w.img_norm1, x, modulation.attention_scale, c)
+def block(w: Scope, x: Value, angles: Value, modulation: Modulation, attend: AttentionRule, c: Transformer) -> Value:
+    normed = scaled_norm(w.img_norm1, x, modulation.attention_scale, c.eps)
     x = x + modulation.attention_gate * attention(w.attn, normed, angles, attend, c)
-    normed = scaled_norm(w.img_norm2, x, modulation.mlp_scale, c)
+    normed = scaled_norm(w.img_norm2, x, modulation.mlp_scale, c.eps)
     return x + modulation.mlp_gate * mlp(w.img_mlp, normed, c)
 
 
-def scaled_norm(w: Scope, x: Value, scale: Value, c: Transformer) -> Value:
-    return call("layer_norm", x, at=w, eps=c.eps) * scale
-
-
-def attention(w: Scope, x: Value, angles: Value, attend: Attend, c: Transformer) -> Value:
+def attention(w: Scope, x: Value, angles: Value, attend: AttentionRule, c: Transformer) -> Value:
     q = rms_norm(w.norm_q, linear(w.to_q, x, c.width), c.eps, c.head_width)
     q = call("rope", q, angles, pairing="neighbours")
     k = rms_norm(w.norm_k, linear(w.to_k, x, c.width), c.eps, c.head_width)
     k = call("rope", k, angles, pairing="neighbours")
     v = linear(w.to_v, x, c.width)
-    return linear(w.to_out[0], attend(w, q, k, v), c.width)
+    return linear(w.to_out[0], attend(w, q, k, v, c.head_width), c.width)
 
 
 def mlp(w: Scope, x: Value, c: Transformer) -> Value:
-    return swiglu(w.gate_layer, w.proj, w.out, x, c.mlp_ratio * c.width)
+    return gated_mlp(w.gate_layer, w.proj, w.out, x, c.mlp_ratio * c.width)
 
 
 def project_out(w: Scope, x: Value, time: Value, c: Transformer) -> Value:
     scale = one_plus(linear(w.norm_out.linear, time, c.width))
-    return linear(w.proj_out, scaled_norm(w.norm_out, x, scale, c), c.channels)
+    return linear(w.proj_out, scaled_norm(w.norm_out, x, scale, c.eps), c.channels)

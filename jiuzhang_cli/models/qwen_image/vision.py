@@ -7,9 +7,8 @@ from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.flow_layers import axial_rotary
 from jiuzhang_cli.models.layers import gelu, layer_norm, linear, plain_mlp, split, tanh_gelu
-from jiuzhang_cli.models.rotary import rope_section, rope_theta
+from jiuzhang_cli.models.rotary import axial_rotary, rope_section, rope_theta
 
 PATCH = 16  # pixels along one side of a patch
 MERGE = 2  # patches along one side of a group

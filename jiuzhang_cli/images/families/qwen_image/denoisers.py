@@ -12,7 +12,8 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.images.branches import Branch, BranchesInTurn
 from jiuzhang_cli.images.plan_cache import PlanCache
 from jiuzhang_cli.images.runner import Runner
-from jiuzhang_cli.models.qwen_image.sequence import Grid, TokenSequence
+from jiuzhang_cli.models.picture_layers import Grid
+from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
 from jiuzhang_cli.models.qwen_image.transformer import Transformer
 
 # One guidance branch's `features`, and the `references` if there are any.

@@ -15,7 +15,7 @@ from jiuzhang_cli.engine.scheduler import Backend
 HEIGHT_AXIS = 1
 
 
-class Slabbing:
+class BandingBackend:
     """A backend that cuts plans into bands before another lowers them. `largest_ponds` has the size, by domain."""
 
     def __init__(self, backend: Backend, largest_ponds: Mapping[str, int] | None = None) -> None:
@@ -27,10 +27,10 @@ class Slabbing:
 
     def lower(self, plan: Plan) -> Plan:
         size = self.largest_ponds.get(plan.domain)
-        return self.backend.lower(in_slabs(plan, size) if size else plan)
+        return self.backend.lower(in_bands(plan, size) if size else plan)
 
 
-def in_slabs(plan: Plan, largest_pond: int) -> Plan:
+def in_bands(plan: Plan, largest_pond: int) -> Plan:
     """The plan in which, where the machines allow it, no pond is much larger than `largest_pond` bytes."""
     ponds = dict(plan.pond)
     steps = []
@@ -83,7 +83,7 @@ class _BandedChain:
     """
 
     def __init__(self, plan: Plan, chain: Sequence[Step], ponds: dict[str, Pond]) -> None:
-        from fractions import Fraction
+        from fractions import Fraction  # imported late, as every run imports this file
 
         self.plan = plan
         self.chain = chain
@@ -107,7 +107,7 @@ class _BandedChain:
 
     def _chain_halo(self) -> int:
         """How far from a cut the target's rows are spoiled."""
-        spoiled = {self.source: 0 * self.scale[self.source]}
+        spoiled = {self.source: 0 * self.scale[self.source]}  # in rows of the source, as fractions
         for step in self.chain:
             inherited = max(spoiled[name] for name in step.reads if name in spoiled)
             own = (_halo(self.plan, step) or 0) / self.scale.get(step.reads[0], self.scale[step.write])
