@@ -23,6 +23,7 @@ class Capacity(NamedTuple):
     checks_drafts: bool = False
     scores: bool = False  # whether a text can be read with logits for all its tokens
     pictures: PicturePlans | None = None  # a prompt may have pictures of just these shapes
+    has_long_answer: bool = False  # whether most of the room is for an answer, which may end long before it is full
     keeps_every_token: bool = False  # even in the cache of a sliding window, which is otherwise a ring
 
 

@@ -125,7 +125,7 @@ class TextModel:
         parts = self._parts(self._stored_architecture(capacity), capacity)
         weights = self.session.weights.load(self.source, parts, MEMORY_ADVICE)[-1]
         scheduler = self.session.scheduler
-        caches = Caches(is_sparse=capacity.any_prompt)
+        caches = Caches(is_sparse=capacity.any_prompt or capacity.has_long_answer)
         sizes = self._plan_sizes(capacity)
         plans = dict(zip(sizes.every, parts[-1].plans, strict=True))
 

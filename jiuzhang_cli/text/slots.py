@@ -10,6 +10,7 @@ from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.capacity import Capacity
 from jiuzhang_cli.text.decoding import Decoding
 from jiuzhang_cli.text.model import TextModel
+from jiuzhang_cli.text.request import DEFAULT_MAX_TOKENS
 
 if TYPE_CHECKING:
     from jiuzhang_cli.text.prompt_cache import PromptCache
@@ -26,6 +27,7 @@ def exact_capacity(answer: Answer) -> Capacity:
         checks_drafts=answer.drafter is not None,
         scores=answer.scores_prompt,
         pictures=answer.picture_plans,
+        has_long_answer=answer.most_tokens > max(len(answer.prompt_ids), DEFAULT_MAX_TOKENS),
     )
 
 
