@@ -40,7 +40,7 @@ TILE_ROWS = 4 if LANES == 16 else 2
 TILE_COLUMNS = 4
 # Hardware prefetch stops at every page, so the stream is requested at least this far ahead.
 PREFETCH_BYTES = 4096
-STREAM_PREFETCH_BYTES = 1024
+STREAM_PREFETCH_BYTES = 2048
 
 
 def emit_four_totals(builder: Builder, sums: list[Value]) -> Value:
@@ -114,7 +114,7 @@ def tile(rows: int, far_apart: bool = False) -> Any:
             else:
                 reached = builder.add(next_tile, builder.mul(index, I64(TILE_COLUMNS * size)))
                 for line in range(0, LANES * TILE_COLUMNS * size, 64):
-                    emit_prefetch(builder, builder.add(reached, I64(PREFETCH_BYTES + line)))
+                    emit_prefetch(builder, builder.add(reached, I64(PREFETCH_BYTES + line)), level=1)
 
         def accumulate(index: Value, lanes: Value) -> None:
             fetch_ahead(index)

@@ -6,7 +6,8 @@ row's result does not depend on how many rows there are.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import product
+from typing import NamedTuple
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format, Product
 from jiuzhang_cli.backends.cpu.compiled.epilogue import write_outputs
@@ -35,7 +36,7 @@ from jiuzhang_cli.backends.cpu.compiled.rounding import (
     stretch_bytes,
     zero_of,
 )
-from jiuzhang_cli.backends.cpu.compiled.scalars import read_int, stack_floats, write_int
+from jiuzhang_cli.backends.cpu.compiled.scalars import stack_floats
 from jiuzhang_cli.backends.cpu.compiled.sizes import INTEGER_ROWS, SCRATCH_BYTES
 from jiuzhang_cli.backends.cpu.compiled.tiles import (
     LARGEST_TILE_BYTES,
@@ -62,11 +63,12 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
 from jiuzhang_cli.machines.blocks import Block
 from jiuzhang_cli.machines.packing import TILE_ROWS
 
-# AVX-512 has the registers for a stretch of two tiles, which then share their loads of the input.
-TILES_AT_ONCE = 2 if LANES == 16 else 1
-# So many distant strips of a matrix are read in step, as a core draws more bandwidth that way.
-STREAMS = 4
-PREFETCH_BYTES = 2048
+# Two distant strips of weights are read in step. Four draw less bandwidth, and so does one.
+STREAMS = 2
+# AVX-512 has the registers for a stretch of both their tiles, which then share their loads of the input.
+TILES_AT_ONCE = STREAMS if LANES == 16 else 1
+# Each line is asked for twice, so many bytes past the next tile. A core that is busy with memory drops some requests.
+PREFETCH_DISTANCES = (256, 3072)
 SUMS_BYTES = 4 * INTEGER_ROWS * TILE_ROWS
 
 
@@ -97,121 +99,130 @@ def emit_add_span(builder: Builder, block: Block, span: Span, x: Value, total: V
     return total if span.offset is None else emit_fma(builder, span.offset, repeated(quads + 1, F32), total)
 
 
-def emit_fetch_ahead(builder: Builder, readers: Sequence[TileReader], column: int, lane: int) -> None:
-    """A stretch's share of the lines of some later tiles, so that the fetching is spread evenly among the work."""
-    block = readers[0].block
-    lines = range(0, TILE_ROWS * block.nbytes, 64)
-    done = lane * block.columns + LANES * column
-    first, last = (len(lines) * part // (TILE_ROWS * block.columns) for part in (done, done + LANES * STRETCH))
-    for reader in readers:
-        for line in lines[first:last]:
-            emit_prefetch(builder, builder.add(reader.tile, I64(PREFETCH_BYTES + line)), level=1)
+def emit_fetch_ahead(builder: Builder, block: Block, tiles: Sequence[Value], part: int, parts: int) -> None:
+    """One of so many parts of the lines that follow each tile, so that the fetching is spread evenly among the work."""
+    tile_bytes = TILE_ROWS * block.nbytes
+    lines = range(tile_bytes, 2 * tile_bytes, 64)
+    for tile in tiles:
+        for line in lines[len(lines) * part // parts : len(lines) * (part + 1) // parts]:
+            for distance in PREFETCH_DISTANCES:
+                emit_prefetch(builder, builder.add(tile, I64(line + distance)), level=1)
 
 
-def tile_adder(has_one_row: bool) -> Any:
-    """A primitive that adds the products of TILES_AT_ONCE tiles to sums [tile, row, output]. `x` is [stretch, row].
-
-    The sums of a lone row stay in registers.
-    """
-
-    @primitive(VOID, FORMAT, *[INT] * 5)
-    def emit(builder: Builder, format: Format, sums: Value, x: Value, rows: Value, *tiles: Value) -> None:
-        block = block_of(format)
-        size = SPANS[format]
-
-        def add_row(stretch: list[list[Span]], number: int, row: Value, totals: list[Value]) -> list[Value]:
-            place = builder.add(builder.mul(rows, I64(number)), row)
-            source = builder.add(x, builder.mul(place, I64(STRETCH_BYTES[format])))
-            for spans in stretch:
-                totals = [
-                    emit_add_span(builder, block, span, source, total)
-                    for span, total in zip(spans, totals, strict=True)
-                ]
-                source = builder.add(source, I64(size + SPAN_EXTRA_BYTES))
-            return totals
-
-        for lane in range(0, TILE_ROWS, LANES):
-            readers = [TileReader(builder, block, tile, I64(lane)) for tile in tiles[:TILES_AT_ONCE]]
-            targets = [builder.add(sums, I64(index * SUMS_BYTES + 4 * lane)) for index in range(TILES_AT_ONCE)]
-            lone_totals = [emit_get(builder, target, I64(0)) for target in targets]
-            for number, first in enumerate(range(0, block.columns, STRETCH)):
-                builder.fence("acquire", "singlethread")  # or LLVM keeps words for later, and runs out of registers
-                emit_fetch_ahead(builder, readers, first, lane)
-                starts = range(first, first + STRETCH, size)
-                stretch = [[emit_span(reader, range(start, start + size)) for reader in readers] for start in starts]
-                if has_one_row:
-                    lone_totals = add_row(stretch, number, I64(0), lone_totals)
-                    continue
-                with rolled_loop(builder, rows) as row:
-                    index = builder.mul(row, I64(TILE_ROWS))
-                    totals = add_row(stretch, number, row, [emit_get(builder, target, index) for target in targets])
-                    for target, total in zip(targets, totals, strict=True):
-                        emit_put(builder, target, index, total)
-            if has_one_row:
-                for target, total in zip(targets, lone_totals, strict=True):
-                    emit_put(builder, target, I64(0), total)
-
-    return emit
+def emit_keep_order(builder: Builder) -> None:
+    """No load or store may cross this. Or else LLVM starts on later words early, and runs out of registers."""
+    builder.fence("seq_cst", "singlethread")
 
 
-add_for_one_row = tile_adder(has_one_row=True)
-add_for_rows = tile_adder(has_one_row=False)
+def span_address(builder: Builder, format: Format, x: Value, rows: Value, row: Value, column: int) -> Value:
+    """Of the span of one row that starts at a column of the block. `x` is [stretch, row, span]."""
+    place = builder.add(builder.mul(rows, I64(column // STRETCH)), row)
+    in_stretch = column % STRETCH // SPANS[format] * (SPANS[format] + SPAN_EXTRA_BYTES)
+    return builder.add(x, builder.add(builder.mul(place, I64(STRETCH_BYTES[format])), I64(in_stretch)))
+
+
+def sums_address(builder: Builder, sums: Value, tile_number: int, lane: int) -> Value:
+    return builder.add(sums, I64(tile_number * SUMS_BYTES + 4 * lane))
+
+
+@primitive(VOID, FORMAT, *[INT] * 4)
+def add_for_one_row(builder: Builder, format: Format, sums: Value, x: Value, *tiles: Value) -> None:
+    """Adds the products of a tile of each stream to sums [tile, row, output]. A lone row's sums stay in registers."""
+    block = block_of(format)
+    places = list(product(range(STREAMS), range(0, TILE_ROWS, LANES)))
+    readers = [TileReader(builder, block, tiles[number], I64(lane)) for number, lane in places]
+    targets = [sums_address(builder, sums, number, lane) for number, lane in places]
+    totals = [emit_get(builder, target, I64(0)) for target in targets]
+    starts = range(0, block.columns, SPANS[format])
+    for part, start in enumerate(starts):
+        emit_fetch_ahead(builder, block, tiles, part, len(starts))
+        source = span_address(builder, format, x, I64(1), I64(0), start)
+        for index, reader in enumerate(readers):
+            span = emit_span(reader, range(start, start + starts.step))
+            totals[index] = emit_add_span(builder, block, span, source, totals[index])
+            emit_put(builder, targets[index], I64(0), totals[index])
+            emit_keep_order(builder)
+
+
+@primitive(VOID, FORMAT, *[INT] * 5)
+def add_for_rows(builder: Builder, format: Format, sums: Value, x: Value, rows: Value, *tiles: Value) -> None:
+    """The same for TILES_AT_ONCE tiles. What stays in registers is a stretch of weights, for a vector of their rows."""
+    block = block_of(format)
+    tiles = tiles[:TILES_AT_ONCE]
+    size = SPANS[format]
+    parts = list(product(range(0, TILE_ROWS, LANES), range(0, block.columns, STRETCH)))
+    for part, (lane, first) in enumerate(parts):
+        emit_keep_order(builder)
+        emit_fetch_ahead(builder, block, tiles, part, len(parts))
+        readers = [TileReader(builder, block, tile, I64(lane)) for tile in tiles]
+        targets = [sums_address(builder, sums, number, lane) for number in range(TILES_AT_ONCE)]
+        starts = range(first, first + STRETCH, size)
+        stretch = [[emit_span(reader, range(start, start + size)) for reader in readers] for start in starts]
+        with rolled_loop(builder, rows) as row:
+            output = builder.mul(row, I64(TILE_ROWS))
+            totals = [emit_get(builder, target, output) for target in targets]
+            for start, spans in zip(starts, stretch, strict=True):
+                source = span_address(builder, format, x, rows, row, start)
+                for index, span in enumerate(spans):
+                    totals[index] = emit_add_span(builder, block, span, source, totals[index])
+            for target, total in zip(targets, totals, strict=True):
+                emit_put(builder, target, output, total)
+
+
 room_for_sums = stack_floats(STREAMS * SUMS_BYTES // 4)
-room_for_tiles = stack_floats(2 * LARGEST_TILE_BYTES // 4)
-word_for_each_stream = stack_floats(2 * STREAMS)
+room_for_tiles = stack_floats(STREAMS * LARGEST_TILE_BYTES // 4)
 
 
 @compiled
 def add_strips(
-    format: Format, sums: int, x: int, rows: int, strips: int, heights: int, count: int, blocks: int
+    format: Format, sums: int, x: int, rows: int, blocks: int, strip: int, height: int, other: int, other_height: int
 ) -> None:
-    """Fills sums [strip, row, output] for `count` strips, whose addresses and counts of rows are listed."""
+    """Fills sums [strip, row, output] for two strips, of so many outputs each. The other may have none."""
     room = room_for_tiles()
-    for strip in range(STREAMS):
-        for index in range(0, rows * TILE_ROWS, LANES):
-            put(sums + strip * SUMS_BYTES, index, splat(0.0))
+    for index in range(0, rows * TILE_ROWS, LANES):
+        put(sums, index, splat(0.0))
+        put(sums + SUMS_BYTES, index, splat(0.0))
     x_bytes = rows * block_columns(format) // STRETCH * stretch_bytes(format)
     for block in range(blocks):
-        for strip in range(0, count, TILES_AT_ONCE):
-            tile = other = tile_at(format, read_int(strips, strip), block, blocks, read_int(heights, strip), room)
-            if TILES_AT_ONCE > 1 and strip + 1 < count:
-                other_room = room + LARGEST_TILE_BYTES
-                other = tile_at(
-                    format, read_int(strips, strip + 1), block, blocks, read_int(heights, strip + 1), other_room
-                )
-            if rows == 1:
-                add_for_one_row(format, sums + strip * SUMS_BYTES, x + block * x_bytes, 1, tile, other)
-            else:
-                add_for_rows(format, sums + strip * SUMS_BYTES, x + block * x_bytes, rows, tile, other)
+        source = x + block * x_bytes
+        tile = other_tile = tile_at(format, strip, block, blocks, height, room)
+        if other_height > 0:
+            other_tile = tile_at(format, other, block, blocks, other_height, room + LARGEST_TILE_BYTES)
+        if rows == 1:
+            add_for_one_row(format, sums, source, tile, other_tile)
+            continue
+        for first in range(0, STREAMS if other_height > 0 else 1, TILES_AT_ONCE):
+            add_for_rows(format, sums + first * SUMS_BYTES, source, rows, other_tile if first else tile, other_tile)
 
 
 @compiled
 def multiply_outputs(format: Format, a: Product, first_output: int, last_output: int, scratch: int) -> None:
-    """For every row. The first output is the first of a strip."""
+    """For every row. The first output is the first of a strip.
+
+    The two streams are the two matrices of a gated product, or else the two halves of the outputs.
+    """
     stretches = a.width // STRETCH
     blocks = a.width // block_columns(format)
+    output_bytes = blocks * block_bytes(format)
     most_rows = min(INTEGER_ROWS, SCRATCH_BYTES // (stretches * stretch_bytes(format)))
     rows_at_once = ceil_divide(a.rows, ceil_divide(a.rows, most_rows))
-    sides = 2 if a.up else 1
-    gap = TILE_ROWS * ceil_divide(last_output - first_output, TILE_ROWS * STREAMS // sides)
+    gap = 0 if a.up else TILE_ROWS * ceil_divide(last_output - first_output, STREAMS * TILE_ROWS)
+    other_matrix = a.up if a.up else a.weight + gap * output_bytes
+    end = last_output if a.up else first_output + gap
     sums = room_for_sums()
-    strips = word_for_each_stream()
-    heights = word_for_each_stream()
+    other_sums = sums + SUMS_BYTES
     for first_row in range(0, a.rows, rows_at_once):
         rows = min(rows_at_once, a.rows - first_row)
         round_rows(format, scratch, a.x + 4 * first_row * a.width, rows, a.width)
-        for start in range(first_output, first_output + gap, TILE_ROWS):
-            count = sides * ceil_divide(last_output - start, gap)
-            for strip in range(count):
-                output = start + strip // sides * gap
-                matrix = a.up if strip % sides else a.weight
-                write_int(strips, strip, matrix + output * blocks * block_bytes(format))
-                write_int(heights, strip, min(TILE_ROWS, last_output - output))
-            add_strips(format, sums, scratch, rows, strips, heights, count, blocks)
-            for strip in range(0, count, sides):
-                own = sums + strip * SUMS_BYTES
-                output = start + strip // sides * gap
-                write_outputs(a, own, own + SUMS_BYTES, TILE_ROWS, first_row, rows, output, read_int(heights, strip))
+        for output in range(first_output, end, TILE_ROWS):
+            height = min(TILE_ROWS, last_output - output)
+            other_height = min(TILE_ROWS, last_output - output - gap)
+            strip = a.weight + output * output_bytes
+            other = other_matrix + output * output_bytes
+            add_strips(format, sums, scratch, rows, blocks, strip, height, other, other_height)
+            write_outputs(a, sums, other_sums, TILE_ROWS, first_row, rows, output, height)
+            if not a.up:
+                write_outputs(a, other_sums, 0, TILE_ROWS, first_row, rows, output + gap, other_height)
 
 
 def multiply(start: int, end: int, a: Product, scratch: int) -> None:

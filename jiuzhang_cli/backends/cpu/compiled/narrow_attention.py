@@ -106,7 +106,7 @@ def mixing_tile(vectors: int) -> Any:
         with rolled_loop(builder, count) as key:
             reached = builder.add(ahead, builder.mul(key, I64(size * vectors * LANES)))
             for line in range(0, size * vectors * LANES, 64):
-                emit_prefetch(builder, builder.add(reached, I64(line)))
+                emit_prefetch(builder, builder.add(reached, I64(line)), level=1)
             first = builder.add(builder.mul(key, width), lane)
             row = [
                 emit_load(builder, format, values, builder.add(first, I64(v * LANES)), lanes) for v in range(vectors)
