@@ -67,6 +67,11 @@ def test_no_files_import_each_other_in_a_circle():
     assert len(list(TopologicalSorter(graph).static_order())) == len(FILES)
 
 
+def test_tests_share_code_only_through_their_helpers():
+    for file in (ROOT / "tests").rglob("*.py"):
+        assert not [name for name in imported_by(file) if name.startswith("tests.") and ".test_" in name], file
+
+
 def test_only_the_inspection_tools_import_a_peer():
     for module, names in IMPORTS.items():
         peers = {name.partition(".")[0] for name in names} & {"transformers", "diffusers"}
