@@ -77,11 +77,11 @@ def hunyuan_image(folder):
     return Checkpoint(folder, transformers.AutoModelForCausalLM.from_pretrained(decoder_folder).eval(), tower)
 
 
-def write_small_files(folder):
+def write_small_files(folder, more_tokens=()):
     checkpoints.write_tokenizer(folder)
     (folder / "chat_template.jinja").unlink()
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens([f"<{name}>" for name in TOKENS])
+    tokenizer.add_special_tokens([f"<{name}>" for name in (*TOKENS, *more_tokens)])
     tokenizer.save(str(folder / "tokenizer.json"))
     checkpoints.edit_json(folder / "tokenizer_config.json", clean_up_tokenization_spaces=True)
     (folder / "config.json").write_text(json.dumps(CONFIG))

@@ -13,12 +13,13 @@ from PIL import Image
 from jiuzhang_cli.errors import RunError, UsageError
 from jiuzhang_cli.inspection.benchmarks import lineups, runner
 from jiuzhang_cli.inspection.benchmarks.baseline import Baseline
+from jiuzhang_cli.inspection.benchmarks.contenders.jz_image import Picture
 from jiuzhang_cli.inspection.benchmarks.results import summarise
 from jiuzhang_cli.inspection.benchmarks.view import as_text
 from jiuzhang_cli.inspection.benchmarks.worker import make_contender
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
 from jiuzhang_cli.runtime.options import Options
-from tests.helpers import checkpoints
+from tests.helpers import checkpoints, hunyuan_checkpoints
 from tests.helpers.processes import STORED
 
 
@@ -69,6 +70,16 @@ def test_references_are_timed_with_and_without_the_cache(jz, qwen):
         results["prefix and denoise", "jz --no-prefix-cache"]["ratio"]
         and results["prefix and denoise", "diffusers"]["ratio"]
     )
+
+
+def test_a_picture_model_that_diffusers_lacks_is_timed_alone(tmp_path):
+    hunyuan_checkpoints.write_small_files(tmp_path)
+    options = Options(random_weights=True)
+    workload = Workload(kind="image", model=str(tmp_path), options=options, size=(128, 384), scratch=str(tmp_path))
+    picture = Picture(workload, print)
+    assert len(picture.measure()["step"]) == 2 and picture.work["step"].flops > 0
+    with pytest.raises(UsageError, match="no peer"):
+        lineups.check_settled(["diffusers"], picture.workload)
 
 
 # Takes OpenVINO's place, and runs the module that it is given. It fails where the real one would report or round.

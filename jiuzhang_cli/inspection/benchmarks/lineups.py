@@ -78,6 +78,8 @@ def check_settled(names: Sequence[str], workload: Workload) -> None:
     for name in ("llama.cpp", "openvino"):
         if name in names and workload.options.device != "cpu":
             raise UsageError(f"`against={name}` compares the two on the CPU. Add `device=cpu`.")
+    if names and workload.kind == "image" and not workload.folder:
+        raise UsageError(f"`against` has no peer that runs {workload.model}. Leave it out.")
     if "openvino" in names and workload.arithmetic != "float32":
         raise UsageError("`against=openvino` compares the two in float32. Leave `dtype` out.")
     if "openvino" in names and not Path(workload.folder, "unet").exists():

@@ -41,11 +41,12 @@ class Picture(Contender):
         settings = self.pictures.prepare(self.request).settings
 
         arithmetic = model.session.arithmetic
+        index = model.source.find("model_index.json")
         self.workload = ours.settled(
             workload,
             self.device,
-            folder=str(model.source.need("model_index.json").parent),
-            arithmetic=arithmetic.get("unet") or arithmetic["transformer"],
+            folder=str(index.parent) if index else "",
+            arithmetic=arithmetic.get("unet") or arithmetic.get("transformer") or arithmetic["text"],
             size=settings.size,
             peer_steps=settings.steps,
         )
