@@ -9,16 +9,15 @@ from PIL import Image
 
 from jiuzhang_cli.checkpoints.formats.original_layout import vae_tensors
 from jiuzhang_cli.checkpoints.formats.spellings import current_vae_name
-from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.images.inpainting import Mask
 from jiuzhang_cli.images.pixels import on_white
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.diffusion_samplers import KARRAS
 from jiuzhang_cli.images.settings import Settings
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline, qwen_image_pipeline
 from jiuzhang_cli.inspection.divergence.recording import record
 from jiuzhang_cli.inspection.divergence.replays import Files, ImageReplay, Logs
+from jiuzhang_cli.inspection.divergence.single_files import FAMILIES, pipeline_with_files, values_in
 
 SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "ddim": ("DDIMScheduler", {}),
@@ -45,7 +44,7 @@ def check(model: str, pipeline_class: str) -> None:
 def replay(files: Files, pipeline_class: str, work: ImageReplay, logs: Logs, threads: int) -> None:
     torch.set_num_threads(threads)
     request = work.request
-    pipeline = _loaded(files, pipeline_class)
+    pipeline = _loaded(files, pipeline_class, request)
     if hasattr(pipeline, "unet"):
         pipeline = _for_task(pipeline, request)
         _replace_vae(pipeline, request)
@@ -60,11 +59,9 @@ def replay(files: Files, pipeline_class: str, work: ImageReplay, logs: Logs, thr
             pipeline(**arguments, generator=torch.Generator().manual_seed(seed))
 
 
-def _loaded(files: Files, pipeline_class: str) -> Any:
-    if pipeline_class == "QwenImage21Pipeline":  # whose stock processor would need torchvision
-        return qwen_image_pipeline(files.folder, variant=files.variant)
-    if pipeline_class == "Flux2KleinPipeline":
-        return klein_pipeline(files.folder, variant=files.variant)
+def _loaded(files: Files, pipeline_class: str, request: ImageRequest) -> Any:
+    if pipeline_class in FAMILIES:
+        return pipeline_with_files(FAMILIES[pipeline_class], files, request)
     kind = getattr(diffusers, pipeline_class)
     unused = {name: None for name in UNUSED_PARTS if name in inspect.signature(kind).parameters}
     if files.weights:
@@ -121,11 +118,8 @@ def _for_task(pipeline: Any, request: ImageRequest) -> Any:
 def _replace_vae(pipeline: Any, request: ImageRequest) -> None:
     """diffusers' loader for single files takes a config only from a folder or the hub, so jz reads the file."""
     if request.vae:
-        tensors = vae_tensors(open_tensors(request.vae).tensors)
-        weights = {
-            current_vae_name(name): tensor.in_working_type().buffer().torch() for name, tensor in tensors.items()
-        }
-        pipeline.vae.load_state_dict(weights)
+        weights = values_in(request.vae, vae_tensors)
+        pipeline.vae.load_state_dict({current_vae_name(name): values for name, values in weights.items()})
 
 
 def _skip_clip_layers(pipeline: Any, request: ImageRequest) -> None:

@@ -29,7 +29,10 @@ class StillsProcessor(transformers.Qwen3VLProcessor):  # type: ignore[misc]
         pass
 
 
-def qwen_image_pipeline(folder: Path, dtype: torch.dtype = torch.float32, variant: str | None = None) -> Any:
+def qwen_image_pipeline(
+    folder: Path, dtype: torch.dtype = torch.float32, variant: str | None = None, **parts: Any
+) -> Any:
+    """The `parts` are loaded already, and take the place of the folder's."""
     weights = {"dtype": dtype, "variant": variant}
     processor = StillsProcessor(
         image_processor=transformers.Qwen2VLImageProcessorPil.from_pretrained(folder / "processor"),
@@ -37,13 +40,19 @@ def qwen_image_pipeline(folder: Path, dtype: torch.dtype = torch.float32, varian
         chat_template=(folder / "processor/chat_template.jinja").read_text(encoding="utf-8"),
     )
     # A config can name an attention kernel on the hub, so the library's own is asked for.
-    encoder = transformers.Qwen3VLForConditionalGeneration.from_pretrained(
+    encoder = parts.get("text_encoder") or transformers.Qwen3VLForConditionalGeneration.from_pretrained(
         folder / "text_encoder", attn_implementation="sdpa", **weights
     )
+    for name, kind in (
+        ("vae", diffusers.AutoencoderKLQwenImage21),
+        ("transformer", diffusers.QwenImage21Transformer2DModel),
+    ):
+        if name not in parts:
+            parts[name] = kind.from_pretrained(folder / name, **weights)
     pipeline = diffusers.QwenImage21Pipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(folder / "scheduler"),
-        vae=diffusers.AutoencoderKLQwenImage21.from_pretrained(folder / "vae", **weights),
-        transformer=diffusers.QwenImage21Transformer2DModel.from_pretrained(folder / "transformer", **weights),
+        vae=parts["vae"],
+        transformer=parts["transformer"],
         text_encoder=encoder,
         processor=processor,
         sample_sigmas=json.loads((folder / "model_index.json").read_bytes()).get("sample_sigmas"),
@@ -52,13 +61,13 @@ def qwen_image_pipeline(folder: Path, dtype: torch.dtype = torch.float32, varian
     return pipeline
 
 
-def klein_pipeline(folder: Path, dtype: torch.dtype = torch.float32, variant: str | None = None) -> Any:
+def klein_pipeline(folder: Path, dtype: torch.dtype = torch.float32, variant: str | None = None, **parts: Any) -> Any:
     weights = {"dtype": dtype, "variant": variant}
-    encoder = transformers.Qwen3ForCausalLM.from_pretrained(
+    encoder = parts.pop("text_encoder", None) or transformers.Qwen3ForCausalLM.from_pretrained(
         folder / "text_encoder", attn_implementation="sdpa", **weights
     )
     pipeline = diffusers.Flux2KleinPipeline.from_pretrained(
-        folder, text_encoder=encoder, trust_remote_code=False, **weights
+        folder, text_encoder=encoder, trust_remote_code=False, **weights, **parts
     )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
