@@ -21,8 +21,10 @@ from jiuzhang_cli.machines.packing import packed_spec, widened
 from tests.helpers import comfy_files as comfy
 from tests.helpers.cases import PACKER
 from tests.helpers.pictures import picture
+from tests.helpers.traces import assert_agrees
 
 PREFIX = "model.diffusion_model."
+DRAWING = ("gen-image", "a red apple", "--size", "64x32", "--steps", 2, "--seed", 5)
 
 
 class Case:
@@ -84,7 +86,7 @@ def lora_for(tensors, pattern, down="lora_A", up="lora_B", spell=lambda layer: f
 
 
 @pytest.mark.parametrize("kind", ["16-bit", "fp8", "scaled fp8", "int8"])
-def test_three_files_need_no_other_weights(case, kind):
+def test_three_files_need_no_other_weights(case, kind, in_process):
     transformer = meant = case.transformer
     encoder = comfy.tensors_in(case.folder / "text_encoder")
     if kind != "16-bit":
@@ -102,9 +104,11 @@ def test_three_files_need_no_other_weights(case, kind):
 
     files = ["-m", "model.safetensors", "--text-encoder", "encoder.safetensors", "--vae", "vae.safetensors"]
     assert case.difference(*files, "--config", configs_of(case.folder), reference=kind in ("16-bit", "int8")) <= 2
+    if kind == "int8":
+        assert_agrees(case.jz, "diffusers", *DRAWING, *files, "--config", "configs")
 
 
-def test_gguf_files_and_a_lora_on_them(case):
+def test_gguf_files_and_a_lora_on_them(case, in_process):
     meant = comfy.write_gguf("model.gguf", case.transformer)
     case.give_diffusers(meant)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 29)
@@ -116,6 +120,8 @@ def test_gguf_files_and_a_lora_on_them(case):
     files = ["-m", "model.gguf", "--text-encoder", "encoder.gguf", "--config", case.folder]
     assert case.difference(*files, "--backend", "reference") <= 2
     assert case.difference(*files) <= 2
+    if not case.is_klein:  # whose encoder is quicker
+        assert_agrees(case.jz, "diffusers", *DRAWING, *files)
     assert 0 < case.difference(*files, "--quant", "q8") <= 16  # which rounds the activations to 8 bits
     case.give_diffusers(lora_for(meant, "attn|mlp"))
     assert case.difference(*files, "--lora", "style.safetensors:0.5") <= 2
@@ -182,7 +188,6 @@ def test_files_of_the_wrong_kind_are_refused(jz, qwen, klein):
     request += ["--config", klein]
     jz(*request, "--text-encoder", "model.safetensors").refuses(3, "model.safetensors", "missing")
     jz(*request, "--text-encoder", "absent.safetensors").refuses(2, "--text-encoder", "absent")
-    jz("trace", "--against", "diffusers", *request).refuses(2, "folder")
     lora_for(comfy.tensors_in(qwen / "transformer"), "img_mlp")
     jz(*request, "--lora", "style.safetensors").refuses(3, "not a LoRA for this model")
 
@@ -192,6 +197,19 @@ def test_a_file_takes_its_published_model_and_says_so(jz, qwen, monkeypatch):
     save_file(comfy.qwen_transformer(comfy.tensors_in(qwen / "transformer")), "model.safetensors")
     outcome = jz("gen-image", "a", "--size", "32x32", "--steps", 1, "-m", "model.safetensors")
     assert outcome.text and "default steps of qwen-image" in outcome.stderr and "--config" in outcome.stderr
+
+
+@pytest.mark.parametrize("family", ["klein", "qwen"])
+def test_configs_with_no_vocabulary_dry_run_and_do_no_more(jz, request, family):
+    whole = request.getfixturevalue(family)
+    configs = shutil.copytree(whole, "configs", ignore=shutil.ignore_patterns("*.safetensors*", "tokenizer*"))
+    picture(64, 64, "RGB").save("in.png")
+    command = ["gen-image", "a red apple", "--image", "in.png", "--image-size", 64, "-m"]
+    estimated = jz("trace", "--dry-run", "--json", *command, configs)
+    assert estimated.json["weight_bytes"] == jz("trace", "--dry-run", "--json", *command, whole).json["weight_bytes"]
+    assert "estimate" in estimated.stderr
+    jz(*command, configs, "--random-weights").refuses(3, "tokenizer.json")
+    jz("pull", configs).refuses(3, "tokenizer.json")
 
 
 def test_streaming_a_quantised_file_changes_nothing(jz, qwen, small_scale):

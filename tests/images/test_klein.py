@@ -136,13 +136,3 @@ def test_16_bit_arithmetic_stays_close(jz, klein):
     request = ["gen-image", "a red apple", "-m", klein, "--size", "32x32", "--steps", 1, "--seed", 1]
     assert jz(*request, "-o", "exact.png").text and jz(*request, "--dtype", "bfloat16", "-o", "narrow.png").text
     assert 0 < np.abs(np.array(Image.open("exact.png"), int) - Image.open("narrow.png")).mean() < 4
-
-
-def test_configs_with_no_vocabulary_dry_run_and_do_no_more(jz, klein):
-    configs = shutil.copytree(klein, "configs", ignore=shutil.ignore_patterns("*.safetensors", "tokenizer"))
-    command = ["gen-image", "a red apple", "--size", "64x64", "-m"]
-    estimated = jz("trace", "--dry-run", "--json", *command, configs)
-    assert estimated.json["weight_bytes"] == jz("trace", "--dry-run", "--json", *command, klein).json["weight_bytes"]
-    assert "estimate" in estimated.stderr
-    jz(*command, configs, "--random-weights").refuses(3, "tokenizer.json")
-    jz("pull", configs).refuses(3, "tokenizer.json")

@@ -124,6 +124,7 @@ class QwenImage:
             sampler=FlowSampler(sampler_plan, sigmas),
             latent_shape=(height, width, self.vae.channels),
             adapt=self._files.loras.adapter(request.lora, denoiser_plans),
+            missing_files=self.tokenizer.missing_files,
             prompt_keys=self.tokenizer.keys(prompts[0]),
             references=references,
             prompts=prompts,

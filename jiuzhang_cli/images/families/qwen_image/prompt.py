@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jiuzhang_cli.checkpoints.sources.source import Source
-from jiuzhang_cli.checkpoints.tokenizers.loader import load_tokenizer
+from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain
+from jiuzhang_cli.checkpoints.tokenizers.word_count import word_counter
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.images.family import PromptKeys
 from jiuzhang_cli.models.decoder import Decoder
@@ -17,6 +18,10 @@ SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|
 BEFORE_PROMPT = "<|im_start|>user\n"
 AFTER_PROMPT = "<|im_end|>\n<|im_start|>assistant\n"
 PLACEHOLDER = "<|image_pad|>"
+CONTROLS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", PLACEHOLDER)
+FOLDER = "processor"
+TOKENIZER_FILE = f"{FOLDER}/tokenizer.json"
+SETTINGS_FILE = f"{FOLDER}/tokenizer_config.json"
 # diffusers' table of rotary positions ends here.
 MOST_TEXT_TOKENS = 8191
 
@@ -29,7 +34,10 @@ class Prompt(NamedTuple):
 
 class PromptTokenizer:
     def __init__(self, source: Source, encoder: Decoder) -> None:
-        self.tokenizer = load_tokenizer(source, "processor")
+        """Without the files that give the tokens their ids, it can only size a request."""
+        is_whole = source.find(TOKENIZER_FILE) or (has_tokenizer(source, FOLDER) and source.find(SETTINGS_FILE))
+        self.missing_files = [] if is_whole else [TOKENIZER_FILE]
+        self.tokenizer = load_tokenizer(source, FOLDER) if is_whole else word_counter(CONTROLS, source.name)
         self.system_tokens = len(self.tokenizer.encode_pieces([SYSTEM_TURN]))
         self._name = source.name
         self._vocabulary = encoder.vocabulary
