@@ -41,12 +41,12 @@ def is_weighted(text: str, syntax: str | None) -> bool:
     """Whether the text is to be read by `sections`. Syntax that no model here can follow is refused."""
     if syntax == "plain":
         return False
-    telling = text if syntax == "a1111" else RATIO_OR_TIME.sub("", text)
+    searched = text if syntax == "a1111" else RATIO_OR_TIME.sub("", text)
     if found := NETWORK.search(text):
         raise UsageError(f"A prompt cannot load {_shown(found)}. Remove it, and pass `lora=FILE:WEIGHT`. {AS_WORDS}")
-    if found := SCHEDULE.search(telling) or ALTERNATION.search(telling):
+    if found := SCHEDULE.search(searched) or ALTERNATION.search(searched):
         raise UsageError(f"{_shown(found)} schedules the prompt, which is not supported. Keep one side. {AS_WORDS}")
-    has_weight = "(" in telling and WEIGHT.search(telling, telling.index("(")) is not None
+    has_weight = "(" in searched and WEIGHT.search(searched, searched.index("(")) is not None
     return syntax == "a1111" or has_weight
 
 

@@ -44,6 +44,11 @@ def negative_prompt(request: ImageRequest, guidance: float) -> str | None:
     return None
 
 
+def check_prompt_length(tokens: int, most: int) -> None:
+    if tokens > most:
+        raise UsageError(f"The prompt is {tokens} tokens with its template, and this model takes {most}. Shorten it.")
+
+
 def check_grid(size: Size, grid: int) -> None:
     """Refuses a size whose sides are not multiples of `grid`."""
     width, height = (max(grid, (side + grid // 2) // grid * grid) for side in size)

@@ -8,8 +8,9 @@ import numpy as np
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.chat import load_chat_template
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
-from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.images.family import PromptKeys
+from jiuzhang_cli.images.settings import check_prompt_length
 from jiuzhang_cli.models.klein.text_encoder import TOKENS
 
 FOLDER = "tokenizer"
@@ -57,10 +58,7 @@ class PromptTokenizer:
         """Where diffusers would cut the prompt, and the template's ending with it, this refuses."""
         messages = [{"role": "user", "content": text}]
         ids = self._template.encode(self.tokenizer, messages, self._variables, most_tokens=TOKENS)
-        if len(ids) > TOKENS:
-            raise UsageError(
-                f"The prompt is {len(ids)} tokens with its template, and this model takes {TOKENS}. Shorten it."
-            )
+        check_prompt_length(len(ids), TOKENS)
         if max(self._padding, *ids) >= self._vocabulary:
             raise ModelError(f"{self._name}: the tokenizer does not fit the text encoder.")
         return ids

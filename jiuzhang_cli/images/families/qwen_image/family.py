@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
-import numpy as np
-
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.attention.rule import filled
 from jiuzhang_cli.checkpoints.comfy.companions import qwen3_vl_tensors, qwen_image_vae_tensors
@@ -24,16 +22,17 @@ from jiuzhang_cli.images.families.qwen_image.denoisers import CachedPrefix, Whol
 from jiuzhang_cli.images.families.qwen_image.features import text_features
 from jiuzhang_cli.images.families.qwen_image.limits import TrainingLimits
 from jiuzhang_cli.images.families.qwen_image.preprocessor import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE, Preprocessor
-from jiuzhang_cli.images.families.qwen_image.prompt import Prompt, PromptTokenizer
+from jiuzhang_cli.images.families.qwen_image.prompt import PromptTokenizer, TemplatedPrompt
 from jiuzhang_cli.images.families.qwen_image.references import GRID, References
+from jiuzhang_cli.images.families.references import check_count
 from jiuzhang_cli.images.family import Job
 from jiuzhang_cli.images.noise import Noise
 from jiuzhang_cli.images.plan_cache import PlanCache
 from jiuzhang_cli.images.request import ImageRequest, Size
 from jiuzhang_cli.images.runner import Runner
-from jiuzhang_cli.images.schedules.flow import FLOW_RULES, FlowSampler, flow_sigmas
+from jiuzhang_cli.images.schedules.flow import FLOW_RULES, FlowSampler, even_sigmas, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
-from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt
+from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt, refuse_all_samplers_but_euler
 from jiuzhang_cli.models.qwen_image.text_encoder import TextEncoder
 from jiuzhang_cli.models.qwen_image.transformer import Transformer
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
@@ -51,7 +50,7 @@ TOKEN_MULTIPLE = 32
 @dataclass(frozen=True, eq=False, kw_only=True)
 class QwenImageJob(Job):
     references: References | None
-    prompts: Sequence[Prompt]  # one for each guidance branch
+    prompts: Sequence[TemplatedPrompt]  # one for each guidance branch
     encoder_plans: Sequence[Plan]  # one for each prompt
     denoiser: type[CachedPrefix] | type[WholeSequence]
     denoiser_plans: Sequence[Plan]
@@ -162,7 +161,7 @@ class QwenImage:
     def decode(self, runner: Runner, job: QwenImageJob, latents: Buffer) -> Buffer:
         return runner.run(job.decode_plan, latents=latents.view(Spec((1, *job.latent_shape))))["image"]
 
-    def _multiple_for(self, prompts: Sequence[Prompt]) -> int:
+    def _multiple_for(self, prompts: Sequence[TemplatedPrompt]) -> int:
         """Of tokens, that the plans have room for. A model that draws only once takes no more memory than it needs."""
         lengths = [len(prompt.ids) for prompt in prompts]
         self._first_lengths = self._first_lengths or lengths
@@ -193,14 +192,12 @@ class QwenImage:
             raise UsageError(
                 f"{self.source.name} was not trained for `image`. Use one that was, such as `model={self.alias}`."
             )
-        if len(pictures) > MOST_REFERENCES:
-            raise UsageError(f"This model takes up to {MOST_REFERENCES} of `image`, not {len(pictures)}.")
+        check_count(pictures, MOST_REFERENCES)
         side = request.image_size or DEFAULT_SIDE
         return References(pictures, side, self.tower, self.vae, Preprocessor(self.source), self._plans)
 
     def _settings(self, request: ImageRequest, references: References | None) -> Settings:
-        if request.sampler not in (None, "euler"):
-            raise UsageError(f"{self.source.name} takes only `sampler=euler`.")
+        refuse_all_samplers_but_euler(request, self.source.name)
         guidance = 1.0 if request.guidance is None else request.guidance
         return Settings(
             prompt=request.prompt or "",
@@ -226,5 +223,4 @@ class QwenImage:
         """The checkpoint's stored schedule, unless it has none or the request names its steps."""
         if self.stored_sigmas and request.steps is None:
             return self.stored_sigmas
-        steps = request.steps or DEFAULT_STEPS
-        return list(np.linspace(1, 1 / steps, steps))
+        return even_sigmas(request.steps or DEFAULT_STEPS)

@@ -6,13 +6,13 @@ import numpy as np
 
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.images.families.qwen_image.prompt import Prompt
+from jiuzhang_cli.images.families.qwen_image.prompt import TemplatedPrompt
 from jiuzhang_cli.images.runner import Runner, check_finite, token_rows
 from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
 
 
 def text_features(
-    runner: Runner, plan: Plan, prompt: Prompt, vision_features: Sequence[Buffer], system_tokens: int
+    runner: Runner, plan: Plan, prompt: TemplatedPrompt, vision_features: Sequence[Buffer], system_tokens: int
 ) -> Buffer:
     """The features of the text after the system turn. Those of the references are left out: latents replace them."""
     sequence = prompt.encoded

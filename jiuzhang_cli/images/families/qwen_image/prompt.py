@@ -7,8 +7,9 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain
 from jiuzhang_cli.checkpoints.tokenizers.word_count import word_counter
-from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.images.family import PromptKeys
+from jiuzhang_cli.images.settings import check_prompt_length
 from jiuzhang_cli.models.decoder import Decoder
 from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
@@ -26,7 +27,7 @@ SETTINGS_FILE = f"{FOLDER}/tokenizer_config.json"
 MOST_TEXT_TOKENS = 8191
 
 
-class Prompt(NamedTuple):
+class TemplatedPrompt(NamedTuple):
     ids: list[int]  # of the text alone, without the references' placeholders
     encoded: TokenSequence  # as the text encoder reads it
     prefix: TokenSequence  # as the transformer reads it: no system turn, and each image token widened to four latents
@@ -43,7 +44,7 @@ class PromptTokenizer:
         self._vocabulary = encoder.vocabulary
         self._most_tokens = min(encoder.context, MOST_TEXT_TOKENS)
 
-    def prompt(self, text: str, grids: Sequence[Grid]) -> Prompt:
+    def prompt(self, text: str, grids: Sequence[Grid]) -> TemplatedPrompt:
         """`grids` are the references' sizes in latents."""
         ids = self._templated(text, len(grids))
         placeholder = self.tokenizer.token_id(PLACEHOLDER)
@@ -53,13 +54,13 @@ class PromptTokenizer:
         merged_grids = tuple((height // MERGE, width // MERGE) for height, width in grids)
         encoded = TokenSequence.around(places, len(ids), merged_grids)
         runs = encoded.runs
-        return Prompt(
+        return TemplatedPrompt(
             ids=[token for index, token in enumerate(ids) if index not in places],
             encoded=encoded,
             prefix=TokenSequence((runs[0] - self.system_tokens, *runs[1:]), tuple(grids)),
         )
 
-    def keys(self, prompt: Prompt) -> PromptKeys:
+    def keys(self, prompt: TemplatedPrompt) -> PromptKeys:
         """The user's own tokens. They end the last run of text, but for what the template puts after them."""
         opening = len(self.tokenizer.encode_pieces([_opening(len(prompt.prefix.grids))])) - len(prompt.prefix.grids)
         closing = len(self.tokenizer.encode_pieces([AFTER_PROMPT]))
@@ -69,11 +70,7 @@ class PromptTokenizer:
     def _templated(self, text: str, references: int) -> list[int]:
         """A control token that is spelled in the text stays text. An empty text becomes a space, as in diffusers."""
         ids = self.tokenizer.encode_pieces([_opening(references), Plain(text or " "), AFTER_PROMPT], self._most_tokens)
-        if len(ids) > self._most_tokens:
-            raise UsageError(
-                f"The prompt is {len(ids)} tokens with its template, and this model takes {self._most_tokens}. "
-                "Shorten it."
-            )
+        check_prompt_length(len(ids), self._most_tokens)
         return ids
 
 

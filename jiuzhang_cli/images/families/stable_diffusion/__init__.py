@@ -1,1 +1,1 @@
-"""Stable Diffusion 1.x and 2.x."""
+"""Stable Diffusion 1.x, 2.x and XL."""

@@ -32,6 +32,5 @@ class UnetDenoiser:
     def predict(self, latents: Array, timestep: float) -> Buffer:
         time = np.full((1, 1, 1, 1), timestep, np.float32)
         masking = self.job.canvas.unet_inputs if self.job.canvas else {}
-        return self.runner.run(self.job.unet_plan, latents=latents, time=time, **self.conditions, **masking)[
-            "prediction"
-        ]
+        outputs = self.runner.run(self.job.unet_plan, latents=latents, time=time, **self.conditions, **masking)
+        return outputs["prediction"]

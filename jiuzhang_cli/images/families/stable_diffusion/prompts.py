@@ -138,6 +138,7 @@ def _cut(tokens: list[Token], comma: int | None) -> list[Chunk]:
         if len(last) == TOKENS_PER_CHUNK:
             commas = [place for place in range(len(last) - COMMA_REACH, len(last)) if last[place].id == comma]
             end = commas[-1] + 1 if commas and token.id != comma else len(last)
-            chunks[-1:] = [last[:end], last[end:]]
+            chunks[-1] = last[:end]
+            chunks.append(last[end:])
         chunks[-1].append(token)
     return chunks

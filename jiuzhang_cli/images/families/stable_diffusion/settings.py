@@ -62,7 +62,7 @@ class SettingsChooser:
         """An inpainted picture may keep a size that is off the grid, since only what is redrawn has to be scaled."""
         init = request.init_picture
         if init is not None and request.mask is not None and request.given_size in (None, init.size):
-            size_on_grid(init.size, self.grid)
+            _check_init_size(init.size, self.grid)
             return init.size
         if init is not None and request.given_size is None:
             return size_on_grid(init.size, self.grid)
@@ -93,9 +93,15 @@ def skipped_steps(request: ImageRequest, settings: Settings) -> int:
 
 
 def size_on_grid(size: Size, grid: int) -> Size:
+    """Each side rounded down to a multiple of `grid`."""
+    _check_init_size(size, grid)
+    width, height = size
+    return width // grid * grid, height // grid * grid
+
+
+def _check_init_size(size: Size, grid: int) -> None:
     width, height = size
     if min(width, height) < grid or max(width, height) > LARGEST_SIDE:
         raise UsageError(
             f"The `init` picture is {width}x{height}. Give a `size` with sides from {grid} to {LARGEST_SIDE}."
         )
-    return width // grid * grid, height // grid * grid
