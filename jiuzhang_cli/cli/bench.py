@@ -13,7 +13,7 @@ from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import check_outputs
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.inspection.benchmarks.options import BenchOptions
-from jiuzhang_cli.inspection.benchmarks.workload import DEFAULT_SEGMENTS, Workload
+from jiuzhang_cli.inspection.benchmarks.workload import DECODE_TOKENS, DEFAULT_SEGMENTS, Workload
 from jiuzhang_cli.runtime.options import Options
 
 EXAMPLES = examples(
@@ -31,7 +31,7 @@ TAKEN_BY: dict[str, tuple[str | None, ...]] = {
     **dict.fromkeys(("model", "revision", "variant", "quant"), ("text", "image", "quality")),
     **dict.fromkeys(("random_weights", "backend", "max_memory"), ("text", "image", "quality", BARE)),
     **dict.fromkeys(("size", "steps", "image"), ("image", BARE)),
-    "context": ("text",),
+    **dict.fromkeys(("context", "decode_tokens"), ("text",)),
     "reference": ("quality",),
     "segments": ("attention",),
     "runs": ("text", "image", "attention", BARE),
@@ -73,6 +73,7 @@ def command(
         model=model_for(kind, model),
         options=options,
         context=bench.context or 0,
+        decode_tokens=bench.decode_tokens or DECODE_TOKENS,
         reference=bench.reference,
         segments=DEFAULT_SEGMENTS if bench.segments is None else bench.segments,
         size=request.given_size,

@@ -36,11 +36,44 @@ def test_text_beside_a_peer(jz, llama, among_code):
     assert (ours["samples"], ours["unit"], report["conditions"]["weights"]) == (128, "ms/token", "bfloat16")
     assert peer["ratio"] == pytest.approx(peer["typical"] / ours["typical"])
     assert {"load", "first token", "sampling"} <= {name for name, _ in results} and ours["share_of_limit"] > 0
-    assert results["decode", "jz, 16 prompts together"]["samples"] == 128
+    assert results["decode", "jz, 16 prompts together"]["samples"] == 16
     assert ("whole command", "transformers") in results and f"{peer['ratio']:.2f}x" in as_text(report)
     stored = json.loads((STORED / "bench-0.1-text.json").read_text())
     Baseline.read(stored, "stored").check_figures({name for name, _ in results}, partial=False)
     assert stored["conditions"].keys() == report["conditions"].keys()
+
+
+def test_a_peers_batch_is_compared_with_ours():
+    workload = Workload(kind="text", model="m.gguf", options=Options(), gguf_file="m.gguf")
+    labels = ["jz", *(entry.label for entry in lineups.other_entries(workload, ["llama.cpp"]))]
+    times = dict(zip(dict.fromkeys(labels), (8.0, 2.0, 12.0, 16.0, 6.0), strict=True))
+    results = runner._results({"decode": {label: [[time]] for label, time in times.items()}}, {}, {})
+    assert {result.engine: result.ratio for result in results} == {
+        "jz": None,
+        "jz, 16 prompts together": 0.25,
+        "llama.cpp": 1.5,
+        "llama.cpp, flash attention": 2,
+        "llama.cpp, 16 prompts together": 3,
+    }
+
+
+def test_a_few_tokens_after_a_context(jz, llama):
+    report = jz("bench", "text", "-m", llama, "--runs", 2, "--context", 9, "--decode-tokens", 3, "--json").json
+    assert by_name(report)["decode", "jz"]["samples"] == 6 and report["conditions"]["decode_tokens"] == 3
+
+
+@pytest.mark.skipif(not find_spec("llama_cpp"), reason="llama.cpp is an optional peer")
+@pytest.mark.parametrize("context", [0, 70])
+def test_llama_cpp_decodes_from_the_context_in_every_run(llama, tmp_path, context):
+    workload = Workload(
+        kind="text", model=str(llama), options=Options(), context=context, decode_tokens=3, scratch=str(tmp_path)
+    )
+    settled = make_contender("jz_text:SinglePrompt", workload, print).workload
+    peer = make_contender("llamacpp_text:LlamaCpp", settled, print)
+    peer.warm_up()
+    for _ in range(2):
+        peer.measure()
+        assert peer.cached_tokens() == context + 3
 
 
 def test_our_text_process_imports_neither_torch_nor_numba(llama):

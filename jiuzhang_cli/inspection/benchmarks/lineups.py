@@ -13,6 +13,7 @@ from jiuzhang_cli.errors import UsageError, ignore_note
 from jiuzhang_cli.inspection.benchmarks.results import OURS
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_SIZE, Workload
 
+TOGETHER = f", {BATCH_SIZE} prompts together"
 UNCACHED = f"{OURS} --no-prefix-cache"
 # The type of llama.cpp's that stands beside each of our `quant` settings.
 GGUF_TYPES = {"none": "F16", "q8": "Q8_0", "q4": "Q4_0"}
@@ -91,7 +92,7 @@ def other_entries(workload: Workload, peers: Sequence[str]) -> list[Entry]:
     entries = []
     if workload.kind == "text" and not workload.context:
         entries.append(Entry(OURS, "jz_text:ColdStart"))
-        entries.append(Entry(f"{OURS}, {BATCH_SIZE} prompts together", "jz_text:ManyPrompts"))
+        entries.append(Entry(OURS + TOGETHER, "jz_text:ManyPrompts"))
     if workload.images:
         entries.append(Entry(UNCACHED, "jz_image:UncachedPicture"))
     if workload.kind == "attention":
@@ -101,6 +102,8 @@ def other_entries(workload: Workload, peers: Sequence[str]) -> list[Entry]:
         entries.append(Entry(label, "llamacpp_text:LlamaCpp"))
         if workload.kind == "text":
             entries.append(Entry(f"{label}, flash attention", "llamacpp_text:FlashLlamaCpp"))
+        if workload.kind == "text" and not workload.context:
+            entries.append(Entry(label + TOGETHER, "llamacpp_text:LlamaCppBatch"))
     if "transformers" in peers:
         entries.append(Entry("transformers", "transformers_text:Transformers", has_command=True))
     if "diffusers" in peers:
@@ -108,3 +111,9 @@ def other_entries(workload: Workload, peers: Sequence[str]) -> list[Entry]:
     if "openvino" in peers:
         entries.append(Entry("openvino", "openvino_image:OpenVino"))
     return entries
+
+
+def compared_with(label: str) -> str:
+    """The entry of ours that this one's ratio is taken to."""
+    is_peers_batch = label.endswith(TOGETHER) and not label.startswith(OURS)
+    return OURS + TOGETHER if is_peers_batch else OURS

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jiuzhang_cli.declared import Declared, option
+from jiuzhang_cli.inspection.benchmarks.workload import DECODE_TOKENS
 from jiuzhang_cli.inspection.figures import check_plot_name
 
 DEFAULT_RUNS = 5
@@ -23,6 +24,7 @@ class BenchOptions(Declared):
     partial: bool = option("Accept a baseline that has only some of the figures, and compare those.", default=False)
     plot: Path | None = option("Draw the results (.png, .svg, .pdf).", "FILE")
     context: int | None = option("Time decoding after this many tokens.", "N", least=1)
+    decode_tokens: int | None = option(f"Tokens to decode in each run. Default: {DECODE_TOKENS}.", "N", least=1)
     reference: str | None = option("For quality, the model to compare with, such as a GGUF file's original.", "MODEL")
     segments: str | None = option("For attention, as in jz mask.", "LAYOUT")
 

@@ -117,12 +117,14 @@ class Benchmark:
 
 
 def _results(samples: Samples, work: dict[str, list[float]], limits: dict[str, float]) -> list[Result]:
-    results = []
+    results: list[Result] = []
     for name, engines in samples.items():
         limit = _least_milliseconds(work[name], limits) if name in work else None
-        ours = summarise(name, OURS, engines[OURS], limit=limit)
-        results.append(ours)
-        results += [summarise(name, engine, runs, ours) for engine, runs in engines.items() if engine != OURS]
+        by_engine = {OURS: summarise(name, OURS, engines[OURS], limit=limit)}
+        for engine, runs in engines.items():
+            if engine != OURS:
+                by_engine[engine] = summarise(name, engine, runs, by_engine[lineups.compared_with(engine)])
+        results += by_engine.values()
     return results
 
 

@@ -13,7 +13,9 @@ from jiuzhang_cli.runtime.options import Options
 # As in llama-bench: a prompt into an empty cache, and single tokens from an empty cache.
 PREFILL_TOKENS = 512
 DECODE_TOKENS = 128
+# So many sequences also decode together, for at most so many steps.
 BATCH_SIZE = 16
+BATCH_STEPS = 16
 # A whole command's answer, and its prompt for a model with no chat template.
 COMMAND_TOKENS = 16
 COMMAND_PROMPT_TOKENS = 8

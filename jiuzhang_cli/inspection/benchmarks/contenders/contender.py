@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
+
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.errors import Note
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.work import Work
-from jiuzhang_cli.inspection.benchmarks.workload import Workload, milliseconds
+from jiuzhang_cli.inspection.benchmarks.workload import BATCH_SIZE, BATCH_STEPS, Workload, milliseconds
 
 
 class Contender:
@@ -61,7 +63,11 @@ class TextContender(Contender, ABC):
             return
         self.rewind(0)
         if context:
-            self.feed(self.workload.token_ids(context))
+            self.fill_context()
+
+    def fill_context(self) -> None:
+        """The cache is empty before."""
+        self.feed(self.workload.token_ids(self.workload.context))
 
     def measure(self) -> Figures:
         workload = self.workload
@@ -73,3 +79,27 @@ class TextContender(Contender, ABC):
         self.return_to_context()
         figures["decode"] = [milliseconds(self.feed, [token]) for token in workload.token_ids(workload.decode_tokens)]
         return figures
+
+
+class BatchContender(Contender, ABC):
+    """Sequences that decode together. Their time is given for each token of each sequence."""
+
+    counts_memory = False
+
+    @abstractmethod
+    def empty(self) -> None: ...
+
+    @abstractmethod
+    def advance(self, tokens: list[int], position: int) -> np.ndarray:
+        """One more token for each sequence, and a row of logits for each."""
+
+    def measure(self) -> Figures:
+        self.empty()
+        steps = min(BATCH_STEPS, self.workload.decode_tokens)
+        return {"decode": [milliseconds(self._step, position) / BATCH_SIZE for position in range(steps)]}
+
+    def warm_up(self) -> None:
+        self._step(0)
+
+    def _step(self, position: int) -> None:
+        self.advance(self.workload.token_ids(position + BATCH_SIZE)[position:], position).argmax(1)

@@ -3,9 +3,11 @@
 from dataclasses import replace
 from time import perf_counter
 
+import numpy as np
+
 from jiuzhang_cli.errors import Note, UsageError
 from jiuzhang_cli.inspection.benchmarks.contenders import ours
-from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender, TextContender
+from jiuzhang_cli.inspection.benchmarks.contenders.contender import BatchContender, Contender, TextContender
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.work import Work, WorkCounter
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_SIZE, Workload, milliseconds
@@ -103,21 +105,14 @@ class ColdStart(Contender):
         return {"load": [load], "first token": [milliseconds(decoding.prefill, prompt)]}
 
 
-class ManyPrompts(Contender):
-    """A batch that decodes together. Its time is given for each token of each sequence."""
-
-    counts_memory = False
-
+class ManyPrompts(BatchContender):
     def __init__(self, workload: Workload, note: Note) -> None:
         super().__init__(workload, note)
         self.decoding = ours.open_model(workload, note).text.load(Capacity(1, workload.decode_tokens, BATCH_SIZE))
 
-    def measure(self) -> Figures:
+    def empty(self) -> None:
         for slot in range(BATCH_SIZE):
             self.decoding.empty(slot)
-        tokens = self.workload.token_ids(self.workload.decode_tokens)
-        return {"decode": [milliseconds(self._step, token) / BATCH_SIZE for token in tokens]}
 
-    def _step(self, first_token: int) -> None:
-        tokens = [(first_token + slot) % self.workload.vocabulary for slot in range(BATCH_SIZE)]
-        self.decoding.advance(tokens).argmax(1)
+    def advance(self, tokens: list[int], position: int) -> np.ndarray:
+        return self.decoding.advance(tokens)
