@@ -19,6 +19,7 @@ PURPLE = "#CC79A7"
 SKY_BLUE = "#56B4E9"
 VERMILION = "#D55E00"
 GREY = "#BBBBBB"
+SERIES_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY_BLUE)  # without vermilion, which some plots keep for faults
 LEGEND_AT_RIGHT: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False, "fontsize": 8}
 # Matplotlib's own font has no Chinese.
 FALLBACK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Hiragino Sans GB", "WenQuanYi Zen Hei")

@@ -15,13 +15,9 @@ from PIL import Image
 from jiuzhang_cli.images.pixels import on_white
 from jiuzhang_cli.inspection.attention_maps.shares import ShareTable
 from jiuzhang_cli.inspection.figures import (
-    BLUE,
-    GREEN,
     GREY,
     LEGEND_AT_RIGHT,
-    ORANGE,
-    PURPLE,
-    SKY_BLUE,
+    SERIES_COLOURS,
     VERMILION,
     literal_text,
     save_figure,
@@ -29,7 +25,7 @@ from jiuzhang_cli.inspection.figures import (
 
 WIDTH = 9  # inches, as are all lengths here
 SHARES_HEIGHT = 2.4
-SEGMENT_COLOURS = (GREY, BLUE, ORANGE, GREEN, PURPLE, SKY_BLUE, VERMILION)
+SEGMENT_COLOURS = (GREY, *SERIES_COLOURS, VERMILION)
 FAINTEST_WEIGHT = 1e-3
 MOST_TOKEN_LABELS = 80
 LONGEST_LABEL = 16  # characters

@@ -7,12 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jiuzhang_cli.inspection.figures import (
-    BLUE,
-    GREEN,
     LEGEND_AT_RIGHT,
-    ORANGE,
-    PURPLE,
-    SKY_BLUE,
+    SERIES_COLOURS,
     VERMILION,
     literal_text,
     save_figure,
@@ -24,7 +20,7 @@ LONGEST_NAME = 46
 MOST_LABELS = 48
 # Equal values have no place on a logarithmic axis, so they are drawn here, below float32's rounding.
 SMALLEST_DRAWN = 1e-9
-STAGE_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY_BLUE, "#999999", "#000000")
+STAGE_COLOURS = (*SERIES_COLOURS, "#999999", "#000000")
 
 
 class Layer(NamedTuple):

@@ -5,10 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jiuzhang_cli.inspection.figures import (
     BLUE,
-    GREEN,
     LEGEND_AT_RIGHT,
-    ORANGE,
-    PURPLE,
+    SERIES_COLOURS,
     SKY_BLUE,
     VERMILION,
     literal_text,
@@ -21,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_POINTS = 4096
-STAGE_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY_BLUE, VERMILION, "#999999", "#000000")
+STAGE_COLOURS = (*SERIES_COLOURS, VERMILION, "#999999", "#000000")
 
 
 class Point(NamedTuple):
