@@ -12,21 +12,23 @@ from jiuzhang_cli.backends.cpu import program
 from jiuzhang_cli.backends.cpu.backend import COMPILED_KERNELS, TORCH_KERNELS
 from jiuzhang_cli.backends.cpu.cache import Routine
 from jiuzhang_cli.backends.cpu.compiled.arguments import PACKED_FORMATS, Format
-from jiuzhang_cli.backends.cpu.kernels import products, with_torch
+from jiuzhang_cli.backends.cpu.kernels import attention, products, strassen, with_torch
 from jiuzhang_cli.backends.cpu.kernels.attention import NarrowCachedAttention, UnmaskedAttention, WideCachedAttention
 from jiuzhang_cli.backends.cpu.kernels.convolution import Winograd
 from jiuzhang_cli.backends.cpu.kernels.experts import MixtureOfExperts
 from jiuzhang_cli.backends.cpu.kernels.norms import RmsNorm
 from jiuzhang_cli.backends.cpu.kernels.products import IntegerProduct, NarrowProduct, WideProduct
 from jiuzhang_cli.backends.cpu.kernels.rowwise import Elementwise, Embedding
+from jiuzhang_cli.backends.cpu.kernels.strassen import StrassenProduct
 from jiuzhang_cli.backends.cpu.loader import load
 from jiuzhang_cli.machines.blocks import OWN_BLOCKS
 from jiuzhang_cli.machines.packing import matrix_size
 from tests.helpers.cases import CASES, Case, Draw, cases
 from tests.helpers.kernel_trials import Trial, assert_agrees, fenced
 
-# The one left out reads only the formats of files, which test_blocks.py makes.
-TRIED_HERE = [kernel for kernel in COMPILED_KERNELS if kernel is not products.UnpackingProduct]
+# One reads only the formats of files, which test_blocks.py makes. The other takes only a denoiser's large products.
+TRIED_APART = (products.UnpackingProduct, StrassenProduct)
+TRIED_HERE = [kernel for kernel in COMPILED_KERNELS if kernel not in TRIED_APART]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -40,7 +42,8 @@ def compiled_together():
         "winograd.multiply winograd.transform_input quantiser.pack": plain,
         "integer_product.multiply": own,
         "narrow_attention.attend wide_attention.attend rowwise.update_cache": [Format.float32],
-        "wide_product.block_rows": [None],
+        "wide_product.block_rows strassen.combine_rows": [None],
+        "strassen.multiply": [Format.bfloat16],
         "experts.choose experts.group experts.gather experts.activate experts.combine": [None],
         "recurrence.short_convolution": plain,
         "recurrence.keep_recent": [Format.float32],
@@ -80,6 +83,47 @@ def test_compiled_products_across_blocks(kernel, seed):
     assert_agrees(trial.run(IntegerProduct, kernel, threads=3, long=kernel is WideProduct), trial.expected)
 
 
+def product_case(d, machine, rows, width, outputs):
+    stored_rows = 2 * outputs if machine == "geglu_linear" else outputs
+    reads = {
+        "x": d.floats(2, rows // 2, width),
+        "weight": d.weight(stored_rows, width),
+        "up": d.weight(outputs, width),
+        "bias": d.floats(stored_rows),
+        "residual": d.floats(2, rows // 2, outputs),
+    }
+    return Case([reads[name] for name in products.READS[machine]])
+
+
+@pytest.mark.parametrize("machine", StrassenProduct.machines)
+@pytest.mark.parametrize(("rows", "width", "outputs"), [(2, 32, 64), (74, 352, 448), (1202, 96, 128)])
+def test_compiled_strassen_products(machine, rows, width, outputs, monkeypatch):
+    monkeypatch.setattr(strassen, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(strassen, "SHORTEST_SIDE", 1)
+    monkeypatch.setattr(strassen, "PASS_BYTES", 1_000_000)
+    d = Draw(rows)
+    d.weight_type = torch.bfloat16
+    trial = Trial(machine, product_case(d, machine, rows, width, outputs), "denoise")
+    alone = trial.run(StrassenProduct, threads=1).clone()
+    assert_agrees(alone, trial.expected)
+    assert torch.equal(trial.run(StrassenProduct, threads=3), alone)
+
+
+def test_strassen_takes_only_a_denoisers_large_even_products():
+    d = Draw(0)
+    d.weight_type = torch.float32
+    case = product_case(d, "biased_linear_add", 512, 640, 320)
+    trial = Trial("biased_linear_add", case, "denoise")
+    assert_agrees(trial.run(StrassenProduct), trial.expected)
+    trial.reads[0].torch()[1, 7, 400] = torch.inf
+    assert not trial.run(StrassenProduct)[1, 7].isfinite().any()
+    for stage in ("text", "text_encoder", "vae_decode"):
+        assert Trial("biased_linear_add", case, stage).run(StrassenProduct) is None
+    for shape, outputs in [((1, 511, 640), 320), ((1, 512, 656), 320), ((1, 512, 640), 352), ((1, 64, 640), 320)]:
+        case = Case([d.floats(*shape), d.weight(outputs, shape[2])])
+        assert Trial("linear", case, "denoise").run(StrassenProduct) is None
+
+
 def test_compiled_q4_rows_that_fill_the_scratch():
     d = Draw(4)
     trial = Trial("linear", Case([d.floats(1, 90, 16384), d.matrix(16, 16384)]))
@@ -102,8 +146,12 @@ def test_compiled_geglu_is_exact_to_float32_over_the_whole_line():
     torch.testing.assert_close(result, exact, rtol=3e-7, atol=2e-7, equal_nan=True)
 
 
-@pytest.mark.parametrize(("queries", "keys", "width"), [(300, 77, 40), (33, 500, 160), (1, 1, 1), (64, 97, 7)])
-def test_compiled_attention_across_blocks(queries, keys, width):
+@pytest.mark.parametrize(
+    ("queries", "keys", "width"),
+    [(300, 77, 40), (33, 500, 160), (1, 1, 1), (64, 97, 7), (2700, 10, 40), (300, 99, 512)],
+)
+def test_compiled_attention_across_blocks(queries, keys, width, monkeypatch):
+    monkeypatch.setattr(attention, "WIDEST_UNMASKED_HEAD", 512)
     reads = [3 * Draw(0).floats(2, queries, 3 * width), *Draw(1).floats(2, 2, keys, 3 * width)]
     trial = Trial("attention", Case(reads, {"head_width": width, "segments": None}))
     assert_agrees(trial.run(UnmaskedAttention), trial.expected)

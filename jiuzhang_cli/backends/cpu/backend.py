@@ -15,6 +15,7 @@ from jiuzhang_cli.backends.cpu.kernels import (
     recurrence,
     rowwise,
     scaling,
+    strassen,
     with_torch,
 )
 from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands
@@ -36,6 +37,7 @@ HEAVY_FLOPS = 2e10
 COMPILED_KERNELS: tuple[type[Kernel], ...] = (
     products.IntegerProduct,
     products.NarrowProduct,
+    strassen.StrassenProduct,
     products.WideProduct,
     products.UnpackingProduct,
     attention.WideCachedAttention,

@@ -69,6 +69,14 @@ class BlockRows(NamedTuple):
     rotated: int  # if set, each so many columns are rotated first, as the matrix's were
 
 
+class QuarterRows(NamedTuple):
+    out: Address  # [row block, factor, depth block, row, depth]
+    x: Address
+    half_rows: int
+    width: int
+    row_block: int
+
+
 class Pack(NamedTuple):
     format: Format  # of the matrix as it is
     out: Address

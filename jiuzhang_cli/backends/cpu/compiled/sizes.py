@@ -33,15 +33,18 @@ PANEL = 32
 ROW_BLOCK = 288
 PANELS_AT_ONCE = 8
 DEPTH_BLOCK = 128
+# The same for each quarter of a product by Strassen's method. Half of Stable Diffusion's least width is one such block.
+QUARTER_PANELS = 5
+QUARTER_DEPTH = 160
 
 # A run of one expert's tokens is described by this many words. Its room is rounded up to a multiple of so many rows.
 RUN_WORDS = 3
 RUN_ROW_MULTIPLE = 4
 
-# Wide attention takes a head in parts of this many channels. Its work item is this many queries, over all the parts.
+# Wide attention takes a head in parts of this many channels. It keeps this much for a work item's queries.
 HEAD_PART = 256
-QUERY_BLOCK = 8 * PANEL
 WIDEST_HEAD = 2 * HEAD_PART
+QUERY_PANELS_BYTES = 528 << 10
 
 # The delta rule keeps up to 32 columns of a head's state in its scratch.
 WIDEST_DELTA_KEY = SCRATCH_BYTES // (4 * 32)
@@ -61,6 +64,11 @@ ELEMENT_BLOCK = 1024
 
 def ceil_divide(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def query_panel_bytes(head_width: int) -> int:
+    """What wide attention keeps for a panel of queries: two numbers for the softmax, the queries and their output."""
+    return 4 * PANEL * (2 + 2 * (head_width + -head_width % 16))
 
 
 def converts_float16(features: str) -> bool:

@@ -5,24 +5,48 @@ Blocks of keys start at fixed positions, so a query's result does not depend on 
 """
 
 import math
+from functools import reduce
 
 import numpy as np
 
-from jiuzhang_cli.backends.cpu.compiled.activations import exp
+from jiuzhang_cli.backends.cpu.compiled.activations import LN_2, emit_powers_of_two, power_of_two
 from jiuzhang_cli.backends.cpu.compiled.arguments import Attention, Format
-from jiuzhang_cli.backends.cpu.compiled.language import as_float32, ceil_divide, compiled, inlined
+from jiuzhang_cli.backends.cpu.compiled.language import (
+    I64,
+    INT,
+    Builder,
+    Value,
+    as_float32,
+    ceil_divide,
+    compiled,
+    inlined,
+    primitive,
+)
 from jiuzhang_cli.backends.cpu.compiled.panels import clear_sums, panel_product, transpose_panel
-from jiuzhang_cli.backends.cpu.compiled.scalars import read, read_int, write
-from jiuzhang_cli.backends.cpu.compiled.sizes import HEAD_PART, PANEL, QUERY_BLOCK, SKEW, WIDEST_HEAD
+from jiuzhang_cli.backends.cpu.compiled.scalars import read, read_int
+from jiuzhang_cli.backends.cpu.compiled.sizes import (
+    HEAD_PART,
+    PANEL,
+    QUERY_PANELS_BYTES,
+    SKEW,
+    WIDEST_HEAD,
+    query_panel_bytes,
+)
 from jiuzhang_cli.backends.cpu.compiled.vectors import (
     LANES,
+    VECTOR,
+    element_bytes,
+    emit_get,
+    emit_put,
     fill,
     fma,
     get,
     larger,
     load_stored,
+    prefetch,
     put,
     splat,
+    store,
 )
 
 KEY_BLOCK = 96
@@ -36,10 +60,8 @@ LOWEST_PEAK = -3e38
 PEAKS_AT = 0
 TOTALS_AT = PEAKS_AT + PANEL
 QUERIES_AT = TOTALS_AT + PANEL
-# That is for each part of a head.
-PANEL_BYTES = 4 * (QUERIES_AT + 2 * HEAD_PART * PANEL)
 # A thread's scratch has, in bytes: the panels, a block of keys, their values, and one panel's scores [key, query].
-KEYS_AT = QUERY_BLOCK // PANEL * PANEL_BYTES
+KEYS_AT = QUERY_PANELS_BYTES
 VALUES_AT = KEYS_AT + WIDEST_HEAD // HEAD_PART * PART_BYTES
 SCORES_AT = VALUES_AT + WIDEST_HEAD // HEAD_PART * PART_BYTES
 
@@ -48,34 +70,45 @@ score_more = panel_product(row_stride=KEY_STRIDE, step=1, adds=True)
 mix = panel_product(row_stride=1, step=KEY_STRIDE, adds=True)
 
 
+panel_bytes = inlined(query_panel_bytes)
+
+
 @inlined
 def mixed_at(head_width: int) -> int:
-    parts: int = ceil_divide(head_width, HEAD_PART)
-    return QUERIES_AT + parts * HEAD_PART * PANEL
+    """The queries and their output take half each of what follows the totals."""
+    return (QUERIES_AT + panel_bytes(head_width) // 4) // 2
 
 
 @inlined
 def panel_at(scratch: int, query: int, head_width: int) -> int:
-    parts: int = ceil_divide(head_width, HEAD_PART)
-    return scratch + query // PANEL * parts * PANEL_BYTES
+    return scratch + query // PANEL * panel_bytes(head_width)
+
+
+@primitive(VECTOR, INT, INT, VECTOR)
+def weigh_four(builder: Builder, scores: Value, index: Value, peak: Value) -> Value:
+    """Turns four keys' scores into weights, and gives their sum."""
+    indexes = [builder.add(index, I64(key * PANEL)) for key in range(4)]
+    weights = emit_powers_of_two(builder, [builder.fsub(emit_get(builder, scores, at), peak) for at in indexes])
+    for at, weight in zip(indexes, weights, strict=True):
+        emit_put(builder, scores, at, weight)
+    return reduce(builder.fadd, weights)
 
 
 @compiled
 def update_softmax(panel: int, scores: int, keys: int, head_width: int) -> None:
-    """Turns the scores into weights, and shrinks what earlier keys gave to match."""
+    """Turns the scores into weights, and shrinks what earlier keys gave to match. Keys go in fours."""
+    fill(scores + 4 * keys * PANEL, -keys % 4 * PANEL, splat(-math.inf))
     for lane in range(0, PANEL, LANES):
         earlier_peak = get(panel, PEAKS_AT + lane)
-        even_peak = odd_peak = earlier_peak  # two chains, so that a comparison need not wait for the last
-        for key in range(0, keys, 2):
-            even_peak = larger(get(scores, key * PANEL + lane), even_peak)
-            odd_peak = larger(get(scores, min(key + 1, keys - 1) * PANEL + lane), odd_peak)
-        peak = larger(even_peak, odd_peak)
+        peak = earlier_peak
+        for index in range(lane, keys * PANEL, 4 * PANEL):
+            first_pair = larger(get(scores, index), get(scores, index + PANEL))
+            second_pair = larger(get(scores, index + 2 * PANEL), get(scores, index + 3 * PANEL))
+            peak = larger(larger(first_pair, second_pair), peak)
         weights = splat(0.0)
-        for index in range(lane, keys * PANEL, PANEL):
-            weight = exp(get(scores, index) - peak)
-            put(scores, index, weight)
-            weights = weights + weight
-        shrink = exp(earlier_peak - peak)
+        for index in range(lane, keys * PANEL, 4 * PANEL):
+            weights = weights + weigh_four(scores, index, peak)
+        shrink = power_of_two(earlier_peak - peak)
         put(panel, PEAKS_AT + lane, peak)
         put(panel, TOTALS_AT + lane, fma(get(panel, TOTALS_AT + lane), shrink, weights))
         for index in range(mixed_at(head_width) + lane, mixed_at(head_width) + head_width * PANEL, PANEL):
@@ -109,7 +142,7 @@ def attend_panel(panel: int, scratch: int, keys: int, own_key: int, window: int,
 @compiled
 def copy_keys(format: Format, a: Attention, scratch: int, history: int, first: int, count: int, stride: int) -> None:
     """Brings a block of keys, scaled, and their values into the scratch. A ring may wrap within the block."""
-    scale = splat(1 / math.sqrt(a.head_width))
+    scale = splat(1 / (LN_2 * math.sqrt(a.head_width)))  # so that a weight is 2 to the power of a score
     for key in range(count):
         start = history + (first + key) % a.positions * stride
         for lane in range(0, a.head_width, LANES):
@@ -117,6 +150,31 @@ def copy_keys(format: Format, a: Attention, scratch: int, history: int, first: i
             target = (lane // HEAD_PART * KEY_BLOCK + key) * KEY_STRIDE + lane % HEAD_PART
             put(scratch + KEYS_AT, target, load_stored(format, a.keys, source, a.head_width - lane) * scale)
             put(scratch + VALUES_AT, target, load_stored(format, a.values, source, a.head_width - lane))
+
+
+@inlined
+def fetch_keys(a: Attention, history: int, first: int, end: int, stride: int) -> None:
+    """Starts on keys and values that will be copied next."""
+    size = element_bytes(a.format)
+    for key in range(first, end):
+        start = size * (history + key * stride)
+        for offset in range(start, start + size * a.head_width + 63, 64):
+            prefetch(a.keys + offset)
+            prefetch(a.values + offset)
+
+
+@compiled
+def write_panel(a: Attention, panel: int, scratch: int, corner: int, queries: int) -> None:
+    """Writes a finished panel, from float `corner` of the output on. The room for scores holds it turned."""
+    turned = scratch + SCORES_AT
+    for channel in range(0, a.head_width, PANEL):
+        channels = min(PANEL, a.head_width - channel)
+        transpose_panel(as_float32(), turned, panel, mixed_at(a.head_width) + channel * PANEL, PANEL, channels, PANEL)
+        for query in range(queries):
+            share = splat(np.float32(1) / read(panel, TOTALS_AT + query))
+            target = corner + query * a.heads * a.head_width + channel
+            for lane in range(0, channels, LANES):
+                store(a.out, target + lane, channels - lane, get(turned, query * PANEL + lane) * share)
 
 
 def attend(start: int, end: int, a: Attention, scratch: int) -> None:
@@ -140,7 +198,7 @@ def attend(start: int, end: int, a: Attention, scratch: int) -> None:
             key_stride = width
             position = a.positions
             keys_end = a.positions
-            window = a.positions + QUERY_BLOCK
+            window = a.positions + a.query_block
 
         for query in range(0, queries, PANEL):
             panel = panel_at(scratch, query, a.head_width)
@@ -151,17 +209,17 @@ def attend(start: int, end: int, a: Attention, scratch: int) -> None:
             fill(panel + 4 * PEAKS_AT, PANEL, splat(LOWEST_PEAK))
             fill(panel + 4 * TOTALS_AT, PANEL, splat(0.0))
 
+        fetched_each_panel = ceil_divide(KEY_BLOCK, ceil_divide(queries, PANEL))
         keys_start = max(position - window + 1, 0) // KEY_BLOCK * KEY_BLOCK
         for first_key in range(keys_start, keys_end, KEY_BLOCK):
             keys = min(KEY_BLOCK, keys_end - first_key)
             copy_keys(a.format, a, scratch, history, first_key, keys, key_stride)
             for query in range(0, queries, PANEL):
+                fetched = first_key + KEY_BLOCK + query // PANEL * fetched_each_panel
+                fetch_keys(a, history, fetched, min(fetched + fetched_each_panel, keys_end), key_stride)
                 panel = panel_at(scratch, query, a.head_width)
                 attend_panel(panel, scratch, keys, position + query - first_key, window, a.head_width)
 
-        for query in range(queries):
-            column = panel_at(scratch, query, a.head_width) + 4 * (query % PANEL)
-            mixed = column + 4 * mixed_at(a.head_width)
-            share = np.float32(1) / read(column, TOTALS_AT)
-            for channel in range(a.head_width):
-                write(a.out, corner + query * width + channel, read(mixed, channel * PANEL) * share)
+        for query in range(0, queries, PANEL):
+            panel = panel_at(scratch, query, a.head_width)
+            write_panel(a, panel, scratch, corner + query * width, min(PANEL, queries - query))

@@ -103,6 +103,8 @@ def transform_input(start: int, end: int, a: Convolution, scratch: int) -> None:
                     is_inside = 0 <= y < a.height and 0 <= x < a.width
                     index = (line + (x >> a.doubled)) * a.inputs + channel
                     put(pixels, column * LANES, load(a.x, index, a.inputs - channel if is_inside else 0))
+                for x in range(left + 5, left + 9):  # what the next tile adds to this one's pixels
+                    prefetch(a.x + 4 * ((line + (x >> a.doubled)) * a.inputs + channel))
                 input_line(half_done + 4 * row * 6 * LANES, LANES, pixels, LANES)
             section = (tile // a.tile_block * channel_blocks + channel // CHANNEL_BLOCK) * PLACES * stride
             target = a.patches + 4 * (section + tile % a.tile_block * CHANNEL_BLOCK + channel % CHANNEL_BLOCK)
@@ -146,6 +148,19 @@ def write_tile(a: Convolution, sums: int, tile: int, first_output: int) -> None:
                 store(a.out, pixel * a.outputs + channel, count, value)
 
 
+@compiled
+def fetch_tile(a: Convolution, tile: int, first_output: int) -> None:
+    """Starts on the memory that `write_tile` will touch, which lies too scattered for the processor to guess."""
+    picture, top, left = tile_corner(tile, a.height, a.width)
+    for row in range(4):
+        for column in range(4):
+            pixel = (picture * a.height + top + row) * a.width + left + column
+            for channel in range(first_output, first_output + PANEL, 16):
+                prefetch(a.out + 4 * (pixel * a.outputs + channel))
+                if a.addend_stride:
+                    prefetch(a.addend + 4 * (pixel * a.outputs + channel))
+
+
 def multiply(start: int, end: int, a: Convolution, scratch: int) -> None:
     """An item is a block of tiles by a panel of output channels."""
     stride = a.tile_block * CHANNEL_BLOCK + SKEW
@@ -177,4 +192,5 @@ def multiply(start: int, end: int, a: Convolution, scratch: int) -> None:
                     weights = scratch + WEIGHTS_AT + 4 * place * WEIGHTS_STRIDE
                     multiply_panel(sums, a.patches + 4 * (section + place) * stride, weights, tiles, depth)
         for tile in range(tiles):
+            fetch_tile(a, a.first_tile + first_tile + tile + 2, first_output)
             write_tile(a, scratch + 4 * tile * PANEL, a.first_tile + first_tile + tile, first_output)

@@ -11,7 +11,7 @@ from jiuzhang_cli.backends.cpu.workspace import Layout
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
 
-# With fewer channels than this, most of each vector would be empty.
+# With fewer input channels than this, most of each vector would be empty.
 FEWEST_CHANNELS = 8
 
 
@@ -44,7 +44,7 @@ class Winograd(Kernel):
         if self.pictures != x.shape[0] or self.outputs != weight.shape[0]:  # the addend makes the result larger
             return False
         is_readable = has_format(weight) and are_float32(x, bias, self.addend)
-        return is_readable and min(self.inputs, self.outputs) >= FEWEST_CHANNELS
+        return is_readable and self.inputs >= FEWEST_CHANNELS
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         x, weight, bias, *addends = reads

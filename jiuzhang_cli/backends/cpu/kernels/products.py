@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from jiuzhang_cli.backends.cpu.cache import Routine
 from jiuzhang_cli.backends.cpu.compiled import arguments
+from jiuzhang_cli.backends.cpu.compiled.arguments import Product as ProductArguments
 from jiuzhang_cli.backends.cpu.compiled.sizes import (
     DEPTH_BLOCK,
     INTEGER_ROWS,
@@ -107,6 +108,19 @@ class CompiledProduct(Product):
             format=self.format, out=out.address, rows=self.rows, width=self.width, outputs=self.outputs, **address
         )
 
+    def of_rows(self, whole: ProductArguments, first: int, rows: int) -> ProductArguments:
+        """The arguments for just these rows."""
+        offset = 4 * first * self.outputs
+        residual = whole.residual + offset if whole.residual else 0
+        return whole._replace(out=whole.out + offset, x=whole.x + 4 * first * self.width, residual=residual, rows=rows)
+
+    def even_panel_block(self, row_blocks: int, panels: int, most: int) -> int:
+        """How many of the `panels` a work item takes: up to `most`, and so that no thread is idle at the end."""
+        output_blocks = ceil_divide(panels, most)
+        while output_blocks * row_blocks % self.operands.threads and output_blocks < panels:
+            output_blocks += 1
+        return ceil_divide(panels, output_blocks)
+
 
 class IntegerProduct(CompiledProduct):
     """For a quantised matrix, and any number of rows. It rounds the inputs to bytes, which is lossy."""
@@ -157,10 +171,7 @@ class WideProduct(CompiledProduct):
         row_blocks = ceil_divide(self.rows_at_once, ROW_BLOCK)
         self.row_block = 4 * ceil_divide(self.rows_at_once, 4 * row_blocks)
         self.panels = ceil_divide(self.outputs, PANEL)
-        output_blocks = ceil_divide(self.panels * (2 if self.is_gated else 1), PANELS_AT_ONCE)
-        while output_blocks * row_blocks % operands.threads and output_blocks < self.panels:  # so that none is idle
-            output_blocks += 1
-        self.panel_block = ceil_divide(self.panels, output_blocks)
+        self.panel_block = self.even_panel_block(row_blocks, self.panels, PANELS_AT_ONCE // (2 if self.is_gated else 1))
         depth_blocks = ceil_divide(self.width, DEPTH_BLOCK)
         self.layout = Layout(blocked=Spec((row_blocks, depth_blocks, self.row_block, DEPTH_BLOCK)))
 
@@ -175,22 +186,11 @@ class WideProduct(CompiledProduct):
         ops = []
         for first in range(0, self.rows, self.rows_at_once):
             rows = min(self.rows_at_once, self.rows - first)
+            part = self.of_rows(whole, first, rows)
             blocking = arguments.BlockRows(
-                out=blocked,
-                x=whole.x + 4 * first * self.width,
-                width=self.width,
-                row_block=self.row_block,
-                rotated=self.rotated,
+                out=blocked, x=part.x, width=self.width, row_block=self.row_block, rotated=self.rotated
             )
-            offset = 4 * first * self.outputs
-            product = whole._replace(
-                out=whole.out + offset,
-                x=blocked,
-                residual=whole.residual + offset if whole.residual else 0,
-                rows=rows,
-                row_block=self.row_block,
-                panel_block=self.panel_block,
-            )
+            product = part._replace(x=blocked, row_block=self.row_block, panel_block=self.panel_block)
             items = ceil_divide(rows, self.row_block) * ceil_divide(self.panels, self.panel_block)
             ops.append(Op(Routine("wide_product.block_rows"), blocking, rows, 4 * rows * self.width))
             ops.append(Op(self.routine, product, items, HEAVY))

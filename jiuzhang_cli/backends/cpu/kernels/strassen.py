@@ -1,0 +1,59 @@
+"""A denoiser's large matrix products, by Strassen's method."""
+
+from collections.abc import Sequence
+
+from jiuzhang_cli.backends.cpu.cache import Routine
+from jiuzhang_cli.backends.cpu.compiled.arguments import QuarterRows
+from jiuzhang_cli.backends.cpu.compiled.sizes import PANEL, QUARTER_DEPTH, QUARTER_PANELS, ROW_BLOCK, ceil_divide
+from jiuzhang_cli.backends.cpu.kernels.kernel import Operands, Work
+from jiuzhang_cli.backends.cpu.kernels.products import CompiledProduct
+from jiuzhang_cli.backends.cpu.program import HEAVY, Op
+from jiuzhang_cli.backends.cpu.workspace import Layout
+from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.plan import Spec
+
+FACTORS = 7
+# With less than these, adding up the quarters costs more than the eighth product would.
+FEWEST_ROWS = 384
+SHORTEST_SIDE = 256
+# A pass takes about this many bytes of left factors, which then stay in the last level of cache.
+PASS_BYTES = 8 << 20
+
+
+class StrassenProduct(CompiledProduct):
+    """Works in passes, each of which combines some rows into the workspace and then multiplies them."""
+
+    routine_path = "strassen.multiply"
+
+    def __init__(self, operands: Operands) -> None:
+        super().__init__(operands)
+        self.panels = ceil_divide(self.outputs if self.is_gated else self.outputs // 2, PANEL)
+        self.pairs = ceil_divide(self.rows, 2)  # of rows
+        self.row_block = 4 * ceil_divide(self.pairs, 4 * ceil_divide(self.pairs, ROW_BLOCK))
+        block = Spec((FACTORS, ceil_divide(self.width, 2 * QUARTER_DEPTH), self.row_block, QUARTER_DEPTH))
+        row_blocks = min(ceil_divide(PASS_BYTES, block.nbytes), ceil_divide(self.pairs, self.row_block))
+        self.pairs_in_a_pass = row_blocks * self.row_block
+        self.layout = Layout(factors=Spec((row_blocks, *block.shape)))
+
+    def accepts(self) -> bool:
+        """A row's rounding depends on its partner's values. So only a denoiser's are paired, and never a text's."""
+        if self.operands.plan.stage != "denoise":
+            return False
+        is_large = self.rows >= FEWEST_ROWS and min(self.width, self.outputs) >= SHORTEST_SIDE
+        has_whole_quarters = self.rows % 2 == 0 and self.width % PANEL == 0 and self.outputs % (2 * PANEL) == 0
+        return is_large and has_whole_quarters and super().accepts()
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        whole = self.arguments(out, reads)
+        factors = self.layout.addresses(workspace)["factors"]
+        ops = []
+        for first_pair in range(0, self.pairs, self.pairs_in_a_pass):
+            pairs = min(self.pairs_in_a_pass, self.pairs - first_pair)
+            part = self.of_rows(whole, 2 * first_pair, 2 * pairs)
+            combining = QuarterRows(out=factors, x=part.x, half_rows=pairs, width=self.width, row_block=self.row_block)
+            row_blocks = ceil_divide(pairs, self.row_block)
+            panel_block = self.even_panel_block(row_blocks, self.panels, QUARTER_PANELS)
+            product = part._replace(x=factors, row_block=self.row_block, panel_block=panel_block)
+            ops.append(Op(Routine("strassen.combine_rows"), combining, pairs, 8 * pairs * self.width))
+            ops.append(Op(self.routine, product, row_blocks * ceil_divide(self.panels, panel_block), HEAVY))
+        return ops
