@@ -67,7 +67,7 @@ def command(model: str | None, keywords: dict[str, Any], own: Reporting, options
     while (line := next_turn(is_terminal)) is not None and line.strip() not in ("/exit", "/quit"):
         try:
             with loaded.unchanged_weights():
-                take_turn(checked_text(line, "That line"), conversation, console, is_terminal)
+                take_turn(checked_text(line, "That line"), conversation, keywords, console, is_terminal)
         except JzError as error:
             if not is_terminal:  # nobody is there to try again
                 raise
@@ -104,10 +104,12 @@ def typed_line(prompt: str) -> str:
         raise
 
 
-def take_turn(line: str, conversation: "Conversation", console: Console, is_terminal: bool) -> None:
+def take_turn(
+    line: str, conversation: "Conversation", keywords: dict[str, Any], console: Console, is_terminal: bool
+) -> None:
     if line.startswith("/") and not line.startswith("//"):
         name, _, argument = line.strip().partition(" ")
-        run_command(name, argument.strip(), conversation, console)
+        run_command(name, argument.strip(), conversation, keywords, console)
     elif line.strip():
         interruptions = (KeyboardInterrupt,) if is_terminal else ()
         try:
@@ -119,7 +121,10 @@ def take_turn(line: str, conversation: "Conversation", console: Console, is_term
             console.note("The answer was cut short. `max_tokens` sets its length.")
 
 
-def run_command(name: str, argument: str, conversation: "Conversation", console: Console) -> None:
+def run_command(
+    name: str, argument: str, conversation: "Conversation", keywords: dict[str, Any], console: Console
+) -> None:
+    """`keywords` are the options of the command line, which win over those of a loaded request."""
     path = expanded(argument.strip("'\""))
     match name, bool(argument):
         case "/help", False:
@@ -132,7 +137,7 @@ def run_command(name: str, argument: str, conversation: "Conversation", console:
             save(conversation.messages, path)
             console.note(f"Saved {len(conversation.messages)} messages.")
         case "/load", True:
-            conversation.messages = TextRequest.from_keywords({"messages": path.absolute()}).chat
+            conversation.start_from(TextRequest.from_keywords(keywords | {"system": None, "messages": path.absolute()}))
             console.note(f"Loaded {len(conversation.messages)} messages.")
         case _:
             raise UsageError(f"{name[:40]} is not a command, or not used so. /help lists them.")

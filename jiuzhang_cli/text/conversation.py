@@ -14,12 +14,16 @@ FEWEST_POSITIONS = 8192
 
 class Conversation:
     def __init__(self, model: TextModel, name: str, request: TextRequest) -> None:
-        """`request` has the options of every turn, and any messages to start from."""
+        self.model = model
         self.engine = TextEngine(model, name, fewest_positions=FEWEST_POSITIONS)
+        self.was_cut = False
+        self.start_from(request)
+
+    def start_from(self, request: TextRequest) -> None:
+        """`request` has the options of every turn, and any messages so far. If it is refused, nothing changes."""
+        begin_answer(self.model, replace(request, prompt="Hello"))  # so that bad options show before anyone types
         self.messages = request.chat
         self.request = replace(request, system=None, messages=None)
-        self.was_cut = False
-        begin_answer(model, self._request_for("Hello"))  # so that bad options are refused before anyone types
 
     def ask(self, question: str, on_text: Callable[[str], None]) -> None:
         """The question and the answer join the messages. So does as much as was written, if it is interrupted."""

@@ -37,6 +37,14 @@ def test_each_turn_is_answered_as_gen_text_answers_the_saved_messages(jz, llama)
         assert json.loads(Path("again.json").read_text()) == saved
 
 
+def test_a_loaded_request_brings_its_options(jz, llama):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "temperature": 1.5, "seed": 4}
+    Path("request.json").write_text(json.dumps(body))
+    for flags in ([], ["-n", 7]):
+        expected = jz("gen-text", "Why?", "-m", llama, "--messages", "request.json", *flags, "--json").json["text"]
+        assert jz("chat", "-m", llama, *flags, stdin=b"/load request.json\nWhy?\n").text == expected + "\n"
+
+
 def test_a_turn_reads_only_what_is_new(llama):
     request = jiuzhang_cli.TextRequest(system="Ponds. " * 20, max_tokens=4)
     conversation = Conversation(jiuzhang_cli.load(llama).text, "llama", request)
