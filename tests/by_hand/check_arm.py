@@ -1,8 +1,9 @@
 """The CPU kernels on emulated ARM processors: their tests, and real answers beside this machine's own.
 
-python -m tests.by_hand.check_arm FOLDER [--gguf FILE] [--processor NAME] [--only tests|answers|picture] [-k TESTS]
+python -m tests.by_hand.check_arm FOLDER [OPTIONS]
 
 It needs Debian and its package qemu-user-static. FOLDER takes 1 GB, for an aarch64 Python and its packages.
+The kernels are compiled for ARM by this machine, unless --emulate-compiler is given.
 Emulation says nothing of speed, and it keeps this machine's order of memory accesses, which is stricter than ARM's.
 """
 
@@ -86,19 +87,20 @@ CHECKS = {"tests": tests, "answers": answers, "picture": picture}
 
 
 def verdicts(processor, options):
-    arm = Emulator(options.folder.resolve(), processor, PAGE_BYTES)
+    arm = Emulator(options.folder.resolve(), processor, PAGE_BYTES, options.emulate_compiler)
     yield from instructions(arm, processor)
     for name in options.only or CHECKS:
         yield from CHECKS[name](arm, options)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(usage=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--gguf", type=Path, action="append", default=[], help="another model to answer with")
     parser.add_argument("--processor", choices=PROCESSORS, action="append")
     parser.add_argument("--only", choices=CHECKS, action="append")
     parser.add_argument("-k", default="", help="chooses among the kernel tests, as in pytest")
+    parser.add_argument("--emulate-compiler", action="store_true", help="compile on ARM too, which is slow")
     options = parser.parse_args()
     passed = []
     for processor in options.processor or PROCESSORS:

@@ -25,6 +25,11 @@ TORCH = "torch==2.10.0"
 TORCH_NEEDS = ["fsspec", "networkx", "sympy", "typing_extensions"]
 TESTS_NEED = ["gguf", "hypothesis", "pytest"]
 PLATFORMS = ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor in range(17, 37))]
+# Shell code that hands `python -P -m ...compiler_process ARGUMENTS` to this machine's own Python.
+CROSS_COMPILING = f"""case "$3" in *.compiler_process)
+    shift 3
+    exec {shlex.quote(sys.executable)} -m tests.by_hand.cross_compiler "$@"
+esac"""
 
 
 class Processor(NamedTuple):
@@ -76,7 +81,7 @@ def install_wheels(folder):
 class Emulator:
     """Fetches what the folder lacks. Kernels that were compiled under it stay in the folder, for the next run."""
 
-    def __init__(self, folder: Path, processor: str, page_bytes: int):
+    def __init__(self, folder: Path, processor: str, page_bytes: int, emulates_compiler: bool):
         root = folder / "root"
         if not (root / "usr/lib/python3/dist-packages/torch").exists():
             unpack_debian_python(folder)
@@ -91,11 +96,12 @@ class Emulator:
         (root / "proc").mkdir(exist_ok=True)
         (root / "proc/cpuinfo").write_text("\n".join(lines) + "\n\n")
 
-        # Python takes this script for its executable, so the processes that it starts are emulated too.
+        # Python takes this script for its executable, so the processes that it starts come through here too.
         self.python = root / "usr/bin/emulated-python"
         options = ["-L", root, "-cpu", processor, "-p", page_bytes, "-0", self.python]
         command = shlex.join(map(str, [QEMU, *options, root / "usr/bin" / PYTHON]))
-        self.python.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        script = ["#!/bin/sh", *([] if emulates_compiler else [CROSS_COMPILING]), f'exec {command} "$@"']
+        self.python.write_text("\n".join(script) + "\n")
         self.python.chmod(0o755)
         self.environment = os.environ | {"PYTHONPATH": str(ROOT), "JZ_CACHE": str(folder / "cache")}
 
