@@ -45,6 +45,7 @@ COMPILED_KERNELS: tuple[type[Kernel], ...] = (
     attention.UnmaskedAttention,
     experts.MixtureOfExperts,
     convolution.Winograd,
+    convolution.Strided,
     norms.RmsNorm,
     norms.BareRmsNorm,
     norms.LayerNorm,

@@ -303,3 +303,15 @@ class Convolution(NamedTuple):
     inputs: int
     outputs: int
     doubled: int  # 1 if `x` is read as if it were upsampled
+
+
+class Patches(NamedTuple):
+    out: Address  # [pixel, channel, tap], from the output's `first_pixel` on
+    x: Address
+    first_pixel: int
+    height: int
+    width: int
+    channels: int
+    out_height: int
+    out_width: int
+    padding: int  # above and on the left

@@ -1,18 +1,24 @@
 """3x3 convolutions on the compiled routines."""
 
 from collections.abc import Sequence
+from math import prod
 
 from jiuzhang_cli.backends.cpu.cache import Routine
-from jiuzhang_cli.backends.cpu.compiled.arguments import Convolution
+from jiuzhang_cli.backends.cpu.compiled.arguments import Convolution, Patches
 from jiuzhang_cli.backends.cpu.compiled.sizes import CHANNEL_BLOCK, PANEL, PLACES, SKEW, TILE_BLOCK, ceil_divide
 from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Work, are_float32, format_of, has_format
+from jiuzhang_cli.backends.cpu.kernels.products import WideProduct
+from jiuzhang_cli.backends.cpu.kernels.strassen import StrassenProduct
 from jiuzhang_cli.backends.cpu.program import HEAVY, Op
 from jiuzhang_cli.backends.cpu.workspace import Layout
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
+from jiuzhang_cli.engine.scheduler import Launch
 
 # With fewer input channels than this, most of each vector would be empty.
 FEWEST_CHANNELS = 8
+# Enough rows for a product to reach its full speed.
+PIXELS_IN_A_PASS = 512
 
 
 class Winograd(Kernel):
@@ -74,3 +80,57 @@ class Winograd(Kernel):
             ops.append(Op(Routine("winograd.transform_input", arguments.format), arguments, tiles, patch_bytes))
             ops.append(Op(Routine("winograd.multiply", arguments.format), arguments, products, HEAVY))
         return ops
+
+
+class Strided(Kernel):
+    """A convolution that halves a picture. Each pass gathers some pixels' patches, and a product kernel takes those."""
+
+    machines = ("conv2d",)
+
+    def __init__(self, operands: Operands) -> None:
+        super().__init__(operands)
+        self.outputs = operands.out.shape[3]
+        self.pixels = self.level // self.outputs
+        self.patch = prod(operands.reads[1].shape[1:])
+        self.pixels_in_a_pass = min(self.pixels, PIXELS_IN_A_PASS)
+        sizes = (self.pixels_in_a_pass, self.pixels % self.pixels_in_a_pass)
+        self.products = {pixels: self.product_of(pixels) for pixels in sizes if pixels}
+        product_bytes = max(product.layout.nbytes for product in self.products.values())
+        self.layout = Layout(patches=Spec((self.pixels_in_a_pass, self.patch)), product=Spec((product_bytes,), "uint8"))
+
+    def product_of(self, pixels: int) -> Kernel:
+        _, weight, bias = self.operands.reads
+        operands = self.operands._replace(
+            step=self.operands.step._replace(machine="linear", attributes=()),
+            out=Spec((pixels, self.outputs)),
+            reads=(Spec((pixels, self.patch)), weight, bias),
+        )
+        strassen = StrassenProduct(operands)
+        return strassen if strassen.accepts() else WideProduct(operands)
+
+    def accepts(self) -> bool:
+        x, weight, _ = self.operands.reads
+        is_halving = self.options["stride"] == 2 and weight.shape[2:] == (3, 3)
+        return is_halving and are_float32(x) and all(product.accepts() for product in self.products.values())
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        x, weight, bias = reads
+        patches = self.layout.region(workspace, "patches")
+        work: list[Op | Launch] = []
+        for first_pixel in range(0, self.pixels, self.pixels_in_a_pass):
+            pixels = min(self.pixels_in_a_pass, self.pixels - first_pixel)
+            gathering = Patches(
+                out=patches.address,
+                x=x.address,
+                first_pixel=first_pixel,
+                height=x.shape[1],
+                width=x.shape[2],
+                channels=x.shape[3],
+                out_height=out.shape[1],
+                out_width=out.shape[2],
+                padding=self.options["padding"][0],
+            )
+            work.append(Op(Routine("patches.gather"), gathering, pixels, 4 * pixels * self.patch))
+            part = out.view(Spec((pixels, self.outputs)), 4 * first_pixel * self.outputs)
+            work += self.products[pixels].bind(part, [patches, weight, bias], self.layout.region(workspace, "product"))
+        return work
