@@ -42,7 +42,7 @@ def compiled_together():
         "winograd.multiply winograd.transform_input quantiser.pack": plain,
         "integer_product.multiply": own,
         "narrow_attention.attend wide_attention.attend rowwise.update_cache": [Format.float32],
-        "wide_product.block_rows strassen.combine_rows": [None],
+        "wide_product.block_rows strassen.combine_rows patches.gather": [None],
         "strassen.multiply": [Format.bfloat16],
         "experts.choose experts.group experts.gather experts.activate experts.combine": [None],
         "recurrence.short_convolution": plain,
