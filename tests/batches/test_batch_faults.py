@@ -84,7 +84,9 @@ def test_weights_overwritten_during_a_batch_stop_it(jz, command, own_llama, mode
 def with_disk_of(nbytes, *arguments):
     """A limit on file size fails a write part of the way through, as a full disk does."""
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, nbytes))  # noqa: E731
-    finished = subprocess.run([JZ, *map(str, arguments)], preexec_fn=limit, text=True, **PIPES)
+    # Python would leave a module's bytecode cut short at the limit, and every later import of it would fail.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    finished = subprocess.run([JZ, *map(str, arguments)], preexec_fn=limit, env=environment, text=True, **PIPES)
     assert finished.returncode == 4 and finished.stderr.startswith("jz: Cannot") and finished.stderr.count("\n") == 1
 
 
