@@ -41,6 +41,8 @@ class Subcommands(click.Group):
             return super().invoke(context)
         except KeyboardInterrupt:  # Click would print a line end for it
             context.exit(130)
+        except EOFError as error:  # Click would take it for the user's Ctrl-D, and say nothing
+            raise RuntimeError(f"some input ended early ({error})") from error
 
     def list_commands(self, context: click.Context) -> list[str]:
         return [*self.modules, *self.commands]

@@ -388,3 +388,12 @@ def test_a_name_that_no_file_can_have(jz, llama, monkeypatch, arguments, code, n
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     Path("rows.txt").write_text("hi")
     jz(*arguments, name).refuses(code, name)
+
+
+def test_an_unforeseen_end_of_file_is_a_failure_and_no_interruption(jz, monkeypatch):
+    def cut_short(*arguments):
+        raise EOFError("cut short")
+
+    monkeypatch.setattr("jiuzhang_cli.attention.layout.Layout.parse", cut_short)
+    outcome = jz("mask", "--segments", "text")
+    assert outcome.code == 4 and "cut short" in outcome.stderr
