@@ -27,7 +27,7 @@ ENVIRONMENT = {
     "JZ_TEXT_MODEL, JZ_IMAGE_MODEL": "The models used without -m. Otherwise smollm2 and sticker.",
     "JZ_DEVICE": "The device used without --device. Otherwise auto.",
     "JZ_API_KEY": "The key that jz serve asks for without --api-key.",
-    "JZ_CACHE": "Where compiled kernels and GPU self-checks are kept. Otherwise the user's cache folder.",
+    "JZ_CACHE": "Where kernels, packed tokenizers and GPU self-checks are kept. Otherwise the user's cache folder.",
     "JZ_DEBUG": "If 1, an error shows its traceback.",
     "HF_HOME, HF_TOKEN, HF_HUB_OFFLINE": "The Hugging Face cache, credentials and offline switch.",
     "NO_COLOR": "Turns colour off.",
