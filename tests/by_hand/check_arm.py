@@ -2,7 +2,7 @@
 
 python -m tests.by_hand.check_arm FOLDER [OPTIONS]
 
-It needs Debian and its package qemu-user-static. FOLDER takes 1 GB, for an aarch64 Python and its packages.
+It needs Debian and its package qemu-user-static. FOLDER takes 1.5 GB, for an aarch64 Python and its packages.
 The kernels are compiled for ARM by this machine, unless --emulate-compiler is given.
 Emulation says nothing of speed, and it keeps this machine's order of memory accesses, which is stricter than ARM's.
 """
