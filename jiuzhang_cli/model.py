@@ -12,8 +12,6 @@ from jiuzhang_cli.checkpoints.sources.locate import locate
 from jiuzhang_cli.declared import Declared
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.errors import Note, UsageError, ignore_note
-from jiuzhang_cli.images.request import ImageRequest
-from jiuzhang_cli.images.result import ImageResult
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.runtime.session import Observer, Session
 from jiuzhang_cli.text.engine import TextEngine, Ticket
@@ -24,6 +22,8 @@ from jiuzhang_cli.text_input import checked_text
 
 if TYPE_CHECKING:
     from jiuzhang_cli.images.model import ImageModel
+    from jiuzhang_cli.images.request import ImageRequest
+    from jiuzhang_cli.images.result import ImageResult
     from jiuzhang_cli.text.scoring import ScoreResult
 
 Request = TypeVar("Request", bound=Declared)
@@ -126,8 +126,10 @@ class Model:
                 model._release_text()
             return scoring.run(self.name)
 
-    def draw(self, prompt: str | ImageRequest | None = None, /, **keywords: Any) -> ImageResult:
+    def draw(self, prompt: "str | ImageRequest | None" = None, /, **keywords: Any) -> "ImageResult":
         """The keywords are the fields of `ImageRequest`."""
+        from jiuzhang_cli.images.request import ImageRequest
+
         request = _request(ImageRequest, prompt, keywords)
         with self._lock, self.unchanged_weights():
             self._release_text()

@@ -1,6 +1,5 @@
 """The `jz` command: its subcommands, and the one place where failures become messages and exit codes."""
 
-import gc
 import os
 import re
 import signal
@@ -97,8 +96,6 @@ def main() -> NoReturn:
     # As an exception, a termination unwinds through the code that removes partial files.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     on_truncated_weights(exit_at_once)
-    # Imports and plans make many lasting objects, and sweeping them would be wasted time.
-    gc.set_threshold(200_000)
     # NumPy's matrix threads would spin for a while after its import, on the cores that our own need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     run_and_leave(lambda: run(sys.argv[1:]))

@@ -4,18 +4,18 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from jiuzhang_cli.declared import Declared, as_list, option, seed_option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import is_file
+from jiuzhang_cli.images.given_pictures import Picture, decoded_picture, read_picture, read_pictures
 from jiuzhang_cli.units import LARGEST_SIDE, parse_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Size = tuple[int, int]  # width, height
-Picture: TypeAlias = "Path | Image"
 Lora = tuple[Path, float]  # the file, and its weight
 
 EMPTY_PROMPT = "The prompt is empty. Say what to draw."
@@ -23,28 +23,6 @@ EMPTY_PROMPT = "The prompt is empty. Say what to draw."
 
 def read_size(size: Any) -> Size | Literal["auto"]:
     return "auto" if str(size).strip().lower() == "auto" else parse_size(size)
-
-
-def read_picture(picture: Any) -> Picture:
-    """A file's name or a PIL image. Files are read later, once the memory budget is known."""
-    from PIL.Image import Image
-
-    if isinstance(picture, Image):
-        return picture
-    if not isinstance(picture, str | Path):
-        raise UsageError(f"`image`, `init` and `mask` take a file name or a PIL image, not {str(picture)[:40]!r}.")
-    return Path(picture)
-
-
-def read_pictures(pictures: Any) -> tuple[Picture, ...]:
-    return tuple(map(read_picture, as_list(pictures)))
-
-
-def decoded_picture(picture: Picture, budget: int | None) -> "Image":
-    """A copy of its own, so that it can go to another machine."""
-    from jiuzhang_cli.images.reading import copy_picture, load_picture
-
-    return load_picture(picture, budget) if isinstance(picture, Path) else copy_picture(picture, budget)
 
 
 def read_lora(lora: Any) -> Lora:

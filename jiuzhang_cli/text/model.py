@@ -11,6 +11,7 @@ from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_token
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.checkpoints.weight_files import TEXT, is_at_hand
 from jiuzhang_cli.engine.caches import Caches
+from jiuzhang_cli.engine.paging import touch_ahead
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Stage
 from jiuzhang_cli.errors import ModelError, UsageError
@@ -135,9 +136,12 @@ class TextModel:
         def on_first_use(size: Sizes | None) -> Callable[[], Stage] | None:
             return None if size is None else cache(partial(load_stage, size))
 
+        stages = [load_stage(size) for size in sizes.main]
+        if self.session.device.threads > 1:
+            touch_ahead(stages[0].plan, stages[0].storage)
         return Decoding(
             scheduler,
-            stages=[load_stage(size) for size in sizes.main],
+            stages=stages,
             draft_stage=None if self.session.dry else on_first_use(sizes.draft),
             spliced_stages={size.tokens: load_stage(size) for size in sizes.spliced},
             score_stage=on_first_use(sizes.score),
