@@ -62,7 +62,7 @@ def compare(title, rounds, ours, theirs):
 
 def peer(program, gguf):
     Path("short.txt").write_text(QUESTION)
-    for prompt, tokens, rounds in [("short.txt", 16, 15), (document(420), 128, 5)]:
+    for prompt, tokens, rounds in [("short.txt", 16, 41), (document(420), 128, 9)]:
         ours = partial(run, JZ, "gen-text", "--raw", "--ignore-eos", "--no-lookahead", "-n", tokens, stdin=prompt)
         compare(f"{prompt}, {tokens} out", rounds, ours, partial(run, START / program, START / gguf, prompt, tokens))
 
