@@ -14,6 +14,7 @@ from jiuzhang_cli.errors import RunError, UsageError
 from jiuzhang_cli.inspection.benchmarks import lineups, runner
 from jiuzhang_cli.inspection.benchmarks.baseline import Baseline
 from jiuzhang_cli.inspection.benchmarks.contenders.jz_image import Picture
+from jiuzhang_cli.inspection.benchmarks.pictures import picture_differences
 from jiuzhang_cli.inspection.benchmarks.results import summarise
 from jiuzhang_cli.inspection.benchmarks.view import as_text
 from jiuzhang_cli.inspection.benchmarks.worker import make_contender
@@ -29,12 +30,17 @@ def by_name(report):
     return {(result["name"], result["engine"]): result for result in report["results"]}
 
 
+def assert_is_compared(results, name, engine):
+    other = results[name, engine]
+    assert other["ratio"] == pytest.approx(other["typical"] / results[name, "jz"]["typical"])
+
+
 def test_text_beside_a_peer(jz, llama, among_code):
     report = jz("bench", "text", "-m", llama, "--runs", 1, "--against", "transformers", "--json").json
     results = by_name(report)
     ours, peer = results["decode", "jz"], results["decode", "transformers"]
     assert (ours["samples"], ours["unit"], report["conditions"]["weights"]) == (128, "ms/token", "bfloat16")
-    assert peer["ratio"] == pytest.approx(peer["typical"] / ours["typical"])
+    assert_is_compared(results, "decode", "transformers")
     assert {"load", "first token", "sampling"} <= {name for name, _ in results} and ours["share_of_limit"] > 0
     assert results["decode", "jz, 16 prompts together"]["samples"] == 16
     assert ("whole command", "transformers") in results and f"{peer['ratio']:.2f}x" in as_text(report)
@@ -99,10 +105,16 @@ def test_references_are_timed_with_and_without_the_cache(jz, qwen):
     Image.new("RGB", (40, 40)).save("a.png")
     options = ["--image", "a.png", "--image-size", 64, "--steps", 2, "--runs", 1, "--against", "diffusers", "--json"]
     results = by_name(jz("bench", "image", "-m", qwen, *options).json)
-    assert (
-        results["prefix and denoise", "jz --no-prefix-cache"]["ratio"]
-        and results["prefix and denoise", "diffusers"]["ratio"]
-    )
+    for other in ("jz --no-prefix-cache", "diffusers"):
+        assert_is_compared(results, "prefix and denoise", other)
+
+
+def test_diffusers_draws_the_same_picture_with_klein(klein, tmp_path):
+    settings = {"size": (64, 64), "steps": 2, "scratch": str(tmp_path)}
+    ours = Picture(Workload(kind="image", model=str(klein), options=Options(), **settings), print)
+    ours.measure()
+    make_contender("diffusers_image:Diffusers", ours.workload, print).measure()
+    assert picture_differences(ours.workload)["diffusers"] <= 2
 
 
 def test_a_picture_model_that_diffusers_lacks_is_timed_alone(tmp_path):
@@ -189,7 +201,8 @@ def test_quality(jz, tmp_path):
 def test_attention_with_a_baseline_and_a_plot(jz):
     command = ["bench", "attention", "--segments", "text,pad,img0:8x8,target:8x8", "--runs", 2]
     report = jz(*command, "--json", "--plot", "plot.png").json
-    assert by_name(report)["target, prefix cached", "dense mask"]["ratio"] and Image.open("plot.png").width > 900
+    assert_is_compared(by_name(report), "target, prefix cached", "dense mask")
+    assert Image.open("plot.png").width > 900
     for result in report["results"]:
         result["runs"] = [1e-6 if result["name"] == "whole sequence" else 1e9]
     Path("old.json").write_text(json.dumps(report, indent=1), "utf-8-sig", newline="\r\n")

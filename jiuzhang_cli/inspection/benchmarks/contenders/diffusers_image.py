@@ -144,4 +144,6 @@ class Diffusers(Contender):
 
     def _draw(self, steps: int) -> Any:
         generator = torch.Generator().manual_seed(0)
-        return self.pipeline(IMAGE_PROMPT, generator=generator, num_inference_steps=steps, **self.settings).images[0]
+        return self.pipeline(
+            prompt=IMAGE_PROMPT, generator=generator, num_inference_steps=steps, **self.settings
+        ).images[0]
