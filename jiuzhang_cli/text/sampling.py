@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from jiuzhang_cli.errors import UsageError
 # This many nats below the best, a whole vocabulary of tokens adds up to less than a float64 can show.
 NEGLIGIBLE = 60
 DRAW_BLOCK = 256
+# A draw's temporaries take about as much memory as this many rows of logits.
+TEMPORARY_ROWS = 6
 # top-p tries only the tokens above each of these weights before it sorts them all.
 TRIAL_FLOORS = (1e-3, 1e-5)
 
@@ -92,6 +94,7 @@ class Sampler:
         return kept if tokens is None else tokens[kept], weights[kept]
 
     def _draw(self, logits: np.ndarray) -> int:
+        _keep_freed_memory(TEMPORARY_ROWS * logits.nbytes)
         tokens, weights = self.candidates(logits)
         if tokens is not None:
             return int(tokens[self._pick(weights)])
@@ -108,6 +111,15 @@ class Sampler:
     def _random(self) -> "np.random.Generator":
         """Made on first use, since a greedy answer need not import NumPy's generators."""
         return np.random.default_rng(self.seed)
+
+
+@cache
+def _keep_freed_memory(nbytes: int) -> None:
+    """Otherwise glibc hands a draw's temporaries back to the system, and faulting them in again doubles its time.
+
+    It keeps twice as much freed memory as the largest block that it has seen freed.
+    """
+    np.empty(nbytes, np.uint8)
 
 
 def relative_weights(logits: np.ndarray, temperature: float) -> np.ndarray:
