@@ -137,7 +137,8 @@ class TextModel:
             return None if size is None else cache(partial(load_stage, size))
 
         stages = [load_stage(size) for size in sizes.main]
-        if self.session.device.threads > 1:
+        # A trace takes what memory rises by while kernels are linked for their code, so nothing may run beside that.
+        if self.session.device.threads > 1 and scheduler.observer is None:
             touch_ahead(stages[0].plan, stages[0].storage)
         return Decoding(
             scheduler,

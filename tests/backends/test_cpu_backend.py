@@ -136,16 +136,18 @@ def test_two_models_in_two_threads_do_not_disturb_each_other(llama, monkeypatch)
             assert list(pool.map(some_logits, decodings, lengths)) == alone
 
 
+@pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="it reads the clocks of single threads")
 def test_idle_workers_sleep_and_end_with_their_backend(llama):
     others = workers()
     decoding = loaded(llama, 8, 60, threads=3)
     some_logits(decoding, 8)
     ours = workers() - others
     assert len(ours) == 2
+    clocks = [time.pthread_getcpuclockid(thread.ident) for thread in ours]  # other libraries' threads may be busy
     time.sleep(0.05)
-    before = time.process_time()
+    before = sum(map(time.clock_gettime, clocks))
     time.sleep(0.3)
-    assert time.process_time() - before < 0.03
+    assert sum(map(time.clock_gettime, clocks)) - before < 0.03
     del decoding
     gc.collect()
     for thread in ours:
