@@ -44,7 +44,7 @@ DEFAULT_STEPS = 40
 MOST_REFERENCES = 10
 # Building plans takes about as long as a small model takes to draw. So once the lengths of prompts are seen to vary,
 # plans get room for a multiple of this many tokens, and one serves many prompts.
-TOKEN_MULTIPLE = 32
+TOKEN_MULTIPLE = 128
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
