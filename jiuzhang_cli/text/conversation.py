@@ -14,14 +14,15 @@ FEWEST_POSITIONS = 8192
 
 class Conversation:
     def __init__(self, model: TextModel, name: str, request: TextRequest) -> None:
-        self.model = model
-        self.engine = TextEngine(model, name, fewest_positions=FEWEST_POSITIONS)
+        slots = 1 if model.can_rewind else 2  # the second is for a bookmark
+        self.engine = TextEngine(model, name, slots, fewest_positions=FEWEST_POSITIONS, keeps_answers=True)
         self.was_cut = False
         self.start_from(request)
 
     def start_from(self, request: TextRequest) -> None:
         """`request` has the options of every turn, and any messages so far. If it is refused, nothing changes."""
-        begin_answer(self.model, replace(request, prompt="Hello"))  # so that bad options show before anyone types
+        trial = replace(request, prompt="Hello")
+        begin_answer(self.engine.model, trial)  # so that bad options show before anyone types
         self.messages = request.chat
         self.request = replace(request, system=None, messages=None)
 

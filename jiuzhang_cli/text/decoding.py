@@ -60,6 +60,11 @@ class Decoding:
         """The slot's next tokens will overwrite any after its first `length`."""
         self.lengths[slot] = length
 
+    def fork(self, source: int, target: int, length: int) -> None:
+        """The target slot holds the source's first `length` tokens, for a prefill to go on from."""
+        self.caches.share(source, target, length)
+        self.lengths[target] = length
+
     def prefill(
         self,
         ids: Sequence[int],
@@ -67,10 +72,12 @@ class Decoding:
         known: int = 0,
         splices: Sequence[Splice] = (),
         encoded: Sequence[SpliceInputs] = (),
+        until: int | None = None,
     ) -> np.ndarray:
         """The logits after the last token. The slot already holds the first `known` tokens, and loses any more.
 
         `known` does not end inside a splice. `encoded` has each splice's inputs, unless the slot holds them all.
+        With `until`, which lies past the splices, it stops after so many tokens, on the kernels of the whole prompt.
         """
         if not (known or self.caches.can_rewind):
             self.caches.empty(slot)
@@ -83,7 +90,7 @@ class Decoding:
                 inputs = {**encoded[index], "positions": splice.positions[None]}
                 self._run(stage, "picture_prefill", [ids[splice.start : splice.end]], [slot], inputs)
             self.shifts[slot] = splice.next_position - splice.end
-        logits = self._read_text(ids, len(ids), slot)
+        logits = self._read_text(ids, until or len(ids), slot)
         assert logits is not None
         return np.asarray(logits[0, -1])
 

@@ -53,6 +53,9 @@ class TextEngine:
 
     With `exact_sizes`, plans have no room to spare, which suits a single request, as does a `prompt_cache`.
     Otherwise caches start with room for `fewest_positions` tokens. One thread may use an engine at a time.
+
+    With `keeps_answers`, a prompt that repeats an earlier answer does not read it again. Decoding's kernels round
+    differently from a prompt's, so results then depend a little on earlier requests. That suits only a conversation.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class TextEngine:
         exact_sizes: bool = False,
         fewest_positions: int = 0,
         prompt_cache: "PromptCache | None" = None,
+        keeps_answers: bool = False,
     ) -> None:
         self.model = model
         self.name = name
@@ -70,6 +74,7 @@ class TextEngine:
         self.exact_sizes = exact_sizes
         self.fewest_positions = fewest_positions
         self.prompt_cache = prompt_cache
+        self.keeps_answers = keeps_answers
         self.slots: Slots | None = None
         self.waiting: deque[Ticket] = deque()
         self.running: dict[int, Ticket] = {}  # by slot
@@ -224,6 +229,8 @@ class TextEngine:
             self.slots.forget(slot)
         if ticket.answer.finish_reason and not ticket.error:
             ticket.result = self._result(ticket)
+            if self.keeps_answers:
+                self.slots.keep_answer(slot, ticket.answer.token_ids)
         if ticket.is_finished:
             del self.running[slot]
         return Delta(ticket, text)

@@ -14,6 +14,7 @@ from jiuzhang_cli.engine.caches import Caches
 from jiuzhang_cli.engine.paging import touch_ahead
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Stage
+from jiuzhang_cli.engine.states import STATE_KINDS
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.images.prompts import Pictures, Prompt, SpliceInputs
 from jiuzhang_cli.models.registry import text_architecture
@@ -91,6 +92,12 @@ class TextModel:
     def can_look_ahead(self) -> bool:
         """On a GPU or in 16 bits, the count of rows changes a result by enough to change tokens."""
         return self.session.device.is_host and not self.session.options.is_16_bit
+
+    @cached_property
+    def can_rewind(self) -> bool:
+        """Whether its caches will be able to go back to an earlier token."""
+        caches = self.architecture.plan(Sizes(tokens=1, positions=1)).having("cache")
+        return all(STATE_KINDS[pond.state_kind].can_rewind for pond in caches)
 
     def prompt(self, request: TextRequest, seed: int = 0) -> Prompt:
         """The `seed` is for a model that draws random numbers as it encodes a picture."""

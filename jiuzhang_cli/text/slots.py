@@ -7,6 +7,7 @@ import numpy as np
 
 from jiuzhang_cli.images.prompts import Pictures, Splice, SpliceInputs
 from jiuzhang_cli.text.answer import Answer
+from jiuzhang_cli.text.bookmarks import bookmark_places, common_length
 from jiuzhang_cli.text.capacity import Capacity
 from jiuzhang_cli.text.decoding import Decoding
 from jiuzhang_cli.text.model import TextModel
@@ -98,19 +99,32 @@ class Slots:
         """
         splices = pictures.splices if pictures else ()
         keys = token_keys(prompt, splices)
-        shared = {slot: resume_point(self._shared_tokens(slot, keys, slot in busy), splices) for slot in self.prompts}
-        can_resume = self.decoding.caches.can_resume
-        shared = {slot: tokens if can_resume(slot, tokens) else 0 for slot, tokens in shared.items()}
+        shared = {slot: self._shared_tokens(slot, keys, splices, slot in busy) for slot in self.prompts}
         source = max(shared, key=lambda slot: (shared[slot], slot not in busy))
-        encoded = self._encoded(pictures, shared[source])
+        known = shared[source]
+        encoded = self._encoded(pictures, known)
+        places = self._bookmark_places(keys, known, splices, len(busy))
         slot = self.take_slot(busy, None if source in busy else source)
-        if not shared[source]:
-            self.decoding.caches.empty(slot)
+        if not known:
+            self.decoding.empty(slot)
         elif slot != source:
-            self.decoding.caches.share(source, slot, shared[source])
-        logits = self.decoding.prefill(prompt, slot, shared[source], splices, encoded)
+            self.decoding.fork(source, slot, known)
+        read = known
+        for place in places:
+            if place > read:
+                self.decoding.prefill(prompt, slot, read, splices, encoded, until=place)
+                read = place
+            spare = self.take_slot([*busy, slot])
+            self.decoding.fork(slot, spare, place)
+            self.prompts[spare] = keys
+        logits = self.decoding.prefill(prompt, slot, read, splices, encoded)
         self.prompts[slot] = keys
-        return slot, shared[source], logits
+        return slot, known, logits
+
+    def keep_answer(self, slot: int, token_ids: Sequence[int]) -> None:
+        """Lets the next prompt share the answer too, whose last token was never fed."""
+        held = [*self.prompts[slot], *token_ids[:-1]]
+        self.prompts[slot] = held[: self.decoding.lengths[slot]]
 
     def prefill_through(self, cache: "PromptCache", prompt: Sequence[int]) -> tuple[int, int, np.ndarray]:
         """As `prefill` for a lone request, but the prefix comes from a file, which then holds the whole prompt."""
@@ -142,16 +156,30 @@ class Slots:
             return encoded
         return self.model.encoded(pictures, self.capacity)
 
-    def _shared_tokens(self, slot: int, prompt: Sequence[Hashable], is_busy: bool) -> int:
-        """How much of the prompt the slot holds, counting only what the prompt alone would compute to the same bits."""
+    def _shared_tokens(self, slot: int, prompt: Sequence[Hashable], splices: Sequence[Splice], is_busy: bool) -> int:
+        """How much of the prompt can be taken from the slot. Only what ran on the same kernels has the same bits."""
         caches = self.decoding.caches
-        if not caches.can_rewind or (is_busy and not caches.can_fork):
-            return 0
         held = self.prompts[slot]
-        if self.decoding.stage_for(len(held)) is not self.decoding.stage_for(len(prompt)):
+        has_same_kernels = self.decoding.stage_for(len(held)) is self.decoding.stage_for(len(prompt))
+        if not has_same_kernels or (is_busy and not caches.can_fork):
             return 0
-        pairs = list(zip(held, prompt[:-OWN_TOKENS], strict=False))
-        return next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
+        shared = common_length(held, prompt[:-OWN_TOKENS])
+        if not caches.can_rewind:  # it may be a bookmark, which holds less than its whole prompt
+            shared = min(shared, int(self.decoding.lengths[slot]))
+        shared = resume_point(shared, splices)
+        return shared if caches.can_resume(slot, shared) else 0
+
+    def _bookmark_places(
+        self, prompt: Sequence[Hashable], known: int, splices: Sequence[Splice], busy_slots: int
+    ) -> list[int]:
+        """As many of the last places as there are slots to spare. A state that can be rewound needs none."""
+        caches = self.decoding.caches
+        spare_slots = self.capacity.slots - busy_slots - 1
+        if caches.can_rewind or not (caches.can_fork and spare_slots):
+            return []
+        earliest = splices[-1].end + OWN_TOKENS if splices else 0
+        places = [place for place in bookmark_places(prompt, self.prompts.values(), known) if place >= earliest]
+        return places[-spare_slots:]
 
 
 def token_keys(prompt: Sequence[int], splices: Sequence[Splice]) -> Sequence[Hashable]:

@@ -45,15 +45,23 @@ def test_a_loaded_request_brings_its_options(jz, llama):
         assert jz("chat", "-m", llama, *flags, stdin=b"/load request.json\nWhy?\n").text == expected + "\n"
 
 
-def test_a_turn_reads_only_what_is_new(llama):
-    request = jiuzhang_cli.TextRequest(system="Ponds. " * 20, max_tokens=4)
-    conversation = Conversation(jiuzhang_cli.load(llama).text, "llama", request)
+def test_a_turn_reads_neither_the_earlier_questions_nor_their_answers(own_llama):
+    letters = jiuzhang_cli.load(own_llama).tokenize("ZQXJ")  # which no merge joins, so an answer's text gives its ids
+    others = [token for token in range(checkpoints.VOCABULARY) if token not in letters]
+    checkpoints.edit_json(own_llama / "generation_config.json", suppress_tokens=others)
+    model = jiuzhang_cli.load(own_llama)
+    request = jiuzhang_cli.TextRequest(system="Ponds. " * 20, max_tokens=9, logprobs=1)
+    conversation = Conversation(model.text, "llama", request)
     tickets = []
     submit = conversation.engine.submit
     conversation.engine.submit = lambda request: tickets.append(submit(request)) or tickets[-1]
     for question in ("Why?", "And then? " * 30):
         conversation.ask(question, lambda text: None)
-    assert tickets[1].shared_tokens >= len(tickets[0].answer.prompt_ids)
+    first, second = (ticket.result for ticket in tickets)
+    assert second.shared_tokens == len(first.prompt_ids) + 8
+    fresh = model.generate(ids=second.prompt_ids, max_tokens=9, logprobs=1)
+    assert second.token_ids == fresh.token_ids
+    assert second.token_logprobs == pytest.approx(fresh.token_logprobs, abs=1e-4)
 
 
 def test_mistakes_cost_no_file(jz, llama):
