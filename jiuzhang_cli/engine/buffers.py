@@ -30,6 +30,13 @@ def spec_of(values: Array) -> Spec:
     return Spec(tuple(values.shape), _dtype_name(values.dtype))
 
 
+def tensor_values(tensor: "Tensor") -> np.ndarray:
+    """NumPy has no bfloat16, so that becomes float32."""
+    import torch
+
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
 class Buffer:
     """Contiguous values. The `owner` is their bytes, as a flat NumPy array on the host or a flat tensor on a GPU.
 

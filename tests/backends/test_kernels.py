@@ -274,7 +274,7 @@ def test_compiled_experts_give_a_token_the_same_bits_whatever_its_neighbours(las
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kernel", [NarrowProduct, WideProduct, with_torch.Product])
+@pytest.mark.parametrize("kernel", [NarrowProduct, WideProduct, with_torch.PlainProduct])
 def test_weights_need_not_be_aligned(dtype, kernel):
     trial = Trial("linear", Case([Draw(0).floats(1, 3, 37), Draw(1).floats(21, 37).to(dtype)]))
     trial.reads[1] = fenced(trial.reads[1], shift=1)

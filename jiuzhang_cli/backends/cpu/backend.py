@@ -64,7 +64,7 @@ COMPILED_KERNELS: tuple[type[Kernel], ...] = (
 )
 TORCH_KERNELS: tuple[type[Kernel], ...] = (
     with_torch.RepeatedProduct,
-    with_torch.Product,
+    with_torch.PlainProduct,
     with_torch.GatedProduct,
     with_torch.StridedConvolution,
     with_torch.RmsNorm,
@@ -163,7 +163,7 @@ class CpuBackend:
         """Binds some of the steps that have these kernels."""
         distinct = set(kernels.values())
         team = self.team_beside_torch if any(kernel.uses_torch for kernel in distinct) else self.own_team
-        workspace = self.workspace.at_least(max(kernel.layout.nbytes for kernel in distinct))
+        workspace = self.workspace.at_least(max(kernel.regions.nbytes for kernel in distinct))
         bound = []
         for step in steps:
             kernel = kernels[step]

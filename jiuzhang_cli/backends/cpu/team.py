@@ -21,10 +21,10 @@ LEAD = Routine("walker.lead")
 ASSIST = Routine("walker.assist")
 JOIN = Routine("walker.join")
 
-# A worker that finds its core shared stays away for some seconds: twice as long each time, unless it has worked well.
-SHORTEST_REST = 0.001
-LONGEST_REST = 0.25
-GOOD_WORK = 0.02
+# A worker that finds its core shared stays away for some seconds: twice as long each time, unless it had a spell alone.
+SHORTEST_BACKOFF = 0.001
+LONGEST_BACKOFF = 0.25
+UNDISTURBED_SECONDS = 0.02
 
 
 class Team(ABC):
@@ -62,50 +62,50 @@ def c_function(address: int, parameters: int) -> Callable[..., int]:
 class OwnTeam(Team):
     """The calling thread and some workers, which stay in machine code for as long as programs keep coming.
 
-    The caller never waits for a worker to arrive. So a worker may be asleep, resting, or lost in a fork.
+    The caller never waits for a worker to arrive. So a worker may be asleep, backing off, or lost in a fork.
     """
 
     routines = (LEAD, ASSIST)
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        self.alarms: list[SimpleQueue[bool]] = []  # one for each worker: True wakes it, and False ends it
+        self.queues: list[SimpleQueue[bool]] = []  # one for each worker: True wakes it, and False ends it
         self.process = 0  # the one that the workers are in
-        weakref.finalize(self, dismiss, self.alarms)
+        weakref.finalize(self, stop_workers, self.queues)
 
     def _work(self, chunks: int, addresses: Mapping[Routine, int]) -> None:
         if chunks > 1:
             if self.process != os.getpid():
                 self._start_workers(c_function(addresses[ASSIST], 2))
-            for alarm in self.alarms:
-                if alarm.empty():
-                    alarm.put(True)
+            for queue in self.queues:
+                if queue.empty():
+                    queue.put(True)
         c_function(addresses[LEAD], 1)(self.address)
 
     def _start_workers(self, assist: Callable[..., int]) -> None:
         self.process = os.getpid()
-        self.alarms[:] = [SimpleQueue() for _ in range(1, self.threads)]
-        for thread, alarm in enumerate(self.alarms, start=1):
-            arguments = (partial(assist, self.address, thread), alarm, self.memory)
-            threading.Thread(target=serve, args=arguments, name=f"jz-kernels-{thread}", daemon=True).start()
+        self.queues[:] = [SimpleQueue() for _ in range(1, self.threads)]
+        for thread, queue in enumerate(self.queues, start=1):
+            arguments = (partial(assist, self.address, thread), queue, self.memory)
+            threading.Thread(target=run_worker, args=arguments, name=f"jz-kernels-{thread}", daemon=True).start()
 
 
-def serve(assist: Callable[[], int], alarm: "SimpleQueue[bool]", memory: np.ndarray) -> None:
-    """A worker's life. It keeps the team's `memory` alive, but not the team, whose end dismisses it."""
-    rest = SHORTEST_REST
-    while alarm.get():
+def run_worker(assist: Callable[[], int], queue: "SimpleQueue[bool]", memory: np.ndarray) -> None:
+    """A worker's life. It keeps the team's `memory` alive, but not the team, whose end stops it."""
+    backoff = SHORTEST_BACKOFF
+    while queue.get():
         started = time.thread_time()
         while assist():
-            has_worked_well = time.thread_time() - started > GOOD_WORK
-            rest = SHORTEST_REST if has_worked_well else min(2 * rest, LONGEST_REST)
-            time.sleep(rest)
+            was_undisturbed = time.thread_time() - started > UNDISTURBED_SECONDS
+            backoff = SHORTEST_BACKOFF if was_undisturbed else min(2 * backoff, LONGEST_BACKOFF)
+            time.sleep(backoff)
             started = time.thread_time()
-        rest = SHORTEST_REST
+        backoff = SHORTEST_BACKOFF
 
 
-def dismiss(alarms: "list[SimpleQueue[bool]]") -> None:
-    for alarm in alarms:
-        alarm.put(False)
+def stop_workers(queues: "list[SimpleQueue[bool]]") -> None:
+    for queue in queues:
+        queue.put(False)
 
 
 class TorchTeam(Team):

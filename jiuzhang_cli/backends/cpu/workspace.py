@@ -22,7 +22,7 @@ class Workspace:
         return self.memory
 
 
-class Layout:
+class Regions:
     """Named regions of the workspace, end to end. A kernel's budget and its addresses both come from here."""
 
     def __init__(self, **specs: Spec) -> None:
@@ -36,5 +36,5 @@ class Layout:
     def addresses(self, workspace: Buffer) -> dict[str, int]:
         return {name: workspace.address + offset for name, offset in self.offsets.items()}
 
-    def region(self, workspace: Buffer, name: str) -> Buffer:
+    def buffer(self, workspace: Buffer, name: str) -> Buffer:
         return workspace.view(self.specs[name], self.offsets[name])

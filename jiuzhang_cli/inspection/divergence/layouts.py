@@ -6,9 +6,9 @@ A log keeps only statistics, which cannot be rearranged later. So a recording de
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
+from jiuzhang_cli.engine.buffers import tensor_values
 from jiuzhang_cli.inspection.divergence.spans import Spans
 from jiuzhang_cli.inspection.tracing.log_format import MOST_ROWS
 from jiuzhang_cli.inspection.tracing.statistics import row_statistics, statistics
@@ -41,12 +41,8 @@ def _layouts(tensor: Tensor, module: nn.Module) -> list[Tensor]:
 
 
 def _whole(tensor: Tensor) -> dict[str, Any]:
-    values = _on_host(tensor)
+    values = tensor_values(tensor)
     return {"shape": list(tensor.shape), "stats": statistics(values), **row_statistics(values)}
-
-
-def _on_host(tensor: Tensor) -> np.ndarray:
-    return tensor.float().contiguous().numpy(force=True)
 
 
 def _token_views(tensor: Tensor, spans: Spans) -> Iterator[dict[str, Any]]:
@@ -55,4 +51,5 @@ def _token_views(tensor: Tensor, spans: Spans) -> Iterator[dict[str, Any]]:
     for row, tokens in enumerate(tensor if is_batch else [tensor]):
         for start, end in spans.of(len(tokens)):
             part = tokens[start:end]
-            yield {"row": row, "tokens": [start, end], "shape": list(part.shape), "stats": statistics(_on_host(part))}
+            stats = statistics(tensor_values(part))
+            yield {"row": row, "tokens": [start, end], "shape": list(part.shape), "stats": stats}

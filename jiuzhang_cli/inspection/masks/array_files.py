@@ -4,18 +4,15 @@ import json
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import safetensors
 
-from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.buffers import Buffer, tensor_values
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.units import format_bytes
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 MOST_FILE_BYTES = 5 << 30
 NUMPY_TYPES = {"BOOL": "bool"} | {
@@ -83,13 +80,6 @@ def _read_pickled(path: Path, name: str) -> np.ndarray:
         raise ValueError("it should hold a dense tensor")
     _check_size(tensor.nbytes)
     return tensor_values(tensor)
-
-
-def tensor_values(tensor: "Tensor") -> np.ndarray:
-    """NumPy has no bfloat16, so that becomes float32."""
-    import torch
-
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _read_safetensors(path: Path, name: str) -> np.ndarray:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from jiuzhang_cli.engine.buffers import tensor_values
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.inspection.masks.array_files import read_array, tensor_values
+from jiuzhang_cli.inspection.masks.array_files import read_array
 from jiuzhang_cli.inspection.masks.dense import allowed_cells, bands, check_dense
 
 

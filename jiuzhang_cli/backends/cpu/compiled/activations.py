@@ -4,7 +4,17 @@ import math
 from collections.abc import Sequence
 
 from jiuzhang_cli.backends.cpu.compiled.language import Builder, Value, call, primitive
-from jiuzhang_cli.backends.cpu.compiled.vectors import FLOATS, INTS, LANES, VECTOR, emit_fma, emit_larger, floats, ints
+from jiuzhang_cli.backends.cpu.compiled.vectors import (
+    FLOATS,
+    INTS,
+    LANES,
+    ROUNDER,
+    VECTOR,
+    emit_fma,
+    emit_larger,
+    floats,
+    ints,
+)
 
 # Least squares for the relative error of exp on [-ln(2) / 2, ln(2) / 2], highest power first.
 # exp(0) is exactly 1, so that a block of keys which a query cannot see changes no bit of its running softmax.
@@ -13,7 +23,7 @@ LN_2 = math.log(2)
 # The same for 2^x on [-1/2, 1/2].
 POWER_COEFFICIENTS = [coefficient * LN_2 ** (5 - place) for place, coefficient in enumerate(EXP_COEFFICIENTS)]
 # Adding it rounds to an integer, which lands biased in the low bits.
-ROUNDER = 1.5 * 2**23 + 127
+BIASED_ROUNDER = ROUNDER + 127
 LEAST_EXPONENT = -64.0
 # Least squares for the normal tail past x, as exp(-x^2 / 2) times a polynomial in t = 1 / (1 + TAIL_SCALE x).
 TAIL_SCALE = 0.275
@@ -31,7 +41,7 @@ def emit_polynomial(builder: Builder, coefficients: Sequence[float], x: Value) -
 
 
 def emit_whole_power(builder: Builder, shifted: Value) -> Value:
-    """2^n, from n + ROUNDER."""
+    """2^n, from n + BIASED_ROUNDER."""
     return builder.bitcast(builder.shl(builder.bitcast(shifted, INTS), ints(23)), FLOATS)
 
 
@@ -42,7 +52,7 @@ def emit_exp(builder: Builder, x: Value) -> Value:
     out of the subnormal range, where they are very slow.
     """
     x = emit_larger(builder, floats(LEAST_EXPONENT), x)
-    rounder = floats(ROUNDER)
+    rounder = floats(BIASED_ROUNDER)
     shifted = emit_fma(builder, x, floats(1.4426950408889634), rounder)
     n = builder.fsub(shifted, rounder)
     remainder = emit_fma(builder, n, floats(-0.693359375), x)  # ln(2) is taken away in two parts, for precision
@@ -52,7 +62,7 @@ def emit_exp(builder: Builder, x: Value) -> Value:
 
 def emit_powers_of_two(builder: Builder, exponents: Sequence[Value]) -> list[Value]:
     """Like `emit_exp`, with fewer multiplications. The vectors go in step, so that their latencies overlap."""
-    rounder = floats(ROUNDER)
+    rounder = floats(BIASED_ROUNDER)
     bounded = [emit_larger(builder, floats(LEAST_EXPONENT / LN_2), x) for x in exponents]
     shifted = [builder.fadd(x, rounder) for x in bounded]
     wholes = [builder.fsub(x, rounder) for x in shifted]

@@ -35,9 +35,9 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     emit_put,
 )
 
-# A tile keeps TILE_ROWS x TILE_COLUMNS sums in registers, of which AVX-512 has twice as many.
-TILE_ROWS = 4 if LANES == 16 else 2
-TILE_COLUMNS = 4
+# A tile keeps REGISTER_ROWS x REGISTER_COLUMNS sums in registers, of which AVX-512 has twice as many.
+REGISTER_ROWS = 4 if LANES == 16 else 2
+REGISTER_COLUMNS = 4
 # Hardware prefetch stops at every page, so the stream is requested at least this far ahead.
 PREFETCH_BYTES = 4096
 STREAM_PREFETCH_BYTES = 2048
@@ -81,7 +81,7 @@ def emit_row_starts(builder: Builder, address: Value, wanted: int, count: Value,
 
 
 def tile(rows: int, far_apart: bool = False) -> Any:
-    """A primitive for out[row, column], with `rows` rows of `x` and TILE_COLUMNS stored rows, `gap` rows apart.
+    """A primitive for out[row, column], with `rows` rows of `x` and REGISTER_COLUMNS stored rows, `gap` rows apart.
 
     Every sum adds in the same order whatever `rows` is, so a row's result does not depend on its neighbours.
     If the stored rows are `far_apart`, each is a stream with its own prefetch.
@@ -102,9 +102,9 @@ def tile(rows: int, far_apart: bool = False) -> Any:
         size = ELEMENT_BYTES[format]
         row_bytes = builder.mul(width, I64(size))
         x_rows = emit_row_starts(builder, x, rows, row_count, builder.mul(width, I64(4)))
-        stored_rows = emit_row_starts(builder, stored, TILE_COLUMNS, stored_count, builder.mul(row_bytes, gap))
+        stored_rows = emit_row_starts(builder, stored, REGISTER_COLUMNS, stored_count, builder.mul(row_bytes, gap))
         sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in stored_rows] for _ in x_rows]
-        next_tile = builder.add(stored, builder.mul(row_bytes, I64(TILE_COLUMNS)))
+        next_tile = builder.add(stored, builder.mul(row_bytes, I64(REGISTER_COLUMNS)))
 
         def fetch_ahead(index: Value) -> None:
             if far_apart:
@@ -112,8 +112,8 @@ def tile(rows: int, far_apart: bool = False) -> Any:
                 for start in stored_rows:
                     emit_prefetch(builder, builder.add(start, offset), level=1)
             else:
-                reached = builder.add(next_tile, builder.mul(index, I64(TILE_COLUMNS * size)))
-                for line in range(0, LANES * TILE_COLUMNS * size, 64):
+                reached = builder.add(next_tile, builder.mul(index, I64(REGISTER_COLUMNS * size)))
+                for line in range(0, LANES * REGISTER_COLUMNS * size, 64):
                     emit_prefetch(builder, builder.add(reached, I64(PREFETCH_BYTES + line)), level=1)
 
         def accumulate(index: Value, lanes: Value) -> None:
@@ -131,17 +131,17 @@ def tile(rows: int, far_apart: bool = False) -> Any:
 
 
 one_row = tile(1)
-several_rows = tile(TILE_ROWS)
+several_rows = tile(REGISTER_ROWS)
 four_streams = tile(1, far_apart=True)
-four_sums = stack_floats(TILE_COLUMNS)
+four_sums = stack_floats(REGISTER_COLUMNS)
 
 
 @compiled
 def dots(format: Format, out: int, x: int, rows: int, stored: int, count: int, width: int) -> None:
     """out[row, column] for up to OUTPUT_BLOCK stored rows. `out` needs room for whole tiles."""
-    for column in range(0, count, TILE_COLUMNS):
+    for column in range(0, count, REGISTER_COLUMNS):
         columns = stored + column * width * element_bytes(format)
-        for row in range(0, rows, TILE_ROWS):
+        for row in range(0, rows, REGISTER_ROWS):
             target = out + 4 * (row * OUTPUT_BLOCK + column)
             source = x + 4 * row * width
             if rows - row == 1:
@@ -153,7 +153,7 @@ def dots(format: Format, out: int, x: int, rows: int, stored: int, count: int, w
 @compiled
 def streamed_dots(format: Format, out: int, x: int, stored: int, count: int, width: int) -> None:
     """One row with `count` stored ones, read as four distant streams: a core draws more bandwidth that way."""
-    gap = ceil_divide(count, TILE_COLUMNS)
+    gap = ceil_divide(count, REGISTER_COLUMNS)
     sums = four_sums()
     for row in range(gap):
         streams = ceil_divide(count - row, gap)

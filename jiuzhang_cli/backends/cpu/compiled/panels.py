@@ -17,6 +17,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     ceil_divide,
     compiled,
     format_constant,
+    inlined,
     pointer,
     primitive,
 )
@@ -42,6 +43,8 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
 MOST_ROWS, FEWER_ROWS, FEWEST_ROWS = (12, 8, 4) if LANES == 16 else (6, 4, 2)
 # Steps of depth in one turn of a tile's loop. A processor predicts the end of a shorter loop better.
 UNROLLED = 4
+# After each run of this many rows, some rows of the next panel's weights are fetched.
+ROW_RUN = 12
 
 
 def register_tile(rows: int, row_stride: int, step: int, adds: bool, lookahead: int) -> Any:
@@ -106,6 +109,14 @@ def panel_product(row_stride: int, step: int, adds: bool, lookahead: int = 0) ->
                     fewest_rows(target, source, right + 4 * column, depth)
 
     return product
+
+
+@inlined
+def fetched_beside(row: int, rows: int) -> tuple[int, int]:
+    """The range of the next panel's rows to fetch beside the run that starts at `row`, so that all runs share them."""
+    each_run = ceil_divide(PANEL, ceil_divide(rows, ROW_RUN))
+    first = row // ROW_RUN * each_run
+    return first, min(first + each_run, PANEL)
 
 
 @compiled

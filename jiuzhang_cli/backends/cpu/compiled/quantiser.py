@@ -10,6 +10,8 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     FLOATS,
     INTS,
     LANES,
+    LEAST_SCALE,
+    ROUNDER,
     VECTOR,
     Vector,
     fma,
@@ -30,7 +32,6 @@ Q8_INTEGERS_AT = 2 * TILE_ROWS
 Q4_INTEGERS_AT = 4 * TILE_ROWS
 
 REFITS = 3
-TINY = 1e-30  # a group of zeros still needs a scale to divide by
 # Cutting to bfloat16 rounds toward zero, by this much on average.
 TRUNCATION = 1.003
 
@@ -64,12 +65,12 @@ def lesser(a: Vector, b: Vector) -> Vector:
 @inlined
 def nearest(x: Vector, low: float, high: float) -> Vector:
     """The nearest integer in [low, high], or one of those for NaN."""
-    rounder = splat(1.5 * 2**23)  # a sum this large has no bits for a fraction
+    rounder = splat(ROUNDER)
     return rounder + lesser(larger(x, splat(low)), splat(high)) - rounder
 
 
 @inlined
-def survey(columns: int, size: int) -> tuple[Vector, Vector, Vector]:
+def extremes_and_sums(columns: int, size: int) -> tuple[Vector, Vector, Vector]:
     """The least and greatest value of each row, and its sum."""
     least = greatest = get(columns, 0)
     sums = splat(0.0)
@@ -88,9 +89,9 @@ def one_byte(columns: int, column: int, inverse: Vector) -> Vector:
 
 @compiled
 def pack_q8(group: int, lane: int, columns: int) -> None:
-    least, greatest, sums = survey(columns, Q8_GROUP)
+    least, greatest, sums = extremes_and_sums(columns, Q8_GROUP)
     fault = sums * splat(0.0)  # NaN if any weight is not finite, which the scale then carries into every product
-    reach = larger(larger(greatest, splat(0.0) - least), splat(TINY))
+    reach = larger(larger(greatest, splat(0.0) - least), splat(LEAST_SCALE))
     inverse = splat(1.0) / put_bfloat16(group + 2 * lane, fma(reach, splat(1 / 126.5), fault))
     for first in range(0, Q8_GROUP, 4):
         put_words(
@@ -112,10 +113,10 @@ def two_nibbles(columns: int, column: int, offset: Vector, inverse: Vector) -> V
 
 @compiled
 def pack_q4(group: int, lane: int, columns: int) -> None:
-    least, greatest, sums = survey(columns, Q4_GROUP)
+    least, greatest, sums = extremes_and_sums(columns, Q4_GROUP)
     fault = sums * splat(0.0)
     count = splat(Q4_GROUP)
-    scale = larger(greatest - least, splat(TINY)) * splat(1 / 15)
+    scale = larger(greatest - least, splat(LEAST_SCALE)) * splat(1 / 15)
     offset = least
     for _ in range(REFITS):  # round, then fit the scale and offset to those integers by least squares
         inverse = splat(1.0) / scale
@@ -128,7 +129,7 @@ def pack_q4(group: int, lane: int, columns: int) -> None:
             products = fma(q, x, products)
         covariance = count * products - integers * sums
         variance = count * squares - integers * integers
-        scale = larger(covariance / (variance + splat(1e-3)), splat(TINY))
+        scale = larger(covariance / (variance + splat(1e-3)), splat(LEAST_SCALE))
         offset = (sums - scale * integers) / count
     inverse = splat(1.0) / put_bfloat16(group + 2 * lane, fma(scale, splat(TRUNCATION), fault))
     offset = put_bfloat16(group + OFFSETS_AT + 2 * lane, offset * splat(TRUNCATION))

@@ -32,6 +32,8 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     FLOATS,
     INTS,
     LANES,
+    LEAST_SCALE,
+    ROUNDER,
     emit_fma,
     emit_get,
     emit_put,
@@ -44,8 +46,6 @@ from jiuzhang_cli.machines.blocks import Block
 STRETCH = 32
 # A span's bytes are followed by two words: their scale, and the term.
 SPAN_EXTRA_BYTES = 8
-# A span of zeros still needs a scale to divide by.
-TINY = 1e-30
 
 
 def span_of(block: Block) -> int:
@@ -90,7 +90,7 @@ def emit_reaches(builder: Builder, spans: list[list[Value]], limits_pairs: bool)
         return larger(size(values), size(builder.fadd(values, neighbours)))
 
     largest = emit_folded(builder, [list(map(reach, span)) for span in spans], larger)
-    return builder.bitcast(larger(largest, size(floats(TINY))), FLOATS)
+    return builder.bitcast(larger(largest, size(floats(LEAST_SCALE))), FLOATS)
 
 
 @primitive(VOID, FORMAT, *[INT] * 5)
@@ -106,7 +106,7 @@ def round_spans(builder: Builder, format: Format, out: Value, rows: Value, x: Va
     gains = builder.fdiv(floats(LARGEST_INPUT), reaches)
 
     def rounded(values: Value, lane: int) -> Value:
-        rounder = floats(1.5 * 2**23)  # a sum this large has no bits for a fraction
+        rounder = floats(ROUNDER)
         shifted = emit_fma(builder, values, builder.shuffle_vector(gains, gains, ints(lane)), rounder)
         return builder.sub(builder.bitcast(shifted, INTS), builder.bitcast(rounder, INTS))
 

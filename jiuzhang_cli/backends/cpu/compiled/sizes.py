@@ -66,6 +66,12 @@ def ceil_divide(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def even_row_block(rows: int, most: int) -> int:
+    """The size of the fewest equal blocks of up to `most` rows. Panel products take rows in fours."""
+    blocks = ceil_divide(rows, most)
+    return 4 * ceil_divide(rows, 4 * blocks)
+
+
 def query_panel_bytes(head_width: int) -> int:
     """What wide attention keeps for a panel of queries: two numbers for the softmax, the queries and their output."""
     return 4 * PANEL * (2 + 2 * (head_width + -head_width % 16))

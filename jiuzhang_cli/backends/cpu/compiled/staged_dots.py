@@ -11,8 +11,8 @@ from numba.core import cgutils
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format
 from jiuzhang_cli.backends.cpu.compiled.dots import (
     PREFETCH_BYTES,
-    TILE_COLUMNS,
-    TILE_ROWS,
+    REGISTER_COLUMNS,
+    REGISTER_ROWS,
     emit_row_starts,
     emit_totals,
     emit_vector_loop,
@@ -42,23 +42,23 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
 )
 
 # With no widening to do, a tile has registers for half as many rows again.
-TALL_ROWS = TILE_ROWS * 3 // 2
+TALL_ROWS = REGISTER_ROWS * 3 // 2
 LONGEST_STRETCH = 768
 # The scratch holds the widened stretch [vector, column, lane], and then unfinished sums [row, column, lane].
-UNFINISHED_AT = 4 * TILE_COLUMNS * LONGEST_STRETCH
-UNFINISHED_ROW_BYTES = 4 * TILE_COLUMNS * LANES
+UNFINISHED_AT = 4 * REGISTER_COLUMNS * LONGEST_STRETCH
+UNFINISHED_ROW_BYTES = 4 * REGISTER_COLUMNS * LANES
 
 
 def emit_staged_index(builder: Builder, index: Value, column: int) -> Value:
-    return builder.add(builder.mul(index, I64(TILE_COLUMNS)), I64(column * LANES))
+    return builder.add(builder.mul(index, I64(REGISTER_COLUMNS)), I64(column * LANES))
 
 
 @primitive(VOID, FORMAT, *[INT] * 5)
 def stage(
     builder: Builder, format: Format, out: Value, stored: Value, count: Value, width: Value, length: Value
 ) -> None:
-    """Widens `length` elements of each of TILE_COLUMNS stored rows."""
-    starts = emit_row_starts(builder, stored, TILE_COLUMNS, count, builder.mul(width, I64(ELEMENT_BYTES[format])))
+    """Widens `length` elements of each of REGISTER_COLUMNS stored rows."""
+    starts = emit_row_starts(builder, stored, REGISTER_COLUMNS, count, builder.mul(width, I64(ELEMENT_BYTES[format])))
 
     def widen(index: Value, lanes: Value) -> None:
         for column, start in enumerate(starts):
@@ -91,7 +91,7 @@ def tile(rows: int) -> Any:
     ) -> None:
         stretch = builder.add(x, builder.mul(first, I64(4)))
         x_rows = emit_row_starts(builder, stretch, rows, row_count, builder.mul(width, I64(4)))
-        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(TILE_COLUMNS)] for _ in x_rows]
+        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(REGISTER_COLUMNS)] for _ in x_rows]
         slots = [slot for row_sums in sums for slot in row_sums]
         fetched = cgutils.alloca_once_value(builder, ahead)
 
@@ -99,7 +99,7 @@ def tile(rows: int) -> Any:
             emit_prefetch(builder, builder.load(fetched))
             builder.store(builder.add(builder.load(fetched), pace), fetched)
             row_values = [emit_get(builder, start, index, lanes) for start in x_rows]
-            for column in range(TILE_COLUMNS):
+            for column in range(REGISTER_COLUMNS):
                 weights = emit_get(builder, staged, emit_staged_index(builder, index, column))
                 for values, row_sums in zip(row_values, sums, strict=True):
                     slot = row_sums[column]
@@ -120,7 +120,7 @@ def tile(rows: int) -> Any:
 
 
 tall_tile = tile(TALL_ROWS)
-short_tile = tile(TILE_ROWS)
+short_tile = tile(REGISTER_ROWS)
 
 
 @compiled
@@ -129,18 +129,18 @@ def staged_dots(format: Format, out: int, x: int, rows: int, stored: int, count:
     size = element_bytes(format)
     stretch = LANES * ceil_divide(width, LANES * ceil_divide(width, LONGEST_STRETCH))
     # Between them, the tiles of one stretch fetch as much as that stretch has.
-    pace = ceil_divide(TILE_COLUMNS * LANES * size, ceil_divide(rows, TALL_ROWS))
-    for column in range(0, count, TILE_COLUMNS):
+    pace = ceil_divide(REGISTER_COLUMNS * LANES * size, ceil_divide(rows, TALL_ROWS))
+    for column in range(0, count, REGISTER_COLUMNS):
         columns = stored + column * width * size
         for first in range(0, width, stretch):
             length = min(stretch, width - first)
             stage(format, scratch, columns + first * size, count - column, width, length)
-            ahead = columns + TILE_COLUMNS * (width + first) * size + PREFETCH_BYTES
+            ahead = columns + REGISTER_COLUMNS * (width + first) * size + PREFETCH_BYTES
             for row in range(0, rows, TALL_ROWS):
                 target = out + 4 * (row * OUTPUT_BLOCK + column)
                 unfinished = scratch + UNFINISHED_AT + row * UNFINISHED_ROW_BYTES
                 source = x + 4 * row * width
-                if rows - row > TILE_ROWS:
+                if rows - row > REGISTER_ROWS:
                     tall_tile(target, unfinished, source, rows - row, width, scratch, first, length, ahead, pace)
                 else:
                     short_tile(target, unfinished, source, rows - row, width, scratch, first, length, ahead, pace)

@@ -27,7 +27,13 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     inlined,
     primitive,
 )
-from jiuzhang_cli.backends.cpu.compiled.panels import clear_sums, emit_transposed, panel_product
+from jiuzhang_cli.backends.cpu.compiled.panels import (
+    ROW_RUN,
+    clear_sums,
+    emit_transposed,
+    fetched_beside,
+    panel_product,
+)
 from jiuzhang_cli.backends.cpu.compiled.sizes import PANEL, QUARTER_DEPTH, QUARTER_PANELS, ROW_BLOCK, SKEW
 from jiuzhang_cli.backends.cpu.compiled.vectors import (
     LANES,
@@ -57,10 +63,8 @@ PRODUCTS = (
 # A thread's scratch holds sums [panel, quarter, row, PANEL], and then one panel of weights.
 SUMS_BYTES = 4 * (ROW_BLOCK * PANEL + SKEW)
 WEIGHTS_AT = 4 * QUARTER_PANELS * SUMS_BYTES
-# After each run of this many rows, some rows of the next panel's weights are fetched.
-ROW_RUN = 12
 
-multiply_panel = panel_product(row_stride=QUARTER_DEPTH, step=1, adds=True, lookahead=12 * 4 * QUARTER_DEPTH)
+multiply_panel = panel_product(row_stride=QUARTER_DEPTH, step=1, adds=True, lookahead=ROW_RUN * 4 * QUARTER_DEPTH)
 
 
 def combine_rows(start: int, end: int, a: QuarterRows, scratch: int) -> None:
@@ -140,7 +144,6 @@ def fetch_weights(a: Product, product: int, output: int, column: int) -> None:
 def add_product(a: Product, scratch: int, product: int, x: int, rows: int, first_output: int, panels: int) -> None:
     """`x` is the left factor. While one panel of weights is used, the next is fetched."""
     half = a.width // 2
-    fetched_each_run = ceil_divide(PANEL, ceil_divide(rows, ROW_RUN))
     for column in range(0, half, QUARTER_DEPTH):
         depth = min(QUARTER_DEPTH, half - column)
         block = x + 4 * column * a.row_block
@@ -154,8 +157,7 @@ def add_product(a: Product, scratch: int, product: int, x: int, rows: int, first
                 next_product = (product + 1) % len(PRODUCTS)
             sums = sums_at(scratch, panel, PRODUCTS[product][3])
             for row in range(0, rows, ROW_RUN):
-                first_fetched = row // ROW_RUN * fetched_each_run
-                for fetched in range(first_fetched, min(first_fetched + fetched_each_run, PANEL)):
+                for fetched in range(*fetched_beside(row, rows)):
                     fetch_weights(a, next_product, first_output + next_panel * PANEL + fetched, next_column)
                 left = block + 4 * row * QUARTER_DEPTH
                 multiply_panel(sums + 4 * row * PANEL, left, scratch + WEIGHTS_AT, min(ROW_RUN, rows - row), depth)

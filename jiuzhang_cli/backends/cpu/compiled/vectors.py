@@ -41,6 +41,10 @@ CONVERTS_FLOAT16 = converts_float16(numba.config.CPU_FEATURES)
 FLOATS = ir.VectorType(F32, LANES)
 INTS = ir.VectorType(I32, LANES)
 ELEMENT_BYTES = {Format.bfloat16: 2, Format.float16: 2, Format.float32: 4}
+# Adding it rounds to an integer, since a sum this large has no bits for a fraction.
+ROUNDER = 1.5 * 2**23
+# A scale is at least this, since even a run of zeros needs one to divide by.
+LEAST_SCALE = 1e-30
 
 
 class VectorType(types.Type):  # type: ignore[misc]

@@ -3,7 +3,13 @@
 from jiuzhang_cli.backends.cpu.compiled.arguments import BlockRows, Product
 from jiuzhang_cli.backends.cpu.compiled.epilogue import write_outputs
 from jiuzhang_cli.backends.cpu.compiled.language import by_format, ceil_divide, compiled
-from jiuzhang_cli.backends.cpu.compiled.panels import clear_sums, panel_product, transpose_panel
+from jiuzhang_cli.backends.cpu.compiled.panels import (
+    ROW_RUN,
+    clear_sums,
+    fetched_beside,
+    panel_product,
+    transpose_panel,
+)
 from jiuzhang_cli.backends.cpu.compiled.sizes import DEPTH_BLOCK, PANEL, PANELS_AT_ONCE, ROW_BLOCK
 from jiuzhang_cli.backends.cpu.compiled.unpacking import rotate, unpack_panel
 from jiuzhang_cli.backends.cpu.compiled.vectors import copy_floats, element_bytes, prefetch
@@ -11,11 +17,9 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import copy_floats, element_byte
 # A thread's scratch holds sums [slot, row, PANEL], and then one panel of weights. A gated panel takes two slots.
 SUMS_BYTES = 4 * ROW_BLOCK * PANEL
 WEIGHTS_AT = PANELS_AT_ONCE * SUMS_BYTES
-# After each run of this many rows, some rows of the next panel's weights are fetched.
-ROW_RUN = 12
 
 fill_panel = by_format(transpose_panel, unpack_panel)
-multiply_panel = panel_product(row_stride=DEPTH_BLOCK, step=1, adds=True, lookahead=12 * 4 * DEPTH_BLOCK)
+multiply_panel = panel_product(row_stride=DEPTH_BLOCK, step=1, adds=True, lookahead=ROW_RUN * 4 * DEPTH_BLOCK)
 
 
 def block_rows(start: int, end: int, a: BlockRows, scratch: int) -> None:
@@ -38,10 +42,8 @@ def multiply_while_fetching(
     sums: int, x: int, weights: int, rows: int, depth: int, upcoming: int, size: int, width: int
 ) -> None:
     """Adds one panel's products, and meanwhile fetches the `upcoming` panel, whose elements have `size` bytes."""
-    fetched_each_run = ceil_divide(PANEL, ceil_divide(rows, ROW_RUN))
     for row in range(0, rows, ROW_RUN):
-        first_fetched = row // ROW_RUN * fetched_each_run
-        for fetched in range(first_fetched, min(first_fetched + fetched_each_run, PANEL)):
+        for fetched in range(*fetched_beside(row, rows)):
             for offset in range(0, size * DEPTH_BLOCK + 1, 64):
                 prefetch(upcoming + size * fetched * width + offset)
         multiply_panel(sums + 4 * row * PANEL, x + 4 * row * DEPTH_BLOCK, weights, min(ROW_RUN, rows - row), depth)

@@ -5,12 +5,20 @@ from math import prod
 
 from jiuzhang_cli.backends.cpu.cache import Routine
 from jiuzhang_cli.backends.cpu.compiled.arguments import Convolution, Patches
-from jiuzhang_cli.backends.cpu.compiled.sizes import CHANNEL_BLOCK, PANEL, PLACES, SKEW, TILE_BLOCK, ceil_divide
+from jiuzhang_cli.backends.cpu.compiled.sizes import (
+    CHANNEL_BLOCK,
+    PANEL,
+    PLACES,
+    SKEW,
+    TILE_BLOCK,
+    ceil_divide,
+    even_row_block,
+)
 from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Work, are_float32, format_of, has_format
 from jiuzhang_cli.backends.cpu.kernels.products import WideProduct
 from jiuzhang_cli.backends.cpu.kernels.strassen import StrassenProduct
 from jiuzhang_cli.backends.cpu.program import HEAVY, Op
-from jiuzhang_cli.backends.cpu.workspace import Layout
+from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.engine.scheduler import Launch
@@ -33,13 +41,13 @@ class Winograd(Kernel):
         self.addend = operands.reads[3] if self.machine == "conv2d_add" else None
         self.panels = ceil_divide(self.outputs, PANEL)
         self.tiles = self.pictures * ceil_divide(self.height, 4) * ceil_divide(self.width, 4)
-        self.tile_block = 4 * ceil_divide(self.tiles, 4 * ceil_divide(self.tiles, TILE_BLOCK))
+        self.tile_block = even_row_block(self.tiles, TILE_BLOCK)
         blocks_to_busy_the_threads = ceil_divide(2 * operands.threads, self.panels)
         blocks_in_a_pass = min(blocks_to_busy_the_threads, ceil_divide(self.tiles, self.tile_block))
         self.tiles_in_a_pass = blocks_in_a_pass * self.tile_block
         channel_blocks = ceil_divide(self.inputs, CHANNEL_BLOCK)
         patches = Spec((blocks_in_a_pass, channel_blocks, PLACES, self.tile_block * CHANNEL_BLOCK + SKEW))
-        self.layout = Layout(patches=patches)
+        self.regions = Regions(patches=patches)
 
     def accepts(self) -> bool:
         x, weight, bias, *_ = self.operands.reads
@@ -73,7 +81,7 @@ class Winograd(Kernel):
                 inputs=self.inputs,
                 outputs=self.outputs,
                 doubled=self.machine == "upsampled_conv2d",
-                **self.layout.addresses(workspace),
+                **self.regions.addresses(workspace),
             )
             patch_bytes = 4 * tiles * self.inputs * PLACES
             products = ceil_divide(tiles, self.tile_block) * self.panels
@@ -95,8 +103,9 @@ class Strided(Kernel):
         self.pixels_in_a_pass = min(self.pixels, PIXELS_IN_A_PASS)
         sizes = (self.pixels_in_a_pass, self.pixels % self.pixels_in_a_pass)
         self.products = {pixels: self.product_of(pixels) for pixels in sizes if pixels}
-        product_bytes = max(product.layout.nbytes for product in self.products.values())
-        self.layout = Layout(patches=Spec((self.pixels_in_a_pass, self.patch)), product=Spec((product_bytes,), "uint8"))
+        product_bytes = max(product.regions.nbytes for product in self.products.values())
+        patches = Spec((self.pixels_in_a_pass, self.patch))
+        self.regions = Regions(patches=patches, product=Spec((product_bytes,), "uint8"))
 
     def product_of(self, pixels: int) -> Kernel:
         _, weight, bias = self.operands.reads
@@ -115,7 +124,7 @@ class Strided(Kernel):
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         x, weight, bias = reads
-        patches = self.layout.region(workspace, "patches")
+        patches = self.regions.buffer(workspace, "patches")
         work: list[Op | Launch] = []
         for first_pixel in range(0, self.pixels, self.pixels_in_a_pass):
             pixels = min(self.pixels_in_a_pass, self.pixels - first_pixel)
@@ -132,5 +141,5 @@ class Strided(Kernel):
             )
             work.append(Op(Routine("patches.gather"), gathering, pixels, 4 * pixels * self.patch))
             part = out.view(Spec((pixels, self.outputs)), 4 * first_pixel * self.outputs)
-            work += self.products[pixels].bind(part, [patches, weight, bias], self.layout.region(workspace, "product"))
+            work += self.products[pixels].bind(part, [patches, weight, bias], self.regions.buffer(workspace, "product"))
         return work

@@ -20,7 +20,7 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import (
 from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Work, are_float32, format_of
 from jiuzhang_cli.backends.cpu.kernels.products import OUTPUT_WORK, narrow_routine_reads
 from jiuzhang_cli.backends.cpu.program import HEAVY, LARGEST_CHUNK, Op
-from jiuzhang_cli.backends.cpu.workspace import Layout
+from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.pieces import OnDemand
 from jiuzhang_cli.engine.plan import Spec
@@ -51,7 +51,7 @@ class MixtureOfExperts(Kernel):
         self.input_stride = DEPTH_BLOCK * ceil_divide(max(self.width, self.inner), DEPTH_BLOCK)
         self.result_stride = max(self.width, 2 * self.inner)
         rows = self.choices + (RUN_ROW_MULTIPLE - 1) * self.most_runs
-        self.layout = Layout(
+        self.regions = Regions(
             chosen=Spec((self.choices,), "int64"),
             shares=Spec((self.choices,)),
             places=Spec((self.choices,), "int64"),
@@ -71,7 +71,7 @@ class MixtureOfExperts(Kernel):
         return are_alike and are_readable and are_float32(*others) and self.experts <= MOST_EXPERTS
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
-        regions = self.layout.addresses(workspace)
+        regions = self.regions.addresses(workspace)
         routing = Routing(
             out=out.address,
             scores=reads[1].address,
@@ -115,7 +115,7 @@ class MixtureOfExperts(Kernel):
 
     def _one_at_a_time(self, x: Buffer, matrices: Sequence[Buffer], workspace: Buffer) -> Work:
         """For streamed experts. Between their ops, the host fetches the next one and points the ops at it."""
-        all_runs = self.layout.region(workspace, "runs").numpy()
+        all_runs = self.regions.buffer(workspace, "runs").numpy()
         own_runs = np.zeros((ceil_divide(self.tokens, ROW_BLOCK), RUN_WORDS), np.int64)
         addresses = np.zeros((self.mixture.set_size, self.experts), np.int64)
         turns: Iterator[None] = iter(())
@@ -138,7 +138,7 @@ class MixtureOfExperts(Kernel):
             own_runs[:] = 0
             next(turns, None)
 
-        ops = self._expert_ops(x, self.layout.addresses(workspace), addresses, own_runs.ctypes.data, len(own_runs))
+        ops = self._expert_ops(x, self.regions.addresses(workspace), addresses, own_runs.ctypes.data, len(own_runs))
         return [start, advance, *[*ops, advance] * self.most_chosen]
 
     def _expert_ops(self, x: Buffer, regions: dict[str, int], addresses: np.ndarray, runs: int, count: int) -> Work:

@@ -8,7 +8,7 @@ from jiuzhang_cli.backends.cpu.compiled.arguments import Format
 from jiuzhang_cli.backends.cpu.compiled.sizes import NARROW_ROWS, converts_float16
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.backends.cpu.program import Op
-from jiuzhang_cli.backends.cpu.workspace import Layout
+from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Plan, Spec, Step
 from jiuzhang_cli.engine.scheduler import Launch
@@ -59,13 +59,13 @@ class Kernel(ABC):
         self.machine = operands.step.machine
         self.options = operands.step.options
         self.level = operands.out.level
-        self.layout = Layout()  # of the workspace
+        self.regions = Regions()  # of the workspace
 
     def accepts(self) -> bool:
         return True
 
     def spare_bytes(self) -> Spare:
-        return Spare(self.layout.nbytes, 0)
+        return Spare(self.regions.nbytes, 0)
 
     @abstractmethod
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work: ...

@@ -9,7 +9,7 @@ from jiuzhang_cli.backends.cpu.compiled import arguments
 from jiuzhang_cli.backends.cpu.compiled.sizes import PIXEL_BLOCK, ceil_divide
 from jiuzhang_cli.backends.cpu.kernels.kernel import Float32Kernel, Operands, Work
 from jiuzhang_cli.backends.cpu.program import Op
-from jiuzhang_cli.backends.cpu.workspace import Layout
+from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
 
@@ -55,7 +55,7 @@ class GroupNorm(Float32Kernel):
         self.pixels = height * width
         self.blocks = self.pictures * ceil_divide(self.pixels, PIXEL_BLOCK)
         self.moments = Spec((self.blocks, 3, self.channels))
-        self.layout = Layout(moments=self.moments, scales=Spec((self.pictures, 2, self.channels)))
+        self.regions = Regions(moments=self.moments, scales=Spec((self.pictures, 2, self.channels)))
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         x, weight, bias = reads
@@ -69,7 +69,7 @@ class GroupNorm(Float32Kernel):
             groups=self.options["groups"],
             eps=self.options["eps"],
             applies_silu=self.machine == "group_norm_silu",
-            **self.layout.addresses(workspace),
+            **self.regions.addresses(workspace),
         )
         return [
             Op(Routine("norms.group_moments"), norm, self.blocks, x.nbytes),

@@ -5,8 +5,7 @@ from functools import cache, cached_property
 from typing import ClassVar
 
 from jiuzhang_cli.backends.cpu.cache import Routine
-from jiuzhang_cli.backends.cpu.compiled import arguments
-from jiuzhang_cli.backends.cpu.compiled.arguments import Product as ProductArguments
+from jiuzhang_cli.backends.cpu.compiled.arguments import BlockRows, Format, Product
 from jiuzhang_cli.backends.cpu.compiled.sizes import (
     DEPTH_BLOCK,
     INTEGER_ROWS,
@@ -17,11 +16,12 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import (
     SCRATCH_BYTES,
     WIDEST_INTEGER_ROW,
     ceil_divide,
+    even_row_block,
 )
 from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Work, are_float32, format_of, has_format
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.backends.cpu.program import HEAVY, Op
-from jiuzhang_cli.backends.cpu.workspace import Layout
+from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.machines.packing import FORMATS, TILE_ROWS, lies_in_rows, matrix_size
@@ -51,7 +51,7 @@ def narrow_routine_reads(matrix: Spec) -> bool:
     return has_format(matrix) and (not matrix.is_packed or matrix_size(matrix)[1] <= WIDEST_INTEGER_ROW)
 
 
-class Product(Kernel):
+class ProductKernel(Kernel):
     """The sizes and conditions that every kernel for a product shares."""
 
     machines = tuple(READS)
@@ -78,7 +78,7 @@ class Product(Kernel):
         return is_readable and self.specs.get("up", self.weight) == self.weight
 
 
-class CompiledProduct(Product):
+class CompiledProduct(ProductKernel):
     routine_path: ClassVar[str]
 
     def accepts(self) -> bool:
@@ -88,14 +88,14 @@ class CompiledProduct(Product):
         return is_exact and super().accepts()
 
     @cached_property
-    def format(self) -> arguments.Format:
+    def format(self) -> Format:
         return format_of(self.weight)
 
     @cached_property
     def routine(self) -> Routine:
         return Routine(self.routine_path, self.format)
 
-    def arguments(self, out: Buffer, reads: Sequence[Buffer]) -> arguments.Product:
+    def arguments(self, out: Buffer, reads: Sequence[Buffer]) -> Product:
         address = {"bias": 0, "up": 0, "up_bias": 0, "residual": 0}
         for name, read in zip(self.read_names, reads, strict=False):
             address[name] = read.address
@@ -104,11 +104,11 @@ class CompiledProduct(Product):
             address["up_bias"] = address["bias"]
             address["weight"] += self.weight.nbytes // 2
             address["bias"] += 4 * self.outputs
-        return arguments.Product(
+        return Product(
             format=self.format, out=out.address, rows=self.rows, width=self.width, outputs=self.outputs, **address
         )
 
-    def of_rows(self, whole: ProductArguments, first: int, rows: int) -> ProductArguments:
+    def of_rows(self, whole: Product, first: int, rows: int) -> Product:
         """The arguments for just these rows."""
         offset = 4 * first * self.outputs
         residual = whole.residual + offset if whole.residual else 0
@@ -169,11 +169,11 @@ class WideProduct(CompiledProduct):
         super().__init__(operands)
         self.rows_at_once = ceil_divide(self.rows, ceil_divide(self.rows, MOST_ROWS))
         row_blocks = ceil_divide(self.rows_at_once, ROW_BLOCK)
-        self.row_block = 4 * ceil_divide(self.rows_at_once, 4 * row_blocks)
+        self.row_block = even_row_block(self.rows_at_once, ROW_BLOCK)
         self.panels = ceil_divide(self.outputs, PANEL)
         self.panel_block = self.even_panel_block(row_blocks, self.panels, PANELS_AT_ONCE // (2 if self.is_gated else 1))
         depth_blocks = ceil_divide(self.width, DEPTH_BLOCK)
-        self.layout = Layout(blocked=Spec((row_blocks, depth_blocks, self.row_block, DEPTH_BLOCK)))
+        self.regions = Regions(blocked=Spec((row_blocks, depth_blocks, self.row_block, DEPTH_BLOCK)))
 
     def accepts(self) -> bool:
         """Text never goes to Torch, whose sums vary with the count of rows."""
@@ -182,12 +182,12 @@ class WideProduct(CompiledProduct):
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         whole = self.arguments(out, reads)
-        blocked = self.layout.addresses(workspace)["blocked"]
+        blocked = self.regions.addresses(workspace)["blocked"]
         ops = []
         for first in range(0, self.rows, self.rows_at_once):
             rows = min(self.rows_at_once, self.rows - first)
             part = self.of_rows(whole, first, rows)
-            blocking = arguments.BlockRows(
+            blocking = BlockRows(
                 out=blocked, x=part.x, width=self.width, row_block=self.row_block, rotated=self.rotated
             )
             product = part._replace(x=blocked, row_block=self.row_block, panel_block=self.panel_block)

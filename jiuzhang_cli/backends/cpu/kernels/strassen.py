@@ -4,11 +4,18 @@ from collections.abc import Sequence
 
 from jiuzhang_cli.backends.cpu.cache import Routine
 from jiuzhang_cli.backends.cpu.compiled.arguments import QuarterRows
-from jiuzhang_cli.backends.cpu.compiled.sizes import PANEL, QUARTER_DEPTH, QUARTER_PANELS, ROW_BLOCK, ceil_divide
+from jiuzhang_cli.backends.cpu.compiled.sizes import (
+    PANEL,
+    QUARTER_DEPTH,
+    QUARTER_PANELS,
+    ROW_BLOCK,
+    ceil_divide,
+    even_row_block,
+)
 from jiuzhang_cli.backends.cpu.kernels.kernel import Operands, Work
 from jiuzhang_cli.backends.cpu.kernels.products import CompiledProduct
 from jiuzhang_cli.backends.cpu.program import HEAVY, Op
-from jiuzhang_cli.backends.cpu.workspace import Layout
+from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
 
@@ -29,11 +36,11 @@ class StrassenProduct(CompiledProduct):
         super().__init__(operands)
         self.panels = ceil_divide(self.outputs if self.is_gated else self.outputs // 2, PANEL)
         self.pairs = ceil_divide(self.rows, 2)  # of rows
-        self.row_block = 4 * ceil_divide(self.pairs, 4 * ceil_divide(self.pairs, ROW_BLOCK))
+        self.row_block = even_row_block(self.pairs, ROW_BLOCK)
         block = Spec((FACTORS, ceil_divide(self.width, 2 * QUARTER_DEPTH), self.row_block, QUARTER_DEPTH))
         row_blocks = min(ceil_divide(PASS_BYTES, block.nbytes), ceil_divide(self.pairs, self.row_block))
         self.pairs_in_a_pass = row_blocks * self.row_block
-        self.layout = Layout(factors=Spec((row_blocks, *block.shape)))
+        self.regions = Regions(factors=Spec((row_blocks, *block.shape)))
 
     def accepts(self) -> bool:
         """A row's rounding depends on its partner's values. So only a denoiser's are paired, and never a text's."""
@@ -45,7 +52,7 @@ class StrassenProduct(CompiledProduct):
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         whole = self.arguments(out, reads)
-        factors = self.layout.addresses(workspace)["factors"]
+        factors = self.regions.addresses(workspace)["factors"]
         ops = []
         for first_pair in range(0, self.pairs, self.pairs_in_a_pass):
             pairs = min(self.pairs_in_a_pass, self.pairs - first_pair)

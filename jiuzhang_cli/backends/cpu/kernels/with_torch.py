@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from jiuzhang_cli.backends.cpu.compiled.sizes import OUTPUT_BLOCK, ceil_divide
 from jiuzhang_cli.backends.cpu.kernels import products
 from jiuzhang_cli.backends.cpu.kernels.kernel import Float32Kernel, Kernel, Operands, Spare, Work, are_float32
-from jiuzhang_cli.backends.cpu.workspace import Layout
+from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.backends.reference.backend import plain_launch, plain_spare_bytes
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
@@ -81,21 +81,21 @@ def multiply(out: "Tensor", x: "Tensor", weight: Buffer, addends: Sequence["Tens
     return work
 
 
-class Product(products.Product):
+class PlainProduct(products.ProductKernel):
     machines = ("linear", "linear_add", "biased_linear_add")
     uses_torch = True
 
     def __init__(self, operands: Operands) -> None:
         super().__init__(operands)
-        self.layout = Layout(weight=widened_block(self.weight, self.outputs))
+        self.regions = Regions(weight=widened_block(self.weight, self.outputs))
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         x, weight, *addends = reads
-        room = self.layout.region(workspace, "weight")
+        room = self.regions.buffer(workspace, "weight")
         return multiply(out.torch(), x.torch(), weight, [addend.torch() for addend in addends], room)
 
 
-class GatedProduct(products.Product):
+class GatedProduct(products.ProductKernel):
     machines = ("gated_linear", "geglu_linear")
     uses_torch = True
 
@@ -104,7 +104,7 @@ class GatedProduct(products.Product):
         block = widened_block(self.weight, self.outputs)
         self.outputs_at_once = block.shape[0]
         result = Spec((min(self.rows, GATED_ROWS), self.outputs_at_once))
-        self.layout = Layout(gate=block, up=block, gate_result=result, up_result=result)
+        self.regions = Regions(gate=block, up=block, gate_result=result, up_result=result)
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         import torch
@@ -121,15 +121,16 @@ class GatedProduct(products.Product):
             weights = {"gate": reads[1], "up": reads[2]}
             biases = {}
             activate = partial(torch.nn.functional.silu, inplace=True)
+        result_rooms = {side: self.regions.buffer(workspace, f"{side}_result") for side in weights}
         work: list[Launch] = []
         for block in blocks(self.outputs, self.outputs_at_once):
             columns = {}
             for side, weight in weights.items():
-                widening, columns[side] = widen(weight, block, self.layout.region(workspace, side))
+                widening, columns[side] = widen(weight, block, self.regions.buffer(workspace, side))
                 work += widening
             for rows in blocks(self.rows, GATED_ROWS):
                 spec = Spec(tuple(target[rows, block].shape))
-                results = {side: self.layout.region(workspace, f"{side}_result").view(spec).torch() for side in weights}
+                results = {side: room.view(spec).torch() for side, room in result_rooms.items()}
                 for side, result in results.items():
                     product = partial(torch.addmm, biases[side][block]) if biases else torch.mm
                     work.append(partial(product, x[rows], columns[side], out=result))
@@ -138,7 +139,7 @@ class GatedProduct(products.Product):
         return work
 
 
-class RepeatedProduct(products.Product):
+class RepeatedProduct(products.ProductKernel):
     """For a small denoiser, whose matrices are used at every step. It keeps each as oneDNN likes them laid out.
 
     Torch's usual product lays its matrix out anew on every call, and on AMD's processors leaves AVX-512 unused.
@@ -194,7 +195,7 @@ class StridedConvolution(Kernel):
         patch = prod(weight.shape[1:])
         self.rows_at_once = block_size(self.height, width * patch, unit=1)
         margin = sum(self.options["padding"])
-        self.layout = Layout(
+        self.regions = Regions(
             padded=Spec((x.shape[1] + margin, x.shape[2] + margin, x.shape[3])),
             patches=Spec((self.rows_at_once * width, patch)),
             weight=widened_block(weight, outputs),
@@ -206,11 +207,11 @@ class StridedConvolution(Kernel):
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         x, weight, bias = reads
         before = self.options["padding"][0]
-        padded = self.layout.region(workspace, "padded").torch()
+        padded = self.regions.buffer(workspace, "padded").torch()
         inside = padded[before : before + x.shape[1], before : before + x.shape[2]]
         patches = padded.unfold(0, weight.shape[2], 2).unfold(1, weight.shape[3], 2)
-        all_gathered = self.layout.region(workspace, "patches").torch()
-        room = self.layout.region(workspace, "weight")
+        all_gathered = self.regions.buffer(workspace, "patches").torch()
+        room = self.regions.buffer(workspace, "weight")
         work: list[Launch] = [padded.zero_]
         for picture, result in zip(x.torch(), out.torch(), strict=True):
             work.append(partial(inside.copy_, picture))
@@ -228,13 +229,13 @@ class RmsNorm(Float32Kernel):
     def __init__(self, operands: Operands) -> None:
         super().__init__(operands)
         self.width = operands.reads[1].level
-        self.layout = Layout(scales=Spec((self.level // self.width, 1)))
+        self.regions = Regions(scales=Spec((self.level // self.width, 1)))
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         import torch
 
         x, weight, normed = (buffer.torch().view(-1, self.width) for buffer in (*reads, out))
-        scales = self.layout.region(workspace, "scales").torch()
+        scales = self.regions.buffer(workspace, "scales").torch()
         eps = torch.tensor(self.options["eps"], dtype=torch.float32)
         offset = self.options.get("offset")
         work: list[Launch] = [
@@ -275,7 +276,7 @@ class NeighbourRope(Float32Kernel):
     def __init__(self, operands: Operands) -> None:
         super().__init__(operands)
         *tokens, self.head_width = operands.reads[1].shape
-        self.layout = Layout(turns=Spec((prod(tokens), 1, self.head_width // 2, 2)))
+        self.regions = Regions(turns=Spec((prod(tokens), 1, self.head_width // 2, 2)))
 
     def accepts(self) -> bool:
         turns_whole_heads = self.options.get("head_width", 0) in (0, self.head_width)
@@ -285,7 +286,7 @@ class NeighbourRope(Float32Kernel):
         import torch
 
         x, table = reads
-        turns = torch.view_as_complex(self.layout.region(workspace, "turns").torch())
+        turns = torch.view_as_complex(self.regions.buffer(workspace, "turns").torch())
         cos, sin = table.torch().view(len(turns), 1, -1).chunk(2, dim=-1)
         heads = (len(turns), -1, self.head_width // 2)
         pairs, turned = (buffer.torch().view(torch.complex64).view(heads) for buffer in (x, out))
