@@ -229,6 +229,19 @@ def test_a_read_only_cache_that_lacks_a_routine_still_runs(tmp_path, monkeypatch
     assert b"rowwise.copy" in code and "read-only" in notes[-1] and not list(cache.cache_folder().iterdir())
 
 
+def test_a_copy_of_the_package_that_is_not_installed_compiles_its_own_routines(tmp_path):
+    ignored = shutil.ignore_patterns("assets", "__pycache__")
+    copy = shutil.copytree(Path(cache.__file__).parents[2], tmp_path / "jiuzhang_cli", ignore=ignored)
+    (copy / "backends/cpu/compiled/only_here.py").write_text("def answer(unused: int) -> int:\n    return 42\n")
+    script = """
+from jiuzhang_cli.backends.cpu import cache, loader, team
+routine = cache.Routine("only_here.answer")
+print(team.c_function(loader.load([routine], 1, len)[routine], 1)(0))
+"""
+    environment = os.environ | {"JZ_CACHE": str(tmp_path / "cache")}
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment) == b"42\n"
+
+
 def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("JZ_CACHE", str(tmp_path / "file"))

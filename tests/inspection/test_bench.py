@@ -41,7 +41,10 @@ def test_text_beside_a_peer(jz, llama, among_code):
     ours, peer = results["decode", "jz"], results["decode", "transformers"]
     assert (ours["samples"], ours["unit"], report["conditions"]["weights"]) == (128, "ms/token", "bfloat16")
     assert_is_compared(results, "decode", "transformers")
-    assert {"load", "first token", "sampling"} <= {name for name, _ in results} and ours["share_of_limit"] > 0
+    assert {"load", "first token", "sampling"} <= {name for name, _ in results}
+    weight_bytes = 1e6 * results["weights", "jz"]["typical"]  # each is read once, for one operation on average
+    least_milliseconds = 1000 * weight_bytes / min(report["limits"].values())
+    assert 0.5 < ours["share_of_limit"] * ours["typical"] / least_milliseconds < 2
     assert results["decode", "jz, 16 prompts together"]["samples"] == 16
     assert ("whole command", "transformers") in results and f"{peer['ratio']:.2f}x" in as_text(report)
     stored = json.loads((STORED / "bench-0.1-text.json").read_text())
@@ -117,12 +120,15 @@ def test_diffusers_draws_the_same_picture_with_klein(klein, tmp_path):
     assert picture_differences(ours.workload)["diffusers"] <= 2
 
 
-def test_a_picture_model_that_diffusers_lacks_is_timed_alone(tmp_path):
+def test_a_picture_model_that_diffusers_lacks_is_timed_alone(jz, tmp_path):
     hunyuan_checkpoints.write_small_files(tmp_path)
     options = Options(random_weights=True)
     workload = Workload(kind="image", model=str(tmp_path), options=options, size=(128, 384), scratch=str(tmp_path))
     picture = Picture(workload, print)
-    assert len(picture.measure()["step"]) == 2 and picture.work["step"].flops > 0
+    assert len(picture.measure()["step"]) == 2
+    run = ["gen-image", picture.request.prompt, "-m", tmp_path, "--size", "128x384"]
+    stages = jz("trace", "--dry-run", "--json", *run).json["stages"]
+    assert 2 * picture.work["step"].flops == next(stage["flops"] for stage in stages if stage["name"] == "denoise")
     with pytest.raises(UsageError, match="no peer"):
         lineups.check_settled(["diffusers"], picture.workload)
 

@@ -12,6 +12,7 @@ from jiuzhang_cli import system
 from jiuzhang_cli.backends.cpu import compiled
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format
 from jiuzhang_cli.backends.cpu.processor import target_processor
+from jiuzhang_cli.children import PYTHON, child_environment
 from jiuzhang_cli.errors import RunError
 from jiuzhang_cli.machines import blocks, packing
 
@@ -111,13 +112,13 @@ def _run_compilers(folder: Path, routines: Sequence[Routine], count: int) -> str
     from contextlib import ExitStack
 
     processor = target_processor()
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment = {name: value for name, value in child_environment().items() if not name.startswith("NUMBA_")}
     environment["NUMBA_CPU_NAME"] = processor.name
     environment["NUMBA_CPU_FEATURES"] = processor.features
     environment["NUMBA_OPT"] = "0"  # each routine is optimised once, whole, and not again for every function in it
     environment["OPENBLAS_NUM_THREADS"] = "1"
     names = [routine.name for routine in routines]
-    command = [sys.executable, "-P", "-m", f"{__package__}.compiler_process", str(folder), *names]
+    command = [*PYTHON, "-m", f"{__package__}.compiler_process", str(folder), *names]
     numbers, filling_end = os.pipe()
     os.write(filling_end, bytes(range(len(routines))))
     os.close(filling_end)

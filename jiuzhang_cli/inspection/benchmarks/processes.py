@@ -2,19 +2,17 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 from contextlib import ExitStack
 from time import perf_counter, sleep
 from typing import Any
 
+from jiuzhang_cli.children import PYTHON, child_environment
 from jiuzhang_cli.errors import ModelError, Note, RunError, UsageError
 from jiuzhang_cli.inspection.benchmarks.lineups import Entry
 from jiuzhang_cli.inspection.benchmarks.results import Figures
-from jiuzhang_cli.inspection.benchmarks.workload import Workload
+from jiuzhang_cli.inspection.benchmarks.workload import Workload, milliseconds
 
-# Without -P a child imports from the current folder, which may be a checkpoint's.
-PYTHON = (sys.executable, "-P")
 # What a worker can be asked.
 WARM_UP = "warm up"
 MEASURE = "measure"
@@ -34,11 +32,12 @@ class Worker:
     def __init__(self, entry: Entry, workload: Workload, stack: ExitStack, note: Note) -> None:
         self.label = entry.label
         self.note = note
+        self.note_count = 0
         self.stderr = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         command = worker_command(entry, workload)
-        process = subprocess.Popen(
-            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.stderr
-        )
+        pipe = subprocess.PIPE
+        environment = child_environment()
+        process = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=self.stderr, env=environment)
         self.process = stack.enter_context(process)
         stack.callback(process.kill)
 
@@ -47,8 +46,11 @@ class Worker:
         self.conditions: dict[str, Any] = ready["conditions"]
         self.work: dict[str, list[float]] = ready["work"]  # FLOPs and bytes, by figure
 
-    def warm_up(self) -> None:
-        self._ask(WARM_UP)
+    def warm_up(self) -> float:
+        """Gives its milliseconds. One that brings a note, as compiling kernels does, is not typical and is repeated."""
+        notes_before = self.note_count
+        taken = milliseconds(self._ask, WARM_UP)
+        return taken if self.note_count == notes_before else milliseconds(self._ask, WARM_UP)
 
     def measure(self) -> Figures:
         figures: Figures = self._ask(MEASURE)["figures"]
@@ -70,13 +72,14 @@ class Worker:
             if "note" not in reply:
                 return reply
             self.note(reply["note"])
+            self.note_count += 1
         self.stderr.seek(0)
         raise _failure(self.label, self.stderr.read())
 
 
 def command_milliseconds(label: str, command: list[str]) -> float:
     start = perf_counter()
-    finished = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    finished = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=child_environment())
     if finished.returncode:
         raise _failure(label, finished.stderr)
     return 1000 * (perf_counter() - start)

@@ -8,14 +8,15 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
+from jiuzhang_cli.children import PYTHON
 from jiuzhang_cli.errors import Note
 from jiuzhang_cli.inspection.benchmarks import lineups
 from jiuzhang_cli.inspection.benchmarks.baseline import Baseline
 from jiuzhang_cli.inspection.benchmarks.options import DEFAULT_RUNS, BenchOptions
 from jiuzhang_cli.inspection.benchmarks.pictures import picture_differences
-from jiuzhang_cli.inspection.benchmarks.processes import ONCE, PYTHON, Worker, command_milliseconds, worker_command
+from jiuzhang_cli.inspection.benchmarks.processes import ONCE, Worker, command_milliseconds, worker_command
 from jiuzhang_cli.inspection.benchmarks.results import FORMAT, OURS, WHOLE_COMMAND, Result, summarise
-from jiuzhang_cli.inspection.benchmarks.workload import Workload, milliseconds
+from jiuzhang_cli.inspection.benchmarks.workload import Workload
 from jiuzhang_cli.system import machine_conditions
 from jiuzhang_cli.text_input import read_json
 
@@ -78,7 +79,7 @@ class Benchmark:
     def _samples(self, ours: Worker, stack: ExitStack, on_round: Callable[[], None]) -> Samples:
         entries = lineups.other_entries(self.workload, self.options.peers)
         others = [Worker(entry, self.workload, stack, self.note) for entry in entries]
-        commands = self._whole_commands(entries) if self._times_commands(milliseconds(ours.warm_up)) else {}
+        commands = self._whole_commands(entries) if self._times_commands(ours.warm_up()) else {}
         for worker in others:
             worker.warm_up()
         for label, command in commands.items():

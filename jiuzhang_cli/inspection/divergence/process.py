@@ -9,10 +9,10 @@ from contextlib import ExitStack, suppress
 from pkgutil import resolve_name
 from typing import Any
 
+from jiuzhang_cli.children import PYTHON, child_environment
 from jiuzhang_cli.errors import JzError, RunError
 
-# Without -P the child would import from the current folder, which may be a checkpoint's.
-COMMAND = (sys.executable, "-P", "-m", f"{__package__}.process")
+COMMAND = (*PYTHON, "-m", f"{__package__}.process")
 # jz has fetched the files. A library that cannot reach the hub cannot fetch code from it either.
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
@@ -24,7 +24,8 @@ class Process:
         self.library = library
         self.stderr = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         pipe = subprocess.PIPE
-        child = subprocess.Popen(COMMAND, stdin=pipe, stdout=pipe, stderr=self.stderr, env=os.environ | ENVIRONMENT)
+        environment = child_environment() | ENVIRONMENT
+        child = subprocess.Popen(COMMAND, stdin=pipe, stdout=pipe, stderr=self.stderr, env=environment)
         self.child = stack.enter_context(child)
         stack.callback(child.kill)
 

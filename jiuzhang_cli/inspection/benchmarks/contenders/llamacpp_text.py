@@ -9,9 +9,9 @@ from pathlib import Path
 import llama_cpp as llama
 import numpy as np
 
+from jiuzhang_cli.children import PYTHON
 from jiuzhang_cli.errors import Note, RunError
 from jiuzhang_cli.inspection.benchmarks.contenders.contender import BatchContender, TextContender
-from jiuzhang_cli.inspection.benchmarks.processes import PYTHON
 from jiuzhang_cli.inspection.benchmarks.quality import divergence
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_SIZE, PREFILL_TOKENS, Workload

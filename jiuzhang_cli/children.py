@@ -1,0 +1,18 @@
+"""Starting another Python that runs this very package."""
+
+import os
+import site
+import sys
+from pathlib import Path
+
+# Without -P a child imports from the current folder, which may be a checkpoint's.
+PYTHON = (sys.executable, "-P")
+
+
+def child_environment() -> dict[str, str]:
+    """This process's. If the package runs from a folder where it is not installed, the child is pointed there too."""
+    environment = dict(os.environ)
+    folder = str(Path(__file__).parents[1])
+    if folder not in (*site.getsitepackages(), site.getusersitepackages()):
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, environment.get("PYTHONPATH")]))
+    return environment
