@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 FEWEST_POSITIONS = 128
 # A lone token runs on decoding's kernels, so a prompt computes at least this many of its own to keep its exact bits.
 OWN_TOKENS = 2
+# A prompt takes over the slot that it shares a prefix with, unless that would overwrite this many other tokens.
+FEWEST_WORTH_KEEPING = 64
 
 
 def exact_capacity(answer: Answer) -> Capacity:
@@ -104,7 +106,8 @@ class Slots:
         known = shared[source]
         encoded = self._encoded(pictures, known)
         places = self._bookmark_places(keys, known, splices, len(busy))
-        slot = self.take_slot(busy, None if source in busy else source)
+        takes_over = source not in busy and not self._is_worth_keeping(source, known)
+        slot = self.take_slot(busy, source if takes_over else None)
         if not known:
             self.decoding.empty(slot)
         elif slot != source:
@@ -168,6 +171,11 @@ class Slots:
             shared = min(shared, int(self.decoding.lengths[slot]))
         shared = resume_point(shared, splices)
         return shared if caches.can_resume(slot, shared) else 0
+
+    def _is_worth_keeping(self, slot: int, shared: int) -> bool:
+        """Whether much of its prompt follows the `shared` tokens. All chats share the opening of their template."""
+        held = min(len(self.prompts[slot]), int(self.decoding.lengths[slot]))
+        return self.decoding.caches.can_fork and held - shared >= FEWEST_WORTH_KEEPING
 
     def _bookmark_places(
         self, prompt: Sequence[Hashable], known: int, splices: Sequence[Splice], busy_slots: int

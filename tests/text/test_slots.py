@@ -1,4 +1,4 @@
-"""The memory that an engine's caches take."""
+"""What an engine's caches keep, and the memory that they take."""
 
 import sys
 
@@ -21,3 +21,12 @@ def test_a_generous_limit_on_an_answer_takes_no_memory_until_it_is_used(tmp_path
     engine.step()
     assert engine.slots.decoding.caches.nbytes > 200_000_000
     assert system.resident_bytes() - before < 30_000_000
+
+
+def test_the_last_four_prompts_are_kept_although_they_open_alike(llama):
+    model = jiuzhang_cli.load(llama)
+    prompts = [[5] * 20 + [token] * 80 for token in range(10, 14)]
+    first, again = ([model.generate(ids=prompt, max_tokens=2, logprobs=2) for prompt in prompts] for _ in range(2))
+    assert [result.shared_tokens for result in first] == [0, 20, 20, 20]
+    assert [result.shared_tokens for result in again] == [98] * 4
+    assert [result.logprobs for result in again] == [result.logprobs for result in first]
