@@ -10,7 +10,7 @@ Message = dict[str, Any]
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # The keys of a message that a template is given, and those that only describe an earlier answer.
 MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", "thinking")
-HARMLESS_MESSAGE_KEYS = ("id", "annotations", "cache_control", "status", "type", "weight")
+HARMLESS_MESSAGE_KEYS = ("id", "annotations", "cache_control", "parsed", "status", "type", "weight")
 TEXT_PARTS = ("text", "input_text", "output_text")
 
 

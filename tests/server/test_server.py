@@ -115,6 +115,30 @@ def test_completions_echo_and_score_their_prompts(client, model):
     )
 
 
+def test_the_clients_own_messages_can_be_sent_back(client):
+    call = {"model": "pond", "messages": WHY, "extra_body": {"schema": {"const": {"depth": 1}}}}
+    with client.chat.completions.stream(**call) as stream:
+        message = stream.get_final_completion().choices[0].message.model_dump()
+    assert message["role"] == "assistant"
+    answered = [*WHY, message | {"parsed": {"depth": 1}}]  # as the client's `parse` leaves it
+    assert client.chat.completions.create(model="pond", messages=answered + WHY, max_tokens=1).choices
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_tokens_offset_is_where_it_starts_in_the_text(client, streams):
+    prompt = "a 🦆 pond"
+    only_digits = {"schema": {"const": 1234}}
+    call = {"model": "pond", "prompt": prompt, "echo": True, "logprobs": 0, "extra_body": only_digits}
+    found = client.completions.create(**call, stream=streams)
+    choices = [part.choices[0] for part in (found if streams else [found])]
+    text = "".join(choice.text for choice in choices)
+    tokens = [token for choice in choices for token in choice.logprobs.tokens]
+    offsets = [offset for choice in choices for offset in choice.logprobs.text_offset]
+    assert text == prompt + "1234" and "\ufffd" in tokens
+    for token, offset in zip(tokens, offsets, strict=True):
+        assert text.startswith(token.replace("\ufffd", "🦆"), offset)
+
+
 def test_a_response_format_binds_the_answer(client):
     schema = {
         "type": "object",
@@ -173,6 +197,7 @@ def test_what_cannot_take_effect_or_names_a_file_is_a_400(client, key, value, na
         (400, b"{not json", "/v1/completions", {}),
         (400, b"[" * 100_000, "/v1/completions", {}),
         (400, {"prompt": "\ud800"}, "/v1/completions", {}),
+        (400, {"prompt": "a", "top_logprobs": 2}, "/v1/completions", {}),
         (400, {"prompt": [10**6]}, "/v1/completions", {}),
         (413, b" ", "/v1/completions", {"Content-Length": "4000001"}),
         (413, {"prompt": ["a"] * 21}, "/v1/completions", {}),

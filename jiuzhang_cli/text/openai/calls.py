@@ -76,8 +76,9 @@ def _chat_call(body: dict[str, Any]) -> Call:
 
 
 def _completion_call(body: dict[str, Any]) -> Call:
-    if "messages" in body:
-        raise UsageError(f"`messages` belongs to {CHAT}.")
+    for key in ("messages", "top_logprobs"):
+        if key in body:
+            raise UsageError(f"`{key}` belongs to {CHAT}.")
     top = _top_count(body, "logprobs")
     only_prompt = type(body.get("max_tokens")) is int and body["max_tokens"] == 0
     switched_off = [key for key, off in NEUTRAL_IN_COMPLETION.items() if body.get(key) == off]

@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Sequence
-from functools import cached_property
-from itertools import accumulate
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from uuid import uuid4
 
+from jiuzhang_cli.checkpoints.tokenizers.long_text import opening_ids
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.engine import Ticket
 from jiuzhang_cli.text.openai.calls import Call
-from jiuzhang_cli.text.streaming import HALF_A_CHARACTER
+from jiuzhang_cli.text.streaming import HALF_A_CHARACTER, Detokeniser
 
 Json = dict[str, Any]
 FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
@@ -25,6 +25,22 @@ class Progress(NamedTuple):
     is_last: bool
 
 
+class Offsets:
+    """Where each token starts in a text. The tokens of one character all start with it."""
+
+    def __init__(self, detokeniser: Detokeniser, start: int = 0) -> None:
+        self.detokeniser = detokeniser
+        self.characters = start
+
+    def of(self, ids: Sequence[int]) -> list[int]:
+        """For the text's next tokens."""
+        offsets = []
+        for token in ids:
+            offsets.append(self.characters)
+            self.characters += len(self.detokeniser.add(token))
+        return offsets
+
+
 class Reply:
     def __init__(self, call: Call, model: str, tokenizer: Tokenizer) -> None:
         self.call = call
@@ -34,7 +50,7 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self._written: dict[int, int] = {}  # characters so far, by prompt
+        self._offsets: dict[int, Offsets] = {}  # of each prompt's answer
 
     def whole(self, tickets: Sequence[Ticket]) -> Json:
         choices = [
@@ -71,13 +87,16 @@ class Reply:
         if progress.is_last and answer.choices:
             choice["choices"] = answer.choices.as_json()
         if self.call.is_chat:
-            return choice | {message_key: _message(answer, tokens), "logprobs": self._chat_logprobs(answer, tokens)}
+            role = {} if progress.start else {"role": "assistant"}  # clients join a stream's roles as they do its text
+            message = role | _contents(answer, tokens)
+            return choice | {message_key: message, "logprobs": self._chat_logprobs(answer, tokens)}
         echoes = self.call.echo and progress.start == 0
-        text = "".join(answer.pieces[tokens])
+        echo = ""
         if echoes:
-            prompt = self.call.options[index].get("prompt") or self.tokenizer.decode(answer.prompt_ids, False)
-            text = prompt + text
-        return choice | {"text": text, "logprobs": self._completion_logprobs(index, answer, tokens, echoes)}
+            echo = self.call.options[index].get("prompt") or self.tokenizer.decode(answer.prompt_ids, False)
+        text = echo + "".join(answer.pieces[tokens])
+        logprobs = self._completion_logprobs(index, answer, tokens, echo if echoes else None)
+        return choice | {"text": text, "logprobs": logprobs}
 
     def _chat_logprobs(self, answer: Answer, tokens: slice) -> Json | None:
         if self.call.top_logprobs is None:
@@ -94,21 +113,30 @@ class Reply:
         ]
         return {"content": content}
 
-    def _completion_logprobs(self, index: int, answer: Answer, tokens: slice, echoes: bool) -> Json | None:
+    def _completion_logprobs(self, index: int, answer: Answer, tokens: slice, echo: str | None) -> Json | None:
+        """`echo` is the prompt's text, if that comes before these tokens."""
         if self.call.top_logprobs is None:
             return None
         ids = answer.token_ids[tokens]
         logprobs: list[Any] = answer.token_logprobs[tokens]
         likeliest: list[Any] = answer.logprobs[tokens]
-        if echoes:  # nothing predicts the first token
+        if index not in self._offsets:
+            self._offsets[index] = Offsets(Detokeniser(self.tokenizer.decode, answer.prompt_ids), len(echo or ""))
+        offsets = self._offsets[index].of(ids)
+        if echo is not None:  # nothing predicts the first token
             ids = answer.prompt_ids + ids
+            offsets = self._prompt_offsets(index, answer.prompt_ids) + offsets
             logprobs = [None, *answer.prompt_token_logprobs, *logprobs]
             likeliest = [None, *answer.prompt_logprobs, *likeliest]
         spellings = [self._spelling(token) for token in ids]
-        offsets = list(accumulate(map(len, spellings), initial=self._written.get(index, 0)))
-        self._written[index] = offsets.pop()
         top = [pairs and self._by_spelling(pairs[: self.call.top_logprobs]) for pairs in likeliest]
         return {"tokens": spellings, "token_logprobs": logprobs, "top_logprobs": top, "text_offset": offsets}
+
+    def _prompt_offsets(self, index: int, ids: Sequence[int]) -> list[int]:
+        """A prompt that was given as text is echoed without the BOS that its ids start with."""
+        unwritten = len(opening_ids(self.tokenizer)) if "prompt" in self.call.options[index] else 0
+        with_controls = Detokeniser(partial(self.tokenizer.decode, skip_special_tokens=False), [])
+        return [0] * unwritten + Offsets(with_controls).of(ids[unwritten:])
 
     def _by_spelling(self, pairs: Sequence[tuple[int, float]]) -> dict[str, float]:
         """Of tokens that are spelled alike, as parts of characters are, the likeliest stands."""
@@ -128,10 +156,10 @@ class Reply:
         return ids, self.tokenizer.decode(ids)
 
 
-def _message(answer: Answer, tokens: slice) -> Json:
+def _contents(answer: Answer, tokens: slice) -> Json:
     thinking = answer.thinking
     if thinking is None:
-        return {"role": "assistant", "content": "".join(answer.pieces[tokens])}
-    message = {"role": "assistant", "content": "".join(thinking.answer_pieces[tokens])}
+        return {"content": "".join(answer.pieces[tokens])}
+    message = {"content": "".join(thinking.answer_pieces[tokens])}
     reasoning = "" if answer.hides_reasoning else "".join(thinking.reasoning_pieces[tokens])
     return message | {"reasoning_content": reasoning} if reasoning else message
