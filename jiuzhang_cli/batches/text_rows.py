@@ -70,7 +70,7 @@ class TextRows:
         if "custom_id" in heading:  # one of OpenAI's rows, whose result has their shape even if it fails
             heading.setdefault("id", f"batch_req_{heading['index']}")
             heading["response"] = None
-            call = _openai_call(values)
+            call = _openai_call(values, self.inherited.get("logprobs"))
             own = call.options[0]
         else:
             own = row_options(values, self.keys)
@@ -93,7 +93,8 @@ class TextRows:
         begin_answer(model.text, row.request)
 
 
-def _openai_call(row: dict[str, Any]) -> Call:
+def _openai_call(row: dict[str, Any], logprobs: int | None) -> Call:
+    """`logprobs` is the command line's count, for a body that does not say whether it wants any."""
     for key, value in row.items():
         if key not in ("url", "body") and (key, value) != ("method", "POST"):
             raise UsageError(f"A row with custom_id has url, body and the method POST, and not this {key[:40]!r}.")
@@ -103,4 +104,4 @@ def _openai_call(row: dict[str, Any]) -> Call:
     call = read_call(row.get("url", CHAT if "messages" in body else COMPLETION), body)
     if len(call.options) > 1 or switch(body, "stream"):
         raise UsageError("A row has one prompt, and does not stream.")
-    return call
+    return replace(call, top_logprobs=logprobs) if body.get("logprobs") is None else call

@@ -104,6 +104,17 @@ def test_the_command_lines_length_replaces_openais_default_but_not_a_rows_own(jz
     assert lengths("-n", 3) == [3, 5]
 
 
+def test_the_command_lines_logprobs_reach_the_rows_that_do_not_say(jz, llama):
+    chat = {"messages": [{"role": "user", "content": "Why?"}]}
+    bodies = [chat, chat | {"logprobs": False}, {"prompt": "Why?"}]
+    Path("rows.jsonl").write_text("\n".join(json.dumps({"custom_id": "a", "body": body}) for body in bodies))
+    found = results(jz("gen-text", "-m", llama, "--batch", "rows.jsonl", "-n", 1, "--logprobs", 3).text)
+    silent, declining, completion = (result["response"]["body"]["choices"][0]["logprobs"] for result in found)
+    assert len(silent["content"][0]["top_logprobs"]) == 3
+    assert declining is None
+    assert len(completion["token_logprobs"]) == 1
+
+
 def test_no_copied_column_is_lost_to_another_of_its_name(jz, llama):
     Path("rows.csv").write_text("prompt,Note,Note\nWhy?,first,second\n")
     (found,) = results(jz("gen-text", "-m", llama, "--batch", "rows.csv", "-n", 1).text)
