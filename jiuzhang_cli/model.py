@@ -37,6 +37,8 @@ def load(model: str | Path, options: Options | None = None, /, **keywords: Any) 
 
     This reads and checks the configs. The weights are fetched and opened by the first request that needs them.
     """
+    if not (isinstance(model, str | os.PathLike) and isinstance(options, Options | None)):
+        raise UsageError("`load` takes a model's name or path, and then keywords or an `Options`.")
     loaded = Model(os.fspath(model), _with_keywords(Options, options, keywords))
     loaded.check()
     return loaded

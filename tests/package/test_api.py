@@ -148,3 +148,9 @@ def test_logits_at_chosen_positions_are_those_of_each_prefix(model):
     found = [logits.copy() for logits in decoding.logits_at(LONG, positions)]
     expected = [model.text.load(Capacity(at + 1, at + 1)).prefill(LONG[: at + 1]) for at in positions]
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("arguments", [[None], ["sticker", {"threads": 1}]], ids=str)
+def test_a_load_of_the_wrong_types_is_a_usage_error(arguments):
+    with pytest.raises(api.UsageError, match="name or path"):
+        api.load(*arguments)

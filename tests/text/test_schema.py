@@ -10,6 +10,7 @@ import jsonschema
 import pydantic
 import pytest
 
+import jiuzhang_cli
 from tests.helpers.processes import INPUTS
 
 SCHEMA = {
@@ -56,6 +57,8 @@ def test_cut_json_is_a_failure_and_no_file(gen):
     [
         ([], "JSON Schema"),
         ({"type": "nonsense"}, "type"),
+        ({"$schema": 7, "type": "null"}, "$schema"),
+        ({"$schema": "http://json-schema.org/draft-04/schema#", "propertyNames": {"$ref": None}}, "$ref"),
         ({"$ref": "#/nowhere"}, "cannot be enforced"),
         (saved("wrapped") | {"required": ["x"]}, "'required' beside"),
         (saved("shorthand"), "no JSON Schema keyword"),
@@ -129,3 +132,15 @@ def test_a_remote_reference_is_refused_and_not_fetched(gen):
 
 def test_other_endings_are_refused(gen):
     gen(SCHEMA, "--stop", "}").refuses(2, "--stop")
+
+
+def test_a_pattern_that_only_the_grammar_reads_fails_its_own_row(jz, llama):
+    rows = [{"prompt": "a", "schema": {"type": "string", "pattern": pattern}} for pattern in (r"^\u{62}$", "^b$")]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    outcome = jz("gen-text", "-m", llama, "--batch", "rows.jsonl", "--ordered")
+    failed, good = map(json.loads, outcome.stdout.splitlines())
+    assert outcome.code == 1 and "cannot be checked" in failed["error"] and good["text"] == '"b"'
+
+
+def test_python_may_write_a_list_as_a_tuple(llama):
+    assert jiuzhang_cli.load(llama).generate("a", schema={"enum": (1, 2)}).text in ("1", "2")

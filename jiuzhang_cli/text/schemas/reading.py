@@ -1,5 +1,6 @@
 """Reading a JSON Schema as people save it. Each keyword is honoured, known to be only a remark, or refused."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,7 +38,7 @@ WRAPPER_TYPES = (None, "json_schema", "function")
 
 def read_schema(value: Any) -> Schema:
     document, origin = json_or_file(parse_json(value, "`schema`") if is_inline_json(value) else value, "schema")
-    schema = unwrapped(document, origin)
+    schema = unwrapped(json.loads(json.dumps(document)), origin)  # a Python caller's tuples become lists
     if not isinstance(schema, dict):
         raise UsageError(f'{origin} should hold a JSON Schema, such as {{"type": "object"}}.')
     if schema and not any(keyword in CONSTRAINTS for keyword in schema):
@@ -50,6 +51,8 @@ def read_schema(value: Any) -> Schema:
             if keyword not in CONSTRAINTS and keyword not in REMARKS and not keyword.startswith("x-"):
                 hint = suggestion(keyword, list(CONSTRAINTS)) or f" If it is a remark, call it x-{keyword}."
                 raise UsageError(f"{origin} has {keyword!r}, which is no JSON Schema keyword.{hint}")
+            if keyword in ("$schema", "$ref") and not isinstance(part[keyword], str):
+                raise UsageError(f"{origin} has a {keyword} that is not text.")
     return schema
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import jsonschema
 from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from jiuzhang_cli.errors import RunError, UsageError
 from jiuzhang_cli.text.schemas.reading import Schema, subschemas
@@ -41,7 +40,7 @@ class Validator:
     def check(self, answer: str) -> None:
         try:
             fault = jsonschema.exceptions.best_match(self.validator.iter_errors(json.loads(answer)))
-        except (ValueError, RecursionError, re.error, Unresolvable) as error:
+        except Exception as error:  # patterns, references and numbers each fail in a way of their own
             raise RunError(f"The answer cannot be checked against the schema: {str(error)[:200]}.") from error
         if fault:
             raise RunError(
