@@ -27,7 +27,7 @@ from jiuzhang_cli.inspection.masks import plot
 from jiuzhang_cli.inspection.masks.cells import CAUSAL, KINDS, SAME_IMAGE, Squares, raster
 from jiuzhang_cli.inspection.masks.plot import outline
 from jiuzhang_cli.inspection.masks.rows import explain_row
-from tests.helpers import checkpoints
+from tests.helpers import checkpoints, qwen_checkpoints
 from tests.helpers.masks import EDIT, LAYOUTS, bits, dense, failures, windowed
 
 
@@ -253,6 +253,30 @@ def test_a_text_model_is_causal(jz, llama):
     report = jz("mask", "-m", llama, "--prompt", "hi", "--json").json
     length = len(jz("gen-text", "hi", "-m", llama, "-n", 1, "--json").json["prompt_ids"])
     assert (report["length"], report["allowed_cells"]) == (length, length * (length + 1) // 2)
+
+
+def test_a_model_with_no_chat_template_has_its_prompt_laid_out_raw(jz, own_llama):
+    (own_llama / "chat_template.jinja").unlink()
+    length = len(jz("gen-text", "a pond", "--raw", "-m", own_llama, "-n", 1, "--json").json["prompt_ids"])
+    assert jz("mask", "-m", own_llama, "--prompt", "a pond", "--json").json["length"] == length
+
+
+def test_a_question_about_a_picture_counts_the_pictures_tokens(jz, llama, tmp_path):
+    model = qwen_checkpoints.qwen(tmp_path / "model", "qwen3_vl")
+    qwen_checkpoints.noise_picture("a.png", 96, 64)
+    asked = ["--prompt", "hi", "--image", "a.png"]
+    length = len(jz("gen-text", *asked[1:], "-m", model, "-n", 1, "--json").json["prompt_ids"])
+    report = jz("mask", "-m", model, *asked, "--json").json
+    assert (report["length"], report["allowed_cells"]) == (length, length * (length + 1) // 2)
+    jz("mask", "-m", model, *asked, "--image-size", 64).refuses(2, "--image-size")
+    jz("mask", "-m", llama, *asked).refuses(2, "--image", "only text")
+
+
+def test_words_are_true_of_what_follows_the_target_and_of_a_sequence_with_no_mask(jz, klein):
+    rows = [line.split() for line in jz("mask", "--segments", "text,target,pad").text.splitlines() if ", " in line]
+    assert [row[-1] for row in rows if "[" in row[2]] == ["prefix", "target", "after"]
+    shown = jz("mask", "-m", klein, "--prompt", "hi", "--size", "32x32", "-o", "mask.svg").text
+    assert "# open" in shown and "causal" not in shown + Path("mask.svg").read_text()
 
 
 @given(st.integers(1, 40), st.integers(1, 45), st.integers(2, 40))

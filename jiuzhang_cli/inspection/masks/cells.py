@@ -29,6 +29,11 @@ USUAL_KINDS = (HIDDEN, CAUSAL, SAME_IMAGE, PADDING)
 KINDS = (*USUAL_KINDS, FAULT, UNEXPLAINED_CLOSED, UNEXPLAINED_OPEN)
 
 
+def meaning_in(layout: Layout, kind: CellKind) -> str:
+    """Where every token sees every other, no cell is open for being causal."""
+    return "open" if kind == CAUSAL and layout.is_joint else kind.meaning
+
+
 def blocks_by_kind(layout: Layout, checks: Sequence[Check]) -> dict[CellKind, list[Block]]:
     """A triangle among them is cut down to a band by the layout's window, if it has one."""
     causal = []

@@ -15,11 +15,12 @@ from jiuzhang_cli.text.request import TextRequest
 
 
 def request_layout(model: Model, request: ImageRequest, layer: int | None) -> tuple[Layout, ModelFacts]:
-    """The model should be opened for a dry run. A text model takes only the request's prompt."""
+    """The model should be opened for a dry run. A text model takes the request's prompt and pictures."""
     if model.source.is_text_model() and not writes_and_draws(model.source):
-        if request.image or request.size:
-            raise UsageError(f"`image` and `size` cannot take effect: {model.name} is a text model.")
-        return _text_layout(model, TextRequest(prompt=request.prompt), layer)
+        if request.size or request.image_size:
+            raise UsageError(f"`size` and `image_size` cannot take effect: {model.name} is a text model.")
+        is_raw = model.text.chat_template is None and not request.image
+        return _text_layout(model, TextRequest(prompt=request.prompt, image=request.image, raw=is_raw), layer)
     if layer is not None:
         raise UsageError(f"`layer` cannot take effect: all the layers of {model.name} have one mask.")
     if "reason" in model.pictures.family.accepts:  # with no weights, there is none to lay out

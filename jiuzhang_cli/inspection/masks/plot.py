@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from jiuzhang_cli.attention.checks import Block
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.inspection.figures import save_figure
-from jiuzhang_cli.inspection.masks.cells import HIDDEN, CellKind, Squares, blocks_by_kind
+from jiuzhang_cli.inspection.masks.cells import HIDDEN, CellKind, Squares, blocks_by_kind, meaning_in
 from jiuzhang_cli.inspection.masks.report import Report
 
 # Up to these lengths single cells can be seen, so they are ruled, and diagonals are drawn as stairs.
@@ -44,7 +44,9 @@ def save_plot(report: Report, path: Path) -> None:
         _draw_lines(axes, [segment.start for segment in layout.segments], layout.length, INK, width=0.5)
     _label_axes(axes, layout, widths)
     axes.set_title(_title(report), fontsize=10)
-    swatches = [Patch(facecolor=kind.colour, edgecolor=INK, linewidth=0.5, label=kind.meaning) for kind in kinds]
+    swatches = [
+        Patch(facecolor=kind.colour, edgecolor=INK, linewidth=0.5, label=meaning_in(layout, kind)) for kind in kinds
+    ]
     figure.legend(
         handles=swatches,
         loc="outside lower center",

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jiuzhang_cli.attention.layout import Layout
-from jiuzhang_cli.inspection.masks.cells import FAULT, HIDDEN, KINDS, USUAL_KINDS, CellKind, Squares, raster
+from jiuzhang_cli.attention.rule import Segment
+from jiuzhang_cli.inspection.masks.cells import FAULT, HIDDEN, KINDS, USUAL_KINDS, CellKind, Squares, meaning_in, raster
 from jiuzhang_cli.inspection.masks.report import Report
 from jiuzhang_cli.inspection.tables import table, wrapped
 from jiuzhang_cli.units import format_bytes
@@ -56,7 +57,7 @@ def _grid(report: Report, terminal_width: int) -> list[Piece]:
     caption = "Rows are queries and columns are keys.\n"
     if squares.scale > 1:
         caption += f"Each character is a block of up to {squares.scale} x {squares.scale} tokens.\n"
-    return [*pieces, Piece("\n"), *_legend(picture), Piece(caption)]
+    return [*pieces, Piece("\n"), *_legend(layout, picture), Piece(caption)]
 
 
 def _colour(kind: CellKind) -> str:
@@ -79,26 +80,33 @@ def _headings(names: dict[int, str], cell_width: int, room: int) -> list[str]:
     return [line for line in lines if line]
 
 
-def _legend(picture: np.ndarray) -> list[Piece]:
+def _legend(layout: Layout, picture: np.ndarray) -> list[Piece]:
     """Faults have a line of their own, and only where there are any."""
     faults = [KINDS[index] for index in np.unique(picture) if KINDS[index] not in USUAL_KINDS]
     pieces: list[Piece] = []
     for kinds in (USUAL_KINDS, faults):
         for kind in kinds:
             ending = "\n" if kind == kinds[-1] else "   "
-            pieces += [Piece(kind.character, _colour(kind)), Piece(f" {kind.meaning}{ending}")]
+            pieces += [Piece(kind.character, _colour(kind)), Piece(f" {meaning_in(layout, kind)}{ending}")]
     return pieces
 
 
 def _segments_table(layout: Layout) -> str:
     rows = [["segment", "kind", "span", "tokens", "image id", "part"]]
-    context = "context" if layout.is_joint else "prefix"
     for segment in layout.segments:
         span = f"[{segment.start}, {segment.end})"
         tokens = str(segment.end - segment.start)
-        part = "target" if layout.is_target(segment) else context
+        part = _part(layout, segment)
         rows.append([layout.name(segment), layout.kind(segment), span, tokens, str(segment.image_id), part])
     return table(rows, left=len(rows[0]))
+
+
+def _part(layout: Layout, segment: Segment) -> str:
+    if layout.is_target(segment):
+        return "target"
+    if layout.is_joint:
+        return "context"
+    return "prefix" if segment.end <= layout.prefix_length else "after"
 
 
 def _summary(report: Report) -> str:
