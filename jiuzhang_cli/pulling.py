@@ -8,7 +8,6 @@ from jiuzhang_cli.images.families.registry import writes_and_draws
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.capacity import SMALLEST_CAPACITY
-from jiuzhang_cli.text.prompters.registry import PICTURE_PROMPTERS
 from jiuzhang_cli.text.request import TextRequest
 
 
@@ -26,8 +25,7 @@ def pull_model(model: Model) -> Path:
         if "vision_config" in model.text.config:  # what `image` may need
             for file in ("processor_config.json", "preprocessor_config.json"):
                 source.find(file)
-        sees_pictures = model.text.config.get("model_type", str) in PICTURE_PROMPTERS
-        towers = source.tower_files() if sees_pictures and isinstance(source, GgufSource) else []
+        towers = source.tower_files() if isinstance(source, GgufSource) else []
         store.fetch(source, [TEXT, *towers])
         model.text.load(SMALLEST_CAPACITY)
         if writes_and_draws(source):

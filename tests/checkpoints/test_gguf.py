@@ -148,6 +148,7 @@ def test_a_batch_answers_as_single_runs_do_and_resumes_only_on_the_same_file(jz,
     Path("prompts.txt").write_text("hi\na red apple\n")
     shutil.copy(quantised, "model.gguf")
     command = ["gen-text", "--batch", "prompts.txt", "-o", "results.jsonl", "-m", "model.gguf", *ANSWER]
+    Path("mmproj-of-another-model.gguf").write_bytes(b"GGUF")  # as while it downloads
     assert jz(*command).code == jz(*command, "--resume").code == 0
     rows = sorted(map(json.loads, Path("results.jsonl").read_text().splitlines()), key=lambda row: row["index"])
     alone = [jz("gen-text", prompt, "-m", quantised, *ANSWER, "--json").json for prompt in ("hi", "a red apple")]

@@ -15,6 +15,7 @@ from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Te
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.gguf import configs
 from jiuzhang_cli.checkpoints.gguf.file_names import by_tag, is_tower_file, pieces_of
+from jiuzhang_cli.checkpoints.gguf.qwen import WITH_TOWER
 from jiuzhang_cli.checkpoints.gguf.tower import Tower, chosen_tower
 from jiuzhang_cli.checkpoints.gguf.vocabulary import Vocabulary
 from jiuzhang_cli.checkpoints.sources.hub import HubSource
@@ -104,6 +105,8 @@ class GgufSource(Source):
 
     def tower_files(self) -> list[str]:
         """The file of the model's vision tower, if it has one that `image` could use."""
+        if configs.family_of(self._metadata) not in WITH_TOWER:  # any towers in its folder are other models'
+            return []
         if self._tower_headers:  # a hub that cannot be reached raises here, and is not taken to have none
             with suppress(ModelError):
                 return [self._tower_file]
