@@ -43,6 +43,12 @@ class Subcommands(click.Group):
             context.exit(130)
         except EOFError as error:  # Click would take it for the user's Ctrl-D, and say nothing
             raise RuntimeError(f"some input ended early ({error})") from error
+        except click.NoSuchOption as error:
+            is_own = any(error.option_name in parameter.opts for parameter in self.params)
+            if not (is_own and context.invoked_subcommand in self.modules):
+                raise
+            place = f"belongs to `{context.command_path}`, so it goes before {context.invoked_subcommand}"
+            raise UsageError(f"{error.option_name} {place}.") from error
 
     def list_commands(self, context: click.Context) -> list[str]:
         return [*self.modules, *self.commands]
@@ -127,7 +133,9 @@ def _flag(rules: Option, declaration: type[Declared]) -> Callable[[Command], Com
     flag = partial(click.option, *names, rules.name, cls=Flag, declaration=declaration)
     if rules.kind is bool:
         return flag(is_flag=True, help=rules.help)
-    kind: Any = click.Path(readable=False) if rules.names_files else str
+    if rules.metavar == "MODEL":
+        flag = partial(flag, shell_complete=complete_model)
+    kind: Any = click.Path(readable=False) if "FILE" in (rules.metavar or "") else str
     if rules.choices:
         kind = click.Choice(rules.choices)
     default = "" if rules.default in (None, ()) else f" Default: {rules.default}."

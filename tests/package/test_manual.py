@@ -69,7 +69,9 @@ def test_help_man_page_and_completion_cover_every_option(jz, words):
 
 def test_a_model_completes_as_an_alias_or_else_a_path():
     assert completions("gen-text", "-m", "smol") == completions("pull", "smol") == ["smollm2", "smollm2-360m"]
-    assert completions("gen-text", "-m", "./") == ["file"]
+    assert completions("gen-text", "-m", "./") == completions("trace", "--hardware", "") == ["file"]
+    assert completions("serve", "--image-model", "sti") == ["sticker"]
+    assert completions("score", "--reference", "./") == ["file"]
 
 
 def test_shared_options_are_listed_apart_and_no_summary_is_cut(jz, monkeypatch):
