@@ -54,6 +54,12 @@ def test_an_answer_that_would_look_ahead(jz, in_process, llama):
     assert found["layers"][-1]["compared"] == SHORTEST_ANSWER
 
 
+def test_choices_are_followed_only_if_none_is_fed_and_taken_back(jz, in_process, llama):
+    command = ["gen-text", "-m", llama, "hi", "--choice", "a", "--choice"]
+    assert_agrees(jz, "transformers", *command, "b")
+    jz("trace", "--against", "transformers", *command, "b or c").refuses(2, "--against", "--choice")
+
+
 def test_real_smollm2_through_the_sample_gate(among_code):
     """This one runs the reference in a process of its own."""
     path = f"{Path(JZ).parent}{os.pathsep}{os.environ['PATH']}"

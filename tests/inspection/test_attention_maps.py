@@ -192,6 +192,8 @@ def test_refusals(jz, llama, sd, monkeypatch):
     jz("trace", "--attention", "a.png", "--ponds", "mlp", *answer).refuses(2, "mlp", "model.layers.0.self_attn")
     jz("trace", "--attention", "a.png", "--ponds", "attn1", *picture).refuses(2, "attn1", "attn2")
     jz("trace", "--attention", "a.png", *picture, "--count", 2).refuses(2, "--count")
+    choices = ["--choice", "yes indeed", "--choice", "no way", "-n", 20]
+    jz("trace", "--attention", "a.png", *answer, *choices).refuses(2, "--attention", "--choice")
     monkeypatch.setattr(observer, "MOST_KEPT_BYTES", 1000)
     jz("trace", "--attention", "a.safetensors", *answer).refuses(2, "limit", "--ponds")
     assert not list(Path().iterdir())

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from jiuzhang_cli.backends.cpu import backend as tuned
+from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.inspection.tracing import plot
 from jiuzhang_cli.inspection.tracing.statistics import statistics
 from tests.helpers.processes import SAMPLES
@@ -285,6 +286,24 @@ def test_dry_runs_masks_and_plain_text_traces_import_neither_torch_nor_numba(jz,
     assert finished.returncode == 0, finished.stderr
 
 
+def test_statistics_convert_only_the_filled_part_of_a_bfloat16_cache(jz, llama, monkeypatch):
+    converted = []
+    as_array = Buffer.numpy
+
+    def counted(buffer):
+        if buffer.dtype == "bfloat16" and len(buffer.shape) == 4:
+            converted.append(buffer.shape[2])
+        return as_array(buffer)
+
+    monkeypatch.setattr(Buffer, "numpy", counted)
+    run = ["gen-text", "-m", llama, "--ids", "1,2", "-n", 4, "--ignore-eos", "--dtype", "bfloat16"]
+    assert jz("trace", "--stats", "--log", "log.jsonl", "--dump", "key_cache", *run).code == 0
+    assert set(converted) == {2, 3, 4, 5}
+    records = [json.loads(line) for line in Path("log.jsonl").read_text().splitlines()[1:]]
+    *_, last = (record["writes"][0] for record in records if record["writes"][0]["pond"].endswith("key_cache"))
+    assert last["stats"] == statistics(load_file("ponds.safetensors")[f"decode/2/{last['pond']}"].float().numpy())
+
+
 def test_the_bare_command_traces_the_bundled_model(jz):
     stages = [stage["name"] for stage in jz("trace", "--json").json["stages"]]
     assert stages == ["text_encoder", "prefix", "denoise", "sampler", "vae_decode"] and not list(Path().iterdir())
@@ -306,6 +325,9 @@ def test_the_bare_command_traces_the_bundled_model(jz):
         (["--log", "kept.jsonl"], ["-o", "kept.jsonl"], "same file"),
         (["--timeline", "kept.jsonl"], ["--schema", "kept.jsonl"], "also an input"),
         (["--log", "kept.jsonl"], ["-n", 0], "at least 1"),
+        (["--log", "-"], [], "Give --log a file"),
+        ([], ["--dry-run"], "--dry-run belongs to `jz trace`, so it goes before gen-text"),
+        ([], ["--wet-run"], "No such option"),
     ],
 )
 def test_refusals(jz, llama, before, after, word):

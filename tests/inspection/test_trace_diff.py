@@ -122,6 +122,14 @@ def test_another_seed_or_prompt_fails_only_if_it_changes_something(jz, record):
     assert "token 0" in difference(jz, *sampled)["detail"]
 
 
+def test_an_answer_that_would_look_ahead_agrees_with_one_that_cannot(jz, record):
+    """As on a GPU, in 16 bits, or in a log from 0.1.0."""
+    run = [*TINY, "-n", 60, "--ignore-eos"]
+    assert "lookahead" in [stage["name"] for stage in jz("trace", "--json", *run).json["stages"]]
+    logs = [record("default.jsonl", *run), record("plain.jsonl", *run, "--no-lookahead")]
+    assert jz("trace", "diff", *logs, "--json").json["results_agree"]
+
+
 def test_runs_that_both_stop_at_a_nan_do_not_agree(jz, own_llama):
     weights = {name: tensor.clone() for name, tensor in load_file(own_llama / "model.safetensors").items()}
     weights["lm_head.weight"][0, 0] = torch.nan

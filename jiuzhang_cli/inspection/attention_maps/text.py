@@ -51,7 +51,6 @@ class TextSubject:
     advice = "Pick fewer layers with `ponds`, lower `max_tokens`, or ask for a plot."
 
     def __init__(self, model: TextModel, answer: Answer) -> None:
-        answer.drafter = None  # guessed tokens would attend too, and leave the same answer
         self.model = model
         self.answer = answer
         self.prompt_length = len(answer.prompt_ids)

@@ -77,7 +77,6 @@ class Against:
         """Refuses a request that the library cannot be given. The ids that jz feeds stand for a text prompt."""
         self.work = work
         if isinstance(work, Answer):
-            work.drafter = None  # the library has no counterpart of a guessed token that is taken back
             if work.pictures and isinstance(self.model.source, GgufSource):
                 raise UsageError("transformers reads no mmproj file. For `against` with `image`, use a model's folder.")
             self.text = self.text._replace(pictures=work.pictures.originals if work.pictures else ())

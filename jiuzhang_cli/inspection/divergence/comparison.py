@@ -77,10 +77,6 @@ def compare_with_recording(
     """A recording may be of one part of a model, such as its UNet, unless `every_part` is set."""
     if not log.steps:
         raise UsageError(f"{log.path} is cut short before its first step.")
-    if any(step.stage == "lookahead" for step in log.steps):
-        raise UsageError(
-            f"{log.path} holds guessed tokens, which no recording has. Trace it again with `no_lookahead`."
-        )
     matching = Matching(log, recording, name_map, options)
     name_map.refuse_unused(log.path)
     harmless = {"between_modules", "mapped_out"}

@@ -63,6 +63,9 @@ class TraceOptions(Declared):
             raise UsageError("A GLOB cannot be empty.")
         self.refuse_without("dump", "dump_file")
         check_plot_name(self.plot)
+        for name in ("log", "timeline", "dump_file"):
+            if getattr(self, name) == Path("-"):
+                raise UsageError(f"stdout carries the trace. Give `{name}` a file.")
 
     @property
     def reads_values(self) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jiuzhang_cli.backends.cpu.loader import loaded_bytes
 from jiuzhang_cli.engine.scheduler import Event
-from jiuzhang_cli.errors import RunError
+from jiuzhang_cli.errors import RunError, UsageError
 from jiuzhang_cli.inspection.hardware.estimate import Estimator
 from jiuzhang_cli.inspection.tracing.dump import Dump
 from jiuzhang_cli.inspection.tracing.log_writing import LogWriter
@@ -70,6 +70,8 @@ class Tracer:
 
     def follow(self, work: "Answer | Drawing") -> None:
         """Called after `begin`, with what the run is about to make."""
+        if isinstance(work, Answer):
+            self._keep_to_one_sequence(work)
         if self.against:
             self.against.follow(work)
         if self.options.attention:
@@ -108,6 +110,20 @@ class Tracer:
             self.summary.estimate = self.estimator.estimate(self.model.options, weights.budget, not weights.shortfall)
         self.files.close()
         return self.summary
+
+    def _keep_to_one_sequence(self, answer: Answer) -> None:
+        """Guessed tokens and losing choices are fed and then taken back. No reference or heat map has a place for them.
+
+        Nor does a log that is to be compared, as a GPU or a 16-bit run guesses none. The answer stays the same.
+        """
+        options = self.options
+        if options.against or options.attention or (options.stats and options.log):
+            answer.drafter = None
+        if (options.against or options.attention) and answer.choices and answer.choices.longest > 1:
+            name = "against" if options.against else "attention"
+            raise UsageError(
+                f"`{name}` follows one sequence, and each `choice` of several tokens is a branch of it. Drop one."
+            )
 
     def _open_listeners(self, start: float) -> list[Listener]:
         options = self.options
