@@ -128,10 +128,10 @@ class TextModel:
         """The fastest way to hold plans of this capacity, or None if no way fits."""
         return self.session.weights.fit(self.source, self._parts(self.architecture, capacity))
 
-    def load(self, capacity: Capacity) -> Decoding:
-        """Plans of this capacity, with their weights and empty caches."""
-        parts = self._parts(self._stored_architecture(capacity), capacity)
-        weights = self.session.weights.load(self.source, parts, MEMORY_ADVICE)[-1]
+    def load(self, capacity: Capacity, advice: str = MEMORY_ADVICE) -> Decoding:
+        """Plans of this capacity, with their weights and empty caches. `advice` says what to do if they do not fit."""
+        parts = self._parts(self._stored_architecture(capacity, advice), capacity)
+        weights = self.session.weights.load(self.source, parts, advice)[-1]
         scheduler = self.session.scheduler
         caches = Caches(is_sparse=capacity.any_prompt or capacity.has_long_answer)
         sizes = self._plan_sizes(capacity)
@@ -164,13 +164,13 @@ class TextModel:
         runner.arrange(parts, unchanged, MEMORY_ADVICE, may_keep=False)
         return pictures.encode(runner)
 
-    def _stored_architecture(self, capacity: Capacity) -> TextArchitecture:
+    def _stored_architecture(self, capacity: Capacity, advice: str = MEMORY_ADVICE) -> TextArchitecture:
         """The files have the last word on whether the output matrix is tied to the embedding."""
         is_local = is_at_hand(self.source, TEXT)
         if self.session.options.random_weights or (self.session.dry and not is_local):
             return self.architecture
         if not is_local:
-            self.session.weights.check(self.source, self._parts(self.architecture, capacity), MEMORY_ADVICE)
+            self.session.weights.check(self.source, self._parts(self.architecture, capacity), advice)
         return self.architecture.for_tensors(self.session.weights.store.stored_names(self.source, TEXT))
 
     def _parts(self, architecture: TextArchitecture, capacity: Capacity) -> list[Part]:

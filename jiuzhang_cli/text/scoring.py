@@ -19,6 +19,7 @@ from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.windows import Windows
 
 LARGEST_EXPONENT = 709  # that a float64 can hold
+MEMORY_ADVICE = "Lower `window`, or try a smaller model."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +127,7 @@ class Scoring:
 
     def _logits(self, model: TextModel) -> Iterator[np.ndarray]:
         """Those that predict each scored token. Each is good until the next is taken."""
-        decoding = model.load(Capacity(1, min(self.window, len(self.ids)), scores=True))
+        decoding = model.load(Capacity(1, min(self.window, len(self.ids)), scores=True), MEMORY_ADVICE)
         for window in self._windows():
             ids = [*self.opening, *self.ids[window.start : window.end]]
             scored = window.end - window.first_scored

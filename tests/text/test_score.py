@@ -159,3 +159,7 @@ def test_a_schema_may_be_typed_in_place(jz, llama):
     batch = ["gen-text", "-m", llama, "--batch", "rows.txt", "-o", "out.jsonl", "--resume"]
     assert jz(*batch, *schema).code == jz(*batch, *schema).code == 0
     jz(*batch, "--schema", '{"enum": ["sea"]}').refuses(2, "--schema changed")
+
+
+def test_a_shortfall_names_an_option_that_scoring_has(jz, llama):
+    jz("score", "-m", llama, "--max-memory", "1M", stdin=TEXT.encode()).refuses(4, "Lower --window")
