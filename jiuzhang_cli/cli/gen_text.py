@@ -103,6 +103,8 @@ def command(
     with loaded.unchanged_weights(), progress as advance:
         for piece in engine.pieces(ticket):
             advance(piece if streams else "")
+    if streams and ticket.error and ticket.answer.text:
+        write("\n")  # so that the error does not read as part of the answer
     piped.check_nothing_came()
     if ticket.error:
         raise ticket.error

@@ -88,6 +88,8 @@ def test_the_schema_inside_a_wrapper_is_enforced(gen, wrap):
 
 def test_json_that_breaks_its_schema_is_never_a_success(gen):
     gen(saved("bigint"), "--json").refuses(4, "const")
+    streamed = gen(saved("bigint"))
+    assert streamed.code == 4 and streamed.stdout.endswith(b"2\n")
     repeats = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
     gen(repeats, "-o", "out.json").refuses(4, "uniqueItems")
     assert not Path("out.json").exists()
