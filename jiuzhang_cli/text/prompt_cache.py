@@ -40,6 +40,8 @@ class PromptCache:
         self.model = model
         if not model.session.device.is_host:
             raise UsageError("`prompt_cache` works only on the CPU. Add `device=cpu`.")
+        if not model.can_rewind:
+            raise UsageError("`prompt_cache` cannot take effect: this model's state does not keep every token.")
         if is_stream(path):
             raise UsageError(f"`prompt_cache` needs a file of its own, and {path} is not one.")
         with self._opened():
@@ -52,8 +54,7 @@ class PromptCache:
         `kernels` tells apart the sets of kernels that read prompts, since their sums round differently.
         """
         states = {name: state for name, state in caches.states.items() if type(state) is AppendedCache}
-        if len(states) < len(caches.states):
-            raise UsageError("`prompt_cache` cannot take effect: this model's state does not keep every token.")
+        assert len(states) == len(caches.states), "the capacity must keep every token"
         blocks = Blocks(list(states.values()), slot, self._conditions(states, kernels))
         with self._opened() as file:
             known = blocks.read(file, prompt) if file else 0

@@ -146,9 +146,12 @@ class Slots:
         return slot
 
     def forget(self, slot: int) -> None:
-        """For a slot that may hold NaN."""
-        self.prompts[slot] = ()
-        self.decoding.caches.empty(slot)
+        """For a slot that may hold NaN. So may its prompt's bookmarks, which go too."""
+        prompt = self.prompts[slot]
+        bookmarks = [other for other, held in self.prompts.items() if held and held is prompt]
+        for spoiled in {slot, *bookmarks}:
+            self.prompts[spoiled] = ()
+            self.decoding.empty(spoiled)
 
     def _encoded(self, pictures: Pictures | None, known: int) -> Sequence[SpliceInputs]:
         """Nothing is encoded if the `known` tokens hold every picture."""

@@ -1,11 +1,13 @@
 """Prefixes that are shared although the model's state cannot be rewound."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 
 import jiuzhang_cli
 from jiuzhang_cli import TextRequest
+from jiuzhang_cli.errors import RunError
 from jiuzhang_cli.text.conversation import Conversation
 from jiuzhang_cli.text.engine import TextEngine
 from tests.helpers import checkpoints, qwen_checkpoints
@@ -79,6 +81,16 @@ def test_prompts_that_branch_at_random_have_the_bits_of_lone_runs(model, seed):
         together = prompts[-chance.randint(1, 3) :]
         shared += shared_tokens(engine, *(TextRequest(ids=prompt, **ANSWER) for prompt in together))
     assert any(shared)
+
+
+def test_a_request_that_fails_leaves_no_bookmark(model):
+    engine = TextEngine(model, "model", 2, fewest_positions=1024)
+    ticket = engine.submit(TextRequest(ids=ids(300, 1), **ANSWER))
+    ticket.answer.sampler.choose = Mock(side_effect=RunError("NaN"))
+    engine.step()
+    assert ticket.error and not any(
+        state.buffer.numpy().any() for state in engine.slots.decoding.caches.states.values()
+    )
 
 
 def test_a_chat_does_not_read_its_earlier_turns_again(model):
