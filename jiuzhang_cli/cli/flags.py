@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 import click
+from click.exceptions import Exit
 
 from jiuzhang_cli.cli.headings import Flag
 from jiuzhang_cli.declared import Declared, Option, option, options_of
@@ -40,7 +41,7 @@ class Subcommands(click.Group):
         try:
             return super().invoke(context)
         except KeyboardInterrupt:  # Click would print a line end for it
-            context.exit(130)
+            raise Exit(130) from None  # `context.exit` would first close the run's files as if it had ended well
         except EOFError as error:  # Click would take it for the user's Ctrl-D, and say nothing
             raise RuntimeError(f"some input ended early ({error})") from error
         except click.NoSuchOption as error:

@@ -227,6 +227,16 @@ def test_a_killed_run_leaves_whole_lines(jz, llama, tmp_path):
     assert jz("trace", "diff", log, log).code == 1 and jz("trace", "diff", log, log, "--partial").code == 0
 
 
+def test_an_interrupted_run_leaves_an_earlier_timeline(jz, llama, monkeypatch):
+    def interrupt(series, record, event):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(plot.Series, "__call__", interrupt)
+    Path("time.json").write_text("earlier")
+    assert jz("trace", "--timeline", "time.json", "--plot", "a.png", "gen-text", "hi", "-m", llama).code == 130
+    assert [file.read_text() for file in Path().iterdir()] == ["earlier"]
+
+
 def test_unfolding_dumps_plots_and_timelines(jz, command, monkeypatch):
     monkeypatch.setattr(plot, "MOST_POINTS", 8)
     files = ["--log", "log.jsonl", "--plot", "plot.png", "--timeline", "time.json", "--dump", "logits"]
