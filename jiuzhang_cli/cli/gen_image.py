@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -94,7 +95,7 @@ def command(
     remake = Remake(own.from_, keywords) if own.from_ else None
     if remake:
         name = remake.model(name) if model is None else model
-        options = Options.from_keywords(remake.model_options(name) | model_keywords)
+        options = Options.from_keywords(remake.model_options(name, model_keywords))
         keywords = remake.keywords()
     request = ImageRequest(**keywords)
     format = "PNG" if own.output in (None, STDOUT) else saving.format_of(own.output)
@@ -110,7 +111,8 @@ def command(
     generating.spare_model_files(loaded, [*files, *trace_files])
     if remake and remake.follows_stored_schedule(loaded.source):
         request = replace(request, steps=None)
-    drawing = loaded.pictures.prepare(request, once=True)
+    with remake.refusals_explained() if remake else nullcontext():
+        drawing = loaded.pictures.prepare(request, once=True)
     if remake:
         drawing.warnings += remake.warnings
     if tracing:

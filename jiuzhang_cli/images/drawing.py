@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from PIL import Image
 
 from jiuzhang_cli.attention.layout import Layout
-from jiuzhang_cli.checkpoints.sources.source import public_name
 from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import ModelError
@@ -67,9 +66,7 @@ class Drawing:
         if self._job.finish:
             picture = self._job.finish(picture)
         options = self._pipeline.runner.session.options
-        picture.info["parameters"] = parameters.describe(
-            self.request, self._job.settings, options, self._model_label(), seed
-        )
+        picture.info["parameters"] = parameters.describe(self.request, self._job.settings, options, self.name, seed)
         return picture
 
     @property
@@ -102,11 +99,6 @@ class Drawing:
             warnings=self.warnings,
             random_weights=self._random_weights,
         )
-
-    def _model_label(self) -> str:
-        """A picture may be shared, so it records only the last part of a local path."""
-        label = public_name(self.name)
-        return f"{label} (random weights)" if self._random_weights else label
 
 
 def _near_copy_warnings(job: Job, seeds: range) -> list[str]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from jiuzhang_cli import __version__
+from jiuzhang_cli.checkpoints.sources.source import ALIASES, public_name
 from jiuzhang_cli.declared import Declared, options_of
 from jiuzhang_cli.images.prompt_syntax import is_weighted
 from jiuzhang_cli.images.request import ImageRequest, Size
@@ -61,12 +62,13 @@ def describe(request: ImageRequest, settings: Settings, options: Options, model:
         "CFG scale": exact_text(settings.guidance),
         "Seed": str(seed),
         "Size": f"{width}x{height}",
-        "Model": model,
+        "Model": model_label(model) + (" (random weights)" if options.random_weights else ""),
+        **({"Config": model_label(options.config)} if options.config else {}),
         **_changed(options, MODEL_FIELDS),
         **settings.extras,
         **_request_fields(request),
     }
-    if NEGATIVE_LINE in settings.prompt:  # a reader would otherwise end the prompt there
+    if NEGATIVE_LINE in f"\n{settings.prompt}":  # a reader would otherwise end the prompt there
         fields["Prompt length"] = str(len(settings.prompt))
     if settings.reasoning:
         fields["Reasoning"] = settings.reasoning
@@ -74,6 +76,12 @@ def describe(request: ImageRequest, settings: Settings, options: Options, model:
     negative = NEGATIVE_LINE + settings.negative if settings.negative else ""
     last_line = ", ".join(f"{name}: {_quoted(value)}" for name, value in fields.items())
     return f"{settings.prompt}{negative}\n{last_line}"
+
+
+def model_label(model: str) -> str:
+    """A local model that has an alias's name is marked, so that it is not taken for the published one."""
+    name = public_name(model)
+    return f"./{name}" if name in ALIASES and name != model else name
 
 
 def recorded_in(picture: Image.Image) -> Recorded:
@@ -85,6 +93,8 @@ def recorded_in(picture: Image.Image) -> Recorded:
         fields[field["name"]] = _unquoted(field["value"])
         position = field.end()
     length = fields.get("Prompt length", "")
+    if not length and f"\n{texts}".startswith(NEGATIVE_LINE):  # the web UI strips an empty prompt's line
+        texts = f"\n{texts}"
     end = texts.find(NEGATIVE_LINE, int(length) if re.fullmatch(r"\d{1,9}", length) else 0)
     if end < 0:
         return Recorded(texts, None, fields)

@@ -1,17 +1,26 @@
 """From the settings that a picture records back to the options that make it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from jiuzhang_cli.checkpoints.sources.locate import HUB_NAME
-from jiuzhang_cli.checkpoints.sources.source import ALIASES, Source
+from jiuzhang_cli.checkpoints.sources.source import ALIASES, Source, public_name
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.parameters import FILE_FIELDS, MODEL_FIELDS, REQUEST_FIELDS, WEB_UI_SAMPLERS, recorded_in
+from jiuzhang_cli.images.parameters import (
+    FILE_FIELDS,
+    MODEL_FIELDS,
+    REQUEST_FIELDS,
+    WEB_UI_SAMPLERS,
+    model_label,
+    recorded_in,
+)
 from jiuzhang_cli.images.prompt_syntax import has_syntax
 from jiuzhang_cli.images.reading import load_picture
 from jiuzhang_cli.images.request import ImageRequest
+from jiuzhang_cli.images.schedules.diffusion_samplers import SAMPLERS, follows_spacing
 
 # By field, the options that take its value as it is.
 DIRECT_FIELDS = {
@@ -29,7 +38,7 @@ DIRECT_FIELDS = {
 PICTURE_FIELDS = {"Denoising strength": "init", "Masked": "mask", "References": "image"}
 OTHER_FIELDS = (
     *("Model", "Sampler", "Schedule type", "Lora", "Empty negative prompt", "Prompt length", "Stored schedule"),
-    *("Version", "Reasoning", "Model hash", "VAE hash"),
+    *("Config", "Version", "Reasoning", "Model hash", "VAE hash"),
 )
 KNOWN_FIELDS = {*DIRECT_FIELDS, *PICTURE_FIELDS, *MODEL_FIELDS, *FILE_FIELDS, *OTHER_FIELDS}
 LORA_SUFFIXES = (".safetensors", ".bin", ".pt", ".ckpt")
@@ -59,19 +68,17 @@ class Remake:
         return warnings
 
     def model(self, default: str) -> str:
-        """A local model is recorded by the last part of its path."""
         label = self.fields.get("Model", "")
-        if label in ALIASES or (self.is_ours and HUB_NAME.fullmatch(label)):
-            return label
-        if label == Path(default).name:
-            return default
-        return str(self._nearby(label, "model", ("", ".safetensors")))
+        return default if label == model_label(default) else self._located(label, "model")
 
-    def model_options(self, model: str) -> dict[str, str]:
-        """They apply only to the model that is recorded."""
-        if self.fields.get("Model") not in (model, Path(model).name):
-            return {}
-        return {name: self.fields[field] for field, name in MODEL_FIELDS.items() if field in self.fields}
+    def model_options(self, model: str, typed: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `Options`. The recorded ones apply only to the model that is recorded."""
+        if self.fields.get("Model", "").removeprefix("./") != public_name(model):
+            return dict(typed)
+        found = {name: self.fields[field] for field, name in MODEL_FIELDS.items() if field in self.fields}
+        if "Config" in self.fields and "config" not in typed:
+            found["config"] = self._located(self.fields["Config"], "config")
+        return found | dict(typed)
 
     def keywords(self) -> dict[str, Any]:
         """Those of an `ImageRequest`."""
@@ -80,9 +87,9 @@ class Remake:
                 raise UsageError(f"{self.path} was made with `{name}`, which it does not hold. Give that again.")
         found: dict[str, Any] = {name: self.fields.get(field) for field, name in DIRECT_FIELDS.items()}
         found |= {"prompt": self.recorded.prompt, "strength": self.fields.get("Denoising strength")}
-        if self._is_guided():
-            found["negative"] = "" if "Empty negative prompt" in self.fields else self.recorded.negative
-        found = {name: value for name, value in found.items() if value is not None and name not in self.typed}
+        found["negative"] = "" if "Empty negative prompt" in self.fields else self.recorded.negative
+        replaced = {*self.typed, *self._without_effect()}
+        found = {name: value for name, value in found.items() if value is not None and name not in replaced}
         texts = [found[name] for name in ("prompt", "negative") if name in found]
         if not self.is_ours:
             found.setdefault("prompt_syntax", "a1111" if re.search(r"[(\[]|BREAK", "".join(texts)) else None)
@@ -104,6 +111,26 @@ class Remake:
         stored = source.config("model_index.json", optional=True).items("sample_sigmas", float, ())
         return str(len(stored)) == self.fields["Steps"]
 
+    @contextmanager
+    def refusals_explained(self) -> Iterator[None]:
+        """Says where an option came from, if one that the user did not type is refused inside the block."""
+        try:
+            yield
+        except UsageError as error:
+            if error.field in self.typed or error.field not in self.keywords():
+                raise
+            raise UsageError(f"{error} The setting that is refused comes from {self.path}.") from error
+
+    def _without_effect(self) -> Iterator[str]:
+        """The options that the others leave nothing to do. No flag can remove a recorded one, so they are dropped."""
+        if not self._is_guided():
+            yield "negative"
+        if self.typed.get("reason") == "none":
+            yield "temperature"
+        sampler = self.typed.get("sampler")
+        if sampler in SAMPLERS and not follows_spacing(sampler):
+            yield "spacing"
+
     def _is_guided(self) -> bool:
         given = {"guidance": self.typed.get("guidance", self.fields.get("CFG scale"))}
         guidance = ImageRequest.converted_keywords(given)["guidance"]
@@ -124,6 +151,12 @@ class Remake:
     def _loras(self) -> list[str]:
         stems_and_weights = re.findall(r"(.{1,255}?):([-+.\de]{1,30})(?:, |$)", self.fields["Lora"])
         return [f"{self._nearby(stem, 'lora', LORA_SUFFIXES)}:{weight}" for stem, weight in stems_and_weights]
+
+    def _located(self, label: str, option: str) -> str:
+        """The reverse of `model_label`."""
+        if label in ALIASES or (self.is_ours and HUB_NAME.fullmatch(label)):
+            return label
+        return str(self._nearby(label.removeprefix("./"), option, ("", ".safetensors")))
 
     def _nearby(self, name: str, option: str, suffixes: tuple[str, ...] = ("",)) -> Path:
         """It is looked for here and beside the picture. A picture is not trusted to name any other place."""

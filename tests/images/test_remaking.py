@@ -6,12 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
+from safetensors.torch import save_file
 
 from jiuzhang_cli.images.parameters import recorded_in
 from jiuzhang_cli.images.reading import load_picture
+from jiuzhang_cli.images.remaking import Remake
+from tests.helpers.checkpoints import edit_json
 from tests.helpers.pictures import picture
 from tests.helpers.processes import ROOT
-from tests.helpers.sd_checkpoints import weight_file, write_lora
+from tests.helpers.sd_checkpoints import SCHEDULER_FILE, single_file, weight_file, write_lora
 
 FIELDS = "Steps: 2, Sampler: {sampler}, CFG scale: 7.5, Seed: 3, Size: 64x64, Model: mine, Version: {version}"
 
@@ -100,3 +103,41 @@ def test_pictures_that_cannot_be_remade(jz):
     jz("gen-image", "--from", "given.png", "--batch", "bare.png", "-o", "x").refuses(2, "--from", "--batch")
     elsewhere = FIELDS.format(sampler="Euler", version="jz 0.1.0, VAE: mine/vae/diffusion_pytorch_model.safetensors")
     jz("gen-image", "--from", recording(f"a\n{elsewhere}")).refuses(2, "not here", "--vae")
+
+
+@pytest.mark.parametrize("model", ["mine", "./sticker"])
+def test_a_linked_model_and_one_with_an_aliass_name_are_found_again(jz, sd, model):
+    Path("sticker").symlink_to(sd)
+    first = made(jz, "a.png", "a", "-m", model, "--steps", 1, "--quant", "q8")
+    assert recorded_in(load_picture(Path("a.png"))).fields["Model"] == model
+    assert np.array_equal(made(jz, "b.png", "--from", "a.png"), first)
+    Path(model).unlink()
+    jz("gen-image", "--from", "a.png").refuses(2, "not here")
+
+
+def test_a_single_files_config_is_recorded(jz, sd):
+    save_file(single_file(sd, 1), "whole.safetensors")
+    configs = Path(shutil.copytree(sd, "configs", ignore=shutil.ignore_patterns("*.safetensors")))
+    edit_json(configs / SCHEDULER_FILE, prediction_type="v_prediction")
+    first = made(jz, "a.png", "a", "-m", "whole.safetensors", "--config", configs, "--steps", 1)
+    assert np.array_equal(made(jz, "b.png", "--from", "a.png"), first)
+    configs.rename("moved")
+    jz("gen-image", "--from", "a.png").refuses(2, "configs", "--config")
+    assert np.array_equal(made(jz, "c.png", "--from", "a.png", "--config", "moved"), first)
+
+
+def test_a_flag_drops_the_settings_that_it_leaves_with_no_effect(jz):
+    extras = "jz 0.1.0, Timestep spacing: trailing"
+    given = recording("a\n" + FIELDS.format(sampler="Euler", version=extras))
+    assert jz("gen-image", "--from", given, "--sampler", "unipc-karras", "--json").json["sampler"] == "unipc-karras"
+    assert Remake(Path(given), {"sampler": "unipc"}).keywords()["spacing"] == "trailing"
+    jz("gen-image", "--from", given, "-m", "sticker").refuses(2, "--spacing", given)
+    recording("a\n" + FIELDS.format(sampler="Euler", version="jz 0.1.0, Reason: think, Temperature: 0.5"))
+    assert "temperature" not in Remake(Path(given), {"reason": "none"}).keywords()
+
+
+def test_a_negative_prompt_alone_is_not_taken_for_the_prompt(jz):
+    given = recording("Negative prompt: fog\n" + FIELDS.format(sampler="Euler", version="v1.10.1"))
+    assert recorded_in(load_picture(Path(given)))[:2] == ("", "fog")
+    made(jz, "a.png", "Negative prompt: fog", "--steps", 1)
+    assert recorded_in(load_picture(Path("a.png")))[:2] == ("Negative prompt: fog", None)

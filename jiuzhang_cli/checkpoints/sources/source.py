@@ -1,6 +1,7 @@
 """What every kind of source offers, and the plainest kind: a folder."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -43,9 +44,12 @@ def typed_path(model: str) -> Path | None:
 
 
 def public_name(model: str) -> str:
-    """What others may be told that a model is called. Of a local path, that is only the last part."""
+    """What others may be told that a model is called. Of a local path, that is only the last part.
+
+    A link keeps its own name, since one into the hub's cache leads to a file that is named by its hash.
+    """
     path = typed_path(model)
-    return path.resolve().name if path else model
+    return Path(os.path.normpath(path.absolute())).name if path else model
 
 
 class Unreachable(ModelError):
