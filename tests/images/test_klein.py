@@ -44,12 +44,13 @@ def test_a_distilled_model_takes_four_steps(jz, klein):
     assert_same_picture(jz, klein, ["--size", "80x48"], ("tuned", "reference"), **settings)
 
 
-def test_references_are_cropped_and_the_first_sets_the_size(jz, klein):
+def test_references_are_cropped_and_the_last_sets_the_size(jz, klein):
     references = [picture(101, 70, "RGB"), picture(64, 87, seed=1)]
     references[0].save("a.png")
     references[1].save("b.png")
     options = ["--image", "a.png", "--image", "b.png", "--steps", 2]
-    assert_same_picture(jz, klein, options, image=list(map(on_white, references)), num_inference_steps=2)
+    settings = {"image": list(map(on_white, references)), "width": 64, "height": 80, "num_inference_steps": 2}
+    assert_same_picture(jz, klein, options, **settings)
 
 
 @pytest.mark.parametrize("negative", [None, "blurry, 模糊"])

@@ -155,7 +155,7 @@ class Klein:
 
     def _settings(self, request: ImageRequest, references: Sequence[Image.Image]) -> Settings:
         refuse_all_samplers_but_euler(request, self.source.name)
-        size = request.given_size or (references[0].size if references else (DEFAULT_SIDE, DEFAULT_SIDE))
+        size = request.given_size or (references[-1].size if references else (DEFAULT_SIDE, DEFAULT_SIDE))
         check_grid(size, self.vae.scale)
         guidance = self._guidance(request)
         return Settings(
