@@ -1,5 +1,7 @@
 """Stable Diffusion in one file of the original layout, against diffusers' `from_single_file`."""
 
+from pathlib import Path
+
 import diffusers
 import numpy as np
 import pytest
@@ -116,3 +118,10 @@ def test_files_that_cannot_run(jz, sd):
     ]:
         save_file(changed, FILE)
         jz("gen-image", "x", "-m", FILE, "--size", "64x64").refuses(3, word)
+
+
+def test_another_programs_config_beside_the_file_changes_nothing(jz, sd):
+    save_file(single_file(sd, 1), FILE)
+    alone = our_picture(jz, FILE)
+    Path("config.json").write_text('{"samples_format": "png"}')
+    assert np.array_equal(our_picture(jz, FILE), alone)

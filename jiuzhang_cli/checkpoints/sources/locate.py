@@ -35,14 +35,20 @@ def locate(model: str, revision: str | None, variant: str | None, note: Note, co
 
         folder = Source(str(Path(model).parent), path.parent)
         return _from_gguf(GgufSource(model, folder, path.name), note, configs)
-    if configs is None and (path.parent / "config.json").is_file():
-        return Source(str(Path(model).parent), path.parent, checkpoint=path)
+    in_its_folder = Source(str(Path(model).parent), path.parent, checkpoint=path)
+    if configs is None and _has_model_config(in_its_folder):
+        return in_its_folder
     return _single_file(model, path, note, configs)
 
 
 def _local_path(model: str) -> Path | None:
     aliased = ALIASES.get(model)
     return aliased if isinstance(aliased, Path) else typed_path(model)
+
+
+def _has_model_config(folder: Source) -> bool:
+    """A picture model's file may lie beside a config.json of some other kind, such as the web UI's settings."""
+    return folder.has("config.json") and "model_type" in folder.config("config.json")
 
 
 def _is_gguf(path: Path) -> bool:
@@ -68,7 +74,7 @@ def _on_hub(model: str, revision: str | None, variant: str | None, note: Note, c
         _refuse_variant(model, variant)
     hub = HubSource(model, name["repository"], revision, variant, note, file)
     if file and not file.lower().endswith(".gguf"):
-        if configs is None and "/" not in file and hub.has("config.json"):
+        if configs is None and "/" not in file and _has_model_config(hub):
             return hub
         hub.fetch([file])
         return _single_file(model, hub.need(file), note, configs)
