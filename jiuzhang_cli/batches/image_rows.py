@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.saving import encoded, format_of
 from jiuzhang_cli.model import Model
 
+WEIGHT_FILES = ("lora", "text_encoder", "vae")
+PICTURES = ("image", "image_size", "init", "mask")
 # A failure of each kind stops the batch, unless the row itself set one of the options that can cause it.
 ROW_CAUSES: dict[type[JzError], set[str]] = {
-    ModelError: {"lora", "text_encoder", "vae"},
-    Shortfall: {"size", "image", "image_size", "init", "mask", "guidance", "no_prefix_cache"},
+    ModelError: {*WEIGHT_FILES},
+    Shortfall: {*WEIGHT_FILES, *PICTURES, "size", "guidance", "negative", "no_prefix_cache", "system", "reason"},
 }
 SMALLEST_SIZE = (64, 64)
 LONGEST_NAME_BYTES = 200
@@ -50,18 +53,16 @@ class ImageWorker:
         return Outcome(row.heading | drawing.result().as_json([str(path) for path in row.paths]), files)
 
     def _stops_batch(self, error: JzError, row: Row) -> bool:
+        if isinstance(error, Shortfall) and self._runs(replace(row.request, prompt="a")):
+            return False  # the row's prompt was too long for the memory
         for kind, causes in ROW_CAUSES.items():
             if isinstance(error, kind):
-                return not (row.own_options & causes and self._plainest_request_runs(row.request))
+                return not (row.own_options & causes and self._runs(_plainest(row.request)))
         return False
 
-    def _plainest_request_runs(self, failed: ImageRequest) -> bool:
-        """If it does, the failure was not the model's or the machine's."""
-        size = SMALLEST_SIZE if failed.given_size else None
+    def _runs(self, request: ImageRequest) -> bool:
+        """If it does, a failure was not the model's or the machine's."""
         try:
-            request = ImageRequest(
-                prompt="a", size=size, sampler=failed.sampler, prediction_type=failed.prediction_type
-            )
             self.model.pictures.prepare(request)
         except JzError as error:
             return not isinstance(error, tuple(ROW_CAUSES))
@@ -111,6 +112,12 @@ class ImageRows:
 
     def check(self, model: Model, row: Row) -> None:
         model.pictures.prepare(row.request)
+
+
+def _plainest(failed: ImageRequest) -> ImageRequest:
+    """It keeps only the options without which some models do not run."""
+    size = SMALLEST_SIZE if failed.given_size else None
+    return ImageRequest(prompt="a", size=size, sampler=failed.sampler, prediction_type=failed.prediction_type)
 
 
 def _checked_name(name: Any) -> str:

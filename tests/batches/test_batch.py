@@ -15,6 +15,7 @@ from jiuzhang_cli.batches import lines
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.scheduler import Scheduler
 from tests.helpers import checkpoints
+from tests.helpers.budgets import tightest
 from tests.helpers.processes import INPUTS, STORED, results
 
 ANSWER = ("prompt_ids", "token_ids", "text", "finish_reason", "seed", "logprobs")
@@ -369,6 +370,15 @@ def test_a_new_batch_replaces_no_picture_and_a_broken_model_fails_no_row(jz, own
     (own_qwen / "vae/diffusion_pytorch_model.safetensors").unlink()
     jz(*command).refuses(3, "vae")
     assert not Path("results.jsonl").read_bytes()
+
+
+def test_a_prompt_too_long_for_the_memory_fails_only_its_row(jz, qwen, small_scale):
+    command = ["gen-image", "-m", qwen, "--size", "32x32", "--steps", 1]
+    budget = tightest(jz, *command, "pond " * 200)
+    rows = write_rows(["a", "pond " * 1500, "b"], "rows.txt")
+    assert jz(*command, "--batch", rows, "-o", "out", *budget).code == 1
+    errors = [result.get("error", "") for result in results(Path("out/results.jsonl").read_bytes())]
+    assert ["needs" in error for error in errors] == [False, True, False], errors
 
 
 def test_the_command_lines_pictures_are_read_once_for_all_rows(jz, sd, monkeypatch):
