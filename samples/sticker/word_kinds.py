@@ -31,6 +31,7 @@ def word_kinds() -> dict[str, str]:
         "count": with_meaning("2", "3", "4"),
         "large_count": with_meaning("more"),
         "ignored": listed("ignored"),
+        "negation": {"no", "không"},
         "joiner": {"of"},
         "link": listed("links") | listed("colour_links"),
         "colour_link": listed("colour_links"),

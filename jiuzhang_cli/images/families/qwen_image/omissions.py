@@ -29,6 +29,7 @@ class Kind(StrEnum):
     COUNT = auto()  # two to four
     LARGE_COUNT = auto()
     IGNORED = auto()  # a modifier that the model reads and cannot draw: "wooden"
+    NEGATION = auto()  # has no effect, which matters only before a subject: "no hat", not "no background"
     JOINER = auto()  # may stand inside a compound: "bowl of soup"
     LINK = auto()  # ends a phrase: "and", "under"
     COLOUR_LINK = auto()  # a link after which a colour needs no noun: "a cat in red"
@@ -64,6 +65,7 @@ class KnownWords:
         drawn_counts = _drawn_counts(phrases, drawn)
         counts = [word for word in _of_kind(words, Kind.COUNT, Kind.LARGE_COUNT) if word not in drawn_counts]
         meaningful = _of_kind(words, Kind.SUBJECT, Kind.HINT, Kind.COLOUR, Kind.IGNORED)
+        meaningful += [negation for phrase in phrases for negation in _defied_negations(phrase, drawn)]
         others = set(meaningful).difference(drawn, surplus, colours)
 
         omissions = {
@@ -134,6 +136,12 @@ def _drawn_colours(phrase: Phrase, drawn: Collection[Word]) -> list[Word]:
             free.remove(nearest)
             taken.append(nearest)
     return taken
+
+
+def _defied_negations(phrase: Phrase, drawn: Collection[Word]) -> list[Word]:
+    """Those that come before a subject which is drawn all the same."""
+    last_drawn = max((word.place for word in phrase if word in drawn), default=0)
+    return [word for word in _of_kind(phrase, Kind.NEGATION) if word.place < last_drawn]
 
 
 def _drawn_counts(phrases: Sequence[Phrase], drawn: Sequence[Word]) -> list[Word]:
