@@ -21,8 +21,8 @@ from jiuzhang_cli.images.runner import Runner, check_finite
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.qwen3_5 import Qwen35
 from jiuzhang_cli.models.qwen3_vl import Qwen3Vl
+from jiuzhang_cli.models.qwen3_vl_vision import MERGE, VisionTower
 from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
-from jiuzhang_cli.models.qwen_image.vision import MERGE, VisionTower
 from jiuzhang_cli.models.registry import text_architecture
 from jiuzhang_cli.text.messages import Message
 from jiuzhang_cli.text.request import TextRequest

@@ -33,10 +33,10 @@ from jiuzhang_cli.images.runner import Runner
 from jiuzhang_cli.images.schedules.flow import FLOW_RULES, FlowSampler, even_sigmas, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
 from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt, refuse_all_samplers_but_euler
+from jiuzhang_cli.models.qwen3_vl_vision import VisionTower
 from jiuzhang_cli.models.qwen_image.text_encoder import TextEncoder
 from jiuzhang_cli.models.qwen_image.transformer import Transformer
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
-from jiuzhang_cli.models.qwen_image.vision import VisionTower
 from jiuzhang_cli.models.samplers import euler_plan
 
 DEFAULT_SIDE = 1024

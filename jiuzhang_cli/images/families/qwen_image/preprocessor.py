@@ -10,7 +10,7 @@ from jiuzhang_cli.images.families.references import check_elongation
 from jiuzhang_cli.images.pixels import fractions, on_white
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.picture_layers import RGB
-from jiuzhang_cli.models.qwen_image.vision import FRAMES, MERGE, PATCH
+from jiuzhang_cli.models.qwen3_vl_vision import FRAMES, MERGE, PATCH
 
 # transformers 5 saves the image processor's settings inside the first file, and prefers them to the second.
 PROCESSOR_FILE = "processor_config.json"

@@ -12,8 +12,8 @@ from jiuzhang_cli.images.family import PromptKeys
 from jiuzhang_cli.images.settings import check_prompt_length
 from jiuzhang_cli.models.decoder import Decoder
 from jiuzhang_cli.models.picture_layers import Grid
+from jiuzhang_cli.models.qwen3_vl_vision import MERGE
 from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
-from jiuzhang_cli.models.qwen_image.vision import MERGE
 
 SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
 BEFORE_PROMPT = "<|im_start|>user\n"

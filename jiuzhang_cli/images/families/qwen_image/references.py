@@ -12,8 +12,8 @@ from jiuzhang_cli.images.families.references import as_one_sequence, reference_l
 from jiuzhang_cli.images.plan_cache import PlanCache
 from jiuzhang_cli.images.request import Size
 from jiuzhang_cli.images.runner import Runner, check_finite
+from jiuzhang_cli.models.qwen3_vl_vision import MERGE, VisionTower
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
-from jiuzhang_cli.models.qwen_image.vision import MERGE, VisionTower
 from jiuzhang_cli.units import LARGEST_SIDE
 
 # Every picture's sides are multiples of this: the pixels of one of the text encoder's image tokens.

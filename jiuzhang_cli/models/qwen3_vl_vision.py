@@ -1,4 +1,7 @@
-"""Qwen3-VL's vision tower. Patches come in 2x2 groups, and each group leaves as one token of the language model."""
+"""Qwen3-VL's vision tower, which Qwen3.5 and Qwen-Image's text encoder share.
+
+Patches come in 2x2 groups, and each group leaves as one token of the language model.
+"""
 
 from dataclasses import dataclass
 from math import isqrt
