@@ -81,6 +81,13 @@ def test_a_planted_fault_is_traced_to_its_layer(jz, port, plant, pond, recorded_
     assert diff(jz, 1, "good.jsonl", "port.jsonl")["first_difference"]["pond"] == recorded_pond
 
 
+def test_logits_that_are_changed_after_the_last_layer_differ(jz, port):
+    port.register_forward_hook(lambda module, given, output: output.logits / 2)
+    assert diff(jz, 1, "jz.jsonl", recorded(port))["first_difference"]["pond"] == "logits"
+    Path("names.json").write_text('{":output": null}')
+    assert diff(jz, 0, "jz.jsonl", "port.jsonl", "--map", "names.json")["layers"][-1]["layer"] == "logits"
+
+
 def test_a_transposed_kernel_is_traced_from_a_recording_of_the_unet_alone(jz, sd):
     traced(jz, "gen-image", "a fox", "-m", sd, "--size", "64x64", "--steps", 1, "--seed", 1, "--sampler", "ddim")
     pipeline = stable_diffusion_pipeline(sd)

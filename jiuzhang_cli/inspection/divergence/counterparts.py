@@ -42,8 +42,8 @@ def counterparts(log: TraceLog) -> dict[PondKey, Counterparts]:
         # The attention that is named `self_attn` comes before `self_attn.o_proj`, and that module's output after it.
         has_own_name = pond not in containers and step.machine not in PRIVATE_LAYOUTS
         outputs = [step.pond] if has_own_name else []
-        if step.pond == "logits":
-            outputs += ["lm_head", ROOT_OUTPUT] if pond in layers else [ROOT_OUTPUT]
+        if step.pond == "logits":  # what the model returns comes first, as it may be changed after `lm_head`
+            outputs += [ROOT_OUTPUT, "lm_head"] if pond in layers else [ROOT_OUTPUT]
         elif step.is_output and pond in layers and not step.replaces:
             outputs.append(layers[pond])
         is_expected = pond in read_by_layers or layers.get(pond) in outputs or step.pond == "logits"
