@@ -206,6 +206,17 @@ def test_other_refusals(jz, original, quantised):
     jz("bench", "text", "-m", quantised, "--against", "transformers").refuses(2, "GGUF")
 
 
+def test_a_folder_of_gguf_files_is_refused_with_one_to_name(jz, original, quantised):
+    Path("models").mkdir()
+    Path("models/mmproj.gguf").touch()
+    shutil.copy(quantised, "models/small.gguf")
+    jz("pull", "models").refuses(3, "models/small.gguf")
+    shutil.copy(original / "config.json", "models")
+    jz("gen-text", "hi", "-m", "models").refuses(3, "models/small.gguf")
+    shutil.copytree(original, "models", dirs_exist_ok=True)
+    assert jz("pull", "models").code == 0
+
+
 def test_quality_is_measured_from_the_original(jz, original, quantised):
     jz("bench", "quality", "-m", quantised).refuses(2, "--reference")
     report = jz("bench", "quality", "-m", quantised, "--reference", original, "--json").json

@@ -83,6 +83,12 @@ def test_refusals_download_nothing(repository, tmp_path, name, words):
     assert finished.returncode == 3 and words in finished.stderr and not downloaded(tmp_path)
 
 
+def test_the_tags_are_listed_by_a_pull_and_beside_a_config(repository, llama):
+    assert "some/model:Q4_0" in repository.jz("pull", "some/model").stderr
+    repository.files["config.json"] = (llama / "config.json").read_bytes()
+    assert "some/model:Q4_0" in repository.jz(*ANSWER, "-m", "some/model").stderr
+
+
 def test_one_weight_file_beside_a_config(hub, tmp_path):
     hub.files["tuned.safetensors"] = hub.files["model.safetensors"]
     assert hub.jz("-m", "some/model/tuned.safetensors").returncode == 0

@@ -289,3 +289,11 @@ def test_a_dry_run_of_a_single_file_with_a_lora_imports_no_torch(sd, tmp_path):
     script = "import sys; from jiuzhang_cli.cli.main import run; print(run(sys.argv[1:]), 'torch' in sys.modules)"
     finished = run_python(script, "trace", "--dry-run", "gen-image", "x", "-m", model, "--config", sd, "--lora", lora)
     assert finished.stdout.endswith("0 False\n"), finished.stderr
+
+
+def test_a_config_names_its_folder_and_no_other_json_file_is_a_model(jz, own_llama):
+    answer = ["gen-text", "hi", "-n", 2, "-m"]
+    assert jz(*answer, own_llama / "config.json").text == jz(*answer, own_llama).text
+    (own_llama / "larger.json").write_text("{}")
+    jz(*answer, own_llama / "larger.json", "--random-weights").refuses(3, "larger.json holds no weights")
+    jz(*answer, "some/model/config.json").refuses(3, "holds no weights")

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # A cached commit that holds any of these has been used as a model, or for its vocabulary. So has one with a GGUF file.
 ENTRY_FILES = ("config.json", "model_index.json", "tokenizer/vocab.json")
+# A repository of GGUF files is found to lack one of these. Some have a config.json.
+FIRST_NEEDED = ("config.json", "model_index.json", "tokenizer.json")
 
 
 class HubSource(Source):
@@ -105,7 +107,7 @@ class HubSource(Source):
     def lacks(self, file: str) -> ModelError:
         if self.offline and not self._is_known_absent(file):
             return self._not_cached(f"{self.repository if self._named else self.name}/{file}")
-        if file == "config.json" and (tags := list(by_tag(self._known_files()))):
+        if file in FIRST_NEEDED and (tags := list(by_tag(self._known_files()))):
             return ModelError(
                 f"{self.repository} holds GGUF files. Choose as in {self.repository}:{tags[0]}, from {', '.join(tags)}."
             )

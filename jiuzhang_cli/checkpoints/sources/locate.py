@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jiuzhang_cli.checkpoints.comfy.layouts import LAYOUTS
+from jiuzhang_cli.checkpoints.gguf.file_names import is_tower_file
 from jiuzhang_cli.checkpoints.sources.source import ALIASES, Source, typed_path
 from jiuzhang_cli.errors import ModelError, Note, UsageError
 
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+)|(?P<file>(?:/\w[^/\\]*)+))?", re.ASCII)
 # A transformer's GGUF file has no vocabulary, so its tensors' names come within this many bytes.
 NAMES_END = 1 << 17
+# Naming one of these on this machine names its folder.
+MAIN_CONFIGS = ("config.json", "model_index.json")
+# A folder with any of these is a model of its own, whatever GGUF files lie in it.
+MODEL_FILES = ("tokenizer.json", "model_index.json", "*.safetensors", "*.bin")
 
 
 def locate(model: str, revision: str | None, variant: str | None, note: Note, configs: str | None = None) -> Source:
@@ -26,9 +31,14 @@ def locate(model: str, revision: str | None, variant: str | None, note: Note, co
         return _on_hub(model, revision, variant, note, configs)
     if revision:
         raise UsageError(f"`revision` applies to hub models, and {model} is on this machine.")
+    if path.name in MAIN_CONFIGS and path.is_file():
+        model = str(Path(model).parent)
+        path = path.parent
     if path.is_dir():
         _refuse_configs(model, configs)
+        _refuse_folder_of_gguf(model, path)
         return Source(model, path, variant)
+    _refuse_json(model)
     _refuse_variant(model, variant)
     if _is_gguf(path):
         from jiuzhang_cli.checkpoints.gguf.source import GgufSource
@@ -71,6 +81,7 @@ def _on_hub(model: str, revision: str | None, variant: str | None, note: Note, c
         )
     file = name["file"] and name["file"].removeprefix("/")
     if file or name["tag"]:
+        _refuse_json(model)
         _refuse_variant(model, variant)
     hub = HubSource(model, name["repository"], revision, variant, note, file)
     if file and not file.lower().endswith(".gguf"):
@@ -119,6 +130,19 @@ def _single_file(model: str, path: Path, note: Note, configs: str | None, read: 
             f"Using the configs and default steps of {configs}. For a base or Turbo file, name its model with `config`."
         )
     return TransformerFile(model, stored, layout, locate(configs, None, None, note))
+
+
+def _refuse_folder_of_gguf(model: str, folder: Path) -> None:
+    if any(file for pattern in MODEL_FILES for file in folder.glob(pattern)):
+        return
+    if files := sorted(file.name for file in folder.glob("*.gguf") if not is_tower_file(file.name)):
+        raise ModelError(f"{model} holds GGUF files. Name one, as in {Path(model, files[0])}.")
+
+
+def _refuse_json(model: str) -> None:
+    """It would be called a damaged weight file, or with random weights be passed over for the config.json beside it."""
+    if model.lower().endswith(".json"):
+        raise ModelError(f"{model} holds no weights. Name a model's folder or repository, whose config.json is read.")
 
 
 def _refuse_configs(model: str, configs: str | None) -> None:
