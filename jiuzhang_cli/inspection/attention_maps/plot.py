@@ -67,9 +67,7 @@ def draw_heat_map(figure: SubFigure, weights: np.ndarray, scale: int, tokens: Se
     axes.set(xlabel="keys", ylabel="queries", xlim=(0, len(tokens)), ylim=(len(tokens), 0))
     if prompt < len(tokens):
         axes.axhline(prompt, color=VERMILION, linewidth=1)
-        on_white_box = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # a short answer's cells lie under it
-        corner = (len(tokens), prompt)
-        axes.annotate("answer", corner, (-3, -3), textcoords="offset points", ha="right", va="top", bbox=on_white_box)
+        axes.annotate("answer", (len(tokens), prompt), (3, 0), textcoords="offset points", va="top", rotation=270)
     figure.colorbar(image, label="weight", shrink=0.5, extend="min", format="%g")
     return 0.87 * WIDTH
 
