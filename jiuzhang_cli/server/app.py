@@ -23,6 +23,7 @@ from jiuzhang_cli.server.image_worker import ImageWorker
 from jiuzhang_cli.server.options import ServerOptions
 from jiuzhang_cli.server.refusals import Refusal, error_response, json_response
 from jiuzhang_cli.server.routes import images, text
+from jiuzhang_cli.server.stopping import AnswersWhenCancelled
 from jiuzhang_cli.server.text_worker import TextWorker
 from jiuzhang_cli.text.openai.calls import CHAT, COMPLETION
 
@@ -58,7 +59,7 @@ class Server(uvicorn.Server):
         failures = (JzError, HTTPException, ClientDisconnect, Exception)
         app = Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, answer_failure))
         config = uvicorn.Config(
-            Guard(app, options),
+            Guard(AnswersWhenCancelled(app), options),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -73,19 +74,20 @@ class Server(uvicorn.Server):
         """`on_ready` gets the API's address. The port is taken first, so that a busy one is refused before any load."""
         with self._listener() as listener:
             self.text_worker.start()
+            self.image_worker.start()
             host, port = listener.getsockname()[:2]
-            # uvicorn raises the signal again once it has stopped, and by then there is nothing left to do about it.
+            # uvicorn raises the signal again once it has stopped. With this handler, that still ends in exit 0.
             signal.signal(signal.SIGTERM, self.handle_exit)
             on_ready(f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1")
-            try:
-                self.run([listener])
-            finally:
-                self.image_worker.stop()
+            self.run([listener])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        for worker in (self.text_worker, self.image_worker):
-            asyncio.get_running_loop().call_later(GRACE_SECONDS, worker.stop)
+        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._cancel_requests)
         await super().shutdown(sockets)
+
+    def _cancel_requests(self) -> None:
+        for task in self.server_state.tasks:
+            task.cancel()
 
     async def list_models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": self.models})
@@ -102,10 +104,9 @@ class Server(uvicorn.Server):
     def _listener(self) -> socket.socket:
         host = self.options.host
         port = self.options.port
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            listener = socket.create_server(
-                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=self.config.backlog
-            )
+            listener = socket.create_server((host, port), family=family, backlog=self.config.backlog)
         except OSError as error:
             raise UsageError(f"Cannot listen on {host}:{port}: {error.strerror}. Change `host` or `port`.") from error
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # so that no token waits for the next

@@ -3,16 +3,24 @@
 import asyncio
 import time
 from base64 import b64encode
-from concurrent.futures import ThreadPoolExecutor
-from threading import Event
-from typing import Any
+from concurrent.futures import CancelledError, Future
+from queue import SimpleQueue
+from threading import Event, Thread
+from typing import Any, NamedTuple
 
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.saving import encoded
 from jiuzhang_cli.model import Model
-from jiuzhang_cli.server.refusals import Refusal, shutting_down
+from jiuzhang_cli.server.refusals import Refusal
 
 MOST_QUEUED = 16
+
+
+class ImageJob(NamedTuple):
+    request: ImageRequest
+    format: str
+    reply: Future[dict[str, Any]]
+    is_unwanted: Event
 
 
 class ImageWorker:
@@ -21,30 +29,42 @@ class ImageWorker:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.queued = 0
-        self._thread = ThreadPoolExecutor(1, "jz-pictures")
-        self._is_stopping = False
+        self._inbox: SimpleQueue[ImageJob] = SimpleQueue()
 
-    def stop(self) -> None:
-        self._is_stopping = True
+    def start(self) -> None:
+        """Unlike a thread pool's, this thread does not keep a stopped server waiting for a step or a download."""
+        Thread(target=self._work, name="jz-pictures", daemon=True).start()
 
     async def draw(self, request: ImageRequest, format: str) -> dict[str, Any]:
         """Cancelling this stops the drawing after its current step."""
         if self.queued >= MOST_QUEUED:
             raise Refusal(429, f"The queue of {MOST_QUEUED} picture requests is full. Try again soon.")
         self.queued += 1
-        is_unwanted = Event()
+        job = ImageJob(request, format, reply=Future(), is_unwanted=Event())
+        self._inbox.put(job)
         try:
-            return await asyncio.wrap_future(self._thread.submit(self._drawn, request, format, is_unwanted))
+            return await asyncio.wrap_future(job.reply)
         finally:
-            is_unwanted.set()
+            job.is_unwanted.set()
             self.queued -= 1
+
+    def _work(self) -> None:
+        while True:
+            self._answer(self._inbox.get())
+
+    def _answer(self, job: ImageJob) -> None:
+        if not job.reply.set_running_or_notify_cancel():  # its client left while it waited
+            return
+        try:
+            job.reply.set_result(self._drawn(job.request, job.format, job.is_unwanted))
+        except Exception as error:
+            job.reply.set_exception(error)
 
     def _drawn(self, request: ImageRequest, format: str, is_unwanted: Event) -> dict[str, Any]:
         def check_wanted() -> None:
-            if self._is_stopping or is_unwanted.is_set():
-                raise shutting_down()
+            if is_unwanted.is_set():
+                raise CancelledError
 
-        check_wanted()
         data = []
         with self.model.unchanged_weights():
             drawing = self.model.pictures.prepare(request)

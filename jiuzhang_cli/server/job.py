@@ -1,6 +1,7 @@
 """One call's answers, as the text worker's thread writes them and the event loop reads them."""
 
 import asyncio
+from contextlib import suppress
 from typing import NamedTuple
 
 from jiuzhang_cli.errors import JzError
@@ -37,7 +38,8 @@ class Job:
 
     def wake(self) -> None:
         """For the worker's thread."""
-        self._loop.call_soon_threadsafe(self._has_news.set)
+        with suppress(RuntimeError):  # the server has stopped, and its loop is closed
+            self._loop.call_soon_threadsafe(self._has_news.set)
 
     async def news(self) -> list[tuple[int, Progress]]:
         """Waits for more, and gives it for each prompt by index."""

@@ -45,13 +45,13 @@ def json_response(body: dict[str, Any], status: int = 200, headers: dict[str, st
     return Response(json_line(body), status, headers, "application/json")
 
 
+def stream_event(content: dict[str, Any]) -> str:
+    return f"data: {json_line(content)}\n\n"
+
+
 def error_response(error: JzError) -> Response:
     """Only a full queue is worth trying again. The official clients would otherwise repeat every 500."""
     status = status_of(error)
     return json_response(
         error_body(error), status, {"retry-after": "1"} if status == 429 else {"x-should-retry": "false"}
     )
-
-
-def shutting_down() -> Refusal:
-    return Refusal(503, "The server is shutting down.")

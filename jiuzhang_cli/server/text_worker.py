@@ -3,11 +3,12 @@
 import threading
 from queue import SimpleQueue
 
-from jiuzhang_cli.errors import JzError, Note, RunError
+from jiuzhang_cli.errors import JzError, Note, RunError, Shortfall
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.server.job import Job, Written
-from jiuzhang_cli.server.refusals import Refusal, shutting_down
+from jiuzhang_cli.server.refusals import Refusal
 from jiuzhang_cli.text.engine import MOST_SLOTS, TextEngine, Ticket
+from jiuzhang_cli.text.model import MEMORY_ADVICE
 from jiuzhang_cli.text.request import TextRequest
 
 # Caches start with room for this many tokens, since a request that needs larger ones waits for the others to finish.
@@ -21,28 +22,23 @@ class TextWorker:
         self.note = note
         self.queued = 0  # prompts, counted by the event loop
         self.engine = self._new_engine()
-        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Job] = SimpleQueue()
         self._jobs: dict[Ticket, Job] = {}
-        self._is_stopping = False
         self._thread = threading.Thread(target=self._work, name="jz-text", daemon=True)
 
     def start(self) -> None:
         """One token is written first, so that the weights are loaded, and any fault shows, before a client comes."""
         ticket = self.engine.submit(TextRequest(ids=(0,), max_tokens=1))
-        self.engine.step()
-        if ticket.error:
-            raise ticket.error
+        try:
+            self.engine.step()
+            if ticket.error:
+                raise ticket.error
+        except Shortfall as error:  # there is no request yet that could be made smaller
+            raise Shortfall(str(error).replace(MEMORY_ADVICE, "Try a smaller model.")) from error
         self._thread.start()
-
-    def stop(self) -> None:
-        """Unfinished jobs fail after the current step."""
-        self._is_stopping = True
-        self._inbox.put(None)
 
     def add(self, job: Job) -> None:
         """Each job that is added must be removed, however it ends."""
-        if self._is_stopping:
-            raise shutting_down()
         if len(job.requests) > self.most_queued:
             raise Refusal(413, f"`prompt` has more than the {self.most_queued} prompts that may wait at once.")
         if self.queued + len(job.requests) > self.most_queued:
@@ -58,24 +54,22 @@ class TextWorker:
         return TextEngine(self.model.text, self.model.name, MOST_SLOTS, fewest_positions=FEWEST_POSITIONS)
 
     def _work(self) -> None:
-        while not self._is_stopping:
+        while True:
             try:
                 self._take_a_job()
                 self._step()
             except Exception as error:  # of the model or the machine, so no answer in progress can be trusted
                 self._fail_all(self._explained(error))
                 self.engine = self._new_engine()
-        self._fail_all(shutting_down())
-        while not self._inbox.empty():
-            if job := self._inbox.get():
-                self._fail(job, shutting_down())
 
     def _take_a_job(self) -> None:
-        """Only once the last one has started, so that a long queue holds no tokenised prompts."""
-        if self.engine.waiting or (self._inbox.empty() and not self.engine.is_idle):
+        """Gives the engine the next job. With nothing to step, it waits for one."""
+        if self.engine.waiting:  # the last job must start first, so that a long queue holds no tokenised prompts
+            return
+        if self.engine.running and self._inbox.empty():
             return
         job = self._inbox.get()
-        if job is None or job.is_cancelled:
+        if job.is_cancelled:
             return
         try:
             for request in job.requests:

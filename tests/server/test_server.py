@@ -251,9 +251,13 @@ def test_slow_clients_hold_up_nobody_and_those_that_leave_are_cancelled(client):
 def test_a_termination_answers_what_is_running_and_ends_cleanly(folder):
     with serving(folder) as (process, client):
         waiting = sent(client, ENDLESS | {"stream": False})
-        wait_for_queue(client, 1)
+        stream = sent(client, ENDLESS).getresponse()
+        drawing = sent(client, {"prompt": "a frog", "steps": 1000, "n": 10}, "/v1/images/generations")
+        half_sent = sent(client, b"{", **{"Content-Length": "9"})
+        wait_for_queue(client, 3)
         process.send_signal(signal.SIGTERM)
-        assert waiting.getresponse().status == 503
+        assert "shutting down" in stream.read().decode().splitlines()[-2]
+        assert [call.getresponse().status for call in (waiting, drawing, half_sent)] == [503] * 3
         assert (process.communicate(timeout=60), process.returncode) == (("", ""), 0)
 
 
@@ -261,5 +265,8 @@ def test_refusals_at_the_start(jz, folder, monkeypatch):
     monkeypatch.delenv("JZ_API_KEY", raising=False)
     jz("serve", "-m", folder, "--host", "0.0.0.0").refuses(2, "--api-key")
     jz("serve", "-m", folder, "--api-key", "").refuses(2, "--api-key")
+    too_small = jz("serve", "-m", folder, "--port", 0, "--max-memory", "2MB")
+    too_small.refuses(4, "allows 1", "smaller model")
+    assert "half of --max-memory" in too_small.stderr and "prompt" not in too_small.stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
         jz("serve", "-m", folder, "--port", taken.getsockname()[1]).refuses(2, "--port")

@@ -9,10 +9,9 @@ from starlette.types import Receive, Scope, Send
 
 from jiuzhang_cli.checkpoints.sources.source import public_name
 from jiuzhang_cli.errors import JzError, UsageError
-from jiuzhang_cli.json_lines import json_line
 from jiuzhang_cli.server.bodies import read_body, unless_client_leaves
 from jiuzhang_cli.server.job import Job
-from jiuzhang_cli.server.refusals import error_body, json_response
+from jiuzhang_cli.server.refusals import error_body, json_response, stream_event
 from jiuzhang_cli.server.text_worker import TextWorker
 from jiuzhang_cli.text.openai.calls import read_call, switch
 from jiuzhang_cli.text.openai.replies import Progress, Reply
@@ -65,18 +64,14 @@ def _wants_usage(body: dict[str, Any], streams: bool) -> bool:
 async def _events(job: Job, reply: Reply, news: list[tuple[int, Progress]], wants_usage: bool) -> AsyncIterator[str]:
     while True:
         for index, progress in news:
-            yield _event(reply.chunk(index, job.tickets[index].answer, progress))
+            yield stream_event(reply.chunk(index, job.tickets[index].answer, progress))
         if job.is_all_taken:
             break
         try:
             news = await job.news()
         except JzError as error:
-            yield _event(error_body(error))
+            yield stream_event(error_body(error))
             return
     if wants_usage:
-        yield _event(reply.usage_chunk(job.tickets))
+        yield stream_event(reply.usage_chunk(job.tickets))
     yield "data: [DONE]\n\n"
-
-
-def _event(content: dict[str, Any]) -> str:
-    return f"data: {json_line(content)}\n\n"
