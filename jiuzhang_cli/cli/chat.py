@@ -3,7 +3,6 @@
 import io
 import json
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,8 +60,9 @@ def command(model: str | None, keywords: dict[str, Any], own: Reporting, options
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # so that a line in another encoding fails by itself
     if is_terminal:
-        import readline  # noqa: F401 (it gives `input` line editing and history)
+        import readline  # importing it gives `input` line editing and history
 
+        readline.parse_and_bind("set enable-bracketed-paste on")  # so that a paste of several lines is one turn
         console.note(f"Talking with {loaded.name}. /help lists the commands, and Ctrl-D leaves.")
     while (line := next_turn(is_terminal)) is not None and line.strip() not in ("/exit", "/quit"):
         try:
@@ -72,6 +72,9 @@ def command(model: str | None, keywords: dict[str, Any], own: Reporting, options
             if not is_terminal:  # nobody is there to try again
                 raise
             tell(f"jz: {error}")
+        except KeyboardInterrupt:
+            if not is_terminal:
+                raise
 
 
 def next_turn(is_terminal: bool) -> str | None:
@@ -111,10 +114,8 @@ def take_turn(
         name, _, argument = line.strip().partition(" ")
         run_command(name, argument.strip(), conversation, keywords, console)
     elif line.strip():
-        interruptions = (KeyboardInterrupt,) if is_terminal else ()
         try:
-            with suppress(*interruptions):
-                conversation.ask(line.removeprefix("/"), write)
+            conversation.ask(line.removeprefix("/"), write)
         finally:
             write("\n\n" if is_terminal else "\n")
         if conversation.was_cut:

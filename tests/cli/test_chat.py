@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import readline
 import select
 import signal
 import subprocess
@@ -76,8 +77,12 @@ def test_on_a_terminal_an_interruption_stops_only_the_answer_and_history_recalls
     others = [token for token in range(checkpoints.VOCABULARY) if token != letter]
     checkpoints.edit_json(own_llama / "generation_config.json", suppress_tokens=others)
     checkpoints.edit_json(own_llama / "config.json", max_position_embeddings=200_000)
+    os.mkfifo(tmp_path / "slow.json")
     ours, theirs = pty.openpty()
     settings = {"stdin": theirs, "stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
+    # Only GNU's library tells a paste from typing.
+    question = "Why?" if "libedit" in readline.__doc__ else "Ponds freeze.\nWhy?"
+    typed = f"\x1b[200~{question}\x1b[201~\n".encode() if "\n" in question else b"Why?\n"
     # A shell starts a background job with interruptions ignored.
     settings["preexec_fn"] = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen([JZ, "chat", "-m", own_llama, "-n", "90000"], cwd=tmp_path, **settings) as chat:
@@ -94,17 +99,20 @@ def test_on_a_terminal_an_interruption_stops_only_the_answer_and_history_recalls
 
         try:
             type_at_prompt(b"/nonsense\n")
-            for keys in (b"Why?\n", b"\x1b[A\n"):
+            for keys in (typed, b"\x1b[A\n"):
                 type_at_prompt(keys)
                 wait_for(b"ZZZZZ")
                 chat.send_signal(signal.SIGINT)
             type_at_prompt(b"/save chat.json\n")
+            type_at_prompt(b"/load slow.json\n")
+            with (tmp_path / "slow.json").open("w"):  # this returns once the chat is reading the pipe
+                chat.send_signal(signal.SIGINT)
             type_at_prompt(b"/exit\n")
             assert chat.wait(60) == 0
         finally:
             chat.kill()
     saved = json.loads((tmp_path / "chat.json").read_text())
-    assert [message["content"] for message in saved[::2]] == ["Why?", "Why?"]
+    assert [message["content"] for message in saved[::2]] == [question, question]
     assert all(5 <= message["content"].count("Z") < 90_000 for message in saved[1::2])
 
 
