@@ -121,6 +121,8 @@ class TextModel:
             return tokenizer.encode(request.prompt or "", most_tokens=context)
         if self.chat_template is None:
             raise UsageError(f"{self.source.name} has no chat template. Use `raw` to continue plain text.")
+        if len(request.chat) >= context:  # each takes a token at least, and the template would be slow to show it
+            raise UsageError(f"There are {len(request.chat):,} messages, and the model's context is {context} tokens.")
         variables = request.template_arg or {}
         return self.chat_template.encode(tokenizer, request.chat, variables, request.tools or None, context)
 

@@ -127,3 +127,7 @@ def test_a_documents_control_tokens_stay_text(jz, model):
 @pytest.mark.parametrize("flag", ["--system", "--messages", "--schema"])
 def test_a_second_text_or_file_is_not_dropped(jz, model, flag):
     jz("gen-text", "hi", "-m", model, flag, "a", flag, "b").refuses(2, flag, "twice")
+
+
+def test_more_messages_than_the_context_has_tokens_are_refused_before_the_template_runs(gen):
+    gen(HELLO * 50_000).refuses(2, "50,000 messages", "context")

@@ -47,6 +47,18 @@ def test_the_answer_fits_the_schema(gen, schema, options):
         jsonschema.validate(gen(schema, "--seed", seed, *options).json, schema)
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"const": "<|im_end|>"},
+        {"enum": [{"池<|im_start|>": 1}]},
+        {"type": "string", "pattern": r"^<\|im_end\|>$"},
+    ],
+)
+def test_a_schema_may_spell_a_control_token(gen, schema):
+    jsonschema.validate(gen(schema).json, schema)
+
+
 def test_cut_json_is_a_failure_and_no_file(gen):
     gen(SCHEMA, "-n", 5, "-o", "out.json").refuses(4, "cut short", "-n")
     assert not Path("out.json").exists() and gen(SCHEMA, "-n", 5).code == 4

@@ -1,5 +1,6 @@
 """Keeping an answer inside a JSON Schema as it is written, through llguidance."""
 
+import json
 from collections.abc import Collection
 from copy import deepcopy
 from typing import Any
@@ -30,18 +31,33 @@ class SchemaCompiler:
             self.tokens = llguidance.LLTokenizer(tokenizer.to_json(), size, sorted(eos_ids) or None)
         except ValueError as error:
             raise ModelError(f"`schema` cannot work with this model's tokenizer: {error}") from error
+        # The tokens that llguidance never takes for text. It counts added ones such as <think> among them.
+        self.marks = [mark for mark, token in tokenizer.added_tokens.items() if self.tokens.is_special_token(token)]
 
     def guard(self, schema: Schema) -> "SchemaGuard":
         schema = with_uuid_patterns(schema)
         validator = Validator(schema)
         try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(_with_keys_listed(schema), GRAMMAR_OPTIONS)
+            grammar = self._grammar(_with_keys_listed(schema))
             problem = llguidance.LLMatcher.validate_grammar(grammar, self.tokens)
         except ValueError as error:
             problem = str(error)
         if problem:
             raise UsageError(f"The schema cannot be enforced: {_first_line(problem)}")
         return SchemaGuard(llguidance.LLMatcher(self.tokens, grammar, log_level=0), self.vocabulary, validator)
+
+    def _grammar(self, schema: Schema) -> str:
+        """Where only one text can come next, llguidance forces the tokens that the tokenizer gives for it.
+
+        If that text spells a mark, the grammar would refuse its own token. So with such a schema nothing is forced.
+        """
+        text = json.dumps(schema, ensure_ascii=False).replace("\\", "")  # a pattern may escape a mark's characters
+        if not any(mark in text for mark in self.marks):
+            return llguidance.LLMatcher.grammar_from_json_schema(schema, GRAMMAR_OPTIONS)
+        with_options = json.dumps(schema | {"x-guidance": GRAMMAR_OPTIONS})
+        return llguidance.LLMatcher.grammar_from_lark(
+            f'%llguidance {{"no_forcing": true}}\nstart: %json {with_options}'
+        )
 
 
 class SchemaGuard:
