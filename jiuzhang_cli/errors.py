@@ -51,3 +51,7 @@ class CutShort(RunError):
 
 class Shortfall(RunError):
     """No way of running the request fits the memory there is."""
+
+
+class ReaderGone(Exception):
+    """The reader of an output has closed its pipe. Click would turn a BrokenPipeError into exit 1."""

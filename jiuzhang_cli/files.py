@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from jiuzhang_cli.errors import RunError, UsageError
+from jiuzhang_cli.errors import ReaderGone, RunError, UsageError
 from jiuzhang_cli.text_input import STDIN
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -153,5 +153,7 @@ def _scratch_beside(target: Path) -> Path:
     return target.with_name(f".jz-{os.urandom(6).hex()}.part")
 
 
-def _failed(path: Path, error: OSError) -> RunError:
+def _failed(path: Path, error: OSError) -> Exception:
+    if isinstance(error, BrokenPipeError):
+        return ReaderGone(path)
     return RunError(f"Cannot write {path}: {error.strerror}.")

@@ -4,18 +4,14 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 from jiuzhang_cli.cli.flags import spelled
-from jiuzhang_cli.errors import RunError
+from jiuzhang_cli.errors import ReaderGone, RunError
 from jiuzhang_cli.json_lines import json_line
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-class ReaderGone(Exception):
-    """Stands in for BrokenPipeError, which Click would turn into exit 1."""
 
 
 def _harmless(text: str, stream: TextIO) -> str:
@@ -50,8 +46,9 @@ def as_json(result: dict[str, Any]) -> str:
 
 
 def tell(message: str) -> None:
-    """Even a quiet command prints this."""
-    print(_harmless(spelled(message), sys.stderr), file=sys.stderr, flush=True)
+    """Even a quiet command prints this. If stderr cannot be written, the run goes on and keeps its own exit code."""
+    with suppress(OSError):
+        print(_harmless(spelled(message), sys.stderr), file=sys.stderr, flush=True)
 
 
 class Console:

@@ -9,10 +9,10 @@ from typing import NoReturn
 import click
 
 from jiuzhang_cli import __version__
-from jiuzhang_cli.cli.console import ReaderGone, tell, write
+from jiuzhang_cli.cli.console import tell, write
 from jiuzhang_cli.cli.flags import Subcommands, examples
 from jiuzhang_cli.cli.leaving import run_and_leave
-from jiuzhang_cli.errors import JzError, RunError, UsageError
+from jiuzhang_cli.errors import JzError, ReaderGone, RunError, UsageError
 
 COMMANDS = ("gen-text", "gen-image", "chat", "serve", "score", "mask", "trace", "bench", "models", "pull")
 EXAMPLES = examples(
@@ -90,11 +90,17 @@ def exit_at_once(error: JzError) -> NoReturn:
     os._exit(error.exit_code)
 
 
+def exit_on_signal(number: int, frame: object) -> NoReturn:
+    """As an exception, the signal unwinds through the code that removes partial files."""
+    sys.exit(128 + number)
+
+
 def main() -> NoReturn:
     from jiuzhang_cli.checkpoints.changes import on_truncated_weights
 
-    # As an exception, a termination unwinds through the code that removes partial files.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, exit_on_signal)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
+        signal.signal(signal.SIGHUP, exit_on_signal)
     on_truncated_weights(exit_at_once)
     # NumPy's matrix threads would spin for a while after its import, on the cores that our own need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")

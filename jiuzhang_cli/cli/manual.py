@@ -20,7 +20,7 @@ EXIT_STATUS = {
     "2": "Bad usage or input.",
     "3": "The model is missing, damaged, unsupported or of the wrong kind.",
     "4": "The run failed: not enough memory, NaN or infinity, or a failed write.",
-    "130, 143": "Interrupted; terminated.",
+    "129, 130, 143": "The terminal closed; interrupted; terminated.",
     "141": "The reader closed the pipe.",
 }
 ENVIRONMENT = {

@@ -31,6 +31,7 @@ def test_first_runs_at_once_share_one_kernel_cache(llama, tmp_path):
 WRITERS = [
     ["gen-text", "hi"],
     ["gen-text", "--batch", SAMPLES / "prompts.txt", "-n", "2"],
+    ["gen-text", "-o", "/dev/stdout", "--batch", SAMPLES / "prompts.txt", "-n", "2"],
     ["gen-image", "a frog", "-o", "-"],
     ["trace", "-v", "gen-text", "hi", "-n", "1"],
     ["mask", "--segments", "text:900", "--format", "bits"],
@@ -50,6 +51,25 @@ def test_a_closed_pipe_ends_the_run_quietly_and_a_full_disk_with_a_message(llama
             code,
             bool(message),
         ) and message in finished.stderr
+
+
+@pytest.mark.parametrize(("tokens", "code"), [("2", 0), ("0", 2)])
+def test_a_closed_stderr_changes_no_exit_code(llama, tokens, code):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [JZ, "gen-text", "hi", "-m", llama, "-n", tokens, "--ignore-eos", "--no-stdin"]
+    assert subprocess.run(command, stdout=subprocess.DEVNULL, stderr=writer).returncode == code
+    os.close(writer)
+
+
+def test_a_closing_terminal_leaves_no_partial_file(llama, tmp_path):
+    command = [JZ, "trace", "-v", "--timeline", "steps.json", "gen-text", "hi", "-m", llama, "--ignore-eos"]
+    restore = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # noqa: E731  (under nohup it is ignored)
+    with subprocess.Popen([*command, "--no-stdin"], cwd=tmp_path, preexec_fn=restore, **PIPES) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGHUP)
+        process.communicate()
+    assert (process.returncode, list(tmp_path.iterdir())) == (129, [])
 
 
 def test_writing_to_dev_stdout_keeps_the_file_behind_it(llama, tmp_path):
