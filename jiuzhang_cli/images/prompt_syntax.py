@@ -74,7 +74,9 @@ def _phrases(text: str) -> Iterator[Phrase]:
     """Neighbours of equal weight are one phrase, and so are tokenised together."""
     for weight, pieces in groupby(_pieces(text), key=lambda piece: piece.weight):
         if not abs(weight) <= LARGEST_WEIGHT:
-            raise UsageError(f"A phrase in the prompt has a weight of {weight:g}. The most is {LARGEST_WEIGHT}.")
+            raise UsageError(
+                f"A phrase in the prompt has a weight of {weight:g}. The most is {LARGEST_WEIGHT}. {AS_WORDS}"
+            )
         yield Phrase("".join(piece.text for piece in pieces), weight)
 
 

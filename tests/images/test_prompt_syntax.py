@@ -85,7 +85,7 @@ def test_what_cannot_be_followed_is_refused_with_the_mend(jz, sd, prompt, word):
 
 def test_limits(jz, sd):
     jz("gen-image", "(" * 50_000 + "a:1.1)", "-m", sd).refuses(2, "Shorten")
-    jz("gen-image", "(" * 5000 + "a:1.1)", "-m", sd).refuses(2, "The most is 100")
+    jz("gen-image", "(" * 5000 + "a:1.1)", "-m", sd).refuses(2, "The most is 100", "--prompt-syntax plain")
     jz("gen-image", "(a:1.1) BREAK " * 17, "-m", sd).refuses(2, "17 chunks")
 
 
