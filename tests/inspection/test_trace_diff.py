@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.helpers.processes import STORED
@@ -177,6 +178,14 @@ def test_pictures(jz, record):
     picture["stats"]["rms"] += 1
     found = difference(jz, new, saved([*lines, json.dumps(step).encode()]))
     assert found["pond"] == "image" and "picture 0 differ by about 1/255" in found["detail"]
+
+
+def test_a_picture_from_a_picture_agrees_with_the_log_that_0_1_wrote(jz, record, sd):
+    old = saved([gzip.decompress((STORED / "trace-0.1-init.jsonl.gz").read_bytes())], "old.jsonl")
+    Image.linear_gradient("L").save("start.png")
+    run = ["gen-image", "a", "-m", sd, "--random-weights", "--init", "start.png", "--strength", 0.5]
+    new = record("new.jsonl", *run, "--size", "128x128", "--steps", 2, "--guidance", 1, "--seed", 1)
+    assert jz("trace", "diff", old, new, "--json").json["compared"] > 400
 
 
 def test_logs_that_are_resaved_or_not_logs(jz, record):

@@ -26,13 +26,13 @@ class Canvas:
     def __init__(
         self, plan: Plan, init: Image.Image | None, mask: Mask | None, strength: float, unet_inpaints: bool
     ) -> None:
-        """`plan` is the VAE's encoder."""
+        """`plan` is the VAE's encoder, which has the output `clean` only if it was built for inpainting."""
         _, height, width, _ = plan.pond["image"].shape
         scale = height // plan.pond["latents"].shape[1]
         self.plan = plan
         self.unet_inputs: Mapping[str, Array] = {}  # those of the picture that was last begun
         self._unet_inpaints = unet_inpaints
-        self._is_inpainting = unet_inpaints or mask is not None
+        self._is_inpainting = "clean" in plan.pond
         self._starts_from_noise = self._is_inpainting and strength == 1
         self._pixels = np.zeros((1, height, width, 3), np.float32)
         if init is not None:

@@ -181,5 +181,6 @@ class StableDiffusion:
         if request.init is None and not self.unet.inpaints:
             return None
         width, height = size
-        plan = self._plans.get(self.vae.encode_plan, height, width)
+        inpaints = self.unet.inpaints or mask is not None
+        plan = self._plans.get(self.vae.encode_plan, height, width, inpaints)
         return Canvas(plan, request.init_picture, mask, strength_of(request), self.unet.inpaints)
