@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile
 from jiuzhang_cli.checkpoints.formats.lora_keys import LoraKey, Role, flat_name, parse_key
@@ -19,6 +19,9 @@ from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.machines.packing import matrix_size, widened
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 # From a tensor of a LoRA and its name, to what it is for each layer. That is nothing if the name is in no known style.
 KeyReader = Callable[[str, StoredTensor], Mapping[LoraKey, StoredTensor]]
 
@@ -28,7 +31,7 @@ def unet_keys(name: str, tensor: StoredTensor) -> Mapping[LoraKey, StoredTensor]
     return {} if key is None else {key: tensor}
 
 
-class Update(NamedTuple):
+class LowRank(NamedTuple):
     """What one LoRA adds to one weight: `up` times `down`, scaled."""
 
     down: StoredTensor
@@ -42,6 +45,25 @@ class Update(NamedTuple):
             return self.strength
         rank = self.down.spec.shape[0]
         return self.strength * (float(self.alpha.buffer().torch().item()) / rank)
+
+    def add_to(self, weight: "Tensor") -> None:
+        up = self.up.buffer().torch().flatten(1).float()
+        down = self.down.buffer().torch().flatten(1).float()
+        weight.view(len(weight), -1).addmm_(up, down, alpha=self.scale())
+
+
+class Difference(NamedTuple):
+    """An update that is stored whole. A LoRA that was extracted from a tuned model has one for each norm."""
+
+    values: StoredTensor
+    strength: float
+    file: WatchedFile
+
+    def add_to(self, weight: "Tensor") -> None:
+        weight.add_(self.values.buffer().torch(), alpha=self.strength)
+
+
+Update = LowRank | Difference
 
 
 class Loras:
@@ -70,12 +92,17 @@ class Loras:
         domains = {pond.domain for pond in by_weight}
         settings = {domain: LoraSettings(path, lora.metadata, str(domain)) for domain in domains}
         for pond, tensors in by_weight.items():
+            updates = self._updates[pond.domain][pond.name]
+            if difference := tensors.pop("diff", None):
+                _check_difference(path, pond, difference.spec)
+                updates.append(Difference(difference, strength, lora.file))
+            if not tensors:
+                continue
             rank = _checked_rank(path, pond, tensors)
             if "alpha" in tensors and settings[pond.domain].config.values:
                 raise ModelError(f"{path} gives alpha twice for {pond.name}: as a tensor, and in its settings.")
             scale = settings[pond.domain].scale(pond.name.removesuffix(".weight"), rank)
-            update = Update(tensors["down"], tensors["up"], tensors.get("alpha"), strength * scale, lora.file)
-            self._updates[pond.domain][pond.name].append(update)
+            updates.append(LowRank(tensors["down"], tensors["up"], tensors.get("alpha"), strength * scale, lora.file))
 
 
 def _tensors_by_weight(
@@ -83,8 +110,8 @@ def _tensors_by_weight(
 ) -> dict[Pond, dict[Role, StoredTensor]]:
     """The file's tensors, grouped by the weight that they update."""
     path = lora.file.path
-    matrices = {pond for plan in plans for pond in plan.having("weight") if len(pond.shape) > 1}
-    by_layer = {(pond.domain, flat_name(pond.name.removesuffix(".weight"))): pond for pond in matrices}
+    weights = {pond for plan in plans for pond in plan.having("weight")}
+    by_layer = {(pond.domain, flat_name(pond.name.removesuffix(".weight"))): pond for pond in weights}
     by_weight: dict[Pond, dict[Role, StoredTensor]] = defaultdict(dict)
     unmatched = []
     for name, tensor in lora.tensors.items():
@@ -102,6 +129,11 @@ def _tensors_by_weight(
     if not by_weight:
         raise ModelError(f"{path} is not a LoRA: it holds no tensors.")
     return by_weight
+
+
+def _check_difference(path: Path, pond: Pond, stored: Spec) -> None:
+    if stored.dtype not in FLOATS or stored.shape != pond.spec.shape:
+        raise ModelError(f"{path} was made for another model: its diff does not fit {pond.name} {list(pond.shape)}.")
 
 
 def _checked_rank(path: Path, pond: Pond, tensors: dict[Role, StoredTensor]) -> int:
@@ -151,9 +183,7 @@ class MergedWeights:
         base = self.base.buffer(name)
         merged = widened(base) if base.spec.is_packed else base.torch().to(torch.float32, copy=True)
         for update in self.updates[name]:
-            up = update.up.buffer().torch().flatten(1).float()
-            down = update.down.buffer().torch().flatten(1).float()
-            merged.flatten(1).addmm_(up, down, alpha=update.scale())
+            update.add_to(merged)
             update.file.check_unchanged()
         return piece.of(Buffer.of(merged))
 

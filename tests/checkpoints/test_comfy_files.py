@@ -10,15 +10,17 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.engine.buffers import spec_of
+from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline, qwen_image_pipeline
 from jiuzhang_cli.machines.packing import packed_spec, widened
 from tests.helpers import comfy_files as comfy
+from tests.helpers import gguf_files
 from tests.helpers.cases import PACKER
 from tests.helpers.pictures import picture
 from tests.helpers.traces import assert_agrees
@@ -94,7 +96,8 @@ def test_three_files_need_no_other_weights(case, kind, in_process):
         encoder, meant_encoder = comfy.quantised(encoder, kind)
         assert not case.pipeline.text_encoder.load_state_dict(meant_encoder, strict=False).unexpected_keys
     prefix = PREFIX if kind in ("16-bit", "int8") else ""
-    save_file({prefix + name: tensor for name, tensor in transformer.items()}, "model.safetensors")
+    hint = {"blocks.0.attn.comfy_attention.config": comfy.described(attention="sdpa")}
+    save_file({prefix + name: tensor for name, tensor in (transformer | hint).items()}, "model.safetensors")
     case.give_diffusers(meant)
     short_names = {"model.language_model": "model", "model.visual": "visual"} if kind == "fp8" else {}
     save_file(comfy.renamed(encoder, short_names), "encoder.safetensors")
@@ -109,7 +112,7 @@ def test_three_files_need_no_other_weights(case, kind, in_process):
 
 
 def test_gguf_files_and_a_lora_on_them(case, in_process):
-    meant = comfy.write_gguf("model.gguf", case.transformer)
+    meant = comfy.write_gguf("model.gguf", case.transformer, refolded=["img_in.weight"])
     case.give_diffusers(meant)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 29)
     encoder = {n: t for n, t in comfy.tensors_in(case.folder / "text_encoder").items() if "visual" not in n}
@@ -125,6 +128,35 @@ def test_gguf_files_and_a_lora_on_them(case, in_process):
     assert 0 < case.difference(*files, "--quant", "q8") <= 16  # which rounds the activations to 8 bits
     case.give_diffusers(lora_for(meant, "attn|mlp"))
     assert case.difference(*files, "--lora", "style.safetensors:0.5") <= 2
+
+
+def test_a_refolded_tensor_that_is_not_quantised_and_one_whose_shape_is_wrong(tmp_path):
+    values = np.arange(512, dtype=np.float32)
+
+    def opened(shape):
+        metadata = {"comfy.gguf.orig_shape.a.weight": shape}
+        file = gguf_files.write(tmp_path / f"{shape[0]}.gguf", "flux", metadata, {"a.weight": values.reshape(2, 256)})
+        return open_tensors(file).tensors["a.weight"]
+
+    assert np.array_equal(opened([8, 64]).buffer().numpy(), values.reshape(8, 64))
+    for shape in ([9, 64], [-8, -64]):
+        with pytest.raises(ModelError, match="orig_shape"):
+            opened(shape)
+
+
+def test_an_extracted_lora_has_whole_differences(case):
+    """As the Turbo LoRA of Qwen-Image has for its norms. ComfyUI adds each, times the strength."""
+    merged = lora_for(case.transformer, "attn", "lora_down", "lora_up")
+    lora = load_file("style.safetensors")
+    for name in [name for name in merged if re.search(r"norm(_[qk])?\.(weight|scale)|gate_up|qkv", name)]:
+        difference = 0.5 * merged[name].std() * torch.randn_like(merged[name]) + (merged[name].ndim == 1)
+        lora[f"diffusion_model.{name.rpartition('.')[0]}.diff"] = difference
+        merged[name] = merged[name] + 0.5 * difference
+    save_file(lora, "extracted.safetensors")
+    case.give_diffusers(merged)
+    assert case.difference("-m", case.folder, "--lora", "extracted.safetensors:0.5") <= 2
+    save_file({"diffusion_model.img_in.diff": torch.ones(3)}, "other.safetensors")
+    case.jz(*DRAWING, "-m", case.folder, "--lora", "other.safetensors").refuses(3, "diff does not fit")
 
 
 @pytest.mark.parametrize("style", ["diffusers", "ai-toolkit", "kohya"])

@@ -118,16 +118,23 @@ def quantised(tensors, kind, group=16):
     return stored, meant
 
 
-def write_gguf(path, tensors, kind=gguf.GGMLQuantizationType.Q8_0):
-    """With no metadata, and every tensor quantised that can be. Gives the float32 tensors that the file stands for."""
+def write_gguf(path, tensors, kind=gguf.GGMLQuantizationType.Q8_0, refolded=()):
+    """With every tensor quantised that can be. Gives the float32 tensors that the file stands for.
+
+    The only metadata is the true shapes of those that are `refolded` into rows of 256.
+    """
     writer = gguf.GGUFWriter(path, "")
     writer.kv_data[0].clear()
     meant = {}
     for name, tensor in tensors.items():
+        shape = tensor.shape
+        if name in refolded:
+            writer.add_array(f"comfy.gguf.orig_shape.{name}", list(shape))
+            tensor = tensor.reshape(-1, 256)
         stored_type = gguf.GGMLQuantizationType.F32 if tensor.shape[-1] % 32 else kind
         blocks = gguf.quantize(tensor.float().numpy(), stored_type)
         writer.add_tensor(name, blocks, raw_dtype=stored_type)
-        meant[name] = torch.from_numpy(gguf.dequantize(blocks, stored_type))
+        meant[name] = torch.from_numpy(gguf.dequantize(blocks, stored_type)).reshape(shape)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX
+from jiuzhang_cli.checkpoints.formats.gguf_file import unpacked
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import FLOATS, Spec
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.machines.blocks import ROTATED_GROUPS, SCALED_BLOCKS
-from jiuzhang_cli.machines.packing import matrix_size, packed_spec, widened
+from jiuzhang_cli.machines.packing import matrix_size, packed_spec
 from jiuzhang_cli.machines.unpacking import unrotated
 from jiuzhang_cli.models.config import Config
 
 METADATA_KEY = "_quantization_metadata"
 FORMATS = {"int8": "int8_tensorwise", "float8_e4m3fn": "float8_e4m3fn", "float8_e5m2": "float8_e5m2"}  # by stored type
 SCALES = ("weight_scale", "scale_weight")  # the second is older
-# These serve to round the activations too, which is not done here, or only mark a file as quantised.
-UNUSED = ("input_scale", "scale_input", "scaled_fp8")
+# Names that end so serve to round the activations too, mark a file as quantised, or choose ComfyUI's attention kernel.
+UNUSED = (".input_scale", ".scale_input", ".scaled_fp8", ".comfy_attention.config")
 USUAL_GROUP = 256
 BLOCK_NAMES = {"int8": "scaled_int8", "float8_e4m3fn": "scaled_fp8"}  # by stored type
 
@@ -51,14 +52,14 @@ class Weight(NamedTuple):
                 return self.values.decoded(partial(_in_blocks, self.scale), packed, spec.level)
             return self.values.decoded(partial(_in_float32, self.scale, self.group), Spec(spec.shape), spec.level)
         if spec.is_packed and spec.shape[0] == 1:  # some GGUF files quantise even a norm's vector
-            return self.values.decoded(_unpack_vector, Spec(matrix_size(spec)[1:]), spec.nbytes)
+            return unpacked(self.values, matrix_size(spec)[1:])
         return self.values
 
 
 def weights_of(stored: TensorFile) -> dict[str, Weight]:
     """The file's tensors, with each scale and description folded into its weight."""
     origin = str(stored.file.path)
-    tensors = {name: tensor for name, tensor in stored.tensors.items() if name.rpartition(".")[2] not in UNUSED}
+    tensors = {name: tensor for name, tensor in stored.tensors.items() if not f".{name}".endswith(UNUSED)}
     in_metadata = _parsed(stored.metadata.get(METADATA_KEY, "{}"), origin).section("layers")
     descriptions = {layer.removeprefix(PREFIX): in_metadata.section(layer).values for layer in in_metadata.values}
     weights = {}
@@ -133,7 +134,3 @@ def _in_float32(scale: StoredTensor, group: int, stored: Buffer, spec: Spec) -> 
 
     values = stored.view(Spec(spec.shape, "uint8")).torch().view(getattr(torch, stored.dtype))
     return Buffer.of(unrotated(values.float(), group).mul_(torch.from_numpy(_row_scales(scale))))
-
-
-def _unpack_vector(stored: Buffer, spec: Spec) -> Buffer:
-    return Buffer.of(widened(stored)[0])

@@ -6,7 +6,7 @@ import numpy as np
 
 from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX, Destination, TransformerLayout
 from jiuzhang_cli.checkpoints.comfy.quantisation import Weight, weights_of
-from jiuzhang_cli.checkpoints.formats.lora_keys import KEY, ROLES, LoraKey, flat_name
+from jiuzhang_cli.checkpoints.formats.lora_keys import KEY, LoraKey, flat_name, role_of
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
 from jiuzhang_cli.errors import ModelError
 
@@ -27,15 +27,15 @@ def transformer_tensors(stored: TensorFile, layout: TransformerLayout) -> Tensor
 
 
 def lora_parts(layout: TransformerLayout, name: str, tensor: StoredTensor) -> dict[LoraKey, StoredTensor]:
-    """What one tensor of a LoRA is for each layer. Where layers are joined, each has its own rows of `up`."""
+    """What one tensor of a LoRA is for each layer. Joined layers share out the rows of `up` or `diff`."""
     match = KEY.fullmatch(name)
     if match is None or match["text_encoder"] is not None:
         return {}
     layer = LORA_PREFIX.sub("", match["layer"])
     destination = layout.destination(layer)
-    role = ROLES[match["matrix"]] if match["matrix"] else "alpha"
+    role = role_of(match)
     by_layer = dict.fromkeys(destination.layers, tensor)
-    if role == "up":
+    if role in ("up", "diff"):
         by_layer = _shared_out(Weight(tensor), layer, destination)
     return {LoraKey("transformer", flat_name(planned), role): part for planned, part in by_layer.items()}
 

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 from jiuzhang_cli.checkpoints.formats.spellings import Rule, original_unet_name, respelled
 
-Role = Literal["down", "up", "alpha"]
-ROLES: dict[str, Role] = {"down": "down", "A": "down", "up": "up", "B": "up"}
+Role = Literal["down", "up", "alpha", "diff"]  # a `diff` is added as it is, where a weight has no low rank
+ROLES: dict[str, Role] = {"down": "down", "A": "down", "up": "up", "B": "up", "alpha": "alpha", "diff": "diff"}
 
 KEY = re.compile(
     r"""
@@ -17,7 +17,7 @@ KEY = re.compile(
         | (?P<text_encoder_2> lora_te2_ | text_encoder_2\. )
     )?
     (?P<layer>.+?)
-    (?: [._]lora(?:_linear_layer)?[._] (?P<matrix>down|up|A|B) (?:\.default)? \.weight | \.alpha )
+    (?: [._]lora(?:_linear_layer)?[._] (?P<matrix>down|up|A|B) (?:\.default)? \.weight | \.(?P<whole>alpha|diff) )
     """,
     re.VERBOSE,
 )
@@ -51,8 +51,11 @@ def parse_key(key: str) -> LoraKey | None:
         return None
     domain = next((name for name in ("text_encoder", "text_encoder_2") if match[name] is not None), "unet")
     layer = _in_diffusers_layout(match["layer"]) if domain == "unet" else match["layer"]
-    role = ROLES[match["matrix"]] if match["matrix"] else "alpha"
-    return LoraKey(domain, flat_name(layer), role)
+    return LoraKey(domain, flat_name(layer), role_of(match))
+
+
+def role_of(key: re.Match[str]) -> Role:
+    return ROLES[key["matrix"] or key["whole"]]
 
 
 def _in_diffusers_layout(layer: str) -> str:
