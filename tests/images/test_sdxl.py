@@ -106,6 +106,7 @@ def test_weights_chunks_and_clip_skip(jz, sdxl):
 def test_a_single_file_with_borrowed_and_with_inferred_configs(jz, sdxl, sd, monkeypatch):
     monkeypatch.setitem(ALIASES, "sd15", sd)
     tensors = single_xl_file(sdxl)
+    tensors["conditioner.embedders.1.model.transformer.text_model.embeddings.position_ids"] = torch.arange(77)[None]
     save_file(tensors, "xl.safetensors")
     pipeline = diffusers.StableDiffusionXLPipeline.from_single_file(
         "xl.safetensors", config=str(sdxl), local_files_only=True, dtype=torch.float32

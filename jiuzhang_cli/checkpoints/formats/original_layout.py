@@ -27,8 +27,8 @@ UNSUPPORTED_MARKS = {
 
 # Left by training.
 UNUSED_IN_VAE = ("model_ema.", "loss.")
-# These serve to compare a text with a picture.
-UNUSED_IN_CLIP = "logit_scale|attn_mask"
+# These serve to compare a text with a picture, or only count from zero. Merged models have the last in odd places.
+UNUSED_IN_CLIP = "logit_scale|attn_mask|position_ids"
 PROJECTION = "text_projection"
 # SD 2 reads the output of the 23rd of OpenCLIP's 24 layers. A file may keep the last layer, or have dropped it.
 UNUSED_IN_SD2 = "text_model.encoder.layers.23."
