@@ -69,6 +69,14 @@ def test_pull_mends_a_damaged_copy(repository, pieces, tmp_path):
     assert cached.read_bytes() == pieces[1].read_bytes()
 
 
+def test_a_repository_that_has_moved_on_since_it_was_cached(repository):
+    assert repository.jz("pull", "some/model:Q4_0").returncode == 0
+    assert "jz pull --force" in repository.jz(*ANSWER, "-m", "some/model:Q6_K").stderr
+    repository.refusal = (404, {"X-Error-Code": "RevisionNotFound"})
+    squashed = repository.jz(*ANSWER, "-m", "some/model:Q6_K").stderr
+    assert COMMIT in squashed and "jz pull --force" in squashed
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

@@ -220,5 +220,6 @@ class TaggedGgufSource(GgufSource):
             raise ModelError(f"{repository} has several {self.tag} files. Name one, as in {repository}/{found[0]}.")
         if not found:
             others = f"It has {', '.join(offered)}" if offered else f"Name a file, as in {repository}/FILE"
-            raise ModelError(f"{repository} has no GGUF file whose name ends with {self.tag}. {others}.")
+            newer = " That is at the cached commit: `jz pull --force` looks at the latest." if self.hub.commit else ""
+            raise ModelError(f"{repository} has no GGUF file whose name ends with {self.tag}. {others}.{newer}")
         return pieces_of(found[0])

@@ -26,6 +26,7 @@ from huggingface_hub import (
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from jiuzhang_cli.checkpoints.sources.hub_cache import COMMIT
 from jiuzhang_cli.checkpoints.sources.source import Unreachable
 from jiuzhang_cli.errors import JzError, ModelError, RunError
 
@@ -105,7 +106,10 @@ class HubClient:
         if isinstance(error, errors.GatedRepoError):
             return ModelError(f"{name} is gated. Accept its terms on the hub and set HF_TOKEN.")
         if isinstance(error, errors.RevisionNotFoundError):
-            return ModelError(f"{name} has no revision {revision!r}.")
+            # Publishers squash their history, which removes the commit that a cached model came from.
+            is_commit = re.fullmatch(COMMIT, revision)
+            advice = " If that is the one in the cache, `jz pull --force` moves on to the latest." if is_commit else ""
+            return ModelError(f"{name} has no revision {revision!r}.{advice}")
         if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             return ModelError(f"{name} is neither a folder here nor a model that you can read on the hub.")
         if isinstance(error, errors.HfHubHTTPError):
