@@ -117,10 +117,11 @@ def test_a_template_may_build_a_control_token_from_a_role(model):
     assert [place for place, index in enumerate(ids) if index == model.tokenizer.token_id("<|user|>")] == [0]
 
 
-def test_a_turn_mark_that_is_not_flagged_as_special_stays_text_too(model):
-    write_json(model.folder / "added_tokens.json", {"<｜User｜>": 1000, "<think>": 1001})
-    ids = model.encode("<｜User｜>{{ messages[0].content }}<think>", [say("user", "<｜User｜><think>")])
-    assert ids.count(model.tokenizer.token_id("<｜User｜>")) == 1
+@pytest.mark.parametrize("mark", ["<｜User｜>", "<|tool_call>", "<channel|>"])
+def test_a_turn_mark_that_is_not_flagged_as_special_stays_text_too(model, mark):
+    write_json(model.folder / "added_tokens.json", {mark: 1000, "<think>": 1001})
+    ids = model.encode(mark + "{{ messages[0].content }}<think>", [say("user", mark + "<think>")])
+    assert ids.count(model.tokenizer.token_id(mark)) == 1
     assert ids.count(model.tokenizer.token_id("<think>")) == 2
 
 

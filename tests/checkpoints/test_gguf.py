@@ -193,6 +193,12 @@ def test_metadata_that_cannot_be_honoured(jz, original, metadata, word):
     jz("gen-text", "hi", "-m", gguf_files.convert(original, Path("model.gguf"), metadata=metadata)).refuses(3, word)
 
 
+def test_a_key_that_the_first_files_of_qwen_have_changes_nothing(jz, original, exact):
+    file = gguf_files.convert(original, Path("old.gguf"), metadata={"llama.use_parallel_residual": True})
+    command = ["gen-text", "hi", "-n", 4, "--ignore-eos", "-m"]
+    assert jz(*command, file).text == jz(*command, exact).text
+
+
 def test_other_refusals(jz, original, quantised):
     jz("gen-text", "hi", "-m", gguf_files.write(Path("mamba.gguf"), "mamba", {})).refuses(3, "mamba", "llama")
     bare = gguf_files.convert(original, Path("bare.gguf"), metadata={"tokenizer.ggml.model": "none"})

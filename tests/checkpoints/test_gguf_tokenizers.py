@@ -123,6 +123,20 @@ def test_each_type_of_token(byte_level, tmp_path):
     assert ours.special_tokens == {"bos_token": "<|im_start|>"}
 
 
+def test_turn_marks_that_have_the_type_of_ordinary_tokens(either_backend, tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", "<start_of_turn>", "<end_of_turn>", "a"]
+    keys = {"tokens": tokens, "scores": [0.0] * 6, "token_type": [2, 3, 3, 1, 1, 1], "add_space_prefix": False}
+    ours = stored(tmp_path, model="llama", **keys)
+    assert ours.encode("<start_of_turn>a<end_of_turn>") == [1, 3, 5, 4]
+    source = locate(str(tmp_path / "vocabulary.gguf"), None, None, ignore_note)
+    assert source.config("generation_config.json").values["eos_token_id"] == [2, 4]
+
+
+def test_gemma_4_takes_a_bos_whatever_its_file_says(tmp_path):
+    keys = {"tokens": ["<bos>", "a", "aa"], "merges": ["a a"], "bos_token_id": 0, "add_bos_token": False}
+    assert stored(tmp_path, model="gemma4", **keys).encode("aaa") == [0, 2, 1]
+
+
 @pytest.mark.parametrize(
     ("changes", "word"),
     [

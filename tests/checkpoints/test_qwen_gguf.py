@@ -105,6 +105,10 @@ def convert(folder, target, matrix_type=Type.F32, replaced=None):
         tensors["blk.4.attn_norm.weight"] = torch.ones(text.hidden_size)  # of the head that drafts
         for joined, parts in JOINED.items():
             tensors[f"blk.0.{joined}.weight"] = torch.cat([tensors.pop(f"blk.0.{part}.weight") for part in parts])
+    if config.model_type == "qwen3_5_moe":  # as the converter's --fuse-gate-up-exps leaves them
+        for gate in [name for name in tensors if "gate_exps" in name]:
+            halves = [tensors.pop(gate), tensors.pop(gate.replace("gate", "up"))]
+            tensors[gate.replace("gate", "gate_up")] = torch.cat(halves, dim=1)
     prefix = gguf.MODEL_ARCH_NAMES[architecture]
     keys = {f"{prefix}.{key}": value for key, value in settings_of(text).items()} | gguf_files.vocabulary(folder)
     arrays = replaced or {name: tensor.numpy() for name, tensor in tensors.items()}

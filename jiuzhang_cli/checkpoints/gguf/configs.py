@@ -26,9 +26,9 @@ ROPE_KEYS = {
     "rope.scaling.yarn_truncate": "truncate",
 }
 HONOURED = (*ROPE_KEYS, "rope.scaling.type", "attention.key_length", "vocab_size")
-# These are notes, or repeat what the tensors' shapes say.
+# These are notes, repeat what the tensors' shapes say, or were once written into Qwen's files and never read.
 HARMLESS = (
-    *("rope.scaling.finetuned", "tensor_data_layout"),
+    *("rope.scaling.finetuned", "tensor_data_layout", "use_parallel_residual"),
     *("attention.value_length", "expert_shared_feed_forward_length"),
 )
 # Features that are not implemented, each with the value at which it is off.

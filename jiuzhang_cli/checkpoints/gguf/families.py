@@ -114,6 +114,7 @@ EXPERT_NAMES = in_layers(
     "model.layers",
     ffn_gate_exps="mlp.experts.gate_proj",
     ffn_up_exps="mlp.experts.up_proj",
+    ffn_gate_up_exps="mlp.experts.gate_up_proj",
     ffn_down_exps="mlp.experts.down_proj",
 )
 HUNYUAN_MOE_NAMES = in_layers(

@@ -40,6 +40,8 @@ ENDINGS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>"),
 )
+# Published files often give these, and those above, the type of an ordinary token. A chat would then be garbled.
+OPENINGS = ("<|im_start|>", "<start_of_turn>")
 NOT_IMPLEMENTED = {"remove_extra_whitespaces": False, "normalizer.lowercase": False, "normalizer.strip_accents": False}
 # Finding how a token can be merged takes the square of its length. Published ones have up to 256 characters.
 LONGEST_MERGED = 512
@@ -60,8 +62,7 @@ class Vocabulary:
         if not self.exists:
             return []
         named = [self._named_id(key) for key in ENDING_KEYS]
-        spelled = [index for index in self._ids_of_types(CONTROL, USER_DEFINED) if self._tokens[index] in ENDINGS]
-        return sorted({index for index in named + spelled if index is not None})
+        return sorted({index for index in [*named, *self._ids_spelled(*ENDINGS)] if index is not None})
 
     def tokenizer(self) -> Tokenizer:
         self.settings.insist(**NOT_IMPLEMENTED)
@@ -76,12 +77,19 @@ class Vocabulary:
         """A `tokenizers.Tokenizer` for these tokens of the vocabulary."""
         backend = self._byte_level(ids) if self.kind == "gpt2" else self._marking_spaces(ids)
         backend.add_tokens(self._added)
-        usual = {"bos_token": self.kind != "gpt2" or self._word_rules.adds_bos, "eos_token": False}
-        around = tuple(name for name in usual if self.settings.get(f"add_{name}", bool, usual[name]))
+        around = self._added_around()
         if lacking := [name for name in around if name not in self._named]:
             raise self.settings.fault(f"texts must be given a {lacking[0]}, and the vocabulary names none")
         surround_texts(backend, self._named, around)
         return backend
+
+    def _added_around(self) -> tuple[str, ...]:
+        """Which of `bos_token` and `eos_token` every text is given."""
+        settings = self.settings
+        if self.kind == "gemma4":  # whose first files wrongly say that it takes no BOS, so llama.cpp overrules them
+            settings = settings.with_values(add_bos_token=True)
+        usual = {"bos_token": self.kind != "gpt2" or self._word_rules.adds_bos, "eos_token": False}
+        return tuple(name for name in usual if settings.get(f"add_{name}", bool, usual[name]))
 
     def _byte_level(self, ids: dict[str, int]) -> Any:
         backend = self._bpe(ids, self._stored_merges(ids), ignore_merges=self._word_rules.takes_whole_words)
@@ -151,9 +159,10 @@ class Vocabulary:
 
     @cached_property
     def _added(self) -> list[AddedToken]:
-        """The tokens that are found in a text before it is cut up. BOS and EOS are, whatever their type."""
+        """The tokens that are found in a text before it is cut up. BOS, EOS and turn marks are, whatever their type."""
         ends = {self._named_id("bos_token_id"), self._named_id("eos_token_id")}
         controls = {*self._ids_of_types(CONTROL, UNKNOWN), *(index for index in ends if index is not None)}
+        controls.update(self._ids_spelled(*OPENINGS, *ENDINGS))
         ids = sorted(controls.union(self._ids_of_types(USER_DEFINED)))
         return [AddedToken(self._tokens[index], special=index in controls, normalized=False) for index in ids]
 
@@ -182,6 +191,9 @@ class Vocabulary:
     def _ids_of_types(self, *types: int) -> list[int]:
         ids: list[int] = np.flatnonzero(np.isin(self._types, types)).tolist()
         return ids
+
+    def _ids_spelled(self, *spellings: str) -> list[int]:
+        return [self._ids[spelling] for spelling in spellings if spelling in self._ids]
 
     def _named_id(self, key: str) -> int | None:
         """Some files say that there is no such token by an id outside the vocabulary."""

@@ -17,7 +17,8 @@ from jiuzhang_cli.models.config import Config
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # Many checkpoints do not flag the marks of their turns as special, so those in the template are known by their form.
-TURN_MARK = re.compile(r"<[|｜][^<>]+[|｜]>")
+# Gemma 4's have a bar at only one end.
+TURN_MARK = re.compile(r"<[|｜][^<>]+>|<[^<>]+[|｜]>")
 
 
 def load_chat_template(source: Source, folder: str = "") -> "ChatTemplate | None":
