@@ -59,6 +59,15 @@ def test_a_schema_may_spell_a_control_token(gen, schema):
     jsonschema.validate(gen(schema).json, schema)
 
 
+def test_a_schema_with_too_many_optional_properties_says_so(gen):
+    def with_flags(count):
+        return {"type": "object", "properties": {f"k{n}": {"type": "boolean"} for n in range(count)}}
+
+    assert "too many" not in gen(with_flags(450), "-n", 20).stderr
+    outcome = gen(with_flags(550), "-n", 20)
+    assert outcome.code == 2 and "optional properties" in outcome.stderr
+
+
 def test_cut_json_is_a_failure_and_no_file(gen):
     gen(SCHEMA, "-n", 5, "-o", "out.json").refuses(4, "cut short", "-n")
     assert not Path("out.json").exists() and gen(SCHEMA, "-n", 5).code == 4

@@ -83,8 +83,15 @@ class SchemaGuard:
         return self.matcher.is_stopped()
 
     def _check(self) -> None:
-        if self.matcher.is_error():
-            raise RunError(f"The schema could not be followed: {_first_line(self.matcher.get_error())}")
+        if not self.matcher.is_error():
+            return
+        problem = _first_line(self.matcher.get_error())
+        if "Current row has" in problem:  # llguidance's limit on what may come next
+            raise UsageError(
+                "The schema allows too many things at one place, such as hundreds of optional properties. "
+                "Drop some, or make them required."
+            )
+        raise RunError(f"The schema could not be followed: {problem}")
 
 
 def _with_keys_listed(schema: Schema) -> Schema:
