@@ -107,7 +107,7 @@ class Batch:
             on_result(result)
 
     def _rows(self, on_result: ResultListener) -> Iterator[Row]:
-        """Those that are still to run. A line that makes no request fails here, and never reaches a worker."""
+        """The rows that are still to run. A line that makes no request fails here, and never reaches a worker."""
         for line in self.lines:
             heading = {"index": line.position, "line": line.number}
             if self.journal and self.journal.done[line.position]:
@@ -135,7 +135,7 @@ class Batch:
             return []
 
     def _check_inherited_options(self) -> None:
-        """A fault in them stops the batch, unless some row's own options mend it."""
+        """Tries the command line's options on a short prompt. A fault stops the batch, unless some row mends it."""
         try:
             self._check({"prompt": "a"}, {"index": 0})
         except JzError:

@@ -88,13 +88,15 @@ def worker_resources(nodes: Sequence[dict[str, float]], options: Options) -> tup
     """What one worker reserves, and how many such workers each node holds."""
     cores = [int(node.get("CPU", 0)) for node in nodes]
     gpus = [int(node.get("GPU", 0)) for node in nodes]
-    if options.device not in ("auto", "cpu") and not (options.device == "cuda" and any(gpus)):
+    devices = ("auto", "cpu", "cuda") if any(gpus) else ("auto", "cpu")
+    if options.device not in devices:
         raise UsageError(
             f"`device={options.device}` is not available: a worker has the CPU, or one of the cluster's GPUs as cuda."
         )
     if options.device != "cpu" and any(gpus):
         return {"num_cpus": options.threads or 1, "num_gpus": 1}, gpus
-    threads = options.threads or min([MOST_CORES, *filter(None, cores)])
+    smallest_node = min((count for count in cores if count), default=MOST_CORES)
+    threads = options.threads or min(smallest_node, MOST_CORES)
     counts = [count // threads for count in cores]
     if not any(counts):
         raise UsageError(f"No node of the cluster has {threads} cores for a worker. `threads` sets how many it takes.")
@@ -114,6 +116,7 @@ class WorkerPool:
         self.waiting: deque[Task] = deque()
 
     def start_worker(self, deaths: int = 0) -> None:
+        """`deaths` counts the workers before it that died as they started."""
         actor = self.actor_class.remote()
         self.busy[actor.version.remote()] = (actor, Task((), deaths))
 
@@ -131,7 +134,9 @@ class WorkerPool:
                 return
 
     def _next_reply(self) -> list[Outcome]:
-        (ready,), _ = self.ray.wait(list(self.busy))
+        """Waits for any worker to reply or to die, and gives the outcomes that this settles."""
+        finished, _ = self.ray.wait(list(self.busy), num_returns=1)
+        ready = finished[0]
         actor, task = self.busy.pop(ready)
         try:
             reply = self.ray.get(ready)
@@ -142,10 +147,11 @@ class WorkerPool:
         except self.ray.exceptions.RayError as error:
             failed = self.after_death(task, error)
             self.ray.kill(actor)
-            self.start_worker(0 if task.rows else task.deaths + 1)
+            died_while_starting = not task.rows
+            self.start_worker(deaths=task.deaths + 1 if died_while_starting else 0)
             return failed
         self.idle.append(actor)
-        if not task.rows:
+        if not task.rows:  # a new worker's first reply is its version
             if reply != __version__:
                 raise RunError(
                     f"A Ray worker has jz {reply}, and this is {__version__}. Install the same on every node."

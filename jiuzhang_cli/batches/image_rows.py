@@ -53,15 +53,17 @@ class ImageWorker:
         return Outcome(row.heading | drawing.result().as_json([str(path) for path in row.paths]), files)
 
     def _stops_batch(self, error: JzError, row: Row) -> bool:
+        """A failure is the row's own if a plainer request would run. Otherwise every row would meet it."""
         if isinstance(error, Shortfall) and self._runs(replace(row.request, prompt="a")):
             return False  # the row's prompt was too long for the memory
         for kind, causes in ROW_CAUSES.items():
             if isinstance(error, kind):
-                return not (row.own_options & causes and self._runs(_plainest(row.request)))
+                row_may_be_the_cause = bool(row.own_options & causes)
+                return not (row_may_be_the_cause and self._runs(_plainest(row.request)))
         return False
 
     def _runs(self, request: ImageRequest) -> bool:
-        """If it does, a failure was not the model's or the machine's."""
+        """False if the request too fails for the model or for lack of memory."""
         try:
             self.model.pictures.prepare(request)
         except JzError as error:

@@ -44,7 +44,7 @@ class Journal:
             self._replace_with(line for _, line in self._whole_lines() if not error_of(json.loads(line)))
 
     def sort(self) -> None:
-        """Puts the results in the order of their rows. It holds only where each one starts."""
+        """Puts the results in the order of their rows. Only their places in the file are held in memory."""
         starts = {}
         with self.path.open("rb") as file:
             while line := file.readline():
@@ -74,20 +74,21 @@ class Journal:
         return stream
 
     def _whole_lines(self) -> Iterator[tuple[int, bytes]]:
-        """Each after its number."""
+        """Each line's number and bytes. Blank lines are left out, and so is a last one that was cut."""
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if line.endswith(b"\n") and line.strip():
                     yield number, line
 
     def _parsed(self, line: bytes, number: int, seen: bytearray) -> Result:
+        """The line's result. Its row is marked in `seen`, and must not have been marked before."""
+        damaged = UsageError(f"Line {number} of {self.path} is damaged or repeats a row. Delete it, and resume.")
         try:
             result: Result = json.loads(line)
-            if result["index"] < 0 or seen[result["index"]]:
-                raise IndexError
+            is_new = result["index"] >= 0 and not seen[result["index"]]
         except (ValueError, LookupError, TypeError) as error:
-            raise UsageError(
-                f"Line {number} of {self.path} is damaged or repeats a row. Delete it, and resume."
-            ) from error
+            raise damaged from error
+        if not is_new:
+            raise damaged
         seen[result["index"]] = 1
         return result

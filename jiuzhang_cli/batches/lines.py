@@ -71,12 +71,12 @@ class Lines:
                 position += 1
 
     def _next_line(self) -> str | None:
-        """Without its end. Of a line that is too long, only the start is kept."""
+        """The next line without its line end, or None after the last. Of one that is too long, only the start."""
         text = self.file.readline(LONGEST_LINE + 1)
         if not text:
             return None
         rest = text
-        while rest and not rest.endswith("\n"):
+        while rest and not rest.endswith("\n"):  # skips what is left of a line that is too long
             rest = self.file.readline(LONGEST_LINE)
         text = text.removesuffix("\n")
         # Files that were joined bring byte-order marks of their own.

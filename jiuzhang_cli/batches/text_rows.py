@@ -78,7 +78,8 @@ class TextRows:
         if converted(options_of(TextRequest)["temperature"], own.get("temperature")) == 0:
             # The filters that it would inherit are for the rows that sample.
             inherited = without_filters(inherited)
-        request = TextRequest(**inherited | own).with_pictures_read(self.budget)
+        keywords = inherited | own
+        request = TextRequest(**keywords).with_pictures_read(self.budget)
         if request.seed is None:
             request = replace(request, seed=base_seed + heading["index"])
         return Row(heading, request, frozenset(own), call=call)

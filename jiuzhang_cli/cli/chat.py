@@ -64,7 +64,10 @@ def command(model: str | None, keywords: dict[str, Any], own: Reporting, options
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # so that a paste of several lines is one turn
         console.note(f"Talking with {loaded.name}. /help lists the commands, and Ctrl-D leaves.")
-    while (line := next_turn(is_terminal)) is not None and line.strip() not in ("/exit", "/quit"):
+    while True:
+        line = next_turn(is_terminal)
+        if line is None or line.strip() in ("/exit", "/quit"):
+            return
         try:
             with loaded.unchanged_weights():
                 take_turn(checked_text(line, "That line"), conversation, keywords, console, is_terminal)

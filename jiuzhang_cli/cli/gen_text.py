@@ -67,15 +67,12 @@ def command(
     output = None if own.output == Path("-") else own.output
     generating.note_random_weights(options, console)
     if batch.batch is not None:
-        from jiuzhang_cli.batches.text_rows import TextRows
-        from jiuzhang_cli.cli import batching
+        from jiuzhang_cli.cli.batching import refuse_beside_batch
 
-        batching.refuse_beside_batch(keywords, prompt, tracing)
+        refuse_beside_batch(keywords, prompt, tracing)
         if own.prompt_cache:
             raise UsageError("`prompt_cache` cannot go with `batch`, whose rows already share their prefixes.")
-        shown = (lambda result: "") if output else as_json
-        make_kind = partial(TextRows, budget=options.max_memory)
-        batching.run_batch(make_kind, keywords, name, options, batch, output, shown, console)
+        answer_batch(keywords, name, options, batch, output, console)
         return
     if "logprobs" in keywords and not own.json:
         raise UsageError("`logprobs` appears only in the JSON. Add `json`.")
@@ -87,13 +84,15 @@ def command(
     inputs = list(generating.input_files(TextRequest, keywords))
     check_outputs(outputs, inputs if own.no_stdin else [*inputs, STDIN])
     piped = stdin.OptionalStdin(console.note)
-    request = TextRequest(**keywords, prompt=whole_prompt(prompt, keywords, own.no_stdin, STDIN in inputs, piped))
+    prompt = whole_prompt(prompt, keywords, own.no_stdin, stdin_is_taken=STDIN in inputs, piped=piped)
+    request = TextRequest(**keywords, prompt=prompt)
 
     from jiuzhang_cli.text.engine import TextEngine
 
     loaded = generating.open_model(name, options, console, tracing)
     generating.spare_model_files(loaded, outputs)
-    engine = TextEngine(loaded.text, name, exact_sizes=True, prompt_cache=opened_cache(own.prompt_cache, loaded.text))
+    prompt_cache = opened_cache(own.prompt_cache, loaded.text)
+    engine = TextEngine(loaded.text, name, exact_sizes=True, prompt_cache=prompt_cache)
     keep_until_exit(engine)
     ticket = engine.submit(request)
     if tracing:
@@ -124,6 +123,19 @@ def command(
     add_notes(ticket.answer, own.json, console)
 
 
+def answer_batch(
+    keywords: dict[str, Any], model: str, options: Options, batch: BatchOptions, output: Path | None, console: Console
+) -> None:
+    from jiuzhang_cli.batches.text_rows import TextRows
+    from jiuzhang_cli.cli.batching import run_batch
+
+    def shown(result: dict[str, Any]) -> str:
+        return "" if output else as_json(result)
+
+    make_kind = partial(TextRows, budget=options.max_memory)
+    run_batch(make_kind, keywords, model, options, batch, output, shown, console)
+
+
 def opened_cache(path: Path | None, model: "TextModel") -> "PromptCache | None":
     if path is None:
         return None
@@ -136,7 +148,8 @@ def whole_prompt(
     argument: str | None, keywords: dict[str, Any], no_stdin: bool, stdin_is_taken: bool, piped: stdin.OptionalStdin
 ) -> str | None:
     """The text on stdin, then a blank line, then the argument. `stdin_is_taken` if a flag names it as its file."""
-    needs_stdin = argument == "-" or (argument is None and not keywords.keys() & {"messages", "ids"})
+    has_other_prompt = "messages" in keywords or "ids" in keywords
+    needs_stdin = argument == "-" or (argument is None and not has_other_prompt)
     if needs_stdin and no_stdin:
         raise UsageError("Give a PROMPT: with `no_stdin` it cannot come from stdin.")
     if needs_stdin and stdin_is_taken:

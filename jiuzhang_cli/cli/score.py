@@ -2,9 +2,8 @@
 
 import os
 import sys
-from bisect import bisect
 from dataclasses import dataclass, replace
-from math import exp
+from math import exp, inf
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,7 +29,7 @@ EXAMPLES = examples(
     "jz score README.md --quant q8 --reference smollm2 --max-kl 0.01",
 )
 # A token takes the style of the first of these chances that it is under.
-STYLES = {0.0001: "bold white on red", 0.001: "red", 0.05: "yellow", 0.5: "", 1.1: "dim"}
+STYLES = {0.0001: "bold white on red", 0.001: "red", 0.05: "yellow", 0.5: "", inf: "dim"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,10 +108,9 @@ def coloured_text(result: "ScoreResult", tokenizer: "Tokenizer") -> list[tuple[s
     from jiuzhang_cli.text.streaming import Detokeniser
 
     detokeniser = Detokeniser(lambda ids: tokenizer.decode(ids, skip_special_tokens=False), [])
-    chances = list(STYLES)
     pieces = []
     for token, logprob in zip(result.token_ids, [0.0, *result.token_logprobs], strict=True):
-        style = STYLES[chances[bisect(chances, exp(logprob))]]
+        style = next(style for chance, style in STYLES.items() if exp(logprob) < chance)
         pieces.append((CONTROL_CHARACTERS.sub("", detokeniser.add(token)), style))
     pieces.append(("\nChance:", ""))
     for chance, style in STYLES.items():

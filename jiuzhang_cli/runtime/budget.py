@@ -109,6 +109,7 @@ def _measure(part: PartPlans, plans: Sequence[Plan], backend: Backend) -> PartMe
         (held_by_loop if plan.stage in LOOP_STAGES else nbytes) + backend.spare_bytes(plan)
         for plan, nbytes in zip(plans, held, strict=True)
     )
+    # Weights are made one at a time, each from its stored form.
     making = max((spec.nbytes for spec in part.made_from.values()), default=0)
     specs = {pond.name: pond.spec for plan in plans for pond in plan.having("weight")}
     weights = {name: spec.nbytes for name, spec in specs.items()}
@@ -127,7 +128,7 @@ def _measure_lowered(part: PartPlans, backend: Backend) -> PartMemory:
 
 
 def _held_bytes(plan: Plan, shares_arena: bool) -> int:
-    """The arena, the caller's own copy of what goes in, and the two that it makes of what comes out."""
+    """What a loaded plan holds: its arena, and its caller's copies, one of each input and two of each output."""
     inputs = sum(pond.spec.nbytes for pond in plan.having("input"))
     outputs = sum(pond.spec.nbytes for pond in plan.having("output"))
     return arena_bytes(plan, shares_arena) + inputs + 2 * outputs
@@ -139,6 +140,7 @@ def _pinned_sources(parts: Sequence[PartPlans]) -> int:
 
 
 def _resident(parts: Sequence[PartPlans], memories: Sequence[PartMemory]) -> Placement:
+    """Holds every part's weights and caches throughout. Only one part works at a time."""
     lasting = sum(memory.all_weights + memory.caches for memory in memories)
     return Placement(_pinned_sources(parts) + lasting + max(memory.working for memory in memories))
 
@@ -147,7 +149,7 @@ def _one_at_a_time(
     parts: Sequence[PartPlans], memories: Sequence[PartMemory], backend: Backend, room: int
 ) -> Placement:
     """Holds one part's weights at a time, and streams them or cuts its pictures into bands as far as is needed."""
-    lasting = _pinned_sources(parts)
+    lasting = _pinned_sources(parts)  # the bytes that stay from one part to the next
     lasting += sum(memory.all_weights for part, memory in zip(parts, memories, strict=True) if not part.can_release)
     streamed = {}
     largest_ponds = {}
@@ -185,7 +187,8 @@ def _in_thickest_bands(
 
 
 def _band_sizes(part: PartPlans) -> list[int]:
+    """The limits to try on the bytes of a picture's pond: half of the largest, a quarter, and so on."""
     pictures = [pond for plan in part.plans for pond in plan.having("scratch") if len(pond.shape) == 4]
     largest = max((pond.spec.nbytes for pond in pictures), default=0)
-    sizes = [largest >> halvings for halvings in range(1, MOST_HALVINGS + 1)]
+    sizes = [largest // 2**halvings for halvings in range(1, MOST_HALVINGS + 1)]
     return [size for size in sizes if size]

@@ -66,8 +66,9 @@ class WeightLoader:
     @property
     def budget(self) -> int:
         allowed = self.options.max_memory or NO_LIMIT
-        is_limited = self.device.limits_dry_runs or not self.scheduler.dry
-        return min(allowed, self.available_bytes) if is_limited else allowed
+        if self.scheduler.dry and not self.device.limits_dry_runs:  # it may be sizing for another machine
+            return allowed
+        return min(allowed, self.available_bytes)
 
     def fit(self, source: Source, parts: Sequence[Part]) -> Placement | None:
         """The fastest way to hold these parts, going by their configs, or None if no way fits."""
@@ -110,6 +111,7 @@ class WeightLoader:
         return any(part.domain != "text" or is_pickled(part.source or source, part.stem) for part in parts)
 
     def _placed(self, source: Source, parts: Sequence[Part], sized: Sequence[PartPlans], advice: str) -> Placement:
+        """The fastest way to hold the parts. If none fits it raises, except that a dry run keeps the `shortfall`."""
         overhead = self._overhead(source, parts)
         placement = choose_placement(sized, self.backend.backend, self.budget - overhead)
         self.shortfall = None
@@ -132,6 +134,7 @@ class WeightLoader:
         return Shortfall(f"This run needs at least {format_bytes(needed)} of memory, and {limit} {budget}. {advice}")
 
     def _arrange(self, parts: Sequence[Part], placement: Placement) -> None:
+        """Sets the scheduler and the backend to follow the placement, with a note if that is a slower way."""
         weight_cache = self.scheduler.weight_cache
         way = placement.residency.way
         if way in SLOWER_WAYS and way != weight_cache.residency.way and not self.shortfall:
@@ -140,6 +143,7 @@ class WeightLoader:
         self.backend.largest_ponds = placement.largest_ponds
 
     def _estimated(self, source: Source, parts: Sequence[Part], adapt: Adapter) -> list[PartPlans]:
+        """The parts as the budget sees them, going by their configs and with no weight file opened."""
         return self._sized(source, parts, WeightStore().invented(source, parts), adapt)
 
     def _sized(
@@ -157,6 +161,7 @@ class WeightLoader:
         plans = [as_stored(plan, adapted).with_specs(packed) for plan in part.plans]
         if not self.on_cpu:  # a GPU's weights are made on the host, and can always be dropped
             return PartPlans(plans, {}, can_release=True, on_host=False, shares_arena=self.device.shares_arena)
+        # A weight is made in memory, and not just mapped from its file, if anything about it changes on the way.
         all_are_made = self.options.random_weights or adapted is not stored or self.options.is_16_bit
         names = manifest(part.plans)
         made = [name for name in names if all_are_made or name in packed or part.is_transposed(name)]

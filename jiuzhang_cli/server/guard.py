@@ -24,7 +24,8 @@ class Guard:
     def _refusal(self, headers: Headers, path: str) -> Refusal | None:
         if "origin" in headers:
             return Refusal(403, "Web pages may not use this server.")
-        # A page can make its own name lead here, but the header still holds that name. Elsewhere the key stops it.
+        # A web page can point its own domain at loopback, but the Host header then names that domain.
+        # A server on any other address has a key, which stops the page.
         if is_loopback(self.options.host) and not is_loopback(_without_port(headers.get("host", ""))):
             return Refusal(403, "The Host header must be localhost or a loopback address.")
         key = self.options.api_key
@@ -37,4 +38,6 @@ class Guard:
 
 
 def _without_port(host: str) -> str:
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    if host.startswith("["):  # an IPv6 address, as in [::1]:8000
+        return host[1:].partition("]")[0]
+    return host.partition(":")[0]

@@ -52,6 +52,5 @@ def stream_event(content: dict[str, Any]) -> str:
 def error_response(error: JzError) -> Response:
     """Only a full queue is worth trying again. The official clients would otherwise repeat every 500."""
     status = status_of(error)
-    return json_response(
-        error_body(error), status, {"retry-after": "1"} if status == 429 else {"x-should-retry": "false"}
-    )
+    headers = {"retry-after": "1"} if status == 429 else {"x-should-retry": "false"}
+    return json_response(error_body(error), status, headers)
