@@ -69,6 +69,12 @@ def test_pull_mends_a_damaged_copy(repository, pieces, tmp_path):
     assert cached.read_bytes() == pieces[1].read_bytes()
 
 
+def test_offline_the_pull_that_is_advised_has_the_revision(jz, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    jz(*ANSWER, "-m", "some/model:Q4_0", "--revision", "v2").refuses(3, "jz pull some/model:Q4_0 --revision v2")
+
+
 def test_a_repository_that_has_moved_on_since_it_was_cached(repository):
     assert repository.jz("pull", "some/model:Q4_0").returncode == 0
     assert "jz pull --force" in repository.jz(*ANSWER, "-m", "some/model:Q6_K").stderr

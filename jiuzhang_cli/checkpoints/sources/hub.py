@@ -177,4 +177,8 @@ class HubSource(Source):
         reason = "HF_HUB_OFFLINE is set" if is_offline_mode() else "the hub cannot be reached"
         if self._refetched is not None:
             return Unreachable(f"{what} cannot be fetched anew, as {reason}.")
-        return Unreachable(f"{what} is not in the cache, and {reason}. Run `jz pull {self.name}` when online.")
+        pull = f"jz pull {self.name}"
+        if self.revision != "main":
+            what += f" at revision {self.revision}"
+            pull += f" --revision {self.revision}"
+        return Unreachable(f"{what} is not in the cache, and {reason}. Run `{pull}` when online.")
