@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from jiuzhang_cli import __version__
 from jiuzhang_cli.checkpoints.sources.locate import HUB_NAME
 from jiuzhang_cli.checkpoints.sources.source import ALIASES, Source, public_name
 from jiuzhang_cli.errors import UsageError
@@ -62,7 +63,11 @@ class Remake:
 
     @property
     def warnings(self) -> list[str]:
-        warnings = [] if self.is_ours else [f"{self.path} was made by another program, whose noise may differ."]
+        warnings = []
+        if not self.is_ours:
+            warnings.append(f"{self.path} was made by another program, whose noise may differ.")
+        elif self.fields["Version"] != f"jz {__version__}":
+            warnings.append(f"{self.path} was made by another version of jz. The changelog lists results that differ.")
         if unknown := [name[:40] for name in self.fields if name not in KNOWN_FIELDS]:
             warnings.append(f"These settings of {self.path} are not applied: {', '.join(unknown[:20])}.")
         return warnings

@@ -50,6 +50,9 @@ def test_a_picture_from_the_first_release(jz):
     # The bundled model has been retrained since, so the same settings now give other pixels.
     expected = made(jz, "b.png", "a red apple", "--steps", 8, "--seed", 7)
     assert np.array_equal(made(jz, "a.png", "--from", stored), expected)
+    for file, is_old in [(stored, True), ("b.png", False)]:
+        warnings = jz("gen-image", "--from", file, "-o", "c.png", "--json").json["warnings"]
+        assert any("another version" in warning for warning in warnings) == is_old
 
 
 def test_the_first_release_read_weights_as_words(jz):
