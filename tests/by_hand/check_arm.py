@@ -89,7 +89,9 @@ CHECKS = {"tests": tests, "answers": answers, "picture": picture}
 def verdicts(processor, options):
     arm = Emulator(options.folder.resolve(), processor, PAGE_BYTES, options.emulate_compiler)
     yield from instructions(arm, processor)
-    for name in options.only or CHECKS:
+    # Torch's wheel cannot even be imported without ARMv8.1's atomics. Answers need no Torch.
+    runs_torch = "atomics" in PROCESSORS[processor].features.split()
+    for name in options.only or (CHECKS if runs_torch else ["answers"]):
         yield from CHECKS[name](arm, options)
 
 
