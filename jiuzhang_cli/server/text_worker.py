@@ -2,6 +2,7 @@
 
 import threading
 from queue import SimpleQueue
+from time import monotonic
 
 from jiuzhang_cli.errors import JzError, Note, RunError, Shortfall
 from jiuzhang_cli.model import Model
@@ -13,6 +14,8 @@ from jiuzhang_cli.text.request import TextRequest
 
 # Caches start with room for this many tokens, since a request that needs larger ones waits for the others to finish.
 FEWEST_POSITIONS = 2048
+# Sending a chunk takes a core from the kernels. So streams gather their tokens this long for each other running answer.
+GATHERING_SECONDS = 0.008
 
 
 class TextWorker:
@@ -24,6 +27,7 @@ class TextWorker:
         self.engine = self._new_engine()
         self._inbox: SimpleQueue[Job] = SimpleQueue()
         self._jobs: dict[Ticket, Job] = {}
+        self._streamed_at = 0.0
         self._thread = threading.Thread(target=self._work, name="jz-text", daemon=True)
 
     def start(self) -> None:
@@ -88,10 +92,22 @@ class TextWorker:
             deltas = self.engine.step()
         for ticket, _ in deltas:
             job = self._jobs.pop(ticket) if ticket.is_finished else self._jobs[ticket]
+            is_first_token = ticket not in job.written
             job.written[ticket] = Written(len(ticket.answer.token_ids), is_whole=ticket.result is not None)
             if ticket.error:
                 self._fail(job, ticket.error)
-            elif job.streams or ticket.is_finished:
+            elif ticket.is_finished or (job.streams and is_first_token):
+                job.wake()
+        self._wake_streams_if_due()
+
+    def _wake_streams_if_due(self) -> None:
+        """A lone stream is due at every step."""
+        others = len(self.engine.running) - 1
+        if monotonic() - self._streamed_at < others * GATHERING_SECONDS:
+            return
+        self._streamed_at = monotonic()
+        for job in set(self._jobs.values()):
+            if job.streams and job.written:
                 job.wake()
 
     def _explained(self, error: Exception) -> JzError:

@@ -232,6 +232,18 @@ def test_requests_together_are_as_alone_and_a_nan_fails_alone(client, model):
         assert list(pool.map(answer, tokens)) == expected
 
 
+def test_streams_that_run_together_have_the_text_of_lone_runs(client, model):
+    prompts = [[9, 10 + number] for number in range(6)]
+
+    def streamed(ids):
+        call = {"model": "pond", "prompt": ids, "max_tokens": 300, "stream": True, "extra_body": {"ignore_eos": True}}
+        return "".join(chunk.choices[0].text for chunk in client.completions.create(**call))
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        texts = list(pool.map(streamed, prompts))
+    assert texts == [model.generate(ids=ids, max_tokens=300, ignore_eos=True).text for ids in prompts]
+
+
 def test_slow_clients_hold_up_nobody_and_those_that_leave_are_cancelled(client):
     unread = [sent(client, ENDLESS | {"stream": index == 0}) for index in range(2)]
     with socket.create_connection((unread[0].host, unread[0].port)) as unfinished:
