@@ -7,6 +7,8 @@ from jiuzhang_cli.errors import UsageError
 LARGEST_SIDE = 8192
 POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
+Size = tuple[int, int]  # width, height
+
 
 def format_bytes(count: float) -> str:
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
@@ -29,7 +31,7 @@ def parse_bytes(amount: str | int) -> int:
     return max(int(float(match["count"]) * base**power), 1)
 
 
-def parse_size(size: str | tuple[int, int]) -> tuple[int, int]:
+def parse_size(size: str | tuple[int, int]) -> Size:
     """The width and the height, from text such as 512x768 or from a pair."""
     text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
     match = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX×*]\s*([0-9]{1,9})\s*", text)

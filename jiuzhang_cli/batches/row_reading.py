@@ -7,7 +7,7 @@ from typing import Any
 
 from jiuzhang_cli.declared import suggestion
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.given_pictures import decoded_picture
+from jiuzhang_cli.multimodal.given_pictures import decoded_picture
 from jiuzhang_cli.text_input import checked_text, parse_json
 
 # These go from a row to its result as they are.

@@ -6,7 +6,7 @@ import numpy as np
 
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan, Spec
-from jiuzhang_cli.images.runner import Runner
+from jiuzhang_cli.multimodal.runner import Runner
 
 # A plan from `latents` and `time` to a `velocity`, and its other inputs.
 Branch = tuple[Plan, Mapping[str, Buffer]]

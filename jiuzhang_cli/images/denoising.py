@@ -7,9 +7,9 @@ import numpy as np
 
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.images.noise import Noise
-from jiuzhang_cli.images.runner import Runner, check_finite
 from jiuzhang_cli.images.settings import Settings
+from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.runner import Runner, check_finite
 
 
 class Denoiser(Protocol):

@@ -11,10 +11,10 @@ from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.images import parameters
 from jiuzhang_cli.images.family import Job
 from jiuzhang_cli.images.pipeline import Pipeline
-from jiuzhang_cli.images.prompts import Writer
 from jiuzhang_cli.images.result import ImageResult
-from jiuzhang_cli.images.runner import plans_of
 from jiuzhang_cli.images.settings import Settings
+from jiuzhang_cli.multimodal.prompts import Writer
+from jiuzhang_cli.multimodal.runner import plans_of
 from jiuzhang_cli.runtime.stages import Timings
 
 

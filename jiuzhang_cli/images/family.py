@@ -12,11 +12,11 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.images.denoising import Denoiser, Sampler
-from jiuzhang_cli.images.noise import Noise
-from jiuzhang_cli.images.prompts import Writer
 from jiuzhang_cli.images.request import ImageRequest
-from jiuzhang_cli.images.runner import Runner
 from jiuzhang_cli.images.settings import Settings
+from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.prompts import Writer
+from jiuzhang_cli.multimodal.runner import Runner
 from jiuzhang_cli.runtime.loading import Adapter, unchanged
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from PIL import Image
 
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.request import ImageRequest, Size
+from jiuzhang_cli.images.request import ImageRequest
+from jiuzhang_cli.units import Size
 
 # A mask is scaled to its picture, if their shapes differ by no more than this share.
 SHAPE_TOLERANCE = 0.02

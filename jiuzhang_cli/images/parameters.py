@@ -12,9 +12,10 @@ from jiuzhang_cli import __version__
 from jiuzhang_cli.checkpoints.sources.source import ALIASES, public_name
 from jiuzhang_cli.declared import Declared, options_of
 from jiuzhang_cli.images.prompt_syntax import is_weighted
-from jiuzhang_cli.images.request import ImageRequest, Size
+from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.settings import Settings, exact_text
 from jiuzhang_cli.runtime.options import Options
+from jiuzhang_cli.units import Size
 
 NEGATIVE_LINE = "\nNegative prompt: "
 FIELD = re.compile(r'\s*(?P<name>\w[\w \-/]*): ?(?P<value>"(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')

@@ -9,9 +9,9 @@ import numpy as np
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.images.denoising import Denoiser, denoise
 from jiuzhang_cli.images.family import ImageFamily, Job
-from jiuzhang_cli.images.noise import Noise
-from jiuzhang_cli.images.pixels import to_bytes
-from jiuzhang_cli.images.runner import Runner, check_finite
+from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.pixels import to_bytes
+from jiuzhang_cli.multimodal.runner import Runner, check_finite
 from jiuzhang_cli.runtime.session import Session
 from jiuzhang_cli.runtime.stages import Timings
 

@@ -19,9 +19,9 @@ from jiuzhang_cli.images.parameters import (
     recorded_in,
 )
 from jiuzhang_cli.images.prompt_syntax import has_syntax
-from jiuzhang_cli.images.reading import load_picture
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.diffusion_samplers import SAMPLERS, follows_spacing
+from jiuzhang_cli.multimodal.reading import load_picture
 
 # By field, the options that take its value as it is.
 DIRECT_FIELDS = {

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 from jiuzhang_cli.declared import Declared, as_list, option, seed_option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import is_file
-from jiuzhang_cli.images.given_pictures import Picture, decoded_picture, read_picture, read_pictures
-from jiuzhang_cli.units import LARGEST_SIDE, parse_size
+from jiuzhang_cli.multimodal.given_pictures import Picture, decoded_picture, read_picture, read_pictures
+from jiuzhang_cli.units import LARGEST_SIDE, Size, parse_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Size = tuple[int, int]  # width, height
 Lora = tuple[Path, float]  # the file, and its weight
 
 EMPTY_PROMPT = "The prompt is empty. Say what to draw."

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.request import ImageRequest, Size
+from jiuzhang_cli.images.request import ImageRequest
+from jiuzhang_cli.units import Size
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jiuzhang_cli.errors import CutShort, RunError
-from jiuzhang_cli.images.prompts import PicturePlans, Pictures, Script
+from jiuzhang_cli.multimodal.prompts import PicturePlans, Pictures, Script
 from jiuzhang_cli.text.choices import Choices
 from jiuzhang_cli.text.generation_config import Bans
 from jiuzhang_cli.text.logprobs import check_finite, with_likeliest

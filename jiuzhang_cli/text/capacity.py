@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jiuzhang_cli.images.prompts import PicturePlans
 from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.multimodal.prompts import PicturePlans
 from jiuzhang_cli.text.lookahead import DRAFT_ROWS
 
 # A prompt is read this many tokens at a time, so scratch memory does not grow with it.

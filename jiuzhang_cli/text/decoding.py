@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from jiuzhang_cli.engine.scheduler import Scheduler, Stage
-from jiuzhang_cli.images.prompts import Splice, SpliceInputs
+from jiuzhang_cli.multimodal.prompts import Splice, SpliceInputs
 from jiuzhang_cli.text.lookahead import DRAFT_ROWS
 
 

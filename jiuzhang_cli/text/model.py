@@ -16,9 +16,9 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Stage
 from jiuzhang_cli.engine.states import STATE_KINDS
 from jiuzhang_cli.errors import ModelError, UsageError
-from jiuzhang_cli.images.prompts import Pictures, Prompt, SpliceInputs
 from jiuzhang_cli.models.registry import text_architecture
 from jiuzhang_cli.models.text import Sizes, TextArchitecture
+from jiuzhang_cli.multimodal.prompts import Pictures, Prompt, SpliceInputs
 from jiuzhang_cli.runtime.budget import Placement
 from jiuzhang_cli.runtime.loading import unchanged
 from jiuzhang_cli.runtime.session import Session
@@ -159,7 +159,7 @@ class TextModel:
 
     def encoded(self, pictures: Pictures, capacity: Capacity) -> Sequence[SpliceInputs]:
         """Runs the pictures' encoders, within a budget that also counts the decoder's plans of this capacity."""
-        from jiuzhang_cli.images.runner import Runner
+        from jiuzhang_cli.multimodal.runner import Runner
 
         runner = Runner(self.source, self.session)
         parts = self._parts(self._stored_architecture(capacity), capacity._replace(pictures=pictures.plans))

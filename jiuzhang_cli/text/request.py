@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from jiuzhang_cli.declared import as_list, converted, option, options_of, seed_option
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.given_pictures import Picture, decoded_picture, read_pictures
+from jiuzhang_cli.multimodal.given_pictures import Picture, decoded_picture, read_pictures
 from jiuzhang_cli.text.messages import Message, read_messages, read_tools
 from jiuzhang_cli.text.request_body import body_options
 from jiuzhang_cli.text.sampling import Filters, Sampling

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 
-from jiuzhang_cli.images.prompts import Prompt, Script
+from jiuzhang_cli.multimodal.prompts import Prompt, Script
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.engine import TextEngine
 from jiuzhang_cli.text.model import TextModel

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jiuzhang_cli.images.prompts import Pictures, Splice, SpliceInputs
+from jiuzhang_cli.multimodal.prompts import Pictures, Splice, SpliceInputs
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.bookmarks import bookmark_places, common_length
 from jiuzhang_cli.text.capacity import Capacity

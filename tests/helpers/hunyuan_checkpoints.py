@@ -16,7 +16,7 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weights import RandomWeights, manifest
 from jiuzhang_cli.images.families.hunyuan_image.family import HunyuanImage
 from jiuzhang_cli.images.request import ImageRequest
-from jiuzhang_cli.images.runner import plans_of
+from jiuzhang_cli.multimodal.runner import plans_of
 from tests.helpers import checkpoints
 
 TOKENS = [

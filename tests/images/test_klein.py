@@ -14,8 +14,8 @@ from safetensors.numpy import load_file
 
 from jiuzhang_cli.images.families.klein.family import fitted_mu
 from jiuzhang_cli.images.families.klein.references import fitted
-from jiuzhang_cli.images.pixels import on_white
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline
+from jiuzhang_cli.multimodal.pixels import on_white
 from tests.helpers.checkpoints import edit_json
 from tests.helpers.pictures import picture
 from tests.helpers.traces import labels

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.reading import load_picture
 from jiuzhang_cli.images.request import ImageRequest
+from jiuzhang_cli.multimodal.reading import load_picture
 from tests.helpers.pictures import grey_inks_profile, linear_grey_profile, picture
 from tests.helpers.processes import ROOT, pixels
 

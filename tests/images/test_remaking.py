@@ -9,8 +9,8 @@ from PIL import Image, PngImagePlugin
 from safetensors.torch import save_file
 
 from jiuzhang_cli.images.parameters import recorded_in
-from jiuzhang_cli.images.reading import load_picture
 from jiuzhang_cli.images.remaking import Remake
+from jiuzhang_cli.multimodal.reading import load_picture
 from tests.helpers.checkpoints import edit_json
 from tests.helpers.pictures import picture
 from tests.helpers.processes import ROOT

@@ -11,6 +11,7 @@ from tests.helpers.imports import HEAVY, modules_after
 from tests.helpers.processes import ROOT, SAMPLES
 
 PACKAGE = ROOT / "jiuzhang_cli"
+TASKS = ["text", "images"]
 # A module imports only from its own line and later ones.
 LAYERS = [
     ["__init__", "__main__"],
@@ -20,8 +21,8 @@ LAYERS = [
     ["inspection"],
     ["pulling"],
     ["model"],
-    ["text"],
-    ["images"],
+    TASKS,
+    ["multimodal"],
     ["runtime"],
     ["checkpoints"],
     ["models"],
@@ -60,6 +61,13 @@ def test_imports_point_down():
     for module in FILES:
         upward = [name for name in own_imports(module) if RANKS[name.split(".")[1]] < RANKS[module.split(".")[1]]]
         assert not upward, module
+
+
+def test_no_task_imports_another():
+    for module in FILES:
+        if module.split(".")[1] in TASKS:
+            tasks = {name.split(".")[1] for name in [module, *own_imports(module)]} & set(TASKS)
+            assert len(tasks) == 1, module
 
 
 def test_no_files_import_each_other_in_a_circle():

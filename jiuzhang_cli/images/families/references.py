@@ -1,4 +1,4 @@
-"""What the families that take reference pictures share: their limits, and the pictures' latents as tokens."""
+"""What the families that take reference pictures share: their count, and the pictures' latents as tokens."""
 
 from collections.abc import Sequence
 
@@ -7,19 +7,13 @@ from PIL import Image
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.pixels import vae_input
-from jiuzhang_cli.images.runner import Runner, check_finite
+from jiuzhang_cli.multimodal.pixels import vae_input
+from jiuzhang_cli.multimodal.runner import Runner, check_finite
 
 
 def check_count(pictures: Sequence[Image.Image], most: int) -> None:
     if len(pictures) > most:
         raise UsageError(f"This model takes up to {most} of `image`, not {len(pictures)}.")
-
-
-def check_elongation(picture: Image.Image, most: int) -> None:
-    if max(picture.size) > most * min(picture.size):
-        size = f"{picture.width}x{picture.height}"
-        raise UsageError(f"A {size} `image` is more than {most} times as long as it is wide. Crop it.")
 
 
 def reference_latents(runner: Runner, pictures: Sequence[Image.Image], vae_plans: Sequence[Plan]) -> Buffer:

@@ -9,12 +9,12 @@ import numpy as np
 
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.images.noise import Noise
 from jiuzhang_cli.images.schedules import diffusion_intervals as intervals
 from jiuzhang_cli.images.schedules import diffusion_updates as updates
 from jiuzhang_cli.images.schedules.diffusion import Schedule
 from jiuzhang_cli.images.schedules.diffusion_intervals import Interval, Intervals
 from jiuzhang_cli.images.schedules.diffusion_updates import Update, ancestral, straight
+from jiuzhang_cli.multimodal.noise import Noise
 
 KARRAS = "-karras"  # may end any sampler's name
 PREDICTIONS = ("epsilon", "v_prediction")

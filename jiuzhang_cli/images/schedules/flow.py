@@ -7,9 +7,9 @@ import numpy as np
 
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.images.noise import Noise
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerClass, SchedulerRules
 from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.multimodal.noise import Noise
 
 TRAINING_TIMESTEPS = 1000
 # Past this, every noise level is 1 in float32 anyway.

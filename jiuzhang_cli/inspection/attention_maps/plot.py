@@ -12,7 +12,6 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
-from jiuzhang_cli.images.pixels import on_white
 from jiuzhang_cli.inspection.attention_maps.shares import ShareTable
 from jiuzhang_cli.inspection.figures import (
     GREY,
@@ -22,6 +21,7 @@ from jiuzhang_cli.inspection.figures import (
     literal_text,
     save_figure,
 )
+from jiuzhang_cli.multimodal.pixels import on_white
 
 WIDTH = 9  # inches, as are all lengths here
 SHARES_HEIGHT = 2.4

@@ -11,13 +11,13 @@ from jiuzhang_cli.checkpoints.formats.original_layout import vae_tensors
 from jiuzhang_cli.checkpoints.formats.spellings import current_vae_name
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.images.inpainting import Mask
-from jiuzhang_cli.images.pixels import on_white
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.diffusion_samplers import KARRAS
 from jiuzhang_cli.images.settings import Settings
 from jiuzhang_cli.inspection.divergence.recording import record
 from jiuzhang_cli.inspection.divergence.replays import Files, ImageReplay, Logs
 from jiuzhang_cli.inspection.divergence.single_files import FAMILIES, pipeline_with_files, values_in
+from jiuzhang_cli.multimodal.pixels import on_white
 
 SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "ddim": ("DDIMScheduler", {}),

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from jiuzhang_cli.errors import ModelError
-from jiuzhang_cli.images.pixels import on_white
 from jiuzhang_cli.inspection.divergence.recording import record
 from jiuzhang_cli.inspection.divergence.replays import Files, Logs, TextReplay
+from jiuzhang_cli.multimodal.pixels import on_white
 
 # transformers has no class for the decoder of these by itself.
 ONLY_WITH_TOWER = ("qwen3_vl", "qwen3_vl_moe")

@@ -3,11 +3,11 @@
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.families.hunyuan_image.template import GENERATION_FILE, Template
-from jiuzhang_cli.images.plan_cache import PlanCache
-from jiuzhang_cli.images.prompts import Prompt
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.hunyuan_image.backbone import Backbone
+from jiuzhang_cli.multimodal.hunyuan_image.template import GENERATION_FILE, Template
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.prompts import Prompt
 from jiuzhang_cli.text.request import TextRequest
 
 
@@ -23,7 +23,7 @@ class HunyuanImagePrompter:
         system, question = self._system_and_question(request)
         if not request.pictures:
             return Prompt(self.template.opening(system, (), question).ids)
-        from jiuzhang_cli.images.families.hunyuan_image.references import References  # it imports Pillow
+        from jiuzhang_cli.multimodal.hunyuan_image.references import References  # it imports Pillow
 
         references = References(request.pictures, self.config, self.template, self._plans)
         sequence = self.template.opening(system, references.shapes, question)

@@ -12,18 +12,17 @@ from jiuzhang_cli.checkpoints.tokenizers.chat import ChatTemplate, load_chat_tem
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import ModelError, UsageError
-from jiuzhang_cli.images.families.qwen_image.preprocessor import TOKEN_SIDE, Preprocessor
-from jiuzhang_cli.images.families.qwen_image.prompt import PLACEHOLDER
-from jiuzhang_cli.images.pixels import digest
-from jiuzhang_cli.images.plan_cache import PlanCache
-from jiuzhang_cli.images.prompts import PicturePlans, Pictures, Prompt, Splice, SpliceInputs
-from jiuzhang_cli.images.runner import Runner, check_finite
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.qwen3_5 import Qwen35
 from jiuzhang_cli.models.qwen3_vl import Qwen3Vl
 from jiuzhang_cli.models.qwen3_vl_vision import MERGE, VisionTower
 from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
 from jiuzhang_cli.models.registry import text_architecture
+from jiuzhang_cli.multimodal.pixels import digest
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.prompts import PicturePlans, Pictures, Prompt, Splice, SpliceInputs
+from jiuzhang_cli.multimodal.qwen_preprocessor import PLACEHOLDER, TOKEN_SIDE, Preprocessor
+from jiuzhang_cli.multimodal.runner import Runner, check_finite
 from jiuzhang_cli.text.messages import Message
 from jiuzhang_cli.text.request import TextRequest
 

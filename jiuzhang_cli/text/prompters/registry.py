@@ -5,8 +5,8 @@ from typing import Protocol
 
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
-from jiuzhang_cli.images.prompts import Prompt
 from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.multimodal.prompts import Prompt
 from jiuzhang_cli.text.request import TextRequest
 
 # For each model_type, the class in this package. Only the one that is needed is imported.

@@ -1,1 +1,1 @@
-"""HunyuanImage-3.0. Its text side imports the template and the references too."""
+"""Drawing with HunyuanImage-3.0. Its template and references are in `multimodal/hunyuan_image`."""

@@ -7,10 +7,10 @@ import numpy as np
 
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.images.noise import rounded_to_bfloat16
-from jiuzhang_cli.images.prompts import Pictures, SpliceInputs
-from jiuzhang_cli.images.runner import Runner, token_rows
 from jiuzhang_cli.images.schedules.flow import TRAINING_TIMESTEPS
+from jiuzhang_cli.multimodal.noise import rounded_to_bfloat16
+from jiuzhang_cli.multimodal.prompts import Pictures, SpliceInputs
+from jiuzhang_cli.multimodal.runner import Runner, token_rows
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,16 @@ from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_token
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.images.denoising import Denoiser
-from jiuzhang_cli.images.families.hunyuan_image import system_prompts
 from jiuzhang_cli.images.families.hunyuan_image.denoiser import CachedPrefix
 from jiuzhang_cli.images.families.hunyuan_image.jobs import HunyuanImageJob, JobBuilder
-from jiuzhang_cli.images.families.hunyuan_image.template import Template
-from jiuzhang_cli.images.noise import Noise, rounded_to_bfloat16
 from jiuzhang_cli.images.request import ImageRequest
-from jiuzhang_cli.images.runner import Runner
 from jiuzhang_cli.models.hunyuan_image import tensors
 from jiuzhang_cli.models.hunyuan_image.backbone import Backbone
 from jiuzhang_cli.models.hunyuan_image.vae import Vae
+from jiuzhang_cli.multimodal.hunyuan_image import system_prompts
+from jiuzhang_cli.multimodal.hunyuan_image.template import Template
+from jiuzhang_cli.multimodal.noise import Noise, rounded_to_bfloat16
+from jiuzhang_cli.multimodal.runner import Runner
 
 
 class HunyuanImage:

@@ -16,19 +16,20 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.images.families.hunyuan_image.denoiser import Branches
 from jiuzhang_cli.images.families.hunyuan_image.reasoning import BOT_TASKS, SECTIONS, Reasoning
-from jiuzhang_cli.images.families.hunyuan_image.references import References
-from jiuzhang_cli.images.families.hunyuan_image.sequence import TokenSequence
-from jiuzhang_cli.images.families.hunyuan_image.sizes import nearest_bucket
-from jiuzhang_cli.images.families.hunyuan_image.template import GENERATION_FILE, Template, latent_grid
 from jiuzhang_cli.images.family import Job, PromptKeys
-from jiuzhang_cli.images.plan_cache import PlanCache
-from jiuzhang_cli.images.prompts import Prompt, Writer
-from jiuzhang_cli.images.request import ImageRequest, Size
+from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.flow import FlowSampler, read_shift, shifted_sigmas
 from jiuzhang_cli.images.settings import Settings, refuse_all_samplers_but_euler
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.hunyuan_image.vae import Vae
 from jiuzhang_cli.models.samplers import euler_plan
+from jiuzhang_cli.multimodal.hunyuan_image.references import References
+from jiuzhang_cli.multimodal.hunyuan_image.sequence import TokenSequence
+from jiuzhang_cli.multimodal.hunyuan_image.sizes import nearest_bucket
+from jiuzhang_cli.multimodal.hunyuan_image.template import GENERATION_FILE, Template, latent_grid
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.prompts import Prompt, Writer
+from jiuzhang_cli.units import Size
 
 MOST_STEPS = 1000
 DEFAULT_REASONING_TOKENS = 2048

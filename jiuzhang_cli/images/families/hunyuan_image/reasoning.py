@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jiuzhang_cli.images.families.hunyuan_image.template import Template
-from jiuzhang_cli.images.request import Size
+from jiuzhang_cli.multimodal.hunyuan_image.template import Template
+from jiuzhang_cli.units import Size
 
 # For each value of `reason`, the tags of the sections that are written.
 SECTIONS = {"none": (), "recaption": ("recaption",), "think": ("think", "recaption")}

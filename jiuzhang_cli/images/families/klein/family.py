@@ -26,10 +26,7 @@ from jiuzhang_cli.images.families.klein.references import fitted
 from jiuzhang_cli.images.families.own_files import FILE_OPTIONS, OwnFiles
 from jiuzhang_cli.images.families.references import check_count, reference_latents
 from jiuzhang_cli.images.family import Job
-from jiuzhang_cli.images.noise import Noise
-from jiuzhang_cli.images.plan_cache import PlanCache
 from jiuzhang_cli.images.request import ImageRequest
-from jiuzhang_cli.images.runner import Runner, check_finite
 from jiuzhang_cli.images.schedules.flow import FLOW_RULES, FlowSampler, even_sigmas, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
 from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt, refuse_all_samplers_but_euler
@@ -39,6 +36,9 @@ from jiuzhang_cli.models.klein.vae import FoldedVae
 from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.models.samplers import euler_plan
 from jiuzhang_cli.models.stable_diffusion.vae import Vae
+from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.runner import Runner, check_finite
 
 DEFAULT_SIDE = 1024
 DISTILLED_STEPS = 4

@@ -5,8 +5,7 @@ from math import sqrt
 from PIL import Image
 
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.families.references import check_elongation
-from jiuzhang_cli.images.pixels import on_white
+from jiuzhang_cli.multimodal.pixels import check_elongation, on_white
 
 SHORTEST_SIDE = 64
 MOST_ELONGATION = 8

@@ -10,11 +10,11 @@ import numpy as np
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.images.branches import Branch, BranchesInTurn
-from jiuzhang_cli.images.plan_cache import PlanCache
-from jiuzhang_cli.images.runner import Runner
 from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
 from jiuzhang_cli.models.qwen_image.transformer import Transformer
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.runner import Runner
 
 # One guidance branch's `features`, and the `references` if there are any.
 Condition = Mapping[str, Buffer]

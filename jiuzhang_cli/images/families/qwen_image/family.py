@@ -21,15 +21,11 @@ from jiuzhang_cli.images.families.own_files import FILE_OPTIONS, OwnFiles
 from jiuzhang_cli.images.families.qwen_image.denoisers import CachedPrefix, WholeSequence
 from jiuzhang_cli.images.families.qwen_image.features import text_features
 from jiuzhang_cli.images.families.qwen_image.limits import TrainingLimits
-from jiuzhang_cli.images.families.qwen_image.preprocessor import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE, Preprocessor
 from jiuzhang_cli.images.families.qwen_image.prompt import PromptTokenizer, TemplatedPrompt
 from jiuzhang_cli.images.families.qwen_image.references import GRID, References
 from jiuzhang_cli.images.families.references import check_count
 from jiuzhang_cli.images.family import Job
-from jiuzhang_cli.images.noise import Noise
-from jiuzhang_cli.images.plan_cache import PlanCache
-from jiuzhang_cli.images.request import ImageRequest, Size
-from jiuzhang_cli.images.runner import Runner
+from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.flow import FLOW_RULES, FlowSampler, even_sigmas, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
 from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt, refuse_all_samplers_but_euler
@@ -38,6 +34,11 @@ from jiuzhang_cli.models.qwen_image.text_encoder import TextEncoder
 from jiuzhang_cli.models.qwen_image.transformer import Transformer
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
 from jiuzhang_cli.models.samplers import euler_plan
+from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.qwen_preprocessor import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE, Preprocessor
+from jiuzhang_cli.multimodal.runner import Runner
+from jiuzhang_cli.units import Size
 
 DEFAULT_SIDE = 1024
 DEFAULT_STEPS = 40

@@ -7,8 +7,8 @@ import numpy as np
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.images.families.qwen_image.prompt import TemplatedPrompt
-from jiuzhang_cli.images.runner import Runner, check_finite, token_rows
 from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
+from jiuzhang_cli.multimodal.runner import Runner, check_finite, token_rows
 
 
 def text_features(

@@ -3,7 +3,7 @@
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.images.families.qwen_image.omissions import KnownWords
-from jiuzhang_cli.images.request import Size
+from jiuzhang_cli.units import Size
 
 
 class TrainingLimits:

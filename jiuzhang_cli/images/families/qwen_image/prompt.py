@@ -14,11 +14,11 @@ from jiuzhang_cli.models.decoder import Decoder
 from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.models.qwen3_vl_vision import MERGE
 from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
+from jiuzhang_cli.multimodal.qwen_preprocessor import PLACEHOLDER
 
 SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
 BEFORE_PROMPT = "<|im_start|>user\n"
 AFTER_PROMPT = "<|im_end|>\n<|im_start|>assistant\n"
-PLACEHOLDER = "<|image_pad|>"
 CONTROLS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", PLACEHOLDER)
 FOLDER = "processor"
 TOKENIZER_FILE = f"{FOLDER}/tokenizer.json"

@@ -7,14 +7,13 @@ from PIL import Image
 
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.families.qwen_image.preprocessor import Preprocessor
 from jiuzhang_cli.images.families.references import as_one_sequence, reference_latents
-from jiuzhang_cli.images.plan_cache import PlanCache
-from jiuzhang_cli.images.request import Size
-from jiuzhang_cli.images.runner import Runner, check_finite
 from jiuzhang_cli.models.qwen3_vl_vision import MERGE, VisionTower
 from jiuzhang_cli.models.qwen_image.vae import SCALE, Vae
-from jiuzhang_cli.units import LARGEST_SIDE
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.qwen_preprocessor import Preprocessor
+from jiuzhang_cli.multimodal.runner import Runner, check_finite
+from jiuzhang_cli.units import LARGEST_SIDE, Size
 
 # Every picture's sides are multiples of this: the pixels of one of the text encoder's image tokens.
 GRID = MERGE * SCALE

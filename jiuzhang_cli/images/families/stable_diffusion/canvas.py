@@ -10,10 +10,10 @@ from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.images.inpainting import Mask
-from jiuzhang_cli.images.noise import Noise
-from jiuzhang_cli.images.pixels import on_white, vae_input
-from jiuzhang_cli.images.runner import Runner, check_finite
 from jiuzhang_cli.images.schedules.diffusion_samplers import DiffusionSampler
+from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.pixels import on_white, vae_input
+from jiuzhang_cli.multimodal.runner import Runner, check_finite
 
 
 class Canvas:

@@ -29,10 +29,7 @@ from jiuzhang_cli.images.families.stable_diffusion.settings import (
 from jiuzhang_cli.images.family import PromptKeys
 from jiuzhang_cli.images.inpainting import Mask
 from jiuzhang_cli.images.lora_cache import LoraCache
-from jiuzhang_cli.images.noise import Noise
-from jiuzhang_cli.images.plan_cache import PlanCache
-from jiuzhang_cli.images.request import ImageRequest, Size
-from jiuzhang_cli.images.runner import Runner
+from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.diffusion_config import DIFFUSION_RULES, read_schedule
 from jiuzhang_cli.images.schedules.diffusion_samplers import SAMPLERS, DiffusionSampler
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
@@ -42,6 +39,10 @@ from jiuzhang_cli.models.samplers import linear_step_plan
 from jiuzhang_cli.models.stable_diffusion.clip import Clip
 from jiuzhang_cli.models.stable_diffusion.unet import Unet
 from jiuzhang_cli.models.stable_diffusion.vae import Vae
+from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.runner import Runner
+from jiuzhang_cli.units import Size
 
 GRID = 8
 CLIP_TOKENIZERS = ("CLIPTokenizer", "CLIPTokenizerFast")

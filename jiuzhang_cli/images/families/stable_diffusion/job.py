@@ -10,8 +10,8 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.images.families.stable_diffusion.canvas import Canvas
 from jiuzhang_cli.images.families.stable_diffusion.prompts import PromptWork
 from jiuzhang_cli.images.family import Job
-from jiuzhang_cli.images.runner import Runner
 from jiuzhang_cli.images.schedules.diffusion_samplers import DiffusionSampler
+from jiuzhang_cli.multimodal.runner import Runner
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

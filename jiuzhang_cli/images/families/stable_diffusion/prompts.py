@@ -13,10 +13,10 @@ from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.plan_cache import PlanCache
 from jiuzhang_cli.images.prompt_syntax import is_weighted, sections
-from jiuzhang_cli.images.runner import Runner, check_finite, token_rows
 from jiuzhang_cli.models.stable_diffusion.clip import CONTEXT, Clip
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.runner import Runner, check_finite, token_rows
 
 TOKENS_PER_CHUNK = CONTEXT - 2  # between the start token and the end token
 MOST_CHUNKS = 16

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.request import ImageRequest, Size
+from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.diffusion_config import choose_sampler
 from jiuzhang_cli.images.schedules.diffusion_samplers import PREDICTIONS
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
 from jiuzhang_cli.images.settings import Settings, check_grid, exact_text, negative_prompt
-from jiuzhang_cli.units import LARGEST_SIDE
+from jiuzhang_cli.units import LARGEST_SIDE, Size
 
 DEFAULT_STRENGTH = 0.8
 # A single file does not record its size. SD 2's v-prediction models were trained at this one.

@@ -11,12 +11,12 @@ import torch
 import transformers
 
 from jiuzhang_cli.errors import Note, UsageError
-from jiuzhang_cli.images.pixels import on_white
-from jiuzhang_cli.images.reading import load_picture
 from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender
 from jiuzhang_cli.inspection.benchmarks.pictures import keep_picture
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.workload import IMAGE_PROMPT, WARM_UP_STEPS, Workload
+from jiuzhang_cli.multimodal.pixels import on_white
+from jiuzhang_cli.multimodal.reading import load_picture
 from jiuzhang_cli.runtime.devices import find_device
 
 DEFAULT_IMAGE_SIZE = 1024

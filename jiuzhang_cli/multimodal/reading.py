@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from jiuzhang_cli.errors import Shortfall, UsageError
-from jiuzhang_cli.images.colour_profiles import DAMAGED, in_srgb
-from jiuzhang_cli.images.exif import comment_of
+from jiuzhang_cli.multimodal.colour_profiles import DAMAGED, in_srgb
+from jiuzhang_cli.multimodal.exif import comment_of
 from jiuzhang_cli.system import available_bytes, resident_bytes
 from jiuzhang_cli.units import format_bytes
 

@@ -9,20 +9,19 @@ from PIL import Image
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.engine.buffers import Array, Buffer
-from jiuzhang_cli.images.families.hunyuan_image.resizing import covering, patch_grid, patches
-from jiuzhang_cli.images.families.hunyuan_image.sequence import TokenSequence
-from jiuzhang_cli.images.families.hunyuan_image.sizes import nearest_bucket
-from jiuzhang_cli.images.families.hunyuan_image.template import ReferenceShape, Template, latent_grid
-from jiuzhang_cli.images.families.references import check_elongation
-from jiuzhang_cli.images.noise import Noise
-from jiuzhang_cli.images.pixels import digest, on_white, vae_input
-from jiuzhang_cli.images.plan_cache import PlanCache
-from jiuzhang_cli.images.prompts import PicturePlans, Pictures, Splice, SpliceInputs
-from jiuzhang_cli.images.runner import Runner, check_finite
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.hunyuan_image.tensors import LATENTS_IN, TOWER, VAE_ENCODER, all_but
 from jiuzhang_cli.models.hunyuan_image.vae import Vae
 from jiuzhang_cli.models.hunyuan_image.vision import PATCH_VALUES, VisionTower
+from jiuzhang_cli.multimodal.hunyuan_image.resizing import covering, patch_grid, patches
+from jiuzhang_cli.multimodal.hunyuan_image.sequence import TokenSequence
+from jiuzhang_cli.multimodal.hunyuan_image.sizes import nearest_bucket
+from jiuzhang_cli.multimodal.hunyuan_image.template import ReferenceShape, Template, latent_grid
+from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.pixels import check_elongation, digest, on_white, vae_input
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.prompts import PicturePlans, Pictures, Splice, SpliceInputs
+from jiuzhang_cli.multimodal.runner import Runner, check_finite
 
 # The narrowest bucket is 4 to 1. A picture is scaled before it is cropped, so a far narrower one would grow huge.
 MOST_ELONGATION = 32

@@ -12,7 +12,7 @@ from jiuzhang_cli.engine.buffers import Array
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from jiuzhang_cli.images.runner import Runner
+    from jiuzhang_cli.multimodal.runner import Runner
 
 # What a spliced plan takes beside a text plan's inputs, such as the two that `models.text.spliced` declares.
 SpliceInputs = Mapping[str, Array]

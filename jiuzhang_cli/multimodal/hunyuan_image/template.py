@@ -15,16 +15,15 @@ from typing import NamedTuple
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.families.hunyuan_image.sequence import TokenSequence
-from jiuzhang_cli.images.families.hunyuan_image.sizes import STEPS, buckets
-from jiuzhang_cli.images.families.hunyuan_image.system_prompts import built_in_system_prompt
-from jiuzhang_cli.images.families.hunyuan_image.vocabulary import Vocabulary
-from jiuzhang_cli.images.request import Size
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.hunyuan_image.backbone import Backbone
 from jiuzhang_cli.models.hunyuan_image.vae import SCALE
 from jiuzhang_cli.models.picture_layers import Grid
-from jiuzhang_cli.units import LARGEST_SIDE
+from jiuzhang_cli.multimodal.hunyuan_image.sequence import TokenSequence
+from jiuzhang_cli.multimodal.hunyuan_image.sizes import STEPS, buckets
+from jiuzhang_cli.multimodal.hunyuan_image.system_prompts import built_in_system_prompt
+from jiuzhang_cli.multimodal.hunyuan_image.vocabulary import Vocabulary
+from jiuzhang_cli.units import LARGEST_SIDE, Size
 
 GENERATION_FILE = "generation_config.json"
 # What a config alone is sized with. A real run needs the file, since only it tells Instruct from the base model.

@@ -6,6 +6,13 @@ import numpy as np
 from PIL import Image
 
 from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.errors import UsageError
+
+
+def check_elongation(picture: Image.Image, most: int) -> None:
+    if max(picture.size) > most * min(picture.size):
+        size = f"{picture.width}x{picture.height}"
+        raise UsageError(f"A {size} `image` is more than {most} times as long as it is wide. Crop it.")
 
 
 def on_white(picture: Image.Image) -> Image.Image:

@@ -5,9 +5,9 @@ from math import ceil
 import numpy as np
 from PIL import Image
 
-from jiuzhang_cli.images.request import Size
 from jiuzhang_cli.models.hunyuan_image.vision import PATCH, PATCH_VALUES
 from jiuzhang_cli.models.picture_layers import Grid
+from jiuzhang_cli.units import Size
 
 # SigLIP2's processor searches between these scales, and stops at this precision.
 SMALLEST_SCALE = 1e-6

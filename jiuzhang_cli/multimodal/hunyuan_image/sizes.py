@@ -1,6 +1,6 @@
 """The buckets: the only sizes that the model draws and reads. A token names each by its index."""
 
-from jiuzhang_cli.images.request import Size
+from jiuzhang_cli.units import Size
 
 STEPS = 16  # from the square to the tallest
 # What Instruct and Distil add after the others, whatever their base size: 3:4, 9:16, 4:3 and 16:9.

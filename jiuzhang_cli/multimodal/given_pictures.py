@@ -29,6 +29,6 @@ def read_pictures(pictures: Any) -> tuple[Picture, ...]:
 
 def decoded_picture(picture: Picture, budget: int | None) -> "Image":
     """A copy of its own, so that it can go to another machine."""
-    from jiuzhang_cli.images.reading import copy_picture, load_picture
+    from jiuzhang_cli.multimodal.reading import copy_picture, load_picture
 
     return load_picture(picture, budget) if isinstance(picture, Path) else copy_picture(picture, budget)

@@ -1,4 +1,4 @@
-"""Cutting a picture into the patches that the vision tower takes, as the checkpoint's image processor does."""
+"""Cutting a picture into the patches that Qwen's vision tower takes, as the checkpoint's image processor does."""
 
 from math import ceil, floor, sqrt
 
@@ -6,11 +6,10 @@ import numpy as np
 from PIL import Image
 
 from jiuzhang_cli.checkpoints.sources.source import Source
-from jiuzhang_cli.images.families.references import check_elongation
-from jiuzhang_cli.images.pixels import fractions, on_white
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.picture_layers import RGB
 from jiuzhang_cli.models.qwen3_vl_vision import FRAMES, MERGE, PATCH
+from jiuzhang_cli.multimodal.pixels import check_elongation, fractions, on_white
 
 # transformers 5 saves the image processor's settings inside the first file, and prefers them to the second.
 PROCESSOR_FILE = "processor_config.json"
@@ -18,6 +17,7 @@ IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
 CLASSES = ("Qwen2VLImageProcessor", "Qwen2VLImageProcessorFast", "Qwen2VLImageProcessorPil")
 TOKEN_SIDE = MERGE * PATCH  # in pixels
 MOST_ELONGATION = 200
+PLACEHOLDER = "<|image_pad|>"  # the token that stands for a picture in a prompt
 
 
 class Preprocessor:
