@@ -1,5 +1,6 @@
 """From a request to its empty answer. All that the model cannot do is refused here, before any weight is loaded."""
 
+from jiuzhang_cli.checkpoints.tokenizers.continuation import begun_part
 from jiuzhang_cli.declared import chosen_seed, options_of
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.text.answer import Answer
@@ -37,7 +38,7 @@ def begin_answer(model: TextModel, request: TextRequest) -> Answer:
     is_dry = model.session.dry  # then no token is real, so nothing may end the answer early
     stream = TextStream(
         tokenizer=model.tokenizer if model.has_tokenizer else None,
-        continued=[] if request.is_chat else prompt,  # a chat's answer is a text of its own
+        continued=prompt if _continues(request, "reasoning", "answer") else [],
         stops=() if is_dry else request.stop,
         marks=thinking.marks if thinking else (),
     )
@@ -84,7 +85,14 @@ def _thinking(model: TextModel, request: TextRequest, prompt: list[int]) -> Thin
         return None
     added = model.tokenizer.added_tokens
     opening_token = next((token for spelling, token in added.items() if marks.opening.startswith(spelling)), None)
+    if _continues(request, "reasoning", "answer"):  # then the assistant's own words hide the last mark
+        return Thinking(marks, opening_token, marks.opening if _continues(request, "reasoning") else marks.closing)
     return Thinking(marks, opening_token, _end_of(model, prompt))
+
+
+def _continues(request: TextRequest, *parts: str) -> bool:
+    """Say whether the new text goes on from raw text, or from one of these parts of the assistant's last message."""
+    return not request.is_chat or begun_part(request.chat, request.template_arg or {}) in parts
 
 
 def _refuse_sampling(request: TextRequest) -> None:
@@ -96,7 +104,7 @@ def _refuse_sampling(request: TextRequest) -> None:
 
 
 def _choices(model: TextModel, request: TextRequest, prompt: list[int], max_tokens: int) -> Choices:
-    continued = "" if request.is_chat else _end_of(model, prompt)
+    continued = _end_of(model, prompt) if _continues(request, "answer") else ""
     choices = Choices.tokenised(request.choice, model.tokenizer, continued)
     room = min(max_tokens, model.architecture.context - len(prompt))
     if choices.longest > room:

@@ -32,7 +32,7 @@ def text_of(content: Any, what: str) -> str:
     if isinstance(content, str):
         return content
     if isinstance(content, list) and all(map(_is_text_part, content)):
-        return "".join(part["text"] for part in content)
+        return "\n".join(part["text"] for part in content)
     raise UsageError(f'{what} needs text as its "content".')
 
 
@@ -51,10 +51,14 @@ def _message(message: Any, what: str) -> Message:
         if key not in MESSAGE_KEYS and key not in HARMLESS_MESSAGE_KEYS:
             raise UsageError(f"{what} has {key!r}, which is not supported. Remove it.")
     cleaned = {key: value for key, value in given.items() if key in MESSAGE_KEYS}
+    for key in cleaned.keys() - {"content", "tool_calls"}:
+        if not isinstance(cleaned[key], str):
+            raise UsageError(f"{what} needs text as its {key!r}.")
     if "tool_calls" in cleaned:
         if role != "assistant" or not isinstance(cleaned["tool_calls"], list):
             raise UsageError(f'{what} has "tool_calls", which must be a list in an assistant\'s message.')
         cleaned["tool_calls"] = [_tool_call(call, what) for call in cleaned["tool_calls"]]
+    if role in ("assistant", "tool"):  # which may have nothing to say
         cleaned.setdefault("content", "")
     return cleaned | {"role": role, "content": text_of(cleaned.get("content"), what)}
 

@@ -8,6 +8,7 @@ import pytest
 import transformers
 from tokenizers import Tokenizer
 
+import jiuzhang_cli
 from tests.helpers.processes import INPUTS
 
 # Like published templates, it passes over a role that it does not know, and encodes a call's arguments itself.
@@ -16,7 +17,7 @@ TEMPLATE = (
     "{% for m in messages %}{% if m.role in ('system', 'user', 'assistant', 'tool') %}"
     "<|im_start|>{{ m.role }}\n{{ m.content }}"
     "{% for call in m.tool_calls or () %}{{ call.function.name }} {{ call.function.arguments | tojson }}{% endfor %}"
-    "<|im_end|>\n{% endif %}{% endfor %}<|im_start|>assistant\n"
+    "<|im_end|>\n{% endif %}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -48,6 +49,33 @@ def test_a_developer_turn_is_a_system_turn_and_case_is_ignored(gen, model):
     expected = reference_ids(model, [{"role": "system", "content": "Reply only in Welsh."}, *HELLO])
     assert gen(INPUTS / "developer-role.json", "-n", 1).json["prompt_ids"] == expected
     assert gen([{"role": "User", "content": "Hello"}], "-n", 1).json["prompt_ids"] == reference_ids(model, HELLO)
+
+
+def test_the_assistants_text_is_continued(jz, gen, model):
+    messages = json.loads((INPUTS / "assistant-prefill.json").read_text())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    expected = tokenizer.apply_chat_template(messages, continue_final_message=True)["input_ids"]
+    assert gen(messages, "-n", 1).json["prompt_ids"] == expected
+    assert jiuzhang_cli.load(model).generate(messages=messages, max_tokens=1).prompt_ids == expected
+    closed = gen(messages, "-n", 1, "--template-arg", "add_generation_prompt=true")
+    assert closed.json["prompt_ids"] == reference_ids(model, messages)
+
+
+@pytest.mark.parametrize(
+    ("begun", "part"), [("It is", "answer"), ("<think>Hm.</think>It is", "answer"), ("<think>It is", "reasoning")]
+)
+def test_a_thinking_model_goes_on_in_the_part_that_was_begun(own_llama, begun, part):
+    (own_llama / "chat_template.jinja").write_text(TEMPLATE.replace("assistant\n", "assistant\n<think>"))
+    messages = [*HELLO, {"role": "assistant", "content": begun}]
+    result = jiuzhang_cli.load(own_llama).generate(messages=messages, max_tokens=6, ignore_eos=True)
+    assert getattr(result, part).strip() == result.text.strip() != ""
+
+
+def test_text_parts_are_joined_by_a_line_end(gen, model):
+    parts = [{"type": "text", "text": "Hello"}, {"type": "text", "text": "world"}]
+    saved = {"system": parts, "messages": [{"role": "user", "content": parts}]}
+    joined = [{"role": role, "content": "Hello\nworld"} for role in ("system", "user")]
+    assert gen(saved, "-n", 1).json["prompt_ids"] == reference_ids(model, joined)
 
 
 def test_a_calls_arguments_are_encoded_once(gen, model):

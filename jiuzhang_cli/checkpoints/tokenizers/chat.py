@@ -8,6 +8,7 @@ from posixpath import join
 from typing import Any, NoReturn
 
 from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.checkpoints.tokenizers.continuation import REASONING_KEYS, Render, begun_part, open_turn_renderer
 from jiuzhang_cli.checkpoints.tokenizers.masking import Masker, split_pieces
 from jiuzhang_cli.checkpoints.tokenizers.omissions import Labelled
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
@@ -15,7 +16,6 @@ from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.models.config import Config
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # Many checkpoints do not flag the marks of their turns as special, so those in the template are known by their form.
 # Gemma 4's have a bar at only one end.
 TURN_MARK = re.compile(r"<[|｜][^<>]+>|<[^<>]+[|｜]>")
@@ -77,7 +77,10 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         most_tokens: int | None = None,
     ) -> list[int]:
-        """The prompt's ids. Only the template writes control tokens, and an input that it leaves out is refused."""
+        """Give the prompt's ids. If the last message is the assistant's, its turn stays open.
+
+        Only the template writes control tokens, and an input that it leaves out is refused.
+        """
         template = self.for_tools if tools else self
         messages = [_as_templates_expect(message) for message in messages]
         return template._encode(tokenizer, messages, variables, tools or None, most_tokens)
@@ -94,16 +97,21 @@ class ChatTemplate:
         tokenizer = tokenizer.with_controls(TURN_MARK.findall(self._text))
         own = self._own_context(tokenizer)
         given = {"tools": tools, **variables, "messages": messages}
-        text = self._template.render(own | given)
+        render: Render = self._template.render
+        if part := begun_part(messages, variables):
+            render = open_turn_renderer(render, self._text, messages[-1], part)
+        text = render(own | given)
+        if part and not text:
+            raise UsageError(f"{self._name} leaves out the {part} in the last message, so it cannot be continued.")
         tokenizer.refuse_if_far_past(text, most_tokens)
 
         labelled = Labelled(messages, tools)
-        labelled_text = self._template.render(own | given | labelled.inputs)
+        labelled_text = render(own | given | labelled.inputs)
         if omission := labelled.first_missing_from(labelled_text):
             raise UsageError(f"{self._name} leaves out {omission}.")
 
         masker = Masker(tokenizer.control_spellings, self._text)
-        masked_text = self._template.render(own | masker.masked_inputs(given))
+        masked_text = render(own | masker.masked_inputs(given))
         pieces = split_pieces(text, masked_text)
         if pieces is not None:
             return tokenizer.encode_pieces(pieces)
@@ -120,7 +128,7 @@ class ChatTemplate:
         for name in variables:
             if name == "messages" or (name == "tools" and has_tools):
                 raise UsageError(f"`template_arg` {name} cannot take effect: the request has its own {name}.")
-            if not self.uses(name):
+            if not self.uses(name) and name != "add_generation_prompt":  # which also closes an open turn
                 raise UsageError(f"`template_arg` {name} cannot take effect: the chat template does not use it.")
 
     def _own_context(self, tokenizer: Tokenizer) -> dict[str, Any]:
