@@ -37,7 +37,7 @@ def test_stdin_comes_before_the_prompt(jz, llama, prompt_of, source):
 
 def test_stdin_and_the_prompt_are_one_more_turn_after_the_messages(prompt_of):
     Path("chat.json").write_text(json.dumps([{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]))
-    earlier = prompt_of("--messages", "chat.json").removesuffix("<|im_start|>assistant\n")
+    earlier = prompt_of("--messages", "chat.json") + "<|im_end|>\n"
     assert prompt_of("--messages", "chat.json", "D", stdin=b"C") == earlier + prompt_of("C\n\nD")
     assert prompt_of("--messages", "chat.json", stdin=b"C") == earlier + prompt_of("C")
     assert prompt_of("--messages", "-", "D", stdin=Path("chat.json").read_bytes()) == earlier + prompt_of("D")
