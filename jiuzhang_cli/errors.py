@@ -54,4 +54,4 @@ class Shortfall(RunError):
 
 
 class ReaderGone(Exception):
-    """The reader of an output has closed its pipe. Click would turn a BrokenPipeError into exit 1."""
+    """The reader of an output has closed its pipe. Typer would turn a BrokenPipeError into exit 1."""

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import click
+import typer
 
 from jiuzhang_cli.batches.batch import Batch, settings_path
 from jiuzhang_cli.batches.options import BatchOptions
@@ -79,6 +79,6 @@ def _sum_up(batch: Batch, console: Console) -> None:
         console.note(f"Answers cut by -n or the model's context: {batch.cut_answers} of {rows}.")
     if batch.failures:
         tell(f"jz: {batch.failures} of {rows} rows failed. Their results have an error.")
-        raise click.exceptions.Exit(1)
+        raise typer.Exit(1)
     earlier = f", {batch.done_earlier} of them earlier" if batch.done_earlier else ""
     console.note(f"Rows done: {rows}{earlier}.")

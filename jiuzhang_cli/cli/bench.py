@@ -1,14 +1,13 @@
 """jz bench"""
 
-from typing import Any
+from typing import Annotated, Any, Literal, get_args
 
-import click
-from click.exceptions import Exit
+import typer
 
 from jiuzhang_cli.cli import generating
+from jiuzhang_cli.cli.commands import Command, examples
 from jiuzhang_cli.cli.console import Console, as_json, tell, write
-from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
-from jiuzhang_cli.cli.headings import CommandWithHeadings
+from jiuzhang_cli.cli.flags import ModelFlag, Reporting, flags
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import check_outputs
 from jiuzhang_cli.images.request import ImageRequest
@@ -23,6 +22,7 @@ EXAMPLES = examples(
     "jz bench quality -m model.gguf --reference smollm2 --against llama.cpp",
     "jz bench text --baseline old.json --max-regression 10",
 )
+Kind = Literal["text", "image", "attention", "quality"]
 # The bare command, which has no kind, is an image benchmark of this model.
 BARE = None
 BARE_MODEL = "sticker"
@@ -38,16 +38,18 @@ TAKEN_BY: dict[str, tuple[str | None, ...]] = {
 }
 
 
-@click.command("bench", cls=CommandWithHeadings, epilog=EXAMPLES)
-@click.argument("kind", required=False, type=click.Choice(["text", "image", "attention", "quality"]))
-@model_flag
+app = typer.Typer(add_completion=False)
+
+
+@app.command("bench", cls=Command, epilog=EXAMPLES)
 @flags("bench", BenchOptions)
 @flags("request_keywords", ImageRequest, only=["size", "steps", "image", "image_size"], as_keywords=True)
 @flags("options", Options, without=["config"])
 @flags("reporting", Reporting)
 def command(
-    kind: str | None,
-    model: str | None,
+    *,
+    kind: Annotated[Kind | None, typer.Argument(metavar="|".join(get_args(Kind)), hidden=True)] = None,
+    model: ModelFlag = None,
     bench: BenchOptions,
     request_keywords: dict[str, Any],
     options: Options,
@@ -95,7 +97,7 @@ def command(
     ]
     if worse:
         tell(f"jz: worse than {bench.baseline}: {', '.join(worse)}.")
-        raise Exit(1)
+        raise typer.Exit(1)
 
 
 def refuse_unused(kind: str | None, given: dict[str, Any]) -> None:

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import click
+import typer
 
 from jiuzhang_cli.cli import generating
+from jiuzhang_cli.cli.commands import Command, examples
 from jiuzhang_cli.cli.console import Console, tell, write
-from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
-from jiuzhang_cli.cli.headings import CommandWithHeadings
+from jiuzhang_cli.cli.flags import ModelFlag, Reporting, flags
 from jiuzhang_cli.declared import options_of
 from jiuzhang_cli.errors import JzError, UsageError
 from jiuzhang_cli.files import check_outputs, expanded, write_whole
@@ -35,12 +35,14 @@ HELP = """\
 Ctrl-C stops an answer. A line that ends in \\ goes on. // sends a first /."""
 
 
-@click.command("chat", cls=CommandWithHeadings, epilog=EXAMPLES)
-@model_flag
+app = typer.Typer(add_completion=False)
+
+
+@app.command("chat", cls=Command, epilog=EXAMPLES)
 @flags("keywords", TextRequest, only=OPTIONS, as_keywords=True)
 @flags("own", Reporting, only=["quiet"])
 @flags("options", Options, without=["config"])
-def command(model: str | None, keywords: dict[str, Any], own: Reporting, options: Options) -> None:
+def command(*, model: ModelFlag = None, keywords: dict[str, Any], own: Reporting, options: Options) -> None:
     """Talk with a language model. /help lists what else you can type.
 
     If stdin is not a terminal, each of its lines is a turn.

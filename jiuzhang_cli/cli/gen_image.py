@@ -6,15 +6,15 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import click
+import typer
 
 from jiuzhang_cli.batches.options import BatchOptions
 from jiuzhang_cli.cli import generating, stdin
+from jiuzhang_cli.cli.commands import Command, examples
 from jiuzhang_cli.cli.console import Console, as_json, write
-from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag, spelled
-from jiuzhang_cli.cli.headings import CommandWithHeadings
+from jiuzhang_cli.cli.flags import ModelFlag, Reporting, flags, spelled
 from jiuzhang_cli.declared import option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import check_outputs, check_writable, numbered, write_whole
@@ -49,18 +49,19 @@ class ImageFlags(Reporting):
     from_: Path | None = option("Remake this picture from the settings it records. Other flags override them.", "FILE")
 
 
-@click.command("gen-image", cls=CommandWithHeadings, epilog=EXAMPLES)
-@click.argument("prompt", required=False)
-@model_flag
+app = typer.Typer(add_completion=False)
+
+
+@app.command("gen-image", cls=Command, epilog=EXAMPLES)
 @flags("keywords", ImageRequest, without=["prompt"], as_keywords=True)
 @flags("own", ImageFlags)
 @flags("batch", BatchOptions)
 @flags("model_keywords", Options, as_keywords=True)
-@click.pass_obj
 def command(
-    tracing: generating.Tracing | None,
-    prompt: str | None,
-    model: str | None,
+    *,
+    ctx: typer.Context,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", hidden=True)] = None,
+    model: ModelFlag = None,
     keywords: dict[str, Any],
     own: ImageFlags,
     batch: BatchOptions,
@@ -73,6 +74,7 @@ def command(
     from jiuzhang_cli.images import saving
     from jiuzhang_cli.images.remaking import Remake
 
+    tracing: generating.Tracing | None = ctx.obj
     console = Console(own.quiet or bool(tracing and tracing.quiet))
     name = generating.chosen_model(model, "image")
     is_default_model = model is None and not os.environ.get("JZ_IMAGE_MODEL") and not own.from_

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import click
+import typer
 
 from jiuzhang_cli.batches.options import BatchOptions
 from jiuzhang_cli.cli import generating, stdin
+from jiuzhang_cli.cli.commands import Command, examples
 from jiuzhang_cli.cli.console import CONTROL_CHARACTERS, Console, as_json, write
-from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
-from jiuzhang_cli.cli.headings import CommandWithHeadings
+from jiuzhang_cli.cli.flags import ModelFlag, Reporting, flags
 from jiuzhang_cli.cli.leaving import keep_until_exit
 from jiuzhang_cli.declared import option
 from jiuzhang_cli.errors import UsageError
@@ -41,18 +41,19 @@ class TextFlags(Reporting):
     no_stdin: bool = option("Never read stdin. Otherwise piped text goes before the PROMPT.", default=False)
 
 
-@click.command("gen-text", cls=CommandWithHeadings, epilog=EXAMPLES)
-@click.argument("prompt", required=False)
-@model_flag
+app = typer.Typer(add_completion=False)
+
+
+@app.command("gen-text", cls=Command, epilog=EXAMPLES)
 @flags("keywords", TextRequest, without=["prompt"], as_keywords=True)
 @flags("own", TextFlags)
 @flags("batch", BatchOptions)
 @flags("options", Options, without=["config"])
-@click.pass_obj
 def command(
-    tracing: generating.Tracing | None,
-    prompt: str | None,
-    model: str | None,
+    *,
+    ctx: typer.Context,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", hidden=True)] = None,
+    model: ModelFlag = None,
     keywords: dict[str, Any],
     own: TextFlags,
     batch: BatchOptions,
@@ -62,6 +63,7 @@ def command(
 
     With no PROMPT, or -, the prompt is read from stdin. The default model is JZ_TEXT_MODEL, or smollm2.
     """
+    tracing: generating.Tracing | None = ctx.obj
     console = Console(own.quiet or bool(tracing and tracing.quiet))
     name = generating.chosen_model(model, "text")
     output = None if own.output == Path("-") else own.output

@@ -4,13 +4,13 @@ import os
 import re
 import signal
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
-import click
+import typer
 
 from jiuzhang_cli import __version__
+from jiuzhang_cli.cli.commands import Group, examples, parse_failure
 from jiuzhang_cli.cli.console import tell, write
-from jiuzhang_cli.cli.flags import Subcommands, examples
 from jiuzhang_cli.cli.leaving import run_and_leave
 from jiuzhang_cli.errors import JzError, ReaderGone, RunError, UsageError
 
@@ -29,42 +29,46 @@ EXAMPLES = examples(
 )
 
 
-@click.group(
-    "jz",
-    cls=Subcommands,
-    modules=COMMANDS,
-    invoke_without_command=True,
-    epilog=EXAMPLES,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-)
-@click.option("--version", is_flag=True, help="Print the version.")
-@click.option("--install-completion", is_flag=True, help="Set up completion in your shell.")
-@click.option("--show-completion", is_flag=True, help="Print the script that does so.")
-@click.pass_context
-def app(context: click.Context, version: bool, install_completion: bool, show_completion: bool) -> None:
+class Jz(Group):
+    modules = COMMANDS
+
+    def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
+        """Report a failure of Typer's two completion flags, which act while they are parsed, as bad usage."""
+        try:
+            return super().parse_args(ctx, args)
+        except typer.Exit as error:
+            if error.exit_code:
+                raise UsageError("Completion works in bash, zsh and fish. Run this in the one that you use.") from error
+            raise
+        except OSError as error:
+            if error.filename:
+                raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from error
+            raise
+
+
+app = typer.Typer(name="jz", cls=Jz, epilog=EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})
+
+
+@app.callback(invoke_without_command=True)
+def command(
+    ctx: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
     """Jiuzhang, a glass-box inference engine for text and image models."""
     if version:
         write(f"jz {__version__}\n")
-        context.exit()
-    if install_completion or show_completion:
-        from jiuzhang_cli.cli import completion
-
-        if install_completion:
-            write(f"Wrote {completion.install(app)}. Completion works in new terminals.\n")
-        else:
-            write(completion.script(app))
-        context.exit()
-    if context.invoked_subcommand is None:
+        raise typer.Exit
+    if ctx.invoked_subcommand is None:
         raise UsageError(f"Name a command: {', '.join(COMMANDS)}. `jz --help` describes them.")
 
 
 def run(arguments: list[str]) -> int:
-    """Gives the exit code."""
+    """Run a command line, and return its exit code."""
     try:
-        return int(app.main(arguments, prog_name="jz", standalone_mode=False) or 0)
+        return int(typer.main.get_command(app)(arguments, prog_name="jz", standalone_mode=False) or 0)
     except ReaderGone:
         return 141
-    except (KeyboardInterrupt, click.Abort):
+    except (KeyboardInterrupt, typer.Abort):
         return 130
     except Exception as error:
         if os.environ.get("JZ_DEBUG") == "1":
@@ -77,8 +81,8 @@ def run(arguments: list[str]) -> int:
 def explained(error: Exception) -> JzError:
     if isinstance(error, JzError):
         return error
-    if isinstance(error, click.ClickException):
-        return UsageError(error.format_message())
+    if isinstance(error, typer.TyperException):
+        return parse_failure(error)
     if isinstance(error, MemoryError) or re.search("can't allocate memory|out of memory", str(error)):
         return RunError("Out of memory. Ask for less, or choose a smaller model.")
     return RunError(f"Unexpected {type(error).__name__}: {error}\nJZ_DEBUG=1 shows where.")

@@ -1,13 +1,15 @@
 """Man pages, generated from the commands themselves. Argument: the folder to write them to."""
 
-import inspect
 import sys
 from pathlib import Path
+from typing import Any
 
-import click
+import typer
+from rich.text import Text
+from typer.core import TyperGroup, TyperOption
 
 from jiuzhang_cli import __version__
-from jiuzhang_cli.cli.headings import options_by_heading
+from jiuzhang_cli.cli.commands import Command, Group, paragraphs
 from jiuzhang_cli.cli.main import COMMANDS, app
 
 TRACED = {
@@ -44,18 +46,24 @@ def section(title: str, entries: dict[str, str]) -> list[str]:
     return [f".SH {title}", *(f".TP\n\\fB{roff(term)}\\fR\n{roff(text)}" for term, text in entries.items())]
 
 
-def paragraphs(command: click.Command) -> list[str]:
-    """Of its help. The first is its summary."""
-    return [" ".join(paragraph.split()) for paragraph in inspect.cleandoc(command.help or "").split("\n\n")]
+def options_by_panel(command: Command | Group, context: typer.Context) -> dict[str, dict[str, str]]:
+    """Group each option's spelling and help as the command's help does."""
+    panels: dict[str, dict[str, str]] = {"Options": {}}
+    for option in command.get_params(context):
+        if isinstance(option, TyperOption):
+            spelling = f"{', '.join(sorted(option.opts, key=len))} {option.metavar or ''}".strip()
+            text = Text.from_markup(option.help or "").plain
+            panels.setdefault(option.rich_help_panel or "Options", {})[spelling] = text
+    return panels
 
 
-def example_lines(command: click.Command) -> list[str]:
+def example_lines(command: Command | Group) -> list[str]:
     return [line.strip() for line in (command.epilog or "").splitlines() if line.startswith(" ")]
 
 
-def page(name: str, command: click.Command, subcommands: dict[str, str] | None = None) -> str:
-    context = click.Context(command, info_name=name, **app.context_settings)
-    summary, *details = paragraphs(command)
+def page(name: str, command: Command | Group, subcommands: dict[str, str] | None = None) -> str:
+    context = typer.Context(command, info_name=name, **root().context_settings)
+    summary, *details = paragraphs(command.help)
     title = name.replace(" ", "-")
     lines = [f'.TH {title.upper()} 1 "" "jz {__version__}" "Jiuzhang"']
     lines += [".SH NAME", rf"{title} \- {summary}"]
@@ -64,7 +72,7 @@ def page(name: str, command: click.Command, subcommands: dict[str, str] | None =
         lines += [".SH DESCRIPTION", *map(roff, details)]
     if subcommands:
         lines += section("COMMANDS", subcommands)
-    for heading, entries in options_by_heading(command, context).items():
+    for heading, entries in options_by_panel(command, context).items():
         lines += section(heading.upper(), entries)
     lines += [".SH EXAMPLES", ".nf", *map(roff, example_lines(command)), ".fi"]
     lines += section("EXIT STATUS", EXIT_STATUS)
@@ -72,18 +80,19 @@ def page(name: str, command: click.Command, subcommands: dict[str, str] | None =
     return "\n".join(lines) + "\n"
 
 
-def subcommand(group: click.Command, name: str) -> click.Command:
-    assert isinstance(group, click.Group)
-    command = group.get_command(click.Context(group), name)
-    assert command
-    return command
+def root() -> Any:
+    return typer.main.get_command(app)
+
+
+def subcommand(group: TyperGroup, name: str) -> Any:
+    return group.get_command(typer.Context(group), name)
 
 
 def pages() -> dict[str, str]:
     """By file name."""
-    commands = {name: subcommand(app, name) for name in COMMANDS}
-    summaries = {f"jz-{name}(1)": paragraphs(command)[0] for name, command in commands.items()}
-    written = {"jz.1": page("jz", app, summaries)}
+    commands = {name: subcommand(root(), name) for name in COMMANDS}
+    summaries = {f"jz-{name}(1)": paragraphs(command.help)[0] for name, command in commands.items()}
+    written = {"jz.1": page("jz", root(), summaries)}
     for name, command in commands.items():
         written[f"jz-{name}.1"] = page(f"jz {name}", command, TRACED if name == "trace" else None)
     written["jz-trace-diff.1"] = page("jz trace diff", subcommand(commands["trace"], "diff"))

@@ -4,12 +4,12 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import click
-from click.exceptions import Exit
+import typer
 
 from jiuzhang_cli.cli import generating, stdin
+from jiuzhang_cli.cli.commands import Command, examples
 from jiuzhang_cli.cli.console import Console, as_json, tell, write, write_coloured
-from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
+from jiuzhang_cli.cli.flags import ModelFlag, Reporting, flags
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import check_outputs
 from jiuzhang_cli.images.request import ImageRequest
@@ -30,15 +30,18 @@ EXAMPLES = examples(
 )
 
 
-@click.command("mask", epilog=EXAMPLES)
+app = typer.Typer(add_completion=False)
+
+
+@app.command("mask", cls=Command, epilog=EXAMPLES)
 @flags("options", MaskOptions, without=["length"])
-@model_flag
 @flags("request_keywords", ImageRequest, only=["image", "image_size", "size"], as_keywords=True)
 @flags("model_keywords", Options, only=["revision"], as_keywords=True)
 @flags("reporting", Reporting)
 def command(
+    *,
     options: MaskOptions,
-    model: str | None,
+    model: ModelFlag = None,
     request_keywords: dict[str, Any],
     model_keywords: dict[str, Any],
     reporting: Reporting,
@@ -72,7 +75,7 @@ def command(
     for check in failed:
         tell(f"jz: check {check.name} failed: {check.detail}.")
     if failed:
-        raise Exit(1)
+        raise typer.Exit(1)
 
 
 def examine_request(

@@ -4,10 +4,11 @@ import shutil
 import sys
 from typing import Any
 
-import click
+import typer
 
+from jiuzhang_cli.cli.commands import Command, examples
 from jiuzhang_cli.cli.console import as_json, write
-from jiuzhang_cli.cli.flags import Reporting, examples, flags
+from jiuzhang_cli.cli.flags import Reporting, flags
 from jiuzhang_cli.inspection.tables import table
 from jiuzhang_cli.units import format_bytes
 
@@ -15,9 +16,12 @@ VARIANTS = ("fp16",)
 HEADINGS = ["alias", "kind", "size", "cached", "licence", "source"]
 
 
-@click.command("models", epilog=examples("jz models", "jz models --json"))
+app = typer.Typer(add_completion=False)
+
+
+@app.command("models", cls=Command, epilog=examples("jz models", "jz models --json"))
 @flags("reporting", Reporting)
-def command(reporting: Reporting) -> None:
+def command(*, reporting: Reporting) -> None:
     """List the aliases: their size, licence and whether cached."""
     from jiuzhang_cli.checkpoints.catalogue import CATALOGUE, is_cached
     from jiuzhang_cli.checkpoints.sources.source import ALIASES

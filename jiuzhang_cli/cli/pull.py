@@ -1,11 +1,13 @@
 """jz pull"""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-import click
+import typer
 
+from jiuzhang_cli.cli.commands import Command, examples
 from jiuzhang_cli.cli.console import Console, as_json, write
-from jiuzhang_cli.cli.flags import Reporting, complete_model, examples, flags
+from jiuzhang_cli.cli.flags import Reporting, complete_model, flags
 from jiuzhang_cli.declared import option
 from jiuzhang_cli.runtime.options import Options
 
@@ -15,11 +17,18 @@ class PullFlags(Reporting):
     force: bool = option("Fetch it anew, to mend or update a cached copy.", default=False)
 
 
-@click.command("pull", epilog=examples("jz pull smollm2", "jz pull sd15 --variant fp16"))
-@click.argument("model", shell_complete=complete_model)
+app = typer.Typer(add_completion=False)
+
+
+@app.command("pull", cls=Command, epilog=examples("jz pull smollm2", "jz pull sd15 --variant fp16"))
 @flags("own", PullFlags)
 @flags("keywords", Options, only=["revision", "variant"], as_keywords=True)
-def command(model: str, own: PullFlags, keywords: dict[str, str]) -> None:
+def command(
+    *,
+    model: Annotated[str, typer.Argument(metavar="MODEL", hidden=True, autocompletion=complete_model)],
+    own: PullFlags,
+    keywords: dict[str, str],
+) -> None:
     """Fetch and check a model, so that later runs need no network.
 
     MODEL is an alias or a hub id. A local model is only checked. Its folder is printed.

@@ -5,14 +5,14 @@ import sys
 from dataclasses import dataclass, replace
 from math import exp, inf
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-import click
+import typer
 
 from jiuzhang_cli.cli import generating
+from jiuzhang_cli.cli.commands import Command, examples
 from jiuzhang_cli.cli.console import CONTROL_CHARACTERS, Console, as_json, tell, write, write_coloured
-from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
-from jiuzhang_cli.cli.headings import CommandWithHeadings
+from jiuzhang_cli.cli.flags import ModelFlag, Reporting, flags
 from jiuzhang_cli.declared import option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.runtime.options import Options
@@ -46,19 +46,27 @@ class ScoreFlags(Reporting):
             raise UsageError("`colour` needs a terminal, and no NO_COLOR. `json` has each token's log-probability.")
 
 
-@click.command("score", cls=CommandWithHeadings, epilog=EXAMPLES)
-@click.argument("file", type=click.Path(readable=False, path_type=Path), default="-")
-@model_flag
+app = typer.Typer(add_completion=False)
+
+
+@app.command("score", cls=Command, epilog=EXAMPLES)
 @flags("own", ScoreFlags)
 @flags("windows", Windows)
 @flags("options", Options, without=["config"])
-def command(file: Path, model: str | None, own: ScoreFlags, windows: Windows, options: Options) -> None:
+def command(
+    *,
+    file: Annotated[str, typer.Argument(metavar="FILE", hidden=True)] = "-",
+    model: ModelFlag = None,
+    own: ScoreFlags,
+    windows: Windows,
+    options: Options,
+) -> None:
     """Measure how well a language model predicts a text.
 
     With no FILE, or -, the text is read from stdin.
     """
     console = Console(own.quiet)
-    text = read_text(file)
+    text = read_text(Path(file))
     generating.note_random_weights(options, console)
 
     from jiuzhang_cli.model import Model
@@ -79,7 +87,7 @@ def command(file: Path, model: str | None, own: ScoreFlags, windows: Windows, op
     write(as_json(result.as_json()) if own.json else summary(result))
     if failures := broken_thresholds(result, own):
         tell(f"jz: {' '.join(failures)}")
-        raise click.exceptions.Exit(1)
+        raise typer.Exit(1)
 
 
 def summary(result: "ScoreResult") -> str:

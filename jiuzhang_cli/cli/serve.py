@@ -3,12 +3,12 @@
 import signal
 from importlib.util import find_spec
 
-import click
+import typer
 
 from jiuzhang_cli.cli import generating
+from jiuzhang_cli.cli.commands import Command, examples
 from jiuzhang_cli.cli.console import Console, write
-from jiuzhang_cli.cli.flags import Reporting, examples, flags, model_flag
-from jiuzhang_cli.cli.headings import CommandWithHeadings
+from jiuzhang_cli.cli.flags import ModelFlag, Reporting, flags
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.server.options import ServerOptions
@@ -16,12 +16,14 @@ from jiuzhang_cli.server.options import ServerOptions
 EXAMPLES = examples("jz serve", "jz serve -m smollm2 --port 8080", "jz serve --host 0.0.0.0 --api-key SECRET")
 
 
-@click.command("serve", cls=CommandWithHeadings, epilog=EXAMPLES)
-@model_flag
+app = typer.Typer(add_completion=False)
+
+
+@app.command("serve", cls=Command, epilog=EXAMPLES)
 @flags("own", ServerOptions)
 @flags("reporting", Reporting, only=["quiet"])
 @flags("options", Options, without=["config"])
-def command(model: str | None, own: ServerOptions, reporting: Reporting, options: Options) -> None:
+def command(*, model: ModelFlag = None, own: ServerOptions, reporting: Reporting, options: Options) -> None:
     """Serve a model through OpenAI's API.
 
     Its address is printed once it is ready. -m and the engine's options are for the text model. The picture model

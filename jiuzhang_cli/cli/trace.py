@@ -3,14 +3,13 @@
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import click
-from click.exceptions import Exit
+import typer
 
-from jiuzhang_cli.cli import gen_image
+from jiuzhang_cli.cli.commands import Command, Group, examples
 from jiuzhang_cli.cli.console import Console, as_json, write
-from jiuzhang_cli.cli.flags import Reporting, Subcommands, examples, flags
+from jiuzhang_cli.cli.flags import Reporting, flags
 from jiuzhang_cli.declared import options_of
 from jiuzhang_cli.errors import Note, UsageError
 from jiuzhang_cli.files import check_outputs
@@ -47,10 +46,13 @@ BARE_RUN = ("a red apple", "--model", "sticker", "--seed", "0")
 class TracedCommand:
     """The `generating.Tracing` that is handed to gen-text or gen-image. It prints what the tracer finds."""
 
-    def __init__(self, options: TraceOptions, match: MatchOptions, reporting: Reporting, files: ExitStack) -> None:
+    def __init__(
+        self, options: TraceOptions, match: MatchOptions, reporting: Reporting, files: ExitStack, draws: bool
+    ) -> None:
         from jiuzhang_cli.inspection.tracing.tracer import Tracer
 
         self.tracer = Tracer(options, write, files)
+        self.draws = draws
         self.json = reporting.json
         self.quiet = reporting.quiet
         self.dry = options.dry_run
@@ -65,7 +67,7 @@ class TracedCommand:
 
     def check_model(self, model: "Model") -> None:
         if self.tracer.against:
-            self.tracer.against.check(model, draws=click.get_current_context().command is gen_image.command)
+            self.tracer.against.check(model, draws=self.draws)
 
     def check_output(self, output: Path | None, json: bool) -> None:
         if self.tracer.against:
@@ -109,21 +111,27 @@ def show_comparison(comparison: "Comparison", json_fields: dict[str, Any] | None
     for note in comparison.notes:
         console.note(note)
     if comparison.first_difference:
-        raise Exit(1)
+        raise typer.Exit(1)
 
 
-@click.group("trace", cls=Subcommands, modules=["gen-text", "gen-image"], invoke_without_command=True, epilog=EXAMPLES)
+class Trace(Group):
+    modules = ("gen-text", "gen-image")
+
+
+app = typer.Typer(name="trace", cls=Trace, epilog=EXAMPLES, add_completion=False)
+
+
+@app.callback(invoke_without_command=True)
 @flags("options", TraceOptions)
 @flags("match", MatchOptions)
 @flags("reporting", Reporting)
-@click.pass_context
-def command(context: click.Context, options: TraceOptions, match: MatchOptions, reporting: Reporting) -> None:
+def command(*, ctx: typer.Context, options: TraceOptions, match: MatchOptions, reporting: Reporting) -> None:
     """Show every step of a run, size it, or compare it with another.
 
     These options come first, and then a whole gen-text or gen-image command. A pond is a named tensor, and its level
     is how many of its elements are in use.
     """
-    if context.invoked_subcommand == "diff":
+    if ctx.invoked_subcommand == "diff":
         if options != TraceOptions() or match != MatchOptions() or reporting != Reporting():
             raise UsageError("`jz trace diff` takes its options after the word diff.")
         return
@@ -132,18 +140,26 @@ def command(context: click.Context, options: TraceOptions, match: MatchOptions, 
     for name, declared in options_of(MatchOptions).items():
         if getattr(match, name) != declared.default and not options.against:
             raise UsageError(f"`{name}` cannot take effect without `against`.")
-    context.obj = TracedCommand(options, match, reporting, context.with_resource(ExitStack()))
-    if context.invoked_subcommand is None:
-        with gen_image.command.make_context("gen-image", list(BARE_RUN), parent=context) as inner:
-            gen_image.command.invoke(inner)
+    draws = ctx.invoked_subcommand != "gen-text"
+    ctx.obj = TracedCommand(options, match, reporting, ctx.with_resource(ExitStack()), draws)
+    if ctx.invoked_subcommand is None:
+        from jiuzhang_cli.cli import gen_image
+
+        bare = typer.main.get_command(gen_image.app)
+        with bare.make_context("gen-image", list(BARE_RUN), parent=ctx) as inner:
+            bare.invoke(inner)
 
 
-@command.command(epilog=DIFF_EXAMPLES)
-@click.argument("first", metavar="A.jsonl", type=click.Path(readable=False, path_type=Path))
-@click.argument("second", metavar="B.jsonl", type=click.Path(readable=False, path_type=Path))
+@app.command(cls=Command, epilog=DIFF_EXAMPLES)
 @flags("options", DiffOptions)
 @flags("reporting", Reporting)
-def diff(first: Path, second: Path, options: DiffOptions, reporting: Reporting) -> None:
+def diff(
+    *,
+    first: Annotated[str, typer.Argument(metavar="A.jsonl", hidden=True)],
+    second: Annotated[str, typer.Argument(metavar="B.jsonl", hidden=True)],
+    options: DiffOptions,
+    reporting: Reporting,
+) -> None:
     """Find the first step where two traces part.
 
     A.jsonl and B.jsonl are logs from `jz trace --stats --log`, or recordings of PyTorch modules.
@@ -151,4 +167,5 @@ def diff(first: Path, second: Path, options: DiffOptions, reporting: Reporting) 
     """
     from jiuzhang_cli.inspection.divergence.comparison import compare_files
 
-    show_comparison(compare_files(first, second, options), {} if reporting.json else None, reporting.quiet)
+    comparison = compare_files(Path(first), Path(second), options)
+    show_comparison(comparison, {} if reporting.json else None, reporting.quiet)

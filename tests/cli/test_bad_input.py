@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jiuzhang_cli.cli.main import app
+from jiuzhang_cli.cli.manual import root
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.text.request import read_ids
 from jiuzhang_cli.units import parse_bytes, parse_size
@@ -286,7 +286,7 @@ def test_parsers_read_what_people_type():
 def numeric_options():
     commands = {"gen-text": ["hi", "-n", 2], "gen-image": ["a frog"], "mask": ["--segments", "text"], "bench": ["text"]}
     for command, usual in commands.items():
-        for option in app.get_command(None, command).params:
+        for option in root().get_command(None, command).params:
             if option.metavar in ("N", "K", "T", "P", "R", "G", "S", "PCT", "SIZE", "WxH"):
                 yield pytest.param([command, *usual], option.opts[-1], id=f"{command} {option.opts[-1]}")
 

@@ -129,7 +129,7 @@ def test_nor_do_dry_runs_and_masks(arguments):
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        (["gen-text", "--help"], HEAVY | {"tokenizers"}),
+        (["gen-text", "--help"], HEAVY - {"rich"} | {"tokenizers"}),
         (["mask", "--segments", "text,img0,target", "-o", "mask.safetensors"], HEAVY),
         (["mask", "--segments", "text,img0,target", "-o", "mask.svg"], {"torch", "numba"}),
         (["gen-image", "a frog"], HEAVY - {"torch"}),

@@ -5,25 +5,27 @@ import re
 import shlex
 import subprocess
 from functools import reduce
+from pathlib import Path
 
-import click
 import pytest
-from click.shell_completion import ShellComplete
+import typer
+from typer.core import TyperGroup
 
 from jiuzhang_cli import __version__
 from jiuzhang_cli.checkpoints.catalogue import CATALOGUE
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
-from jiuzhang_cli.cli.main import COMMANDS, app
-from jiuzhang_cli.cli.manual import pages, subcommand
+from jiuzhang_cli.cli.main import COMMANDS, app, run
+from jiuzhang_cli.cli.manual import pages, root, subcommand
+from tests.helpers.imports import modules_after
 from tests.helpers.processes import JZ, ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("samples/**/*.md")]
 
 
 def parse(words):
-    command, context = app, None
+    command, context = root(), None
     while True:
-        inner = command.list_commands(None) if isinstance(command, click.Group) else []
+        inner = command.list_commands(None) if isinstance(command, TyperGroup) else []
         cut = next((index for index, word in enumerate(words) if word in inner), len(words))
         context = command.make_context("jz", words[:cut], parent=context)
         if cut == len(words):
@@ -43,53 +45,98 @@ def test_each_help_has_examples_that_can_be_pasted(jz, command):
         parse(shlex.split(line.partition(" < ")[0])[1:])
 
 
-def test_the_version_and_completion(jz):
+def test_the_version(jz):
     assert jz("--version").text == f"jz {__version__}\n"
-    asked = {"_JZ_COMPLETE": "bash_complete", "COMP_WORDS": "jz trace gen-text --resu", "COMP_CWORD": "3"}
-    assert subprocess.check_output([JZ], env=os.environ | asked) == b"plain,--resume\n"
 
 
-def completions(*words):
-    """What a shell is offered for the last word."""
-    offers = ShellComplete(app, {}, "jz", "_JZ_COMPLETE").get_completions(list(words[:-1]), words[-1])
-    return [offer.value if offer.type == "plain" else offer.type for offer in offers]
+def test_a_typer_app_answers_without_pydantic_click_or_the_other_commands(llama):
+    assert isinstance(app, typer.Typer)
+    modules = modules_after("gen-text", "hi", "-m", llama, "-n", 2, "--quant", "none", "--stop", "zz", "--raw")
+    assert {"typer", "jiuzhang_cli.cli.gen_text"} <= modules
+    assert not modules & {"pydantic", "click", "rich", "jiuzhang_cli.cli.gen_image", "jiuzhang_cli.cli.trace"}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("gen-txt", "No such command 'gen-txt'. Did you mean 'gen-text'?"),
+        ("--verison", "No such option '--verison'. Did you mean '--version'?"),
+        ("models -z", "No such option '-z'."),
+        ("gen-text --topk 3", "No such option '--topk'. (Did you mean one of: '--stop', '--top-k', '--top-p'?)"),
+        ("gen-text a b", "Got unexpected extra argument (b)"),
+        ("gen-text a --quant q9", "Invalid value for '--quant': 'q9' is not one of 'none', 'q8', 'q4'."),
+        ("gen-text --top-p", "Option '--top-p' requires an argument."),
+        ("trace diff a", "Missing argument 'B.jsonl'."),
+    ],
+)
+def test_a_line_that_does_not_parse_gets_one_plain_message(jz, line, message):
+    outcome = jz(*line.split())
+    assert (outcome.code, outcome.stdout, outcome.stderr) == (2, b"", f"jz: {message}\n")
+
+
+@pytest.fixture
+def completions(monkeypatch, capsysbinary):
+    """Ask for the last word's completions, as bash does."""
+
+    def offered(*words):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            patch.setenv("_JZ_COMPLETE", "complete_bash")
+            patch.setenv("COMP_WORDS", " ".join(["jz", *words]))
+            patch.setenv("COMP_CWORD", str(len(words)))
+            run([])
+        return capsysbinary.readouterr().out.decode().split()
+
+    return offered
 
 
 @pytest.mark.parametrize("words", [*([name] for name in COMMANDS), ["trace", "diff"]], ids=" ".join)
-def test_help_man_page_and_completion_cover_every_option(jz, words):
-    command = reduce(subcommand, words, app)
+def test_help_man_page_and_completion_cover_every_option(jz, completions, words):
+    command = reduce(subcommand, words, root())
     spellings = {name for option in command.params for name in option.opts if name.startswith("-")} | {"-h", "--help"}
     assert words[-1] in completions(*words[:-1], "")
     assert set(completions(*words, "-")) == spellings
-    terms = re.findall(r"(?m)^  (-.*?)(?:  |$)", jz(*words, "-h").text)
+    terms = re.findall(r"(?m)^│ (--\S+(?: +-\w\b)?)", jz(*words, "-h").text)
     man_terms = re.findall(r"\\fB(.*)\\fR", pages()[f"jz-{'-'.join(words)}.1"].replace("\\-", "-"))
     for listed in (terms, man_terms):
         assert set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", " ".join(listed))) >= spellings
 
 
-def test_a_model_completes_as_an_alias_or_else_a_path():
+def test_a_model_completes_as_an_alias_or_else_a_path(completions):
+    """With nothing offered, the shell completes a path."""
     assert completions("gen-text", "-m", "smol") == completions("pull", "smol") == ["smollm2", "smollm2-360m"]
-    assert completions("gen-text", "-m", "./") == completions("trace", "--hardware", "") == ["file"]
+    assert completions("gen-text", "-m", "./") == completions("trace", "--hardware", "") == []
     assert completions("serve", "--image-model", "sti") == ["sticker"]
-    assert completions("score", "--reference", "./") == ["file"]
+    assert completions("gen-text", "--quant", "q") == ["q8", "q4"]
+    assert completions("score", "--reference", "./") == []
 
 
 def test_shared_options_are_listed_apart_and_no_summary_is_cut(jz, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    sections = dict(re.findall(r"(?m)^(\w[\w ]*):\n((?: .*\n)+)", jz("gen-text", "-h").text))
+    sections = dict(re.findall(r"(?m)^╭─ (.*?) ─.*\n((?:│.*\n)+)", jz("gen-text", "-h").text))
     places = {"Options": "--schema", "Sampling": "--top-k", "Batches": "--resume", "Weights and engine": "--quant"}
     assert list(sections) == list(places)
-    assert all(f"  {flag} " in sections[heading] for heading, flag in places.items())
-    assert "..." not in jz("-h").text.partition("Commands:")[2]
+    assert all(f" {flag} " in sections[heading] for heading, flag in places.items())
+    for words in ([], *([name] for name in COMMANDS)):
+        assert "…" not in jz(*words, "-h").text
 
 
-def test_installed_completion_works_in_a_new_shell(jz, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("SHELL", "/bin/bash")
-    assert jz("--install-completion").code == jz("--install-completion").code == 0
+def in_bash(script, home):
+    """The last command keeps bash from replacing itself with `jz`, which finds its shell among its parents."""
+    environment = os.environ | {"HOME": str(home), "PATH": f"{Path(JZ).parent}:{os.environ['PATH']}"}
+    return subprocess.run(["bash", "-c", f"{script}; exit $?"], env=environment, capture_output=True, text=True)
+
+
+def test_installed_completion_works_in_a_new_shell(tmp_path):
+    assert in_bash("jz --install-completion && jz --install-completion", tmp_path).returncode == 0
     assert (tmp_path / ".bashrc").read_text().count("source") == 1
-    script = f"source ~/.bashrc; COMP_WORDS=(jz gen-t); COMP_CWORD=1; _jz_completion {JZ}; echo $COMPREPLY"
-    assert subprocess.check_output(["bash", "-c", script]) == b"gen-text\n"
+    script = "source ~/.bashrc; COMP_WORDS=(jz trace gen-t); COMP_CWORD=2; _jz_completion jz; echo $COMPREPLY"
+    assert in_bash(script, tmp_path).stdout == "gen-text\n"
+
+
+def test_completion_that_cannot_be_installed_is_bad_usage(tmp_path):
+    (tmp_path / ".bash_completions").touch()
+    finished = in_bash("jz --install-completion", tmp_path)
+    assert finished.returncode == 2 and finished.stderr.startswith("jz: Cannot write")
 
 
 def test_every_alias_is_listed(jz):
