@@ -33,7 +33,7 @@ class Drawing:
         self.facts = {**job.facts, "timesteps": len(job.sampler.timesteps)}
         self.reasoning_tokens = job.reasoning_tokens
         self.timings = Timings(session.device)
-        self._random_weights = session.options.random_weights
+        self._session = session
         self._pipeline = pipeline
         self._job = job
         self._for_seed = job.for_seed
@@ -44,14 +44,14 @@ class Drawing:
         pipeline.load(job, self.timings, once)
 
     def reason(self, seed: int, on_token: Callable[[], None] = lambda: None) -> None:
-        """Lets the model write whatever it does before this seed's picture, which may add to the `warnings`.
+        """Let the model write whatever it does before this seed's picture, which may add to the `warnings`.
 
         `picture` does this itself if need be. `on_token` is called after each of about `reasoning_tokens` at most.
         """
         if self._for_seed is None or seed == self._reasoned_seed:
             return
         self._pipeline.release()  # the text side needs the memory, and arranges the weights its own way
-        with self.timings.of("reasoning"):
+        with self._session.in_use(), self.timings.of("reasoning"):
             self._job = self._for_seed(seed, self._write, on_token)
         self._reasoned_seed = seed
         self._drawn_with[seed] = self._job.settings
@@ -59,13 +59,14 @@ class Drawing:
         self.warnings += [warning for warning in self._job.settings.warnings if warning not in self.warnings]
 
     def picture(self, seed: int, on_step: Callable[[], None] = lambda: None) -> Image.Image:
-        """`on_step` is called after each of the `facts["timesteps"]` denoising steps."""
+        """Draw this seed's picture. `on_step` is called after each of the `facts["timesteps"]` denoising steps."""
         self.reason(seed)
-        self._pipeline.load(self._job, self.timings, self._once)  # another request may have come between
-        picture = Image.fromarray(self._pipeline.pixels(seed, on_step))
+        with self._session.in_use():
+            self._pipeline.load(self._job, self.timings, self._once)  # another request may have come between
+            picture = Image.fromarray(self._pipeline.pixels(seed, on_step))
         if self._job.finish:
             picture = self._job.finish(picture)
-        options = self._pipeline.runner.session.options
+        options = self._session.options
         picture.info["parameters"] = parameters.describe(self.request, self._job.settings, options, self.name, seed)
         return picture
 
@@ -97,7 +98,7 @@ class Drawing:
             sampler=self.settings.sampler,
             timings=dict(self.timings),
             warnings=self.warnings,
-            random_weights=self._random_weights,
+            random_weights=self._session.options.random_weights,
         )
 
 

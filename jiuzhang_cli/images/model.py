@@ -30,10 +30,14 @@ class ImageModel:
         self._pipeline = Pipeline(self.family, source, session)
 
     def prepare(self, request: ImageRequest, once: bool = False) -> Drawing:
-        """Makes every check, that of memory included, and only then fetches and opens the weights.
+        """Make every check, that of memory included, and only then fetch and open the weights.
 
         `once` says that no other request will follow, so each stage's memory is freed as soon as it has run.
         """
+        with self.session.in_use():
+            return self._prepared(request, once)
+
+    def _prepared(self, request: ImageRequest, once: bool) -> Drawing:
         if request.prompt is None:
             raise UsageError(EMPTY_PROMPT)
         unseeded = replace(request, seed=None, count=None)

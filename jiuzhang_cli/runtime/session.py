@@ -1,11 +1,14 @@
 """A session is where one model's plans run: a device, a backend, a scheduler and the weights that it holds."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from jiuzhang_cli.backends.passes.bands import BandingBackend
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.scheduler import Backend, Event, Scheduler
 from jiuzhang_cli.errors import Note, UsageError, ignore_note
+from jiuzhang_cli.isolation import START_AFRESH, configure_torch, isolated
 from jiuzhang_cli.runtime.devices import find_device
 from jiuzhang_cli.runtime.loading import WeightLoader
 from jiuzhang_cli.runtime.options import Options
@@ -33,7 +36,9 @@ class Session:
         self.options = options
         self.note = note
         self.dry = dry
-        self.device = device or find_device(options.device, options.threads, note)
+        self._process = os.getpid()  # the last one to use this session
+        with isolated():  # a GPU checks itself by running plans
+            self.device = device or find_device(options.device, options.threads, note)
         if options.is_16_bit and not self.device.supports(options.dtype):
             raise UsageError(f"{self.device.description} has no {options.dtype} arithmetic. Choose another `dtype`.")
         # The type that each domain computes in. The loader fills it in, as it depends on how the weights are stored.
@@ -44,8 +49,27 @@ class Session:
             options, self.device, self.backend, self.scheduler, self.arithmetic, note, processes
         )
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Run the block under this session's Torch settings, and then give the caller its own back.
+
+        Enter it before taking any lock, so that a forked process which cannot run raises and does not hang.
+        """
+        with isolated():
+            if self._process != os.getpid():
+                self._refuse_what_a_fork_loses()
+                self._process = os.getpid()
+            configure_torch(self.device.name, self.device.threads)
+            yield
+
+    def _refuse_what_a_fork_loses(self) -> None:
+        if not self.device.is_host:
+            raise UsageError(f"A model on a GPU cannot be used after a fork. {START_AFRESH}")
+        if self.scheduler.weight_cache.residency.way == "streamed":  # the thread that reads ahead is gone
+            raise UsageError("A model that streams its weights cannot be used after a fork. Load it in this process.")
+
     def _chosen_backend(self) -> Backend:
-        """Only the chosen one is imported."""
+        """Make the backend that the options ask for, importing no other."""
         if self.options.backend == "reference":
             from jiuzhang_cli.backends.reference.backend import ReferenceBackend
 
