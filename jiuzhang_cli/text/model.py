@@ -15,7 +15,7 @@ from jiuzhang_cli.engine.paging import touch_ahead
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Stage
 from jiuzhang_cli.engine.states import STATE_KINDS
-from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.errors import ModelError, UsageError, ignore_note
 from jiuzhang_cli.models.registry import text_architecture
 from jiuzhang_cli.models.text import Sizes, TextArchitecture
 from jiuzhang_cli.multimodal.prompts import Pictures, Prompt, SpliceInputs
@@ -86,7 +86,8 @@ class TextModel:
     def schema_compiler(self) -> "SchemaCompiler":
         from jiuzhang_cli.text.schemas.guard import SchemaCompiler
 
-        return SchemaCompiler(self.tokenizer, self.architecture.vocabulary, self.eos_ids)
+        note = ignore_note if self.session.dry else self.session.note  # a batch tries its rows on a dry model first
+        return SchemaCompiler(self.tokenizer, self.architecture.vocabulary, self.eos_ids, note)
 
     @property
     def can_look_ahead(self) -> bool:

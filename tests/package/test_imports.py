@@ -30,7 +30,18 @@ LAYERS = [
     ["machines"],
     ["engine"],
     ["attention"],
-    ["children", "declared", "errors", "files", "isolation", "json_lines", "system", "text_input", "units"],
+    [
+        "children",
+        "declared",
+        "errors",
+        "files",
+        "isolation",
+        "json_lines",
+        "system",
+        "text_input",
+        "time_limit",
+        "units",
+    ],
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 FILES = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}

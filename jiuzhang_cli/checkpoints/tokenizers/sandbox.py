@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from functools import cached_property, wraps
-from time import thread_time
 from typing import Any
 
 from jinja2 import meta, nodes
@@ -16,9 +15,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.time_limit import LimitExceeded, time_limit
 
-MOST_SECONDS = 2.0  # of the thread's own CPU time, so that a busy machine fails no template
-EVENTS_BETWEEN_CHECKS = 64
+MOST_SECONDS = 2.0
 MOST_GIVEN_CHARACTERS = 1 << 24  # in the messages, tools and variables together
 MOST_CHARACTERS = 1 << 25  # in any one value that the template computes
 # The output may have this many characters, and this many more for each one that the template was given.
@@ -30,10 +29,6 @@ MOST_INTEGER_BITS = 1 << 12
 PADDERS = ("batch", "center", "expandtabs", "indent", "ljust", "rjust", "slice", "zfill")
 # A field width in a format string, of ten million or more.
 HUGE_FIELD = re.compile(r"[%:][-+#<>^ .]*\d{8}")
-
-
-class LimitExceeded(BaseException):
-    """Not an Exception, because Jinja swallows those in places."""
 
 
 class Template:
@@ -58,7 +53,7 @@ class Template:
         length = 0
         with self._reporting_failures():
             output = self._compiled.generate(context)
-            with _time_limit():
+            with time_limit(MOST_SECONDS, looping_file="<template>"):
                 for part in output:
                     length += len(part)
                     _check_size(length, MOST_OWN_CHARACTERS + MOST_GROWTH * given)
@@ -77,27 +72,6 @@ class Template:
             raise
         except (Exception, LimitExceeded) as error:
             raise ModelError(f"{self._name} failed: {error}. `raw` runs without it.") from error
-
-
-@contextmanager
-def _time_limit() -> Iterator[None]:
-    """Python's trace hook sees each call, and each line of the template. Unlike a signal, it works in any thread."""
-    deadline = thread_time() + MOST_SECONDS
-    events = 0
-
-    def on_event(frame: Any, event: str, argument: Any) -> Any:
-        nonlocal events
-        events += 1
-        if events % EVENTS_BETWEEN_CHECKS == 0 and thread_time() > deadline:
-            raise LimitExceeded(f"it ran for more than {MOST_SECONDS:g} seconds")
-        return on_event if frame.f_code.co_filename == "<template>" else None
-
-    earlier_hook = sys.gettrace()
-    sys.settrace(on_event)
-    try:
-        yield
-    finally:
-        sys.settrace(earlier_hook)
 
 
 def _check_size(size: int, most: int = MOST_CHARACTERS) -> None:

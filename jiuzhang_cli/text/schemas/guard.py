@@ -1,6 +1,7 @@
 """Keeping an answer inside a JSON Schema as it is written, through llguidance."""
 
 import json
+import re
 from collections.abc import Collection
 from copy import deepcopy
 from typing import Any
@@ -9,10 +10,14 @@ import llguidance
 import numpy as np
 
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
-from jiuzhang_cli.errors import ModelError, RunError, UsageError
-from jiuzhang_cli.text.schemas.reading import Schema, subschemas
-from jiuzhang_cli.text.schemas.validation import Validator, with_uuid_patterns
+from jiuzhang_cli.errors import ModelError, Note, UsageError
+from jiuzhang_cli.text.schemas.drafts import PlainSchema
+from jiuzhang_cli.text.schemas.keywords import BOUNDS, Schema, subschemas
+from jiuzhang_cli.text.schemas.validation import Validator
+from jiuzhang_cli.time_limit import LimitExceeded, time_limit
 
+MOST_READING_SECONDS = 5.0
+MOST_NOTED = 50
 GRAMMAR_OPTIONS: Any = {
     "whitespace_flexible": False,  # with free whitespace, a model can pad for ever and never finish
     "item_separator": ", ",
@@ -24,7 +29,9 @@ GRAMMAR_OPTIONS: Any = {
 class SchemaCompiler:
     """Indexes a model's vocabulary, which is slow and serves any schema."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: Collection[int], note: Note) -> None:
+        self._note = note
+        self._noted: set[str] = set()
         self.vocabulary = vocabulary
         try:
             size = max(vocabulary, tokenizer.size)
@@ -35,21 +42,40 @@ class SchemaCompiler:
         self.marks = [mark for mark, token in tokenizer.added_tokens.items() if self.tokens.is_special_token(token)]
 
     def guard(self, schema: Schema) -> "SchemaGuard":
-        schema = with_uuid_patterns(schema)
-        validator = Validator(schema)
         try:
-            grammar = self._grammar(_with_keys_listed(schema))
-            problem = llguidance.LLMatcher.validate_grammar(grammar, self.tokens)
+            with time_limit(MOST_READING_SECONDS):
+                plain = PlainSchema(schema)
+                validator = Validator(plain.schema)
+                matcher = self._matcher(_with_keys_listed(plain.schema))
+        except (LimitExceeded, RecursionError) as error:
+            raise UsageError("The schema is too large or too deeply nested to read. Simplify it.") from error
+        self._note_ignored(sorted(plain.ignored))
+        return SchemaGuard(matcher, self.vocabulary, validator)
+
+    def _matcher(self, schema: Schema) -> llguidance.LLMatcher:
+        try:
+            while (matcher := llguidance.LLMatcher(self.tokens, self._grammar(schema), log_level=0)).is_error():
+                looser = _loosened(schema, matcher.get_error())
+                if looser == schema:
+                    raise _unenforceable(matcher.get_error())
+                schema = looser
         except ValueError as error:
-            problem = str(error)
-        if problem:
-            raise UsageError(f"The schema cannot be enforced: {_first_line(problem)}")
-        return SchemaGuard(llguidance.LLMatcher(self.tokens, grammar, log_level=0), self.vocabulary, validator)
+            raise _unenforceable(str(error)) from error
+        return matcher
+
+    def _note_ignored(self, keywords: list[str]) -> None:
+        """Name each keyword once, and only so many in all, since a batch or a server meets schemas without end."""
+        new = [word for word in keywords if word[:40] not in self._noted][: MOST_NOTED - len(self._noted)]
+        if new:
+            self._noted.update(word[:40] for word in new)
+            names = ", ".join(repr(word[:40]) for word in new)
+            self._note(f"These are no JSON Schema keywords, and are ignored: {names}.")
 
     def _grammar(self, schema: Schema) -> str:
-        """Where only one text can come next, llguidance forces the tokens that the tokenizer gives for it.
+        """Write the schema as a grammar.
 
-        If that text spells a mark, the grammar would refuse its own token. So with such a schema nothing is forced.
+        Where only one text can come next, llguidance forces the tokens that the tokenizer gives for it. If that text
+        spells a mark, the grammar would refuse its own token. So with such a schema nothing is forced.
         """
         text = json.dumps(schema, ensure_ascii=False).replace("\\", "")  # a pattern may escape a mark's characters
         if not any(mark in text for mark in self.marks):
@@ -69,7 +95,7 @@ class SchemaGuard:
         self.validator = validator
 
     def allowed(self) -> np.ndarray:
-        """Says of each token whether it may come next."""
+        """Say of each token whether it may come next."""
         biases = np.frombuffer(self.matcher.compute_logit_bias(), dtype=np.uint8)
         self._check()
         return np.asarray(biases[: self.vocabulary] != 0)
@@ -85,37 +111,62 @@ class SchemaGuard:
     def _check(self) -> None:
         if not self.matcher.is_error():
             return
-        problem = _first_line(self.matcher.get_error())
+        problem = self.matcher.get_error()
         if "Current row has" in problem:  # llguidance's limit on what may come next
             raise UsageError(
                 "The schema allows too many things at one place, such as hundreds of optional properties. "
                 "Drop some, or make them required."
             )
-        raise RunError(f"The schema could not be followed: {problem}")
+        if problem.startswith("NoExtension"):
+            raise UsageError("The schema allows no answer from here on. A $ref that leads only to itself does that.")
+        raise _unenforceable(problem)
 
 
 def _with_keys_listed(schema: Schema) -> Schema:
-    """A grammar cannot follow propertyNames. Where that is an enum, a list of optional properties says the same."""
+    """Turn an enum of propertyNames, which a grammar cannot follow, into optional properties that say the same."""
     schema = deepcopy(schema)
     for part in subschemas(schema):
-        names = _resolved(part.get("propertyNames"), schema).get("enum")
-        if names and not part.keys() & {"properties", "patternProperties"}:
+        rule = part.get("propertyNames")
+        if isinstance(rule, dict) and "$ref" in rule:
+            rule = schema["$defs"][rule["$ref"].rpartition("/")[2]]
+        if isinstance(rule, dict) and rule.get("enum") and not part.keys() & {"properties", "patternProperties"}:
             values = part.get("additionalProperties", {})
-            part["properties"] = {name: values for name in names if isinstance(name, str)}
+            part["properties"] = {name: values for name in rule["enum"] if isinstance(name, str)}
             part["additionalProperties"] = False
             del part["propertyNames"]
     return schema
 
 
-def _resolved(part: Any, root: Schema) -> Schema:
-    """The part, or the definition that it refers to."""
-    if not isinstance(part, dict):
-        return {}
-    match part.get("$ref", "").split("/"):
-        case ["#", "$defs" | "definitions" as section, name]:
-            return _resolved(root.get(section, {}).get(name), {})
-    return part
+def _loosened(schema: Schema, problem: str) -> Schema:
+    """Leave to the validator what llguidance refuses, such as a pattern that looks ahead or a bound of 1e308."""
+    schema = deepcopy(schema)
+    circular = re.match(r"circular references with sibling keys.*(#/\S+)", problem)
+    for part in subschemas(schema):
+        if circular:
+            _keep_only_reference(part, circular[1])
+            continue
+        for keyword in part.keys() & {"pattern", *BOUNDS}:
+            if not _has_grammar({keyword: part[keyword]}):
+                del part[keyword]
+        patterns = part.get("patternProperties")
+        if patterns and not _has_grammar({"patternProperties": dict.fromkeys(patterns, True)}):
+            del part["patternProperties"]  # any key may then come, with a value that suits one of the rules
+            part["additionalProperties"] = {"anyOf": [*patterns.values(), part.get("additionalProperties", True)]}
+    return schema
 
 
-def _first_line(message: str) -> str:
-    return message.strip().splitlines()[0]
+def _keep_only_reference(part: Schema, reference: str) -> None:
+    """Drop whatever stands beside this reference, or beside an allOf that holds it."""
+    if any(isinstance(rule, dict) and rule.get("$ref") == reference for rule in (part, *part.get("allOf", ()))):
+        for keyword in part.keys() - {"$defs"}:
+            del part[keyword]
+        part["$ref"] = reference
+
+
+def _has_grammar(schema: Schema) -> bool:
+    grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, GRAMMAR_OPTIONS)
+    return not llguidance.LLMatcher.validate_grammar(grammar)
+
+
+def _unenforceable(problem: str) -> UsageError:
+    return UsageError(f"The schema cannot be enforced: {problem.strip().splitlines()[0][:300]}")
