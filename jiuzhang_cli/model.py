@@ -9,6 +9,7 @@ from threading import RLock
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jiuzhang_cli.checkpoints.sources.locate import locate
+from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.declared import Declared
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.errors import Note, UsageError, ignore_note
@@ -35,11 +36,15 @@ TEXT_SLOTS = 4
 def load(model: str | Path, options: Options | None = None, /, **keywords: Any) -> "Model":
     """Opens an alias, a folder, a checkpoint file or a hub id. The keywords are the fields of `Options`.
 
-    This reads and checks the configs. The weights are fetched and opened by the first request that needs them.
+    This checks the configs, and takes hold of the files on this machine. The first request that needs the weights
+    downloads or reads them.
     """
     if not (isinstance(model, str | os.PathLike) and isinstance(options, Options | None)):
         raise UsageError("`load` takes a model's name or path, and then keywords or an `Options`.")
-    loaded = Model(os.fspath(model), _with_keywords(Options, options, keywords))
+    name = os.fspath(model)
+    if isinstance(model, os.PathLike) and name in ALIASES and Path(name).exists():
+        name = f"./{name}"  # which is what pathlib makes of that spelling
+    loaded = Model(name, _with_keywords(Options, options, keywords))
     loaded.check()
     return loaded
 
@@ -84,13 +89,26 @@ class Model:
         """Raises if the checkpoint's configs are damaged or unsupported."""
         _ = self.text if self.source.is_text_model() else self.pictures
 
+    def check_unchanged(self) -> None:
+        """Raise ModelError if a weight file has been written to, after which no request can be served.
+
+        This reads no weights and takes no lock, so any thread may ask at any time.
+        """
+        self.source.check_unchanged()
+        self.session.weights.store.check_unchanged()
+
     @contextmanager
     def unchanged_weights(self) -> Iterator[None]:
-        """Raises after the block if a weight file was overwritten. That outranks any failure that it caused."""
+        """Check the weight files before the block and after it.
+
+        Reading a file that has been cut short would kill the process. A write during the block outranks any failure
+        that it caused.
+        """
+        self.check_unchanged()
         try:
             yield
         finally:
-            self.session.weights.store.check_unchanged()
+            self.check_unchanged()
 
     def generate(self, prompt: str | TextRequest | None = None, /, **keywords: Any) -> TextResult:
         """The whole answer. The keywords are the fields of `TextRequest`."""

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from jiuzhang_cli.checkpoints.sources.hub import HubSource
 from jiuzhang_cli.checkpoints.sources.locate import locate
+from jiuzhang_cli.checkpoints.sources.source import Alias
 from jiuzhang_cli.checkpoints.weight_files import TEXT, TEXT_ENCODER, TEXT_ENCODER_2, TRANSFORMER, UNET, VAE, is_at_hand
 from jiuzhang_cli.errors import ignore_note
 
@@ -34,7 +35,7 @@ VOCABULARIES = ("tokenizer.json", "processor/tokenizer.json", "tokenizer/tokeniz
 
 def is_cached(alias: str, variant: str | None = None) -> bool:
     """Whether the model's vocabulary and all its weights are on this machine."""
-    source = locate(alias, None, variant, ignore_note)
+    source = locate(Alias(alias), None, variant, ignore_note)
     if isinstance(source, HubSource):
         source.offline = True
     if not any(source.holds(file) for file in VOCABULARIES):

@@ -9,34 +9,70 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 from jiuzhang_cli.errors import ModelError
+
+CHUNK_BYTES = 1 << 18
 
 _watched: "weakref.WeakSet[WatchedFile]" = weakref.WeakSet()
 # The C library holds only a handler's address, so the handler itself is kept alive here.
 _handlers: list[object] = []
 
 
-class WatchedFile:
-    """An open file that can tell whether it has been written to since."""
+@contextmanager
+def reading(name: str | Path) -> Iterator[None]:
+    """Turn a failure to read one of a model's files into a ModelError."""
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"Cannot read {name}: {error.strerror or error}.") from error
 
-    def __init__(self, path: Path) -> None:
+
+class WatchedFile:
+    """An open file that can tell whether it has been written to since.
+
+    `path` is for messages. It may lead elsewhere by now, so every read goes through the descriptor.
+    """
+
+    def __init__(self, path: Path, location: Path | None = None) -> None:
+        """Open the file at `location`, or else at `path`."""
         self.path = path
-        self.descriptor = os.open(path, os.O_RDONLY)
+        self.location = (location or path).absolute()
+        with reading(path):
+            self.descriptor = os.open(self.location, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._absolute_path = path.absolute()
         self._status = os.fstat(self.descriptor)
+        self._is_overwritten = False
+        self.size = self._status.st_size
         _watched.add(self)
 
+    def read(self, start: int, count: int) -> bytes:
+        with reading(self.path):
+            content = os.pread(self.descriptor, count, start)
+        self.check_unchanged()
+        return content
+
+    def chunks(self) -> Iterator[bytes]:
+        for start in range(0, self.size, CHUNK_BYTES):
+            yield self.read(start, CHUNK_BYTES)
+
+    def descriptor_path(self) -> str:
+        """Give a path to this very file, for a library that takes only paths."""
+        os.lseek(self.descriptor, 0, os.SEEK_SET)  # on macOS, whoever opens that path shares this position
+        return f"/dev/fd/{self.descriptor}"
+
     def check_unchanged(self) -> None:
+        """Raise ModelError from the first time that a write is seen."""
         try:
             status = os.fstat(self.descriptor)
         except OSError as error:  # a network file system does not keep a replaced file for those who have it open
             raise ModelError(f"{self.path} was lost while its weights were in use: {error.strerror}.") from error
-        if self._was_written(self._status, status):
+        if self._is_overwritten or self._was_written(self._status, status):
+            self._is_overwritten = True
             raise ModelError(
                 f"{self.path} was overwritten while its weights were in use. "
                 "Run again. To swap weights safely, write the new file under another name and rename it."
@@ -54,7 +90,7 @@ class WatchedFile:
 
     def _is_in_place(self, status: os.stat_result) -> bool:
         try:
-            return os.path.samestat(status, self._absolute_path.stat())
+            return os.path.samestat(status, self.location.stat())
         except OSError:
             return False
 

@@ -183,6 +183,7 @@ class MergedWeights:
         base = self.base.buffer(name)
         merged = widened(base) if base.spec.is_packed else base.torch().to(torch.float32, copy=True)
         for update in self.updates[name]:
+            update.file.check_unchanged()  # reading a file that has been cut short would kill the process
             update.add_to(merged)
             update.file.check_unchanged()
         return piece.of(Buffer.of(merged))

@@ -84,6 +84,19 @@ def model_files(source: Source) -> list[Path]:
     return source.files(every_weight_file(source))
 
 
+def loaded_checksum(source: Source) -> bytes:
+    """Sum the files that the model was loaded from, whatever their paths lead to now."""
+    from xxhash import xxh3_128
+
+    checksum = xxh3_128()
+    for _, chunks in source.loaded_bytes(every_weight_file(source)):
+        of_file = xxh3_128()
+        for chunk in chunks:
+            of_file.update(chunk)
+        checksum.update(of_file.digest())
+    return checksum.digest()
+
+
 def is_at_hand(source: Source, stem: str) -> bool:
     """Whether the part can be opened with no download."""
     return source.embedded_part(stem) is not None or all(map(source.holds, weight_files(source, stem)))

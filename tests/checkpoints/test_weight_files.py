@@ -5,8 +5,6 @@ import os
 import shutil
 import signal
 import struct
-import subprocess
-import sys
 import time
 from hashlib import sha256
 from pathlib import Path
@@ -20,11 +18,13 @@ from safetensors.torch import load_file, save_file
 
 from jiuzhang_cli import system
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
+from jiuzhang_cli.checkpoints.sources.folder import Folder
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.store import WeightStore
 from jiuzhang_cli.checkpoints.weight_files import TEXT, every_weight_file, model_files
 from jiuzhang_cli.errors import ModelError
 from tests.helpers.checkpoints import edit_json
+from tests.helpers.scripts import run_python
 from tests.helpers.sd_checkpoints import (
     WEIGHTS,
     assert_draws,
@@ -57,11 +57,6 @@ def unalign(file):
     data = file.read_bytes()
     (length,) = struct.unpack("<Q", data[:8])
     file.write_bytes(struct.pack("<Q", length + 1) + data[8 : 8 + length] + b" " + data[8 + length :])
-
-
-def run_python(script, *arguments):
-    command = [sys.executable, "-c", script, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=90)
 
 
 @pytest.mark.parametrize("variant", [None, "fp16"])
@@ -251,7 +246,7 @@ else:
 
 
 def identity(folder):
-    source = Source("model", folder)
+    source = Folder("model", folder)
     return source.identity(every_weight_file(source))
 
 
@@ -270,7 +265,7 @@ def test_tokenizer_files_count_towards_the_identity_only_where_they_are_used(own
     added_tokens.write_text('{"<|im_end|>": 2}')
     (own_llama / "chat_template.json").write_text('{"chat_template": "a"}')
     assert identity(own_llama) == first
-    assert added_tokens in model_files(Source("model", own_llama))
+    assert added_tokens in model_files(Folder("model", own_llama))
 
     edit_json(added_tokens, **{"<new>": 320})
     assert identity(own_llama) != first

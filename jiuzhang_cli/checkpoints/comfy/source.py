@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from jiuzhang_cli.checkpoints.changes import WatchedFile
 from jiuzhang_cli.checkpoints.comfy.layouts import LAYOUTS, PREFIX, QWEN_IMAGE, TransformerLayout
 from jiuzhang_cli.checkpoints.comfy.transformer_tensors import transformer_tensors
 from jiuzhang_cli.checkpoints.formats.stored import TensorFile, Tensors
-from jiuzhang_cli.checkpoints.sources.identity import digest_of
+from jiuzhang_cli.checkpoints.sources.identity import sha256_of
 from jiuzhang_cli.checkpoints.sources.source import Source, Unreachable
 from jiuzhang_cli.checkpoints.weight_files import TRANSFORMER
 from jiuzhang_cli.errors import ModelError
@@ -36,7 +37,7 @@ class TransformerFile(Source):
 
     def __init__(self, name: str, stored: TensorFile, layout: TransformerLayout, companion: Source) -> None:
         super().__init__(name, companion.folder)
-        self.path = stored.file.path
+        self.path = stored.file.location
         self.companion = companion
         self._transformer = stored._replace(tensors=transformer_tensors(stored, layout))
         try:
@@ -61,6 +62,17 @@ class TransformerFile(Source):
     def holds(self, file: str) -> bool:
         return self.companion.holds(file)
 
+    def content(self, file: str) -> bytes:
+        return self.companion.content(file)
+
+    def held(self, file: str) -> WatchedFile:
+        if not self.has(file):
+            raise self.lacks(file)
+        return self.companion.held(file)
+
+    def check_unchanged(self) -> None:
+        self._transformer.file.check_unchanged()  # a request may replace any other part
+
     def fetch(self, files: Sequence[str]) -> None:
         self.companion.fetch(files)
 
@@ -78,7 +90,7 @@ class TransformerFile(Source):
         return self.companion.config(file, optional)
 
     def identity(self, weight_files: Iterable[str]) -> str:
-        return digest_of(self.path) + self.companion.identity(weight_files)
+        return sha256_of(self._transformer.file.chunks()) + self.companion.identity(weight_files)
 
     def files(self, weight_files: Iterable[str]) -> list[Path]:
         return [self.path, *self.companion.files(weight_files)]

@@ -1,6 +1,5 @@
 """The tensors of a GGUF file, memory-mapped. A quantised one stays in its own blocks."""
 
-import os
 import zlib
 from math import prod
 
@@ -20,14 +19,9 @@ TRUE_SHAPE = "comfy.gguf.orig_shape."
 
 def read_gguf(file: WatchedFile, header: Header | None = None) -> TensorFile:
     """A caller that has read the `header` already passes it, as a vocabulary makes that slow."""
-    size = os.fstat(file.descriptor).st_size
-
-    def read(start: int, count: int) -> bytes:
-        return os.pread(file.descriptor, count, start)
-
     if header is None:
-        header = read_header(read, size, str(file.path))
-    elif size != header.file_bytes or zlib.crc32(read(0, header.nbytes)) != header.checksum:
+        header = read_header(file.read, file.size, str(file.path))
+    elif file.size != header.file_bytes or zlib.crc32(file.read(0, header.nbytes)) != header.checksum:
         raise ModelError(f"{file.path} has changed since its header was read. Run again.")
     mapped = MappedFile(file)
     settings = Config(header.metadata, str(file.path))

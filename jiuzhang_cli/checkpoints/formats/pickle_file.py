@@ -3,7 +3,6 @@
 import re
 import threading
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile
@@ -41,7 +40,7 @@ class Ignored:
 def read_pickle(file: WatchedFile) -> TensorFile:
     import torch
 
-    stored = _unpickle(file.path)
+    stored = _unpickle(file)
     for _ in range(MOST_WRAPPERS):
         if isinstance(stored, dict):
             stored = stored.get("state_dict", stored)
@@ -55,16 +54,18 @@ def read_pickle(file: WatchedFile) -> TensorFile:
     return TensorFile(tensors, {}, file)
 
 
-def _unpickle(path: Path) -> Any:
+def _unpickle(file: WatchedFile) -> Any:
     import pickle
     import zipfile
 
     import torch
 
+    path = file.path
+    is_zip = zipfile.is_zipfile(file.descriptor_path())
     stand_ins: list[Any] = [(Ignored, name) for name in IGNORED_CLASSES]
     try:
         with _allowed_classes_lock, torch.serialization.safe_globals(stand_ins):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            return torch.load(file.descriptor_path(), map_location="cpu", weights_only=True, mmap=is_zip)
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise ModelError(

@@ -67,7 +67,7 @@ class MappedFile:
 def read_safetensors(file: WatchedFile) -> TensorFile:
     """The library checks the file. Its own tensors are not used, as they are copies or need Torch."""
     try:
-        safe_open(file.path, framework="numpy")
+        safe_open(file.descriptor_path(), framework="numpy")
     except SafetensorError as error:
         raise ModelError(
             f"{file.path} is damaged or cut short ({error}). Fetch it again: `jz pull --force` does for a hub model."

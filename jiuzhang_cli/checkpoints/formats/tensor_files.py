@@ -1,10 +1,9 @@
 """Opening a file of tensors without reading them. A new format is one more reader, chosen here by its suffix."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
-from jiuzhang_cli.checkpoints.changes import WatchedFile
+from jiuzhang_cli.checkpoints.changes import WatchedFile, reading
 from jiuzhang_cli.checkpoints.formats.gguf_file import read_gguf
 from jiuzhang_cli.checkpoints.formats.gguf_header import LFS_POINTER_START
 from jiuzhang_cli.checkpoints.formats.pickle_file import read_pickle
@@ -19,12 +18,11 @@ PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 READERS: dict[str, Reader] = {".gguf": read_gguf, **dict.fromkeys(PICKLE_SUFFIXES, read_pickle)}
 
 
-def open_tensors(path: Path, read: Reader | None = None) -> TensorFile:
-    read = read or READERS.get(path.suffix.lower(), read_safetensors)
-    try:
-        file = WatchedFile(path)
-        if os.pread(file.descriptor, len(LFS_POINTER_START), 0) == LFS_POINTER_START:
-            raise ModelError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+def open_tensors(file: Path | WatchedFile, read: Reader | None = None) -> TensorFile:
+    if isinstance(file, Path):
+        file = WatchedFile(file)
+    if file.read(0, len(LFS_POINTER_START)) == LFS_POINTER_START:
+        raise ModelError(f"{file.path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    read = read or READERS.get(file.path.suffix.lower(), read_safetensors)
+    with reading(file.path):
         return read(file)
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror or error}.") from error

@@ -1,9 +1,8 @@
 """A text model in GGUF files, presented as if it were the folder that it was made from."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from jiuzhang_cli.checkpoints.gguf.qwen import WITH_TOWER
 from jiuzhang_cli.checkpoints.gguf.tower import Tower, chosen_tower
 from jiuzhang_cli.checkpoints.gguf.vocabulary import Vocabulary
 from jiuzhang_cli.checkpoints.sources.hub import HubSource
-from jiuzhang_cli.checkpoints.sources.identity import digest_of
+from jiuzhang_cli.checkpoints.sources.identity import sha256_of
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.engine.buffers import Buffer
@@ -40,6 +39,16 @@ class GgufSource(Source):
         super().__init__(name, holder.folder)
         self.holder = holder
         self.file = file
+
+    def hold_model(self) -> None:
+        """Open each file that the model may need. One that cannot be read is reported by whatever needs it."""
+        for file in self._local_weights():
+            with suppress(ModelError):
+                self.holder.held(file)
+
+    def check_unchanged(self) -> None:
+        """Check the pieces. A tower in the same folder may be another model's, and is checked once it is used."""
+        self.holder.check_held(self._pieces)
 
     def named_weight_files(self) -> list[str]:
         return self._pieces
@@ -89,9 +98,9 @@ class GgufSource(Source):
 
     def open(self, file: str) -> TensorFile:
         if file not in self._pieces:
-            stored = open_tensors(self.holder.need(file), read_gguf)
+            stored = open_tensors(self.holder.held(file), read_gguf)
             return stored._replace(tensors=self._tower.original_tensors(stored.tensors))
-        stored = open_tensors(self.holder.need(file), partial(read_gguf, header=self._headers[file]))
+        stored = open_tensors(self.holder.held(file), partial(read_gguf, header=self._headers[file]))
         return stored._replace(tensors=self._as_original(stored.tensors))
 
     def stated_specs(self) -> Mapping[str, Spec]:
@@ -100,8 +109,12 @@ class GgufSource(Source):
     def identity(self, weight_files: Iterable[str]) -> str:
         if isinstance(self.holder, HubSource):
             return f"{self.holder.repository}@{self.holder.pinned_commit}/{self._pieces[0]}"
-        digests = [digest_of(self.holder.need(file)) for file in [*self._pieces, *self.tower_files()]]
-        return sha256(repr(digests).encode()).hexdigest()
+        digests = [sha256_of(self.holder.held(file).chunks()) for file in [*self._pieces, *self.tower_files()]]
+        return sha256_of([repr(digests).encode()])
+
+    def loaded_bytes(self, weight_files: Iterable[str]) -> Iterator[tuple[str, Iterable[bytes]]]:
+        for file in self._local_weights():
+            yield file, self.holder.held(file).chunks()
 
     def tower_files(self) -> list[str]:
         """The file of the model's vision tower, if it has one that `image` could use."""
@@ -113,7 +126,10 @@ class GgufSource(Source):
         return []
 
     def files(self, weight_files: Iterable[str]) -> list[Path]:
-        return [self.holder.need(file) for file in [*self._pieces, *self._held_towers()] if self.holder.holds(file)]
+        return [self.holder.need(file) for file in self._local_weights()]
+
+    def _local_weights(self) -> list[str]:
+        return list(filter(self.holder.holds, [*self._pieces, *self._local_towers()]))
 
     @cached_property
     def _pieces(self) -> list[str]:
@@ -122,17 +138,14 @@ class GgufSource(Source):
     def _is_weights(self, file: str) -> bool:
         return file in self._pieces or (is_tower_file(file) and file == self._tower_file)
 
-    def _held_towers(self) -> list[str]:
-        holder = self.holder
-        if isinstance(holder, HubSource):
-            return [file for file in holder.cached_files() if is_tower_file(file)]
-        return [path.name for path in holder.folder.glob("*") if is_tower_file(path.name) and path.is_file()]
+    def _local_towers(self) -> list[str]:
+        return sorted(filter(is_tower_file, self.holder.local_files()))
 
     @cached_property
     def _tower_headers(self) -> dict[str, Header]:
         """Of the files beside the model that may hold its tower. The hub is asked only if none is cached."""
         holder = self.holder
-        files = self._held_towers()
+        files = self._local_towers()
         if not files and isinstance(holder, HubSource):
             files = [file for file in holder.listed_files() if is_tower_file(file)]
         return {file: read_header(partial(holder.read, file), holder.size(file), file) for file in files}
@@ -210,7 +223,7 @@ class TaggedGgufSource(GgufSource):
 
     @cached_property
     def _pieces(self) -> list[str]:
-        cached = by_tag(self.hub.cached_files()).get(self.tag, [])
+        cached = by_tag(self.hub.local_files()).get(self.tag, [])
         if len(cached) == 1:
             return pieces_of(cached[0])
         offered = by_tag(self.hub.listed_files())

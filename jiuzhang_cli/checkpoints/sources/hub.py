@@ -48,6 +48,7 @@ class HubSource(Source):
         """Download every file anew, from the revision's latest commit."""
         self.commit = None
         self._refetched = set()
+        self._held.clear()
 
     def find(self, file: str) -> Path | None:
         if not self.has(file):
@@ -98,7 +99,7 @@ class HubSource(Source):
     def named_weight_files(self) -> list[str]:
         return self._named
 
-    def cached_files(self) -> list[str]:
+    def local_files(self) -> list[str]:
         return [file for file in self.cache.names(self.commit) if self.holds(file)] if self.commit else []
 
     def listed_files(self) -> set[str]:
@@ -147,7 +148,7 @@ class HubSource(Source):
         try:
             return self.listed_files()
         except Unreachable:
-            return self.cached_files()
+            return self.local_files()
 
     def _cached_commit(self) -> str | None:
         commit = self.cache.commit_of(self.revision)

@@ -40,7 +40,7 @@ class HubCache:
     """What the cache knows of one model."""
 
     def __init__(self, repository: str) -> None:
-        self.root = cache_root()
+        self.root = cache_root().absolute()
         self.folder = self.root / f"models--{repository.replace('/', '--')}"
         self._trees: dict[str, set[str] | None] = {}
 

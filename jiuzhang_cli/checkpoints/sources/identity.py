@@ -4,10 +4,14 @@ Batches store the digest, so it must not change for a model that still gives the
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
+from posixpath import join, split
 from typing import Any
+
+from jiuzhang_cli.checkpoints.changes import WatchedFile
+from jiuzhang_cli.errors import ModelError
 
 FOLDERS = (
     *(".", "text_encoder", "unet", "transformer", "vae", "tokenizer", "processor", "scheduler"),
@@ -30,67 +34,61 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # These are in the digest only where they can change a result. A shard index cannot, beyond naming the weight files.
 SOMETIMES_COUNTED = (ADDED_TOKENS, JSON_TEMPLATE, TOOL_TEMPLATE, "*.index*.json")
 
+# Gives one of a model's small files, by its path within the model.
+Content = Callable[[str], bytes]
+
 
 def digest_of(path: Path) -> str:
-    from hashlib import file_digest  # it loads OpenSSL, which a lone request has no use for
-
-    with path.open("rb") as file:
-        return file_digest(file, "sha256").hexdigest()
+    return sha256_of(WatchedFile(path).chunks())
 
 
-def folder_files(folder: Path, weight_files: Iterable[str]) -> list[Path]:
-    """The model's own files, and not others that are kept beside them, such as results."""
-    return [*_always_counted(folder, weight_files), *_sometimes_counted(folder)]
+def sha256_of(chunks: Iterable[bytes]) -> str:
+    from hashlib import sha256  # it loads OpenSSL, which a lone request has no use for
+
+    digest = sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
-def folder_digest(folder: Path, weight_files: Iterable[str]) -> str:
-    """The same wherever the folder lies and whatever it is called."""
-    from hashlib import sha256
-
-    files = _always_counted(folder, weight_files)
-    files += filter(_can_change_results, _sometimes_counted(folder))
-    digests = [(file.relative_to(folder).as_posix(), digest_of(file)) for file in files]
-    return sha256(repr(digests).encode()).hexdigest()
+def always_counted(files: Iterable[str]) -> list[str]:
+    """Pick a model's configs and tokenizer files, in the order in which its digest takes them."""
+    ordered = sorted(files)
+    return [file for folder in FOLDERS for file in _matching(ordered, folder, *ALWAYS_COUNTED)]
 
 
-def _always_counted(folder: Path, weight_files: Iterable[str]) -> list[Path]:
-    files = []
-    for name in FOLDERS:
-        for file in sorted((folder / name).glob("*")):
-            if any(fnmatchcase(file.name, pattern) for pattern in ALWAYS_COUNTED):
-                files.append(file)
-    files += [folder / name for name in dict.fromkeys(weight_files)]
-    return [file for file in files if file.is_file()]
+def sometimes_counted(files: Iterable[str]) -> list[str]:
+    ordered = sorted(files)
+    return [file for folder in FOLDERS for pattern in SOMETIMES_COUNTED for file in _matching(ordered, folder, pattern)]
 
 
-def _sometimes_counted(folder: Path) -> list[Path]:
-    files = []
-    for name in FOLDERS:
-        for pattern in SOMETIMES_COUNTED:
-            files += sorted((folder / name).glob(pattern))
-    return [file for file in files if file.is_file()]
+def _matching(files: Iterable[str], folder: str, *patterns: str) -> list[str]:
+    prefix = "" if folder == "." else f"{folder}/"
+    names = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
+    return [prefix + name for name in names if any(_matches(name, pattern) for pattern in patterns)]
 
 
-def _can_change_results(file: Path) -> bool:
-    if file.name == ADDED_TOKENS:
-        return _adds_tokens(file)
-    if file.name == JSON_TEMPLATE:
-        has_inline_template = _json_beside(file, "tokenizer_config.json").get("chat_template")
-        return not has_inline_template and not file.with_name("chat_template.jinja").is_file()
-    return file.match(TOOL_TEMPLATE)
+def _matches(name: str, pattern: str) -> bool:
+    return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
 
 
-def _adds_tokens(file: Path) -> bool:
-    """Most models' added_tokens.json only repeats what their other files say."""
-    if "added_tokens_decoder" in _json_beside(file, "tokenizer_config.json"):
-        return False
-    known = {token["content"]: token["id"] for token in _json_beside(file, "tokenizer.json").get("added_tokens", ())}
-    return not _json_beside(file, ADDED_TOKENS).items() <= known.items()
+def can_change_results(file: str, files: Collection[str], content: Content) -> bool:
+    """Say whether a file that is only sometimes counted has any effect beside the model's other `files`."""
+    folder, name = split(file)
 
+    def json_beside(other: str) -> dict[str, Any]:
+        """Give an absent or damaged file as empty. Loading the model is what reports that."""
+        try:
+            return dict(json.loads(content(join(folder, other)))) if join(folder, other) in files else {}
+        except (ModelError, ValueError, TypeError, RecursionError):
+            return {}
 
-def _json_beside(file: Path, name: str) -> dict[str, Any]:
-    """Empty if it is absent or damaged. Loading the model is what reports that."""
-    try:
-        return dict(json.loads(file.with_name(name).read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError):
-        return {}
+    if name == ADDED_TOKENS:  # most models' only repeats what their other files say
+        if "added_tokens_decoder" in json_beside("tokenizer_config.json"):
+            return False
+        known = {token["content"]: token["id"] for token in json_beside("tokenizer.json").get("added_tokens", ())}
+        return not json_beside(ADDED_TOKENS).items() <= known.items()
+    if name == JSON_TEMPLATE:
+        has_inline_template = json_beside("tokenizer_config.json").get("chat_template")
+        return not has_inline_template and join(folder, "chat_template.jinja") not in files
+    return file.endswith(TOOL_TEMPLATE)

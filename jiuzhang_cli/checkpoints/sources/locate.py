@@ -5,9 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jiuzhang_cli.checkpoints.changes import WatchedFile
 from jiuzhang_cli.checkpoints.comfy.layouts import LAYOUTS
 from jiuzhang_cli.checkpoints.gguf.file_names import is_tower_file
-from jiuzhang_cli.checkpoints.sources.source import ALIASES, Source, typed_path
+from jiuzhang_cli.checkpoints.sources.folder import Folder
+from jiuzhang_cli.checkpoints.sources.source import ALIASES, Alias, Source, typed_path
 from jiuzhang_cli.errors import ModelError, Note, UsageError
 
 if TYPE_CHECKING:
@@ -22,10 +24,12 @@ NAMES_END = 1 << 17
 MAIN_CONFIGS = ("config.json", "model_index.json")
 # A folder with any of these is a model of its own, whatever GGUF files lie in it.
 MODEL_FILES = ("tokenizer.json", "model_index.json", "*.safetensors", "*.bin")
+SIGNS_OF_A_MODEL = (*MAIN_CONFIGS, *MODEL_FILES, "*.gguf", "*.ckpt", "*/*.safetensors")
 
 
 def locate(model: str, revision: str | None, variant: str | None, note: Note, configs: str | None = None) -> Source:
     """Try `model` as an alias, then as a path, then on the hub. A single file may borrow the model `configs`."""
+    _refuse_two_meanings(model)
     path = _local_path(model)
     if path is None:
         return _on_hub(model, revision, variant, note, configs)
@@ -37,18 +41,39 @@ def locate(model: str, revision: str | None, variant: str | None, note: Note, co
     if path.is_dir():
         _refuse_configs(model, configs)
         _refuse_folder_of_gguf(model, path)
-        return Source(model, path, variant)
+        folder = Folder(model, path, variant)
+        folder.hold_model()
+        return folder
     _refuse_json(model)
     _refuse_variant(model, variant)
-    if _is_gguf(path):
+    if not path.is_file():
+        raise ModelError(f"{model} is neither a file nor a folder.")
+    folder = Folder(str(Path(model).parent), path.parent, checkpoint=path)
+    file = folder.hold_named(path.name)
+    if _is_gguf(file):
         from jiuzhang_cli.checkpoints.gguf.source import GgufSource
 
-        folder = Source(str(Path(model).parent), path.parent)
-        return _from_gguf(GgufSource(model, folder, path.name), note, configs)
-    in_its_folder = Source(str(Path(model).parent), path.parent, checkpoint=path)
-    if configs is None and _has_model_config(in_its_folder):
-        return in_its_folder
-    return _single_file(model, path, note, configs)
+        gguf = GgufSource(model, folder, path.name)
+        gguf.hold_model()
+        return _from_gguf(gguf, note, configs)
+    if configs is None and _has_model_config(folder):
+        folder.hold_model()
+        return folder
+    return _single_file(model, file, note, configs)
+
+
+def _refuse_two_meanings(model: str) -> None:
+    """Refuse an alias that also names a model in the current folder. A folder of results is no second meaning."""
+    if model not in ALIASES or isinstance(model, Alias):
+        return
+    here = Path(model)
+    with suppress(OSError):
+        holds_model = any(file for pattern in SIGNS_OF_A_MODEL for file in here.glob(pattern))
+        if holds_model and here.resolve() != Path(ALIASES[model]).resolve():
+            raise UsageError(
+                f"{model} is both an alias and a model here. "
+                f"Write ./{model} for the one here, or {ALIASES[model]} for the alias."
+            )
 
 
 def _local_path(model: str) -> Path | None:
@@ -61,13 +86,9 @@ def _has_model_config(folder: Source) -> bool:
     return folder.has("config.json") and "model_type" in folder.config("config.json")
 
 
-def _is_gguf(path: Path) -> bool:
-    """Some programs keep GGUF files under names with no extension."""
-    with suppress(OSError):  # opening it as a model will say why
-        if path.suffix.lower() != ".gguf" and path.is_file():
-            with path.open("rb") as file:
-                return file.read(4) == b"GGUF"
-    return path.suffix.lower() == ".gguf"
+def _is_gguf(file: WatchedFile) -> bool:
+    """Go by the first bytes too, since some programs keep GGUF files under names with no extension."""
+    return file.path.suffix.lower() == ".gguf" or file.read(0, 4) == b"GGUF"
 
 
 def _on_hub(model: str, revision: str | None, variant: str | None, note: Note, configs: str | None) -> Source:
@@ -88,7 +109,7 @@ def _on_hub(model: str, revision: str | None, variant: str | None, note: Note, c
         if configs is None and "/" not in file and _has_model_config(hub):
             return hub
         hub.fetch([file])
-        return _single_file(model, hub.need(file), note, configs)
+        return _single_file(model, hub.held(file), note, configs)
     if not (file or name["tag"]):
         _refuse_configs(model, configs)
         return hub
@@ -110,22 +131,24 @@ def _from_gguf(gguf: "GgufSource", note: Note, configs: str | None) -> Source:
     from jiuzhang_cli.checkpoints.formats.gguf_file import read_gguf
 
     gguf.holder.fetch([file])
-    return _single_file(gguf.name, gguf.holder.need(file), note, configs, read_gguf)
+    return _single_file(gguf.name, gguf.holder.held(file), note, configs, read_gguf)
 
 
-def _single_file(model: str, path: Path, note: Note, configs: str | None, read: "Reader | None" = None) -> Source:
+def _single_file(
+    model: str, file: WatchedFile, note: Note, configs: str | None, read: "Reader | None" = None
+) -> Source:
     """Either a whole Stable Diffusion model, or a transformer by itself."""
     from jiuzhang_cli.checkpoints.comfy.source import TransformerFile, layout_of, published_model
     from jiuzhang_cli.checkpoints.formats.tensor_files import PICKLE_SUFFIXES, open_tensors
     from jiuzhang_cli.checkpoints.sources.single_file import SingleFile
 
-    stored = None if path.suffix.lower() in PICKLE_SUFFIXES else open_tensors(path, read)  # a pickle is slow to open
-    layout = stored and layout_of(stored.tensors)
-    if not (stored and layout):
-        companion = locate(configs or "sd15", None, None, note)
-        return SingleFile(model, path, companion, borrows_configs=configs is not None)
+    stored = open_tensors(file, read)
+    layout = None if file.path.suffix.lower() in PICKLE_SUFFIXES else layout_of(stored.tensors)
+    if layout is None:
+        companion = locate(configs or Alias("sd15"), None, None, note)
+        return SingleFile(model, stored, companion, borrows_configs=configs is not None)
     if configs is None:
-        configs = published_model(model, stored.tensors, layout)
+        configs = Alias(published_model(model, stored.tensors, layout))
         note(
             f"Using the configs and default steps of {configs}. For a base or Turbo file, name its model with `config`."
         )

@@ -6,13 +6,17 @@ from pathlib import Path
 
 from jiuzhang_cli.checkpoints.formats.original_layout import split_parts
 from jiuzhang_cli.checkpoints.formats.stored import TensorFile
-from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
-from jiuzhang_cli.checkpoints.sources.identity import digest_of
+from jiuzhang_cli.checkpoints.sources.identity import sha256_of
 from jiuzhang_cli.checkpoints.sources.inferred_configs import InferredConfigs
 from jiuzhang_cli.checkpoints.sources.source import Source, Unreachable
 from jiuzhang_cli.models.config import Config
 
 VOCABULARY_FILES = ("tokenizer/vocab.json", "tokenizer/merges.txt")
+
+
+def _of_first_tokenizer(file: str) -> str:
+    """Name the first tokenizer's copy of a file, since SDXL's two have the same vocabulary."""
+    return file.replace("tokenizer_2/", "tokenizer/")
 
 
 class SingleFile(Source):
@@ -21,25 +25,30 @@ class SingleFile(Source):
     With `borrows_configs` it supplies every config and tokenizer file too. Otherwise those are inferred.
     """
 
-    def __init__(self, name: str, path: Path, companion: Source, borrows_configs: bool) -> None:
-        super().__init__(name, path.parent)
-        self.path = path
+    def __init__(self, name: str, stored: TensorFile, companion: Source, borrows_configs: bool) -> None:
+        self.path = stored.file.location
+        super().__init__(name, self.path.parent)
         self.companion = companion
         self.borrows_configs = borrows_configs
-        self.stored = open_tensors(path)
+        self.stored = stored
         self.parts = split_parts(self.stored.tensors, name)
         self.inferred = InferredConfigs(self.stored, self.parts, name).by_file
 
     def find(self, file: str) -> Path | None:
         if self.borrows_configs and file != "model_index.json":
             return self.companion.find(file)
-        first_tokenizers = file.replace("tokenizer_2/", "tokenizer/")  # SDXL's two have the same vocabulary
-        if first_tokenizers in VOCABULARY_FILES:
-            return self._vocabulary_file(first_tokenizers)
+        if _of_first_tokenizer(file) in VOCABULARY_FILES:
+            return self._vocabulary_file(_of_first_tokenizer(file))
         return self.path if file in self.inferred else None
 
-    def text(self, file: str) -> str:
-        return self.companion.text(file) if self.borrows_configs else super().text(file)
+    def content(self, file: str) -> bytes:
+        if self.borrows_configs:
+            return self.companion.content(file)
+        self.need(file)
+        return self.companion.content(_of_first_tokenizer(file))
+
+    def check_unchanged(self) -> None:
+        self.stored.file.check_unchanged()
 
     def config(self, file: str, optional: bool = False) -> Config:
         if self.borrows_configs:
@@ -50,7 +59,7 @@ class SingleFile(Source):
 
     def identity(self, weight_files: Iterable[str]) -> str:
         borrowed = self.companion.identity(()) if self.borrows_configs else ""
-        return digest_of(self.path) + borrowed
+        return sha256_of(self.stored.file.chunks()) + borrowed
 
     def files(self, weight_files: Iterable[str]) -> list[Path]:
         return [self.path, *self.companion.files(())]

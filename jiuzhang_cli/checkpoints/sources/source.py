@@ -1,12 +1,14 @@
-"""What every kind of source offers, and the plainest kind: a folder."""
+"""What every kind of source offers, and the names by which a user asks for one."""
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jiuzhang_cli.checkpoints.sources.identity import folder_digest, folder_files
+from jiuzhang_cli.checkpoints.changes import WatchedFile, reading
+from jiuzhang_cli.checkpoints.sources.identity import always_counted, can_change_results, sha256_of, sometimes_counted
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.files import expanded
@@ -32,15 +34,17 @@ ALIASES: dict[str, str | Path] = {
 }
 
 
+class Alias(str):
+    """A name that `jz` chose, and no user typed. It means the alias even where a folder has the same name."""
+
+
 def typed_path(model: str) -> Path | None:
     """The file or folder that a model's name stands for. None for an alias, and if there is nothing of that name."""
     if not model or model in ALIASES:
         return None
     path = expanded(model)
-    try:
+    with reading(model):
         return path if path.exists() else None
-    except OSError as error:
-        raise ModelError(f"Cannot read {model}: {error.strerror}.") from error
 
 
 def public_name(model: str) -> str:
@@ -48,7 +52,8 @@ def public_name(model: str) -> str:
 
     A link keeps its own name, since one into the hub's cache leads to a file that is named by its hash.
     """
-    path = typed_path(model)
+    is_surely_path = model.startswith(("/", ".", "~"))  # even if the model has been moved since it was loaded
+    path = expanded(model) if is_surely_path else typed_path(model)
     return Path(os.path.normpath(path.absolute())).name if path else model
 
 
@@ -60,6 +65,7 @@ class Source:
     """A model's files, each known by its path within the model, such as `unet/config.json`.
 
     `name` is what the user called the model. `checkpoint` is set if they named one weight file in the folder.
+    A weight file is opened once, so it stays what it first was.
     """
 
     def __init__(self, name: str, folder: Path, variant: str | None = None, checkpoint: Path | None = None) -> None:
@@ -67,14 +73,13 @@ class Source:
         self.folder = folder
         self.variant = variant
         self.checkpoint = checkpoint
+        self._held: dict[str, WatchedFile] = {}
 
     def find(self, file: str) -> Path | None:
         """A small file, downloaded if need be, or None if the model has none of that name."""
         path = self.folder / file
-        try:
+        with reading(f"{self.name}/{file}"):
             return path if path.is_file() else None
-        except OSError as error:
-            raise ModelError(f"Cannot read {self.name}/{file}: {error.strerror}.") from error
 
     def has(self, file: str) -> bool:
         """Whether the model has the file. It is not downloaded."""
@@ -103,29 +108,48 @@ class Source:
         doubt = "it has that `variant`" if f".{self.variant}." in file else "the model is complete"
         return ModelError(f"{self.name} has no {file}. Check that {doubt}.")
 
+    def content(self, file: str) -> bytes:
+        """Give the whole of a small file."""
+        with reading(f"{self.name}/{file}"):
+            return self.need(file).read_bytes()
+
+    def held(self, file: str) -> WatchedFile:
+        """Give a weight file, which stays open for as long as this source lives."""
+        if file not in self._held:
+            self._held[file] = self._watched(file)
+        return self._held[file]
+
+    def _watched(self, file: str) -> WatchedFile:
+        return WatchedFile(self.need(file))
+
+    def check_unchanged(self) -> None:
+        """Raise ModelError if a weight file that is held has been written to."""
+        self.check_held(list(self._held))
+
+    def check_held(self, files: Iterable[str]) -> None:
+        for file in files:
+            if file in self._held:
+                self._held[file].check_unchanged()
+
     def size(self, file: str) -> int:
-        """In bytes. The file is not downloaded."""
-        return self.need(file).stat().st_size
+        """Give a weight file's size in bytes, without downloading it."""
+        return self.held(file).size
 
     def read(self, file: str, start: int, count: int) -> bytes:
-        """Some of a file's bytes. The rest are not downloaded."""
-        try:
-            with self.need(file).open("rb") as opened:
-                opened.seek(start)
-                return opened.read(count)
-        except OSError as error:
-            raise ModelError(f"Cannot read {self.name}/{file}: {error.strerror}.") from error
+        """Give some of a weight file's bytes, without downloading the rest."""
+        return self.held(file).read(start, count)
 
     def open(self, file: str) -> "TensorFile":
-        """A weight file's tensors, which are not yet read."""
+        """Give a weight file's tensors, which are not yet read."""
         from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 
-        return open_tensors(self.need(file))
+        return open_tensors(self.held(file))
 
     def text(self, file: str) -> str:
+        """Give a small file as text, with each kind of line end read as a newline."""
         try:
-            return self.need(file).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
+            return TextIOWrapper(BytesIO(self.content(file)), "utf-8-sig").read()
+        except UnicodeError as error:
             raise ModelError(f"Cannot read {self.name}/{file}: {error}.") from error
 
     def config(self, file: str, optional: bool = False) -> Config:
@@ -144,13 +168,34 @@ class Source:
     def is_text_model(self) -> bool:
         return not self.find("model_index.json") and self.find("config.json") is not None
 
+    def local_files(self) -> list[str]:
+        """List the files on this machine that may be part of the model."""
+        return []
+
+    def small_files(self) -> list[str]:
+        """List the model's configs and tokenizer files on this machine, but not others beside them, such as results."""
+        files = self.local_files()
+        return [*always_counted(files), *sometimes_counted(files)]
+
     def identity(self, weight_files: Iterable[str]) -> str:
-        """A string that changes whenever the model does."""
-        return folder_digest(self.folder, weight_files)
+        """Give a string that changes whenever the model does, and not when its folder is moved or renamed."""
+        digests = [(file, sha256_of(chunks)) for file, chunks in self.loaded_bytes(weight_files)]
+        return sha256_of([repr(digests).encode()])
+
+    def loaded_bytes(self, weight_files: Iterable[str]) -> Iterator[tuple[str, Iterable[bytes]]]:
+        """Give the name and the bytes of each file that results depend on, as it was loaded."""
+        files = self.local_files()
+        for file in always_counted(files):
+            yield file, [self.content(file)]
+        for file in filter(self.holds, dict.fromkeys(weight_files)):
+            yield file, self.held(file).chunks()
+        for file in sometimes_counted(files):
+            if can_change_results(file, files, self.content):
+                yield file, [self.content(file)]
 
     def files(self, weight_files: Iterable[str]) -> list[Path]:
-        """The files on this machine that the model consists of."""
-        return folder_files(self.folder, weight_files)
+        """List the files on this machine that the model consists of."""
+        return [self.need(file) for file in [*self.small_files(), *filter(self.holds, weight_files)]]
 
     def named_weight_files(self) -> list[str]:
         """The weight files that the user chose, if any. Otherwise they are found by their usual names."""

@@ -1,5 +1,6 @@
 """The one tokenizer loader. It reads all of a tokenizer's files as transformers does, or refuses by name."""
 
+import json
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -59,12 +60,8 @@ def load_tokenizer(source: Source, folder: str = "", class_name: str | None = No
 
 def _vocabulary_files(source: Source, folder: str) -> list[bytes]:
     is_one_file = source.has(join(folder, "tokenizer.json"))
-    contents = []
-    for file in ["tokenizer.json"] if is_one_file else ["vocab.json", "merges.txt"]:
-        path = source.need(join(folder, file))
-        with _reading(source, join(folder, file)):
-            contents.append(path.read_bytes())
-    return contents
+    files = ["tokenizer.json"] if is_one_file else ["vocab.json", "merges.txt"]
+    return [source.content(join(folder, file)) for file in files]
 
 
 def _assemble(
@@ -107,8 +104,6 @@ def _assemble(
 def _reading(source: Source, files: str) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise ModelError(f"Cannot read {source.name}/{files}: {error.strerror}.") from error
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"{source.name}/{files} is damaged ({error}). Fetch it again.") from error
 
@@ -116,11 +111,11 @@ def _reading(source: Source, files: str) -> Iterator[None]:
 def _read_tokenizer_json(source: Source, folder: str) -> Any:
     """The file as a `tokenizers.Tokenizer`, or None. Parsing it is most of the time that loading takes."""
     file = join(folder, "tokenizer.json")
-    path = source.find(file)
-    if path is None:
+    if not source.has(file):
         return None
+    content = source.content(file)
     with _reading(source, file):
-        return tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(BOM_UTF8))
+        return tokenizers.Tokenizer.from_buffer(content.removeprefix(BOM_UTF8))
 
 
 def _is_byte_level(stored: Any) -> bool:
@@ -147,9 +142,11 @@ def _named_tokens(settings: Settings, kind: TokenizerClass, stored: Any) -> dict
 def _bare_backend(source: Source, folder: str, stored: Any, kind: TokenizerClass, named: Mapping[str, Token]) -> Any:
     """A `tokenizers.Tokenizer` with the files' vocabulary, merges and post-processor, and nothing else of theirs."""
     if stored is None:
-        files = [str(source.need(join(folder, file))) for file in ("vocab.json", "merges.txt")]
+        vocabulary, merges = (source.text(join(folder, file)) for file in ("vocab.json", "merges.txt"))
+        lines = [line for line in merges.split("\n") if line and not line.startswith("#version")]
+        pairs: list[Any] = [tuple(line.split(" ")) for line in lines]
         with _reading(source, join(folder, "vocab.json or merges.txt")):
-            model = models.BPE.from_file(*files)
+            model = models.BPE(json.loads(vocabulary), pairs)
     else:
         model = stored.model
         if not isinstance(model, models.BPE) or model.continuing_subword_prefix:
