@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.units import Size
 
 NEGATIVE_LINE = "\nNegative prompt: "
+SETTINGS_LINE = re.compile(r"Steps: \d+, ")
+TEMPLATE_LINES = ("Template:", "Negative Template:")
 FIELD = re.compile(r'\s*(?P<name>\w[\w \-/]*): ?(?P<value>"(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
 # The web UI silently takes its default sampler for a name that it does not know.
 WEB_UI_SAMPLERS = {
@@ -86,13 +89,16 @@ def model_label(model: str) -> str:
 
 
 def recorded_in(picture: Image.Image) -> Recorded:
-    """The reverse of `describe`. A picture that records nothing has no fields."""
-    texts, _, last_line = str(picture.info.get("parameters", "")).rstrip().rpartition("\n")
-    fields = {}
-    position = 0
-    while field := FIELD.match(last_line, position):
-        fields[field["name"]] = _unquoted(field["value"])
-        position = field.end()
+    """Read back what `describe` wrote. A picture that records nothing has no fields.
+
+    The web UI's extensions add lines after the settings, such as the template that a prompt was drawn from.
+    """
+    lines = str(picture.info.get("parameters", "")).rstrip().split("\n")
+    last = next((index for index in reversed(range(len(lines))) if SETTINGS_LINE.match(lines[index])), len(lines) - 1)
+    texts = "\n".join(lines[:last])
+    fields = _fields_of(lines[last])
+    for line in takewhile(lambda line: not line.startswith(TEMPLATE_LINES), lines[last + 1 :]):
+        fields = _fields_of(line) | fields
     length = fields.get("Prompt length", "")
     if not length and f"\n{texts}".startswith(NEGATIVE_LINE):  # the web UI strips an empty prompt's line
         texts = f"\n{texts}"
@@ -112,6 +118,16 @@ def origin_of(picture: Image.Image) -> Origin | None:
     return Origin(int(seed[0]), (int(size[1]), int(size[2])))
 
 
+def _fields_of(line: str) -> dict[str, str]:
+    line = line.rstrip()
+    fields = {}
+    position = 0
+    while field := FIELD.match(line, position):
+        fields[field["name"]] = _unquoted(field["value"])
+        position = field.end()
+    return fields
+
+
 def _sampler_fields(sampler: str) -> dict[str, str]:
     name = WEB_UI_SAMPLERS[sampler.removesuffix("-karras")]
     if sampler.endswith("-karras"):
@@ -127,7 +143,7 @@ def _request_fields(request: ImageRequest) -> dict[str, str]:
     if request.lora:
         fields["Lora"] = ", ".join(f"{file.stem}:{exact_text(weight)}" for file, weight in request.lora)
     if request.mask is not None:
-        fields["Masked"] = "True"
+        fields |= {"Masked": "True", "Mask cells": "Any pixel"}
     if request.image:
         fields["References"] = str(len(request.image))
     if request.negative == "":  # SDXL tells this from none at all

@@ -14,14 +14,13 @@ from jiuzhang_cli.images.parameters import (
     FILE_FIELDS,
     MODEL_FIELDS,
     REQUEST_FIELDS,
-    WEB_UI_SAMPLERS,
     model_label,
     recorded_in,
 )
 from jiuzhang_cli.images.prompt_syntax import has_syntax
-from jiuzhang_cli.images.request import ImageRequest
-from jiuzhang_cli.images.schedules.diffusion_samplers import SAMPLERS, follows_spacing
-from jiuzhang_cli.multimodal.reading import load_picture
+from jiuzhang_cli.images.request import ImageRequest, sampler_name
+from jiuzhang_cli.images.schedules.diffusion_samplers import KARRAS, SAMPLERS, follows_spacing
+from jiuzhang_cli.multimodal.reading import OTHER_RECORDS, load_picture
 
 # By field, the options that take its value as it is.
 DIRECT_FIELDS = {
@@ -39,9 +38,14 @@ DIRECT_FIELDS = {
 PICTURE_FIELDS = {"Denoising strength": "init", "Masked": "mask", "References": "image"}
 OTHER_FIELDS = (
     *("Model", "Sampler", "Schedule type", "Lora", "Empty negative prompt", "Prompt length", "Stored schedule"),
-    *("Config", "Version", "Reasoning", "Model hash", "VAE hash"),
+    *("Config", "Version", "Reasoning", "Model hash", "VAE hash", "Template", "Negative Template"),
 )
 KNOWN_FIELDS = {*DIRECT_FIELDS, *PICTURE_FIELDS, *MODEL_FIELDS, *FILE_FIELDS, *OTHER_FIELDS}
+# The field that shows a feature was used, the field that records today's rule for it, and what that rule changed.
+CHANGED_RULES = [
+    ("Prompt syntax", "Emphasis", "jz stopped rescaling weighted prompts on SDXL, and bounded that elsewhere"),
+    ("Masked", "Mask cells", "a mask's holes, thin strokes and edges reached the sampler"),
+]
 LORA_SUFFIXES = (".safetensors", ".bin", ".pt", ".ckpt")
 
 
@@ -51,12 +55,11 @@ class Remake:
     def __init__(self, path: Path, typed: Mapping[str, Any]) -> None:
         self.path = path
         self.typed = typed
-        self.recorded = recorded_in(load_picture(path))
+        picture = load_picture(path)
+        self.recorded = recorded_in(picture)
         self.fields = self.recorded.fields
         if "Steps" not in self.fields:
-            raise UsageError(
-                f"{path} records no settings, so `from_` cannot remake it. An editor may have removed them."
-            )
+            raise _unreadable(path, picture.info)
         self.is_ours = self.fields.get("Version", "").startswith("jz ")
         if any(name.startswith("Hires") for name in self.fields):  # the strength is then that of a second pass
             self.fields.pop("Denoising strength", None)
@@ -68,7 +71,12 @@ class Remake:
             warnings.append(f"{self.path} was made by another program, whose noise may differ.")
         elif self.fields["Version"] != f"jz {__version__}":
             warnings.append(f"{self.path} was made by another version of jz. The changelog lists results that differ.")
-        if unknown := [name[:40] for name in self.fields if name not in KNOWN_FIELDS]:
+        if self.is_ours:
+            for feature, rule, change in CHANGED_RULES:
+                if feature in self.fields and rule not in self.fields:
+                    warnings.append(f"{self.path} was drawn before {change}, so this picture may differ from it.")
+        known = KNOWN_FIELDS | {rule for _, rule, _ in CHANGED_RULES if self.is_ours}
+        if unknown := [name[:40] for name in self.fields if name not in known]:
             warnings.append(f"These settings of {self.path} are not applied: {', '.join(unknown[:20])}.")
         return warnings
 
@@ -132,7 +140,7 @@ class Remake:
             yield "negative"
         if self.typed.get("reason") == "none":
             yield "temperature"
-        sampler = self.typed.get("sampler")
+        sampler = sampler_name(self.typed.get("sampler") or "")
         if sampler in SAMPLERS and not follows_spacing(sampler):
             yield "spacing"
 
@@ -142,16 +150,15 @@ class Remake:
         return guidance is None or guidance > 1
 
     def _sampler(self) -> str:
-        """The first release recorded its own names, and later ones record the web UI's."""
+        """Name the recorded sampler, whose schedule is either the end of its name or a field of its own."""
         recorded = self.fields["Sampler"]
-        name = re.sub(" Karras$|-karras$", "", recorded)
-        schedule = self.fields.get("Schedule type", "Uniform") if name == recorded else "Karras"
-        known = [ours for ours, theirs in WEB_UI_SAMPLERS.items() if name in (ours, theirs)]
-        if not known or schedule not in ("Karras", "Uniform", "Automatic"):
+        name = sampler_name(recorded)
+        schedule = "Karras" if name.endswith(KARRAS) else self.fields.get("Schedule type", "Uniform")
+        if name not in SAMPLERS or schedule not in ("Karras", "Uniform", "Automatic"):
             raise UsageError(
-                f"{self.path} was made with {name[:40]} ({schedule[:40]}), which jz lacks. Name a `sampler`."
+                f"{self.path} was made with {recorded[:40]} ({schedule[:40]}), which jz lacks. Name a `sampler`."
             )
-        return f"{known[0]}-karras" if schedule == "Karras" else known[0]
+        return name.removesuffix(KARRAS) + KARRAS if schedule == "Karras" else name
 
     def _loras(self) -> list[str]:
         stems_and_weights = re.findall(r"(.{1,255}?):([-+.\de]{1,30})(?:, |$)", self.fields["Lora"])
@@ -173,3 +180,15 @@ class Remake:
         raise UsageError(
             f"{self.path} was made with {name[:80]!r}, which is not here. Say where it is with `{option}`."
         )
+
+
+def _unreadable(path: Path, info: Mapping[Any, Any]) -> UsageError:
+    """Say why a picture with no settings in the web UI's form cannot be remade."""
+    programs = [program for chunk, program in OTHER_RECORDS.items() if chunk in info]
+    if not (programs or info.get("parameters")):
+        return UsageError(f"{path} records no settings, so `from_` cannot remake it. An editor may have removed them.")
+    form = f"{programs[0]}'s own form" if programs else "an unknown form"
+    return UsageError(
+        f"{path} records its settings in {form}, and `from_` reads only those of jz and the AUTOMATIC1111 web UI. "
+        "Give the prompt and the settings as options."
+    )

@@ -1,12 +1,13 @@
 """What is asked of an image model, checked before any model is consulted."""
 
 import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
-from jiuzhang_cli.declared import Declared, as_list, option, seed_option
+from jiuzhang_cli.declared import Declared, Option, as_list, converted, option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import is_file
 from jiuzhang_cli.multimodal.given_pictures import Picture, decoded_picture, read_picture, read_pictures
@@ -17,11 +18,24 @@ if TYPE_CHECKING:
 
 Lora = tuple[Path, float]  # the file, and its weight
 
+SEED = Option("Default: random, and reported.", "N", least=-1, most=2**63, name="seed", kind=int)
 EMPTY_PROMPT = "The prompt is empty. Say what to draw."
 
 
 def read_size(size: Any) -> Size | Literal["auto"]:
     return "auto" if str(size).strip().lower() == "auto" else parse_size(size)
+
+
+def read_seed(seed: Any) -> int | None:
+    """Take -1 to ask for a random seed, as the web UI does."""
+    number: int = converted(SEED, seed)
+    return None if number == -1 else number
+
+
+def sampler_name(name: str) -> str:
+    """Respell a sampler as jz does, from the web UI's "DPM++ 2M Karras" or ComfyUI's euler_ancestral."""
+    words = re.sub(r"[\s_]+", "-", name.strip().lower())
+    return words.replace("++", "pp").replace("-ancestral", "-a").replace("uni-pc", "unipc")
 
 
 def read_lora(lora: Any) -> Lora:
@@ -91,7 +105,7 @@ class ImageRequest(Declared):
         "What HunyuanImage writes before it draws. Default: the model's own."
     )
     temperature: float | None = option("Of that reasoning; 0 is greedy.", "T", least=0, most=100)
-    seed: int | None = seed_option()
+    seed: int | None = option(SEED.help, "N", read=read_seed)
 
     def check(self) -> None:
         if self.prompt is not None and not self.prompt.strip():
@@ -99,6 +113,8 @@ class ImageRequest(Declared):
         self.refuse_without("init", "strength", "mask")
         self.refuse_without("image", "image_size")
         self._refuse_missing_files("text_encoder", "vae")
+        if self.sampler:
+            self._set("sampler", sampler_name(self.sampler))
         if self.prediction_type == "v":
             self._set("prediction_type", "v_prediction")
 

@@ -17,8 +17,10 @@ from jiuzhang_cli.units import format_bytes
 
 # Pillow knows more, but opens some of them by running other programs.
 READABLE = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+# By the name of a PNG's text chunk, the program that records its settings there in a form of its own.
+OTHER_RECORDS = {"prompt": "ComfyUI", "workflow": "ComfyUI", "invokeai_metadata": "InvokeAI"}
 # What a picture keeps of its `info`. The rest describes pixels as they were stored, and no longer holds.
-KEPT_INFO = ("parameters", "name")
+KEPT_INFO = ("parameters", "name", *OTHER_RECORDS)
 # Turning, converting and scaling a picture hold four copies of it at most.
 PEAK_PIXEL_BYTES = 16
 # The process is at least this large by the time that a picture is scaled.

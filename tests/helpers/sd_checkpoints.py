@@ -274,8 +274,8 @@ def assert_close(ours, expected):
     assert expected.std() > 10 and ours.shape == expected.shape and np.abs(ours - expected).max() <= 2
 
 
-def weighted_features(tokenizer, encode, chunks):
-    """The web UI's rule, for chunks that are each a list of words with their weights."""
+def weighted_features(tokenizer, encode, chunks, restores_mean=True):
+    """Apply the web UI's rule, "Original" or "No norm", to chunks that are each a list of words with their weights."""
     features = []
     for chunk in chunks:
         weights = [weight for words, weight in chunk for _ in tokenizer.tokenize(words)]
@@ -283,5 +283,5 @@ def weighted_features(tokenizer, encode, chunks):
         plain = encode(ids)
         weighted = plain.clone()
         weighted[0, 1 : 1 + len(weights)] *= torch.tensor(weights)[:, None]
-        features.append(weighted * plain.mean() / weighted.mean())
+        features.append(weighted * plain.mean() / weighted.mean() if restores_mean else weighted)
     return torch.cat(features, dim=1)

@@ -3,10 +3,15 @@
 import diffusers
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
+from torch.nn.functional import max_pool2d
 
 import jiuzhang_cli
+from jiuzhang_cli.images.inpainting import Mask
 from tests.helpers.pictures import picture
+from tests.helpers.processes import INPUTS
 from tests.helpers.sd_checkpoints import (
     assert_close,
     drawn,
@@ -41,9 +46,15 @@ def write_pictures(width=64, height=48, mode="RGB"):
 
 
 def inpainter(folder):
+    """Give diffusers' pipeline, made to redraw a latent cell if any of its pixels is. It looks only at the first."""
     if (folder / "text_encoder_2").exists():
-        return diffusers.StableDiffusionXLInpaintPipeline(**xl_pipeline(folder).components)
-    return diffusers.StableDiffusionInpaintPipeline(**folder_pipeline(folder).components, requires_safety_checker=False)
+        pipeline = diffusers.StableDiffusionXLInpaintPipeline(**xl_pipeline(folder).components)
+    else:
+        parts = folder_pipeline(folder).components
+        pipeline = diffusers.StableDiffusionInpaintPipeline(**parts, requires_safety_checker=False)
+    prepare = pipeline.prepare_mask_latents
+    pipeline.prepare_mask_latents = lambda mask, *rest: prepare(max_pool2d(mask, pipeline.vae_scale_factor), *rest)
+    return pipeline
 
 
 @pytest.mark.parametrize(
@@ -93,6 +104,7 @@ def test_a_size_off_the_grid_and_transparency_are_kept_for_every_seed(request, m
 
 def test_it_dry_runs_and_every_layer_agrees(jz, in_process, sd, inpainting):
     write_pictures()
+    Image.new("L", (32, 24), 255).crop((-16, -8, 48, 40)).save("mask.png")
     command = ["gen-image", "a", *MASKED, "--steps", 1, "--seed", 1, "--guidance", 1]
     assert jz("trace", "--dry-run", *command, "-m", sd).code == 0
     assert_agrees(jz, "diffusers", *command, "-m", inpainting, "--sampler", "dpmpp-sde-karras")
@@ -106,3 +118,77 @@ def test_masks_that_cannot_be_meant(jz, sd):
     jz("gen-image", "a", "-m", sd, *MASKED).refuses(2, "no white")
     Image.new("L", (48, 64), 255).save("mask.png")
     jz("gen-image", "a", "-m", sd, *MASKED).refuses(2, "48x64", "64x48")
+
+
+def redrawn_by(mask, init, size=None):
+    request = jiuzhang_cli.ImageRequest(init=init, mask=mask).with_pictures_read(None)
+    return Mask.of(request).redrawn(size or request.init_picture.size)
+
+
+def test_a_hole_is_redrawn_as_white_is(jz, sd):
+    is_hole = np.array(Image.open(INPUTS / "mask-with-hole.png"))[..., 3] == 0
+    Image.fromarray(is_hole).save("white.png")
+    ours = drawn(jz, sd, "--init", INPUTS / "init.png", "--mask", INPUTS / "mask-with-hole.png")
+    assert (ours == drawn(jz, sd, "--init", INPUTS / "init.png", "--mask", "white.png")).all()
+    assert ((ours != np.array(Image.open(INPUTS / "init.png"))).any(axis=-1) == is_hole).all()
+
+
+@pytest.mark.parametrize(
+    ("shown", "clear", "meaning"),
+    [
+        ("init", "inside", "clear"),
+        ("init", "corner", "clear"),
+        ("init", "outside", "clear"),
+        ("init as JPEG", "corner", "clear"),
+        ("another picture", "inside", "clear"),
+        ("black", "inside", "clear"),
+        ("white", "outside", "shown"),
+        ("white", "corner", "shown"),
+        ("lightgrey", "outside", "shown"),
+        ("white", "inside", "transparent"),
+        ("black", "outside", "transparent"),
+        ("red", "outside", "transparent"),
+        ("another picture", "corner", "transparent"),
+        ("init", "nowhere", "no hole"),
+    ],
+)
+def test_what_transparency_in_a_mask_means(tmp_path, shown, clear, meaning):
+    init = picture(64, 48, "RGB")
+    init.save(tmp_path / "init.jpg")
+    pictures = {"init": init, "init as JPEG": Image.open(tmp_path / "init.jpg")}
+    pictures["another picture"] = picture(64, 48, "RGB", seed=1)
+    mask = (pictures.get(shown) or Image.new("RGB", init.size, shown)).convert("RGBA")
+    rows, columns = np.indices((48, 64))
+    inside = (abs(rows - 20) < 9) & (abs(columns - 30) < 11)
+    is_clear = {"inside": inside, "outside": ~inside, "corner": rows + columns < 30, "nowhere": rows < 0}[clear]
+    mask.putalpha(Image.fromarray(~is_clear).convert("L"))
+    if meaning in ("clear", "shown"):
+        assert (redrawn_by(mask, init) == (is_clear if meaning == "clear" else ~is_clear)).all()
+    else:
+        with pytest.raises(jiuzhang_cli.UsageError, match=meaning):
+            redrawn_by(mask, init)
+
+
+def test_white_strokes_over_white_and_one_file_as_both_picture_and_mask():
+    strokes = Image.new("RGBA", (8, 8), "white").crop((-4, -4, 28, 28))
+    assert redrawn_by(strokes, Image.new("RGB", (32, 32), "white")).sum() == 64
+    assert redrawn_by(INPUTS / "mask-with-hole.png", INPUTS / "mask-with-hole.png").sum() == 576
+
+
+@pytest.mark.parametrize("model", ["sd", "inpainting"])
+def test_a_thin_stroke_reaches_the_sampler(jz, request, model):
+    folder = request.getfixturevalue(model)
+    init, mask = (Image.open(INPUTS / name) for name in ("init.png", "mask-thin-stroke.png"))
+    expected = reference(inpainter(folder), image=init, mask_image=mask, width=64, height=64)
+    is_white = np.array(mask) > 0
+    assert_close(drawn(jz, folder, "--init", init.filename, "--mask", mask.filename)[is_white], expected[is_white])
+
+
+@given(st.integers(16, 200), st.integers(8, 64), st.data())
+def test_no_white_pixel_is_lost_at_any_scale(side, drawn_side, data):
+    place = data.draw(st.tuples(*[st.integers(0, side - 1)] * 2))
+    mask = Image.new("L", (side, side))
+    mask.putpixel(place, 255)
+    found = np.argwhere(redrawn_by(mask, picture(16, 16, "RGB"), (drawn_side, drawn_side)))[:, ::-1]
+    scale = drawn_side / side
+    assert len(found) and np.abs(found + 0.5 - (np.array(place) + 0.5) * scale).max() <= max(scale, 1)

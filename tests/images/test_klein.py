@@ -2,6 +2,7 @@
 
 import shutil
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -11,13 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors.numpy import load_file
+from safetensors.torch import save_file
 
 from jiuzhang_cli.images.families.klein.family import fitted_mu
 from jiuzhang_cli.images.families.klein.references import fitted
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline
 from jiuzhang_cli.multimodal.pixels import on_white
-from tests.helpers.checkpoints import edit_json
+from tests.helpers import comfy_files
+from tests.helpers.checkpoints import edit_json, randomised
 from tests.helpers.pictures import picture
+from tests.helpers.sd_checkpoints import original_vae, weight_file
 from tests.helpers.traces import labels
 
 PROMPT = "a {red} apple 苹果"
@@ -137,3 +141,35 @@ def test_16_bit_arithmetic_stays_close(jz, klein):
     request = ["gen-image", "a red apple", "-m", klein, "--size", "32x32", "--steps", 1, "--seed", 1]
     assert jz(*request, "-o", "exact.png").text and jz(*request, "--dtype", "bfloat16", "-o", "narrow.png").text
     assert 0 < np.abs(np.array(Image.open("exact.png"), int) - Image.open("narrow.png")).mean() < 4
+
+
+def test_a_vae_file_has_its_own_widths(jz, klein, own_klein):
+    """The publisher's full_encoder_small_decoder.safetensors has a narrower decoder than the model's config states."""
+    config = diffusers.AutoencoderKLFlux2.load_config(klein / "vae")
+    narrow = diffusers.AutoencoderKLFlux2.from_config(config, decoder_block_out_channels=(4, 8, 12, 12))
+    randomised(narrow).save_pretrained(own_klein / "vae")
+    publishers_names = {"^quant": "encoder.quant", "^post": "decoder.post"}
+    save_file(comfy_files.renamed(original_vae(narrow.state_dict()), publishers_names), "small.safetensors")
+    (reference := picture(64, 64, "RGB")).save("a.png")
+    options = ["--image", "a.png", "--steps", 1]
+    assert_same_picture(jz, own_klein, options, image=reference, num_inference_steps=1)
+    command = ["gen-image", PROMPT, "--seed", 11, *options, "-o", "file.png"]
+    assert jz(*command, "-m", klein, "--vae", "small.safetensors").text
+    assert np.array_equal(Image.open("file.png"), Image.open("out.png"))
+    assert jz(*command, "-m", own_klein, "--vae", weight_file(klein, "vae")).text
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["flux-2-klein-9b-kv-fp8.safetensors", "FLUX.2-klein-9b-kv", "models--a--FLUX.2-klein-9b-kv/snapshots/0123"],
+)
+def test_the_kv_variant_draws_but_is_refused_a_reference(jz, klein, name):
+    command = ["gen-image", PROMPT, "-m", name, "--steps", 1, "--size", "32x32"]
+    if name.endswith(".safetensors"):
+        save_file(comfy_files.klein_transformer(comfy_files.tensors_in(klein / "transformer")), name)
+        command += ["--config", klein]
+    else:
+        shutil.copytree(klein, name)
+    picture(64, 64).save("a.png")
+    assert jz(*command).text
+    jz(*command, "--image", "a.png").refuses(3, "KV variant", "--image")

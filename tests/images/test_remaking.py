@@ -8,12 +8,13 @@ import pytest
 from PIL import Image, PngImagePlugin
 from safetensors.torch import save_file
 
-from jiuzhang_cli.images.parameters import recorded_in
+import jiuzhang_cli
+from jiuzhang_cli.images.parameters import WEB_UI_SAMPLERS, recorded_in
 from jiuzhang_cli.images.remaking import Remake
 from jiuzhang_cli.multimodal.reading import load_picture
 from tests.helpers.checkpoints import edit_json
 from tests.helpers.pictures import picture
-from tests.helpers.processes import ROOT
+from tests.helpers.processes import INPUTS, ROOT, STORED, results
 from tests.helpers.sd_checkpoints import SCHEDULER_FILE, single_file, weight_file, write_lora
 
 FIELDS = "Steps: 2, Sampler: {sampler}, CFG scale: 7.5, Seed: 3, Size: 64x64, Model: mine, Version: {version}"
@@ -30,9 +31,9 @@ def made(jz, output, *arguments):
     return np.array(Image.open(output)).astype(int)
 
 
-def recording(text):
+def recording(text, chunk="parameters"):
     chunks = PngImagePlugin.PngInfo()
-    chunks.add_text("parameters", text)
+    chunks.add_text(chunk, text)
     picture(8, 8).save("given.png", pnginfo=chunks)
     return "given.png"
 
@@ -144,3 +145,66 @@ def test_a_negative_prompt_alone_is_not_taken_for_the_prompt(jz):
     assert recorded_in(load_picture(Path(given)))[:2] == ("", "fog")
     made(jz, "a.png", "Negative prompt: fog", "--steps", 1)
     assert recorded_in(load_picture(Path("a.png")))[:2] == ("Negative prompt: fog", None)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "webp"])
+def test_settings_that_version_0_2_stored_in_exif(jz, suffix):
+    options = ["--negative", "fog, rain", "--guidance", 2.5, "--steps", 3, "--seed", 7]
+    expected = made(jz, "a.png", '一只青蛙, "a frog" 🐸', *options)
+    assert np.array_equal(made(jz, "b.png", "--from", STORED / f"pictures/settings-0.2.{suffix}"), expected)
+    assert Image.open("a.png").info == Image.open("b.png").info
+
+
+@pytest.mark.parametrize(
+    ("prompt", "field", "options", "word"),
+    [
+        ("(a:1.2)", "Prompt syntax: auto", [], "rescaling"),
+        ("a", "Masked: True", ["--init", INPUTS / "init.png", "--mask", INPUTS / "mask-thin-stroke.png"], "strokes"),
+    ],
+)
+def test_a_picture_that_was_drawn_by_an_earlier_rule_says_so(jz, prompt, field, options, word):
+    given = recording(f"{prompt}\n" + FIELDS.format(sampler="Euler", version=f"jz 0.2.0, {field}"))
+    assert word in jz("gen-image", "--from", given, *options, "-o", "a.png", "--json").json["warnings"][-1]
+    assert jz("gen-image", "--from", "a.png", *options, "--json").json["warnings"] == []
+
+
+def test_lines_after_the_settings(jz):
+    options = ["--negative", "fog", "--steps", 3, "--sampler", "euler", "--guidance", 6, "--seed", 77, "-m", "mine"]
+    expected = made(jz, "a.png", "a mossy gate", *options)
+    assert np.array_equal(made(jz, "b.png", "--from", INPUTS / "template-lines.png"), expected)
+    fields = FIELDS.format(sampler="Euler", version="v1")
+    given = recording(f"Steps: 9, a gate\n{fields}\r\nControlNet 0: on\nTemplate: a\nb: c\nSeed: 5")
+    remake = Remake(Path(given), {})
+    assert (remake.recorded.prompt, remake.fields["Seed"], remake.fields["Version"]) == ("Steps: 9, a gate", "3", "v1")
+    assert remake.warnings[-1].endswith("not applied: ControlNet 0.")
+
+
+@pytest.mark.parametrize(
+    ("chunk", "form"),
+    [("prompt", "ComfyUI"), ("workflow", "ComfyUI"), ("invokeai_metadata", "InvokeAI"), ("parameters", "unknown form")],
+)
+def test_settings_in_another_form_are_named_as_such(jz, chunk, form):
+    given = recording('{"3": {"class_type": "KSampler", "inputs": {"steps": 20}}}', chunk)
+    jz("gen-image", "--from", given).refuses(2, "records its settings", form)
+
+
+def test_a_sampler_is_taken_by_the_name_that_a_picture_records(jz):
+    made(jz, "a.png", "a", "-m", "mine", "--steps", 2, "--sampler", "DPM++ 2M Karras")
+    assert recorded_in(load_picture(Path("a.png"))).fields["Sampler"] == "DPM++ 2M Karras"
+    assert jz("gen-image", "a frog", "--steps", 1, "--sampler", "Euler", "--json").json["sampler"] == "euler"
+    names = {theirs: ours for ours, theirs in WEB_UI_SAMPLERS.items()}
+    names |= {f"{theirs} Karras": f"{ours}-karras" for theirs, ours in names.items()}
+    names |= {"euler_ancestral": "euler-a", "dpmpp_2m_sde": "dpmpp-2m-sde", "uni_pc": "unipc"}
+    assert {name: jiuzhang_cli.ImageRequest(sampler=name).sampler for name in names} == names
+    jz("gen-image", "a", "-m", "mine", "--sampler", "DPM++ 2S a").refuses(2, "no sampler")
+
+
+def test_a_seed_of_minus_one_is_random(jz):
+    quick = ["--steps", 1, "--seed", -1, "--json"]
+    first = jz("gen-image", "a frog", *quick, "-o", "a.png").json["images"][0]["seed"]
+    again = jz("gen-image", "--from", "a.png", *quick).json["images"][0]["seed"]
+    Path("rows.jsonl").write_text('{"prompt": "a frog"}\n{"prompt": "a frog", "seed": -1}\n')
+    rows = results(jz("gen-image", "--batch", "rows.jsonl", *quick, "-o", "batch").text)
+    seeds = {first, again, *(row["images"][0]["seed"] for row in rows)}
+    assert len(seeds) == 4 and min(seeds) >= 0
+    jz("gen-image", "a frog", "--seed", -2).refuses(2, "--seed")

@@ -5,6 +5,7 @@ import shutil
 import diffusers
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from jiuzhang_cli.backends.cpu import backend as tuned
@@ -92,7 +93,7 @@ def test_weights_chunks_and_clip_skip(jz, sdxl):
     with torch.no_grad():
         features = [
             weighted_features(
-                tokenizer, lambda ids, e=encoder: e(ids, output_hidden_states=True).hidden_states[-3], chunks
+                tokenizer, lambda ids, e=encoder: e(ids, output_hidden_states=True).hidden_states[-3], chunks, False
             )
             for tokenizer, encoder in pairs
         ]
@@ -101,6 +102,7 @@ def test_weights_chunks_and_clip_skip(jz, sdxl):
         pipeline, None, prompt=None, prompt_embeds=torch.cat(features, -1), pooled_prompt_embeds=pooled
     )
     assert_close(drawn(jz, sdxl, "--clip-skip", 3, prompt="a (light:1.3) BREAK dusk"), expected)
+    assert "Emphasis: No norm" in Image.open("out.png").info["parameters"]
 
 
 def test_a_single_file_with_borrowed_and_with_inferred_configs(jz, sdxl, sd, monkeypatch):

@@ -9,6 +9,7 @@ from jiuzhang_cli.checkpoints.comfy.transformer_tensors import lora_parts
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.part_file import Layout, PartFiles
 from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, VAE
+from jiuzhang_cli.engine.plan import Shape
 from jiuzhang_cli.images.lora_cache import LoraCache
 from jiuzhang_cli.images.request import ImageRequest
 
@@ -22,6 +23,11 @@ class OwnFiles:
         self.loras = LoraCache(partial(lora_parts, transformer))
         self._text_encoders = PartFiles(text_encoder)
         self._vaes = PartFiles(vae)
+
+    def vae_shapes(self, request: ImageRequest) -> dict[str, Shape]:
+        """List the shapes of the tensors in the request's own VAE file, if it has one."""
+        file = self._vaes.get(request.vae)
+        return {name: tensor.spec.shape for name, tensor in file.embedded_part(VAE).tensors.items()} if file else {}
 
     def placed(self, request: ImageRequest, parts: Sequence[Part]) -> list[Part]:
         """The parts, each with any file that the request has in its place."""

@@ -1,9 +1,10 @@
 """Stable Diffusion's autoencoder, whose latents are then folded 2x2 into channels and standardised."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
-from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.engine.plan import Plan, Shape
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.picture_layers import RGB, FoldOrder, folded, unfolded
 from jiuzhang_cli.models.stable_diffusion.vae import Vae, decode, encode
@@ -28,6 +29,19 @@ class FoldedVae:
         encoder = Vae.read(plain)
         decoder = Vae.read(plain.with_aliases(decoder_block_out_channels="block_out_channels"))
         return cls(encoder, decoder, config.positive("batch_norm_eps", 1e-4))
+
+    def with_widths_of(self, shapes: Mapping[str, Shape]) -> "FoldedVae":
+        """Take each block's width from the tensors of a file, whose decoder may be narrower than the config's."""
+
+        def sized(vae: Vae, blocks: list[str]) -> Vae:
+            stored = [shapes.get(f"{block}.resnets.0.conv1.weight", ()) for block in blocks]
+            widths = [shape[0] if shape else width for shape, width in zip(stored, vae.widths, strict=True)]
+            is_usable = all(width > 0 and width % vae.norm.groups == 0 for width in widths)
+            return replace(vae, widths=tuple(widths)) if is_usable else vae  # and the loader names what does not fit
+
+        encoder_blocks = [f"encoder.down_blocks.{depth}" for depth in range(len(self.encoder.widths))]
+        decoder_blocks = [f"decoder.up_blocks.{depth}" for depth in reversed(range(len(self.decoder.widths)))]
+        return replace(self, encoder=sized(self.encoder, encoder_blocks), decoder=sized(self.decoder, decoder_blocks))
 
     @property
     def channels(self) -> int:

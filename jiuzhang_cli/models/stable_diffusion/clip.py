@@ -78,7 +78,9 @@ class Clip:
         if self.norms_features:
             features = last
         if has_weights:
-            features = call("emphasis", features, plan.input("weights", chunks, CONTEXT, 1))
+            weights = plan.input("weights", chunks, CONTEXT, 1)
+            # Only the last norm gives features a steady mean. Restoring one that is near zero would scale them wildly.
+            features = call("emphasis", features, weights) if self.norms_features else features * weights
         return plan.finish(features=features, last=last) if self.pooled_width else plan.finish(features=features)
 
     def pooling_plan(self) -> Plan:

@@ -22,7 +22,7 @@ from jiuzhang_cli.images.denoising import Denoiser
 from jiuzhang_cli.images.families.components import check_components, component_class
 from jiuzhang_cli.images.families.klein import sequence
 from jiuzhang_cli.images.families.klein.prompt import prompt_tokenizer
-from jiuzhang_cli.images.families.klein.references import fitted
+from jiuzhang_cli.images.families.klein.references import fitted, is_kv_variant
 from jiuzhang_cli.images.families.own_files import FILE_OPTIONS, OwnFiles
 from jiuzhang_cli.images.families.references import check_count, reference_latents
 from jiuzhang_cli.images.family import Job
@@ -93,7 +93,13 @@ class Klein:
 
     def job(self, request: ImageRequest) -> KleinJob:
         check_count(request.references, MOST_REFERENCES)
-        scale = self.vae.scale
+        if request.references and is_kv_variant(self.source):
+            raise ModelError(
+                f"{self.source.name} is klein's KV variant, whose way of reading an `image` is not supported. "
+                "Edit with the plain klein 9B."
+            )
+        vae = self.vae.with_widths_of(self._files.vae_shapes(request))
+        scale = vae.scale
         references = [fitted(picture, request.image_size or DEFAULT_SIDE, scale) for picture in request.references]
         grids = [(picture.height // scale, picture.width // scale) for picture in references]
         settings = self._settings(request, references)
@@ -117,9 +123,9 @@ class Klein:
             encoder_plans=[self._plans.get(self.encoder.plan, len(ids)) for ids in prompts],
             references=references,
             grids=grids,
-            encode_plans=[self._plans.get(self.vae.encode_plan, each.height, each.width) for each in references],
+            encode_plans=[self._plans.get(FoldedVae.encode_plan, vae, each.height, each.width) for each in references],
             denoise_plan=denoise_plan,
-            decode_plan=self._plans.get(self.vae.decode_plan, height, width),
+            decode_plan=self._plans.get(FoldedVae.decode_plan, vae, height, width),
         )
 
     def parts(self, job: KleinJob) -> Sequence[Part]:

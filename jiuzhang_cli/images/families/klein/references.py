@@ -1,13 +1,16 @@
 """Reference pictures, sized as diffusers sizes them."""
 
+import re
 from math import sqrt
 
 from PIL import Image
 
+from jiuzhang_cli.checkpoints.sources.source import Source, public_name
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.multimodal.pixels import check_elongation, on_white
 
 SHORTEST_SIDE = 64
+KV_NAME = re.compile(r"klein.*(?:9b|[-_. ])kv(?![a-z])", re.IGNORECASE)
 MOST_ELONGATION = 8
 
 
@@ -28,3 +31,11 @@ def fitted(picture: Image.Image, side: int, grid: int) -> Image.Image:
     left = width % grid // 2
     top = height % grid // 2
     return picture.crop((left, top, left + width // grid * grid, top + height // grid * grid))
+
+
+def is_kv_variant(source: Source) -> bool:
+    """Tell by its name whether this is the model whose references see only themselves. Its tensors are the 9B's."""
+    names = [public_name(source.name)]
+    if source.folder.parent.name == "snapshots":  # in the hub's cache, where a folder is named by its commit
+        names.append(source.folder.parent.parent.name)
+    return any(KV_NAME.search(name) for name in names)

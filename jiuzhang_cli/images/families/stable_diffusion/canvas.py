@@ -9,7 +9,7 @@ from PIL import Image
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.inpainting import Mask
+from jiuzhang_cli.images.inpainting import Mask, redrawn_cells
 from jiuzhang_cli.images.schedules.diffusion_samplers import DiffusionSampler
 from jiuzhang_cli.multimodal.noise import Noise
 from jiuzhang_cli.multimodal.pixels import on_white, vae_input
@@ -39,9 +39,9 @@ class Canvas:
             self._pixels = vae_input(on_white(init).resize((width, height), Image.Resampling.LANCZOS))
         redrawn = mask.redrawn((width, height)) if mask else np.ones((height, width), bool)
         self._redrawn = redrawn[None, :, :, None]
-        self._latent_mask = self._redrawn[:, ::scale, ::scale].astype(np.float32)
+        self._latent_mask = redrawn_cells(redrawn, scale)[None, :, :, None].astype(np.float32)
         if not self._latent_mask.any():
-            raise UsageError(f"The `mask` has no white area of {scale} pixels across, so nothing would be redrawn.")
+            raise UsageError("The `mask` has no white area and no hole, so nothing would be redrawn.")
 
     def begin(self, runner: Runner, sampler: DiffusionSampler, noise: Noise) -> Array:
         """The first latents of one picture."""

@@ -29,6 +29,7 @@ from jiuzhang_cli.images.families.stable_diffusion.settings import (
 from jiuzhang_cli.images.family import PromptKeys
 from jiuzhang_cli.images.inpainting import Mask
 from jiuzhang_cli.images.lora_cache import LoraCache
+from jiuzhang_cli.images.prompt_syntax import is_weighted
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.diffusion_config import DIFFUSION_RULES, read_schedule
 from jiuzhang_cli.images.schedules.diffusion_samplers import SAMPLERS, DiffusionSampler
@@ -95,6 +96,9 @@ class StableDiffusion:
     def job(self, request: ImageRequest) -> StableDiffusionJob:
         prediction_type = self._chooser.prediction_type(request)
         settings = self._chooser.settings(request, prediction_type, self.defaults)
+        if any(is_weighted(text, request.prompt_syntax) for text in request.texts):
+            emphasis = "Original" if self.encoders[0].clip.norms_features else "No norm"  # in the web UI's words
+            settings = replace(settings, extras={**settings.extras, "Emphasis": emphasis})
         schedule = read_schedule(
             self.scheduler, settings.sampler, settings.steps, skipped_steps(request, settings), request.spacing
         )
