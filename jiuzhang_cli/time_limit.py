@@ -4,10 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import CO_GENERATOR
-from time import thread_time
+from time import monotonic, thread_time
 from typing import Any
-
-EVENTS_BETWEEN_CHECKS = 64
 
 
 class LimitExceeded(BaseException):
@@ -21,17 +19,13 @@ def time_limit(seconds: float, looping_file: str | None = None) -> Iterator[None
     Python's trace hook sees each call, and each line of `looping_file`. Unlike a signal, it works in any thread.
     """
     deadline = thread_time() + seconds
-    events = 0
+    earliest = monotonic() + seconds  # this clock is much quicker to read
 
     def on_event(frame: Any, event: str, argument: Any) -> Any:
-        nonlocal events
-        events += 1
         # A generator is also entered to be thrown away. An error raised then would be lost, and this hook with it.
         may_be_closing = event != "line" and frame.f_code.co_flags & CO_GENERATOR
-        if events >= EVENTS_BETWEEN_CHECKS and not may_be_closing:
-            events = 0
-            if thread_time() > deadline:
-                raise LimitExceeded(f"it ran for more than {seconds:.2g} seconds")
+        if not may_be_closing and monotonic() > earliest and thread_time() > deadline:
+            raise LimitExceeded(f"it ran for more than {seconds:.2g} seconds")
         return on_event if frame.f_code.co_filename == looping_file else None
 
     earlier_hook = sys.gettrace()
