@@ -7,11 +7,20 @@ from jiuzhang_cli.text_input import json_or_file, parse_json
 
 Message = dict[str, Any]
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+# As OpenAI's newer models, LangChain and Gemini spell them.
+ROLES |= {"developer": "system", "human": "user", "ai": "assistant", "model": "assistant"}
 # The keys of a message that a template is given, and those that only describe an earlier answer.
-MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", "thinking")
-HARMLESS_MESSAGE_KEYS = ("id", "annotations", "cache_control", "parsed", "status", "type", "weight")
+TEXT_KEYS = ("role", "name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+MESSAGE_KEYS = (*TEXT_KEYS, "content", "tool_calls")
+HARMLESS_MESSAGE_KEYS = (
+    *("id", "annotations", "cache_control", "parsed", "status", "type", "weight"),
+    *("provider_specific_fields", "metadata", "model", "timestamp", "created_at"),
+)
+# Other APIs need one of these to continue the assistant's last message, which happens here in any case.
+ASKS_TO_CONTINUE = ("prefix", "partial")
 TEXT_PARTS = ("text", "input_text", "output_text")
+FUNCTION_TYPES = {"name": str, "description": str, "parameters": dict, "function": dict}
 
 
 def read_messages(messages: Any, origin: str) -> tuple[Message, ...]:
@@ -21,23 +30,37 @@ def read_messages(messages: Any, origin: str) -> tuple[Message, ...]:
 
 
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
+    """Read a list of tools, one tool alone, or an object with the list under `tools`."""
     tools, origin = json_or_file(value, "tools")
+    if isinstance(tools, dict):
+        tools = [tools] if tools.keys() & {"function", "name"} else tools.get("tools")
     if not isinstance(tools, list | tuple) or not all(isinstance(tool, dict) for tool in tools):
         raise UsageError(f'{origin} should hold a list like [{{"type": "function", "function": ...}}].')
+    for tool in tools:
+        _check_function(tool, f"{origin} has a tool")
     return tuple(tools)
 
 
 def text_of(content: Any, what: str) -> str:
-    """Content is text, or a list of text parts."""
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        return "\n".join(part["text"] for part in content)
-    raise UsageError(f'{what} needs text as its "content".')
+    """Read text, or text parts. Those are joined by line ends, as llama.cpp joins them."""
+    parts = content if isinstance(content, list | tuple) else [content]
+    texts = [part.get("text") if _is_text_part(part) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError(f'{what} needs text as its "content".')
+    return "\n".join(texts)
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str) and part.get("type", "text") in TEXT_PARTS
+    return isinstance(part, dict) and part.get("type", "text") in TEXT_PARTS
+
+
+def _check_function(entry: dict[str, Any], what: str) -> None:
+    """Refuse a tool or a call of one with a part of the wrong type, on which a template would fail."""
+    for key, kind in FUNCTION_TYPES.items():
+        if not isinstance(entry.get(key), kind | None):
+            raise UsageError(f"{what} whose {key!r} is not {'text' if kind is str else 'an object'}.")
+    if entry.get("function"):
+        _check_function(entry["function"], what)
 
 
 def _message(message: Any, what: str) -> Message:
@@ -46,13 +69,13 @@ def _message(message: Any, what: str) -> Message:
     role = ROLES.get(message["role"].strip().lower())
     if role is None:
         raise UsageError(f"{what} has the role {message['role']!r}. The roles are {', '.join(ROLES)}.")
-    given = {key: value for key, value in message.items() if value not in (None, [])}
+    given = {key: value for key, value in message.items() if value not in (None, [], {})}
     for key in given:
-        if key not in MESSAGE_KEYS and key not in HARMLESS_MESSAGE_KEYS:
+        if key not in (*MESSAGE_KEYS, *HARMLESS_MESSAGE_KEYS, *ASKS_TO_CONTINUE):
             raise UsageError(f"{what} has {key!r}, which is not supported. Remove it.")
     cleaned = {key: value for key, value in given.items() if key in MESSAGE_KEYS}
-    for key in cleaned.keys() - {"content", "tool_calls"}:
-        if not isinstance(cleaned[key], str):
+    for key in TEXT_KEYS:
+        if not isinstance(cleaned.get(key, ""), str):
             raise UsageError(f"{what} needs text as its {key!r}.")
     if "tool_calls" in cleaned:
         if role != "assistant" or not isinstance(cleaned["tool_calls"], list):
@@ -64,11 +87,14 @@ def _message(message: Any, what: str) -> Message:
 
 
 def _tool_call(call: Any, what: str) -> dict[str, Any]:
-    """OpenAI holds a call's arguments as JSON text. Templates expect the object, and would encode the text again."""
+    """Decode a call's arguments, which OpenAI holds as JSON text. A template would encode that text again."""
     if not isinstance(call, dict):
         raise UsageError(f"{what} has a tool call that is not an object.")
+    _check_function(call, f"{what} has a tool call")
     if "function" in call:
         return call | {"function": _tool_call(call["function"], what)}
     if isinstance(call.get("arguments"), str):
         return call | {"arguments": parse_json(call["arguments"] or "{}", f"{what} has arguments, and their text")}
+    if not isinstance(call.get("arguments"), dict | None):
+        raise UsageError(f"{what} has a tool call whose arguments are neither an object nor its JSON text.")
     return call

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from jiuzhang_cli.declared import as_list, converted, option, options_of, seed_option
+from jiuzhang_cli.checkpoints.tokenizers.continuation import begun_part
+from jiuzhang_cli.declared import Option, as_list, converted, option, options_of
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.multimodal.given_pictures import Picture, decoded_picture, read_pictures
 from jiuzhang_cli.text.messages import Message, read_messages, read_tools
@@ -20,6 +21,21 @@ if TYPE_CHECKING:
 
 DEFAULT_MAX_TOKENS = 512
 MOST_CHOICES = 1000
+SEED = Option("Default: random, and reported.", "N", least=-1, most=2**63, name="seed", kind=int)
+
+
+def read_seed(seed: Any) -> int | None:
+    """Take -1 to ask for a random seed, as llama.cpp does."""
+    number: int = converted(SEED, seed)
+    return None if number == -1 else number
+
+
+def read_stops(given: Any) -> tuple[str, ...]:
+    """Refuse a number, which may be meant as a token's id as well as its digits."""
+    stops = as_list(given)
+    if not all(isinstance(stop, str) for stop in stops):
+        raise UsageError("`stop` must be text, or a list of texts.")
+    return tuple(checked_text(stop, "`stop`") for stop in stops)
 
 
 def read_ids(ids: Any) -> tuple[int, ...]:
@@ -83,14 +99,16 @@ class TextRequest(Sampling):
     template_arg: dict[str, Any] | None = option(
         "A chat template variable. Repeatable.", "KEY=VALUE", read=read_template_arguments, repeatable=True
     )
-    stop: tuple[str, ...] = option("End before this text. Repeatable.", "TEXT", default=())
+    stop: tuple[str, ...] = option(
+        "End before this text. Repeatable.", "TEXT", default=(), read=read_stops, repeatable=True
+    )
     ignore_eos: bool = option("Go on past the model's end token.", default=False)
     logprobs: int | None = option("In the JSON, each token's K likeliest.", "K", least=1)
     schema: dict[str, Any] | None = option("Answer only in JSON that fits this schema.", "FILE|JSON", read=read_schema)
     choice: tuple[str, ...] = option("Answer with the likeliest of these. Repeatable.", "TEXT", default=())
     hide_reasoning: bool = option("Give only what a thinking model writes after its reasoning.", default=False)
     no_lookahead: bool = option("Check no guessed tokens. The answer is the same.", default=False)
-    seed: int | None = seed_option()
+    seed: int | None = option(SEED.help, "N", read=read_seed)
 
     def check(self) -> None:
         if self.messages is not None:
@@ -101,6 +119,10 @@ class TextRequest(Sampling):
         if self.schema is not None and (self.stop or self.ignore_eos):
             ending = "stop" if self.stop else "ignore_eos"
             raise UsageError(f"`schema` and `{ending}` cannot be used together. Drop one.")
+        if self.schema is not None and self._has_begun_json:
+            raise UsageError(
+                "`schema` binds a whole JSON value, and the assistant's last message begins one. Drop one."
+            )
         self.refuse_together("choice", "schema", "stop", "ignore_eos", "logprobs")
         if len(self.choice) == 1 or len(self.choice) > MOST_CHOICES:
             raise UsageError(f"`choice` must be given from 2 to {MOST_CHOICES:,} times, once for each answer.")
@@ -121,6 +143,12 @@ class TextRequest(Sampling):
         opening = [] if self.system is None else [{"role": "system", "content": self.system}]
         question = [] if self.prompt is None else [{"role": "user", "content": self.prompt}]
         return [*opening, *(self.messages or ()), *question]
+
+    @property
+    def _has_begun_json(self) -> bool:
+        if begun_part(self.chat, self.template_arg or {}) != "answer":
+            return False
+        return bool(self.chat[-1]["content"].lstrip().startswith(("{", "[")))
 
     def with_pictures_read(self, budget: int | None) -> Self:
         if not self.image:

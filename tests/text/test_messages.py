@@ -121,11 +121,19 @@ def test_what_clients_send_by_default_changes_nothing(gen):
 @pytest.mark.parametrize(
     ("saved", "word"),
     [
-        ([{"role": "human", "content": "Hello"}], "'human'"),
+        ([{"role": "narrator", "content": "Hello"}], "'narrator'"),
         ([{"role": "user", "content": "a", "images": ["x.png"]}], "'images'"),
         ([{"role": "assistant", "content": "", "function_call": {"name": "x"}}], "'function_call'"),
         ([{"role": "user", "content": [{"type": "image_url", "text": "a"}]}], "text"),
         ([{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}], "arguments"),
+        ([{"role": "user", "content": "a", "name": ["x"]}], "'name'"),
+        ([{"role": "assistant", "content": "a", "reasoning": 5}], "'reasoning'"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": 5}}]}], "'name'"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "x", "arguments": 5}}]}], "arguments"),
+        ({"messages": HELLO, "tools": [{"function": "x"}]}, "'function'"),
+        ({"messages": HELLO, "stop": [1]}, "stop"),
+        ({"messages": HELLO, "n": True}, "`n`"),
+        ({"messages": HELLO, "continue_final_message": True}, "continue_final_message"),
         ({"messages": HELLO, "n": 2}, "`n`"),
         ({"messages": HELLO, "frequency_penalty": 0.5}, "frequency_penalty"),
         ({"messages": HELLO, "tool_choice": "required"}, "tool_choice"),
@@ -136,6 +144,45 @@ def test_what_clients_send_by_default_changes_nothing(gen):
 )
 def test_what_cannot_take_effect_is_named(gen, saved, word):
     gen(saved).refuses(2, "chat.json", word)
+
+
+def test_what_other_programs_save_has_its_plain_meaning(gen, model):
+    answer = {"role": "ai", "content": {"text": "Hi"}, "provider_specific_fields": {"refusal": None}, "audio": {}}
+    turns = [{"role": "human", "content": ["Hello"], "timestamp": 1}, answer, {"role": "tool", "content": None}]
+    saved = {"messages": turns, "tool_choice": "none", "parallel_tool_calls": False}
+    plain = [*HELLO, {"role": "assistant", "content": "Hi"}, {"role": "tool", "content": ""}]
+    assert gen(saved, "-n", 1).json["prompt_ids"] == reference_ids(model, plain)
+
+
+@pytest.mark.parametrize("wrap", [lambda tool: tool, lambda tool: {"tools": [tool]}])
+def test_a_file_of_tools_need_not_be_a_list(gen, model, wrap):
+    tool = {"type": "function", "function": {"name": "tide"}}
+    Path("tools.json").write_text(json.dumps(wrap(tool)))
+    assert gen(HELLO, "--tools", "tools.json", "-n", 1).json["prompt_ids"] == reference_ids(model, HELLO, tools=[tool])
+
+
+def test_other_servers_switches_say_whether_to_continue(gen, model):
+    def prompt(messages, **switches):
+        return gen({"messages": messages, **switches}, "-n", 1).json["prompt_ids"]
+
+    begun = [*HELLO, {"role": "assistant", "content": "Hi"}]
+    assert prompt(begun, continue_final_message=True, add_generation_prompt=False) == prompt(begun)
+    assert prompt([*HELLO, begun[1] | {"prefix": True}]) == prompt(begun)
+    assert prompt(begun, continue_final_message=False) == reference_ids(model, begun)
+    assert prompt(begun, add_generation_prompt=True) == reference_ids(model, begun)
+
+
+def test_a_schema_does_not_start_its_json_again_after_a_begun_one(gen):
+    gen([*HELLO, {"role": "assistant", "content": "{"}], "--schema", '{"const": 1}').refuses(2, "--schema", "begins")
+    assert gen([*HELLO, {"role": "assistant", "content": "It is "}], "--schema", '{"const": 1}').json["text"] == "1"
+
+
+def test_a_seed_of_minus_one_is_a_random_one(jz, model):
+    loaded = jiuzhang_cli.load(model)
+    seeds = {loaded.generate("a", max_tokens=1, seed=-1).seed for _ in range(3)}
+    seeds.add(jz("gen-text", "a", "-m", model, "-n", 1, "--json", "--seed", -1).json["seed"])
+    assert len(seeds) == 4 and min(seeds) >= 0
+    jz("gen-text", "a", "-m", model, "--seed", -2).refuses(2, "--seed")
 
 
 def test_two_system_messages_from_two_places_are_refused(gen):

@@ -68,8 +68,7 @@ def _chat_call(body: dict[str, Any]) -> Call:
         raise UsageError("`top_logprobs` cannot take effect unless `logprobs` is true.")
     top = (top or 0) if switch(body, "logprobs") else None
     handled = ["logprobs", "top_logprobs"]
-    has_no_tools = body["tools"] == [] if "tools" in body else body.get("tool_choice") == "none"
-    if has_no_tools:
+    if body.get("tools") == []:
         handled += ["tools", "tool_choice"]
     options = _options(body, handled, CHAT_OPTIONS, top)
     return Call(is_chat=True, options=[options | {"messages": messages}], top_logprobs=top)
