@@ -18,6 +18,7 @@ from jiuzhang_cli.checkpoints.sources.source import public_name
 from jiuzhang_cli.errors import JzError, Note, RunError, UsageError
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.runtime.options import Options
+from jiuzhang_cli.server.connections import Connections, TracksRequests
 from jiuzhang_cli.server.guard import Guard
 from jiuzhang_cli.server.image_worker import ImageWorker
 from jiuzhang_cli.server.options import ServerOptions
@@ -59,7 +60,7 @@ class Server(uvicorn.Server):
         failures = (JzError, HTTPException, ClientDisconnect, Exception)
         app = Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, answer_failure))
         config = uvicorn.Config(
-            Guard(AnswersWhenCancelled(app), options),
+            TracksRequests(Guard(AnswersWhenCancelled(app), options)),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -81,7 +82,17 @@ class Server(uvicorn.Server):
             on_ready(f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1")
             self.run([listener])
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Keep the listener from uvicorn, which would accept connections without limit."""
+        (listener,) = sockets or []
+        await super().startup([])
+        protocol_class: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
+        protocol = partial(protocol_class, config=self.config, server_state=self.server_state)
+        self._accepting = asyncio.create_task(Connections(protocol).serve(listener))
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
         asyncio.get_running_loop().call_later(GRACE_SECONDS, self._cancel_requests)
         await super().shutdown(sockets)
 
