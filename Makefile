@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest man
+.PHONY: demo test test-avx2 test-lowest man
 
 demo: .venv/runtime
 	$(BIN)/jz gen-image "a red apple" -o out.png
@@ -14,6 +14,13 @@ test: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/python -m compileall -q jiuzhang_cli
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+
+# The tests on an x86 machine, with our kernels, Torch and NumPy each held to AVX2. TESTS narrows them.
+AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma,+f16c
+AVX2 += ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2
+AVX2 += NPY_DISABLE_CPU_FEATURES=X86_V4,AVX512_ICL,AVX512_SPR OPENBLAS_CORETYPE=Haswell
+test-avx2: .venv/dev
+	$(AVX2) OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(TESTS)
 
 # The tests with every dependency at its lower bound. Run it after changing one.
 test-lowest:

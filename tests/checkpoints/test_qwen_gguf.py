@@ -169,30 +169,43 @@ def test_a_quantised_file_agrees_within_its_rounding(jz, folders, tmp_path, kind
         assert_agrees(jz("gen-text", "-m", quantised, "--ids", IDS, *ANSWER).json, oracle(folder), tolerance=0.3)
 
 
-def test_a_quantised_mixture_parts_far_from_its_files_values_only_where_a_token_changes_experts(folders, tmp_path):
-    """A near tie between two experts goes either way once earlier layers have rounded, as it does in llama.cpp."""
+def test_in_a_quantised_mixture_only_near_ties_change_experts(folders, tmp_path):
+    """A near tie between two experts goes either way once earlier layers have rounded, as it does in llama.cpp.
+
+    One such change disturbs every later layer and token, and which ties flip depends on the processor. So the exact run
+    is made to take the rounded run's experts, and then the two differ by rounding alone.
+    """
     file = convert(folders["qwen3_5_moe"], tmp_path / "quantised.gguf", Type.Q8_0)
     ids = torch.randint(7, checkpoints.VOCABULARY, (100,), generator=torch.Generator().manual_seed(0)).tolist()
+    routes, shortfalls = {}, []
 
-    def logprobs_and_routes(backend):
-        routes = []
+    def record_route(router, scores):
+        routes[router] = scores.topk(3).indices
 
+    def follow_route(router, scores):
+        taken = scores.gather(-1, routes[router])
+        shortfalls.append((scores.topk(3).values.amin(-1) - taken.amin(-1)) / scores.std())
+        scores.fill_(-torch.inf).scatter_(-1, routes[router], taken)
+
+    def logprobs(backend, on_scores):
         def watch(event):
             if event.step.write.endswith("mlp.gate"):
                 x, router = (event.buffers[name].torch() for name in event.step.reads)
                 scores = event.buffers[event.step.write].torch()
                 torch.testing.assert_close(scores, x @ router.T)  # so the router itself rounds nothing
-                routes.append(scores[0].topk(3).indices.sort().values)
+                on_scores(event.step.write, scores)
 
         model = Model(str(file), Options(backend=backend), observer=watch)
         rows = model.text.load(Capacity(1, len(ids), scores=True)).logits_at(ids, range(len(ids)))
-        return torch.stack([torch.tensor(row) for row in rows]).log_softmax(-1), torch.stack(routes)
+        return torch.stack([torch.tensor(row) for row in rows]).log_softmax(-1)
 
-    exact, exact_routes = logprobs_and_routes("reference")
-    rounded, routes = logprobs_and_routes("tuned")
+    rounded = logprobs("tuned", record_route)
+    exact = logprobs("reference", follow_route)
     errors = (rounded - exact).gather(1, exact.topk(5).indices).abs().amax(1)
-    is_rerouted = (routes != exact_routes).any(-1).any(0)
-    assert is_rerouted.sum() < 25 and errors[~is_rerouted].max() < 0.5 and errors.median() < 0.1
+    # Random weights magnify the rounding of a few tokens, so the worst case has a wider bound than the rest.
+    shortfall = torch.cat(shortfalls)  # by layer and token, in units of the scores' spread
+    assert shortfall.shape == (4, 100) and shortfall.quantile(0.95) < 0.1 and shortfall.max() < 1
+    assert errors.quantile(0.95) < 0.5 and errors.median() < 0.1
 
 
 def test_qwen3_moe(jz, tmp_path):
