@@ -1,25 +1,25 @@
 """jz chat"""
 
 import io
-import json
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
 
 from jiuzhang_cli.cli import generating
+from jiuzhang_cli.cli.chat_files import ChatFile
 from jiuzhang_cli.cli.commands import Command, examples
 from jiuzhang_cli.cli.console import Console, tell, write
 from jiuzhang_cli.cli.flags import ModelFlag, Reporting, flags
 from jiuzhang_cli.declared import options_of
 from jiuzhang_cli.errors import JzError, UsageError
-from jiuzhang_cli.files import check_outputs, expanded, write_whole
+from jiuzhang_cli.files import expanded
 from jiuzhang_cli.runtime.options import Options
-from jiuzhang_cli.text.messages import Message, read_messages
 from jiuzhang_cli.text.request import TextRequest
 from jiuzhang_cli.text.sampling import Sampling
-from jiuzhang_cli.text_input import BYTE_ORDER_MARK, STDIN, checked_text, read_json
+from jiuzhang_cli.text_input import BYTE_ORDER_MARK, STDIN, checked_text
 
 if TYPE_CHECKING:
     from jiuzhang_cli.text.conversation import Conversation
@@ -28,6 +28,7 @@ EXAMPLES = examples("jz chat", 'jz chat --system "Answer in one sentence."', "jz
 OPTIONS = [*options_of(Sampling), "max_tokens", "system", "messages", "template_arg", "hide_reasoning", "seed"]
 HELP = """\
 /save FILE   Write the conversation, as a file for --messages
+/save! FILE  The same, even if FILE holds another conversation
 /load FILE   Go on from a saved conversation
 /undo        Forget the last question and its answer
 /clear       Start again, with the same system message
@@ -49,7 +50,7 @@ def command(*, model: ModelFlag = None, keywords: dict[str, Any], own: Reporting
     """
     if Path(keywords.get("messages", "")) == STDIN:
         raise UsageError("`messages` must name a file, since the turns come from stdin.")
-    request = TextRequest(**keywords)
+    file = ChatFile(keywords)
     console = Console(own.quiet)
     generating.note_random_weights(options, console)
 
@@ -57,8 +58,8 @@ def command(*, model: ModelFlag = None, keywords: dict[str, Any], own: Reporting
     from jiuzhang_cli.text.conversation import Conversation
 
     loaded = Model(generating.chosen_model(model, "text"), options, console.note)
-    conversation = Conversation(loaded.text, loaded.name, request)
     is_terminal = sys.stdin.isatty()
+    chat = Chat(Conversation(loaded.text, loaded.name, file.request), file, keywords, console, is_terminal)
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # so that a line in another encoding fails by itself
     if is_terminal:
@@ -72,7 +73,7 @@ def command(*, model: ModelFlag = None, keywords: dict[str, Any], own: Reporting
             return
         try:
             with loaded.unchanged_weights():
-                take_turn(checked_text(line, "That line"), conversation, keywords, console, is_terminal)
+                chat.take_turn(checked_text(line, "That line"))
         except JzError as error:
             if not is_terminal:  # nobody is there to try again
                 raise
@@ -112,51 +113,43 @@ def typed_line(prompt: str) -> str:
         raise
 
 
-def take_turn(
-    line: str, conversation: "Conversation", keywords: dict[str, Any], console: Console, is_terminal: bool
-) -> None:
-    if line.startswith("/") and not line.startswith("//"):
-        name, _, argument = line.strip().partition(" ")
-        run_command(name, argument.strip(), conversation, keywords, console)
-    elif line.strip():
-        try:
-            conversation.ask(line.removeprefix("/"), write)
-        finally:
-            write("\n\n" if is_terminal else "\n")
-        if conversation.was_cut:
-            console.note("The answer was cut short. `max_tokens` sets its length.")
+@dataclass
+class Chat:
+    conversation: "Conversation"
+    file: ChatFile
+    keywords: dict[str, Any]  # the options of the command line
+    console: Console
+    is_terminal: bool
 
+    def take_turn(self, line: str) -> None:
+        if line.startswith("/") and not line.startswith("//"):
+            name, _, argument = line.strip().partition(" ")
+            self._run_command(name, argument.strip())
+        elif line.strip():
+            try:
+                self.conversation.ask(line.removeprefix("/"), write)
+            finally:
+                write("\n\n" if self.is_terminal else "\n")
+            if self.conversation.was_cut:
+                self.console.note("The answer was cut short. `max_tokens` sets its length.")
 
-def run_command(
-    name: str, argument: str, conversation: "Conversation", keywords: dict[str, Any], console: Console
-) -> None:
-    """`keywords` are the options of the command line, which win over those of a loaded request."""
-    path = expanded(argument.strip("'\""))
-    match name, bool(argument):
-        case "/help", False:
-            tell(HELP)
-        case "/undo", False:
-            conversation.undo()
-        case "/clear", False:
-            conversation.clear()
-        case "/save", True:
-            save(conversation.messages, path)
-            console.note(f"Saved {len(conversation.messages)} messages.")
-        case "/load", True:
-            conversation.start_from(TextRequest.from_keywords(keywords | {"system": None, "messages": path.absolute()}))
-            console.note(f"Loaded {len(conversation.messages)} messages.")
-        case _:
-            raise UsageError(f"{name[:40]} is not a command, or not used so. /help lists them.")
-
-
-def save(messages: list[Message], path: Path) -> None:
-    """A slip of the finger must not cost a file, so only a list of messages is replaced."""
-    if not messages:
-        raise UsageError("There is nothing to save yet.")
-    check_outputs([path])
-    if path.is_file() and path.stat().st_size:
-        try:
-            read_messages(read_json(path.absolute()), str(path))
-        except UsageError as error:
-            raise UsageError(f"{path} holds something other than a conversation. Name another file.") from error
-    write_whole(path, json.dumps(messages, ensure_ascii=False, indent=1).encode() + b"\n")
+    def _run_command(self, name: str, argument: str) -> None:
+        path = expanded(argument.strip("'\""))
+        match name, bool(argument):
+            case "/help", False:
+                tell(HELP)
+            case "/undo", False:
+                self.conversation.undo()
+            case "/clear", False:
+                self.conversation.clear()
+                self.file.forget_files()
+            case "/save" | "/save!", True:
+                self.file.save(self.conversation.messages, path, overwrite=name == "/save!")
+                self.console.note(f"Saved {len(self.conversation.messages)} messages.")
+            case "/load", True:
+                file = ChatFile.load(path, self.keywords)
+                self.conversation.start_from(file.request)
+                self.file = file
+                self.console.note(f"Loaded {len(self.conversation.messages)} messages.")
+            case _:
+                raise UsageError(f"{name[:40]} is not a command, or not used so. /help lists them.")

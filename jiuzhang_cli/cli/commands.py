@@ -62,7 +62,8 @@ class Group(_Shared, TyperGroup):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self.commands = dict.fromkeys(self.modules) | self.commands  # type: ignore[assignment]
+        not_yet_imported: dict[str, Any] = dict.fromkeys(self.modules)
+        self.commands = {**not_yet_imported, **self.commands}
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name in self.modules and self.commands[cmd_name] is None:

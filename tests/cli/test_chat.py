@@ -15,7 +15,7 @@ import pytest
 import jiuzhang_cli
 from jiuzhang_cli.text.conversation import Conversation
 from tests.helpers import checkpoints
-from tests.helpers.processes import JZ
+from tests.helpers.processes import JZ, STORED
 
 
 def test_each_turn_is_answered_as_gen_text_answers_the_saved_messages(jz, llama):
@@ -123,3 +123,55 @@ def test_on_a_terminal_an_interruption_stops_only_the_answer_and_history_recalls
 def test_a_slip_is_explained(jz, llama, typed, word):
     jz("chat", "-m", llama, stdin=typed).refuses(2, word)
     assert not Path("chat.json").exists()
+
+
+def talk(jz, llama, typed, *options):
+    return jz("chat", "-m", llama, "-n", 2, *options, stdin=typed.encode())
+
+
+def held(name):
+    return json.loads(Path(name).read_text())
+
+
+def test_another_conversation_is_replaced_only_when_asked(jz, llama):
+    assert talk(jz, llama, "One\n/save a.json\nTwo\n/save a.json\n/undo\n/save a.json\n").code == 0
+    first = held("a.json")
+    assert len(first) == 2
+    for typed in ("Other\n", "/load a.json\n/clear\nOther\n"):
+        outcome = talk(jz, llama, typed + "/save a.json\n")
+        assert outcome.code == 2 and "/save!" in outcome.stderr and held("a.json") == first
+    assert talk(jz, llama, "One\nMore\n/save a.json\n").code == 0  # it goes on from what the file holds
+    assert talk(jz, llama, "Other\n/save! a.json\n").code == 0
+    assert held("a.json")[0]["content"] == "Other"
+    Path("numbers.json").write_text("[1]")
+    assert talk(jz, llama, "Other\n/save! numbers.json\n").code == 2 and held("numbers.json") == [1]
+
+
+def test_loading_keeps_the_system_text(jz, llama):
+    Path("plain.json").write_text('[{"role": "user", "content": "Hi"}]')
+    typed = "/load plain.json\n/save both.json\n/load both.json\n/save both.json\n"
+    assert talk(jz, llama, typed, "--system", "Be brief.").code == 0
+    assert [message["content"] for message in held("both.json")] == ["Be brief.", "Hi"]
+    talk(jz, llama, "/load both.json\n", "--system", "Be long.").refuses(2, "both.json", "--system")
+
+
+MARKED = [
+    {"role": "user", "content": [{"type": "text", "text": "Hi"}], "id": "m1"},
+    {"role": "assistant", "content": "Hello", "weight": 0, "annotations": []},
+]
+
+
+@pytest.mark.parametrize("body", [None, {"seed": 4, "metadata": {"mine": "1"}}, {"system": "Be brief."}])
+@pytest.mark.parametrize(("typed", "options"), [("/load a.json\n", []), ("", ["--messages", "a.json"])])
+def test_a_save_gives_back_all_that_was_loaded(jz, llama, body, typed, options):
+    original = body | {"messages": MARKED} if body else MARKED
+    Path("a.json").write_text(json.dumps(original))
+    assert talk(jz, llama, typed + "/save same.json\nWhy?\n/save a.json\n", *options).code == 0
+    assert held("same.json") == original
+    longer = held("a.json")["messages"] if body else held("a.json")
+    assert longer[:3] == [*MARKED, {"role": "user", "content": "Why?"}]
+
+
+def test_a_chat_that_an_earlier_release_saved_opens_whole(jz, llama):
+    assert talk(jz, llama, f"/load {STORED / 'chat-0.2.json'}\n/save again.json\n").code == 0
+    assert held("again.json") == held(STORED / "chat-0.2.json") and len(held("again.json")) == 5
