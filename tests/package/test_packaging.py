@@ -2,16 +2,18 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 import sysconfig
 import tomllib
 import venv
-from importlib.metadata import packages_distributions
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tests.helpers.processes import ROOT
 
@@ -65,3 +67,19 @@ def test_no_allowed_pillow_lacks_a_format_that_is_read():
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     (pillow,) = [requirement for requirement in map(Requirement, dependencies) if requirement.name == "pillow"]
     assert list(pillow.specifier.filter(["11.0.0", "11.2.1", "11.3.0"])) == ["11.3.0"]
+
+
+def test_each_library_whose_internals_are_used_is_held_to_one_minor_version():
+    # Their internals have no telltale names: LLVM's intrinsics, and methods that we override.
+    used = {"jinja2", "llvmlite", "typer", "uvicorn"}
+    for file in Path(ROOT, "jiuzhang_cli").rglob("*.py"):
+        used |= set(re.findall(r"\b(\w+)(?:\.\w+)*\.(?:_[a-zA-Z]|core\b)", file.read_text(encoding="utf-8")))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = map(Requirement, project["dependencies"] + extras["ray"] + extras["serve"])
+    # NumPy's are only names that an old pickle may hold.
+    bounded = {each.name: each.specifier for each in declared if each.name in used - {"numpy"}}
+    assert {"numba", "ray", "torch"} <= set(bounded)
+    for name, allowed in bounded.items():
+        major, minor = Version(version(name)).release[:2]
+        assert f"{major}.{minor + 1}" not in allowed, name
