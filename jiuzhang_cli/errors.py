@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 
 NAMED_OPTION = re.compile(r"`(?P<name>[a-z_]+)(?:=(?P<value>[^`\s]+))?`")
+THREAD_ADVICE = "Lower `threads`, or raise the limit on address space or processes (ulimit -v, ulimit -u)."
 
 # Takes a remark that is not a failure, such as the size of a download.
 Note = Callable[[str], None]

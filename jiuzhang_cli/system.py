@@ -17,6 +17,8 @@ from jiuzhang_cli import __version__
 IS_LINUX = sys.platform == "linux"
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+OWN_STATUS = Path("/proc/self/status")
+MEMORY_INFO = Path("/proc/meminfo")
 CPUS = Path("/sys/devices/system/cpu")
 # For control groups of version 2 and of version 1: the limit, the use, and the prefix of a subtree's statistics.
 MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
@@ -88,13 +90,13 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def available_bytes() -> int:
-    """What the machine and every container around this process can still give. Cached files make way."""
-    if not IS_LINUX:
+    """Return what the machine and every container around this process can still give. Cached files make way."""
+    available = _kernel_figure(MEMORY_INFO, "MemAvailable")
+    if available is None:
         import psutil
 
-        return psutil.virtual_memory().available
-    amounts = [_kernel_figure("/proc/meminfo", "MemAvailable"), *_container_room()]
-    return max(min(amounts), 0)
+        available = psutil.virtual_memory().available
+    return max(min([available, *_container_room()]), 0)
 
 
 def _container_room() -> Iterator[int]:
@@ -109,22 +111,24 @@ def _container_room() -> Iterator[int]:
 
 
 def resident_bytes() -> int:
-    if IS_LINUX:
-        return _kernel_figure("/proc/self/status", "VmRSS")
+    if resident := _kernel_figure(OWN_STATUS, "VmRSS"):
+        return resident
     import psutil
 
     return psutil.Process().memory_info().rss
 
 
 def peak_resident_bytes() -> int:
-    """Where the system keeps no high-water mark for this process alone, its present size stands in."""
-    return _kernel_figure("/proc/self/status", "VmHWM") if IS_LINUX else resident_bytes()
+    """Return this process's largest size so far. Where the system keeps no such mark, its present size stands in."""
+    return _kernel_figure(OWN_STATUS, "VmHWM") or resident_bytes()
 
 
-def _kernel_figure(file: str, name: str) -> int:
-    """The bytes on a line such as `VmRSS:  1234 kB`."""
-    rest = Path(file).read_bytes().partition(f"{name}:".encode())[2]
-    return int(rest.split(maxsplit=1)[0]) * 1024
+def _kernel_figure(file: Path, name: str) -> int | None:
+    """Read the bytes on a line such as `VmRSS:  1234 kB`, if there is one. A sandbox such as gVisor leaves some out."""
+    if not IS_LINUX:
+        return None
+    words = file.read_bytes().partition(f"\n{name}:".encode())[2].split(maxsplit=1)
+    return int(words[0]) * 1024 if words else None
 
 
 def cache_folder() -> Path:

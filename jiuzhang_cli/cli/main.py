@@ -12,9 +12,11 @@ from jiuzhang_cli import __version__
 from jiuzhang_cli.cli.commands import Group, examples, parse_failure
 from jiuzhang_cli.cli.console import tell, write
 from jiuzhang_cli.cli.leaving import run_and_leave
-from jiuzhang_cli.errors import JzError, ReaderGone, RunError, UsageError
+from jiuzhang_cli.errors import THREAD_ADVICE, JzError, ReaderGone, RunError, UsageError
 
 COMMANDS = ("gen-text", "gen-image", "chat", "serve", "score", "mask", "trace", "bench", "models", "pull")
+# How Torch, C++ and the system each say it.
+OUT_OF_MEMORY = "can't allocate memory|out of memory|std::bad_alloc|Cannot allocate memory"
 EXAMPLES = examples(
     'jz gen-text "Why do ponds freeze from the top?"',
     'jz gen-image "a red apple" -o out.png',
@@ -83,7 +85,9 @@ def explained(error: Exception) -> JzError:
         return error
     if isinstance(error, typer.TyperException):
         return parse_failure(error)
-    if isinstance(error, MemoryError) or re.search("can't allocate memory|out of memory", str(error)):
+    if "can't start new thread" in str(error):
+        return RunError(f"A thread could not start. {THREAD_ADVICE}")
+    if isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY, str(error)):
         return RunError("Out of memory. Ask for less, or choose a smaller model.")
     return RunError(f"Unexpected {type(error).__name__}: {error}\nJZ_DEBUG=1 shows where.")
 

@@ -19,6 +19,7 @@ from jiuzhang_cli.machines import blocks, packing
 CHECKSUM_BYTES = 8
 # Each compiler process first spends a second on importing Numba, so more of them gain little.
 MOST_COMPILERS = 4
+ADVICE = "Set JZ_CACHE to a writable folder."
 
 
 class Routine(NamedTuple):
@@ -78,6 +79,7 @@ def object_code(routines: Sequence[Routine], threads: int, note: Callable[[str],
 def _add_to_cache(
     folder: Path, routines: Sequence[Routine], threads: int, note: Callable[[str], None]
 ) -> dict[Routine, bytes]:
+    """Compile into the cache or, where that cannot be written, into a folder that lasts only for this call."""
     from tempfile import TemporaryDirectory
 
     from filelock import FileLock
@@ -88,12 +90,17 @@ def _add_to_cache(
         if os.access(folder, os.W_OK):
             with FileLock(folder / "lock"):  # so that runs which start together compile once between them
                 return _compile(folder, routines, threads)
-        note(f"They cannot be kept, as {folder} is read-only.")
+        reason = "it is read-only"
+    except OSError as error:
+        reason = str(error.strerror)
+        if isinstance(error, NotADirectoryError) and os.environ.get("JZ_CACHE"):
+            raise RunError(f"Cannot keep kernels in {folder}: {reason}. {ADVICE}") from error
+    note(f"They cannot be kept in {folder}: {reason}. {ADVICE}")
+    try:
         with TemporaryDirectory() as temporary:
             return _compile(Path(temporary), routines, threads)
     except OSError as error:
-        message = f"Cannot keep kernels in {folder}: {error.strerror}. Set JZ_CACHE to a writable folder."
-        raise RunError(message) from error
+        raise RunError(f"Cannot compile the CPU kernels: {error.strerror}. {ADVICE}") from error
 
 
 def _compile(folder: Path, routines: Sequence[Routine], threads: int) -> dict[Routine, bytes]:

@@ -16,6 +16,7 @@ import numpy as np
 from jiuzhang_cli.backends.cpu.cache import Routine
 from jiuzhang_cli.backends.cpu.compiled import sizes
 from jiuzhang_cli.engine.memory import aligned_zeros
+from jiuzhang_cli.errors import THREAD_ADVICE, RunError
 
 LEAD = Routine("walker.lead")
 ASSIST = Routine("walker.assist")
@@ -83,11 +84,15 @@ class OwnTeam(Team):
         c_function(addresses[LEAD], 1)(self.address)
 
     def _start_workers(self, assist: Callable[..., int]) -> None:
-        self.process = os.getpid()
         self.queues[:] = [SimpleQueue() for _ in range(1, self.threads)]
         for thread, queue in enumerate(self.queues, start=1):
             arguments = (partial(assist, self.address, thread), queue, self.memory)
-            threading.Thread(target=run_worker, args=arguments, name=f"jz-kernels-{thread}", daemon=True).start()
+            try:
+                threading.Thread(target=run_worker, args=arguments, name=f"jz-kernels-{thread}", daemon=True).start()
+            except RuntimeError as error:
+                stop_workers(self.queues)
+                raise RunError(f"Only {thread} of {self.threads} threads could start. {THREAD_ADVICE}") from error
+        self.process = os.getpid()
 
 
 def run_worker(assist: Callable[[], int], queue: "SimpleQueue[bool]", memory: np.ndarray) -> None:
