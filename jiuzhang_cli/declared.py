@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, Union, get_args, ge
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.text_input import checked_text
 
+RANDOM_SEED = -1  # as in llama.cpp and AUTOMATIC1111
 BOOLEAN_WORDS = {
     "true": True,
     "yes": True,
@@ -64,11 +65,12 @@ def option(help: str, metavar: str | None = None, *, default: Any = None, **rule
 
 
 def seed_option() -> Any:
-    return option("Default: random, and reported.", "N", least=0, most=2**63)
+    return option("Default, or -1: random, and reported.", "N", least=RANDOM_SEED, most=2**63)
 
 
 def chosen_seed(seed: int | None) -> int:
-    return int.from_bytes(os.urandom(4)) if seed is None else seed
+    """Return the seed to run with. Use this, and never a request's own `seed`, which may only ask for a random one."""
+    return int.from_bytes(os.urandom(4)) if seed is None or seed == RANDOM_SEED else seed
 
 
 def options_of(declaration: type["Declared"]) -> dict[str, Option]:

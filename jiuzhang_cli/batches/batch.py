@@ -16,7 +16,7 @@ from jiuzhang_cli.batches.row_reading import COPIED_KEYS, format_by_name, row_ob
 from jiuzhang_cli.batches.rows import Outcome, Result, Row, RowKind, error_of, is_cut
 from jiuzhang_cli.batches.settings import Settings, stored_options
 from jiuzhang_cli.checkpoints.weight_files import every_weight_file
-from jiuzhang_cli.declared import chosen_seed
+from jiuzhang_cli.declared import RANDOM_SEED, chosen_seed
 from jiuzhang_cli.errors import JzError, Note, UsageError
 from jiuzhang_cli.files import write_whole
 from jiuzhang_cli.model import Model
@@ -57,13 +57,13 @@ class Batch:
         return sum(self.journal.done) if self.journal else 0
 
     def begin(self, results: Path | None, given: dict[str, Any], seed: int | None) -> None:
-        """Starts the file of results, or resumes it. `given` are the inherited options as the user gave them."""
+        """Start the file of results, or resume it. `given` are the inherited options as the user gave them."""
         self.base_seed = chosen_seed(seed)
         if results is None:
             if self.batch.resume:
                 raise UsageError("`resume` needs the file of results. Name it with -o.")
             return
-        settings = self._settings(given, seed)
+        settings = self._settings(given, None if seed == RANDOM_SEED else seed)
         self.journal = Journal(results, self.lines.count, self.stack)
         if self.batch.resume and self._resumed(self.journal, settings):
             return

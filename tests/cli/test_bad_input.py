@@ -32,7 +32,7 @@ SMALL_PICTURE = ["--size", "32x32", "--steps", 2, "-o", "out.png"]
         (["hi", "--top-p", 0], "--top-p"),
         (["hi", "--repetition-penalty", "inf"], "--repetition-penalty"),
         (["hi", "--temperature", 0, "--top-k", 3], "--top-k"),
-        (["hi", "--seed", -1], "--seed"),
+        (["hi", "--seed", -2], "--seed"),
         (["hi", "--threads", 0], "--threads"),
         (["hi", "--device", "tpu"], "--device"),
         (["hi", "--backend", "fast"], "--backend"),
@@ -294,7 +294,7 @@ def numeric_options():
 @pytest.mark.parametrize(("command", "option"), list(numeric_options()))
 def test_every_number_refuses_nonsense_and_survives_a_huge_value(jz, llama, monkeypatch, command, option):
     monkeypatch.setenv("JZ_TEXT_MODEL", str(llama))
-    for value in ("-1", "nan", "inf", "", "1e999"):
+    for value in ("-2" if option == "--seed" else "-1", "nan", "inf", "", "1e999"):
         jz(*command, f"{option}={value}").refuses(2)
     if command[0] != "bench":
         outcome = jz(*command, f"{option}={10**30}")
