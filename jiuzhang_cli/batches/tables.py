@@ -1,6 +1,7 @@
 """A batch as a spreadsheet saves it: CSV or TSV, under a heading that has a `prompt` column."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any, TextIO
@@ -26,21 +27,17 @@ class Table:
         csv.field_size_limit(max(MOST_CHARACTERS, csv.field_size_limit()))
         self.heading_line, self.separator, heading = self._heading()
         self.columns = _headings(heading, self.separator)
-        self.is_spaced = f"{self.separator} " in heading  # as people type it
+        # People type a space after a separator. A program never puts one in the heading, or beside a cell's quotes.
+        self.is_spaced = f"{self.separator} " in heading or any(was_padded for _, was_padded in self._body())
         self.own_columns = [column for column in self.columns if column and _key(column) not in self.keys]
         for column in self.own_columns:
             if near := suggestion(_key(column), self.keys, closeness=0.85):
                 raise UsageError(f"{name} has a column {column!r}, which is not an option.{near} If not, rename it.")
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any] | UsageError]]:
-        """Each row that is not empty, with the line that it starts on."""
-        self.file.seek(0)
-        reader = csv.reader(
-            islice(self._lines(), self.heading_line, None),
-            delimiter=self.separator,
-            skipinitialspace=self.is_spaced,
-            strict=True,
-        )
+        """Yield each row that is not empty, with the line that it starts on."""
+        lines = (line for line, _ in self._body())
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=self.is_spaced, strict=True)
         number = self.heading_line + 1
         try:
             for cells in reader:
@@ -51,6 +48,22 @@ class Table:
         except csv.Error as error:
             advice = "A cell with quotes must be in quotes, with its own doubled."
             raise UsageError(f"The row at line {number} of {self.name} cannot be read: {error}. {advice}") from error
+
+    def _body(self) -> Iterator[tuple[str, bool]]:
+        """Yield each line under the heading with no blanks around its quoted cells, and whether it had any.
+
+        After a blank, `csv` would take the quote for text and end the cell at its first separator.
+        """
+        separator = re.escape(self.separator)
+        blanks = rf"[^\S\r\n{separator}]*+"
+        quoted_cell = re.compile(rf'(?<![^{separator}]){blanks}("(?:[^"]++|"")*+)("?){blanks}')
+        open_quote = ""  # of a cell that goes on from the line before
+        self.file.seek(0)
+        for line in islice(self._lines(), self.heading_line, None):
+            whole = open_quote + line
+            tight = quoted_cell.sub(r"\1\2", whole).removeprefix(open_quote)
+            open_quote = "" if all(closing for _, closing in quoted_cell.findall(whole)) else '"'
+            yield tight, tight != line
 
     def _lines(self) -> Iterator[str]:
         while line := self.file.readline(MOST_CHARACTERS + 1):
@@ -69,7 +82,9 @@ class Table:
         raise UsageError(f"{self.name} has no column named prompt. For a prompt per line, pass `batch_format=text`.")
 
     def _values(self, cells: list[str]) -> dict[str, Any] | UsageError:
-        """Columns of one name give a list, as for an option that can be repeated."""
+        """Name a row's cells. Columns of one name give a list, as for an option that can be repeated."""
+        if _splits_curly_quotes(cells):
+            return UsageError('Curly quotes do not hold a cell together. Use straight ones: ".')
         values: dict[str, list[str]] = {}
         own: dict[str, list[str]] = {}
         for index, cell in enumerate(cells):
@@ -84,6 +99,13 @@ class Table:
         if own:
             found["columns"] = _lone_values_unwrapped(own)
         return found
+
+
+def _splits_curly_quotes(cells: list[str]) -> bool:
+    """Tell whether a quotation opens one cell and closes another, as when an editor has curled a cell's quotes."""
+    texts = [cell.strip() for cell in cells]
+    opens = any(text.startswith("“") and "”" not in text for text in texts)
+    return opens and any(text.endswith("”") and "“" not in text for text in texts)
 
 
 def _lone_values_unwrapped(cells: dict[str, list[str]]) -> dict[str, Any]:

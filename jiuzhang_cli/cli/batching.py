@@ -51,11 +51,15 @@ def run_batch(
             check_outputs(outputs, [batch_options.batch, *input_files(kind.request_type, keywords)])
             spare_model_files(batch.dry_model, outputs)
         batch.begin(results, inherited, seed)
-        _run_and_show(batch, shown, console)
+        warnings = _run_and_show(batch, shown, console)
+    if warnings > MOST_SHOWN:
+        place = results or "the results"
+        console.note(f'Only {MOST_SHOWN} of {warnings} warnings are shown. All are in {place}, under "warnings".')
     _sum_up(batch, console)
 
 
-def _run_and_show(batch: Batch, shown: Callable[[Result], str], console: Console) -> None:
+def _run_and_show(batch: Batch, shown: Callable[[Result], str], console: Console) -> int:
+    """Run the rows, show their results and the first few problems, and return the count of warnings."""
     warnings = 0
     with console.progress("Rows", batch.lines.count - batch.done_earlier) as advance:
 
@@ -70,10 +74,11 @@ def _run_and_show(batch: Batch, shown: Callable[[Result], str], console: Console
             advance(shown(result))
 
         batch.run(show)
+    return warnings
 
 
 def _sum_up(batch: Batch, console: Console) -> None:
-    """It exits with 1 if any row failed."""
+    """Say how the batch went, and exit with 1 if any row failed."""
     rows = batch.lines.count
     if batch.cut_answers:
         console.note(f"Answers cut by -n or the model's context: {batch.cut_answers} of {rows}.")

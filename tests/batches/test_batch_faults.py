@@ -214,3 +214,10 @@ def test_a_worker_for_each_card_or_group_of_cores():
         cluster.worker_resources(nodes, Options(device="cuda"))
     with pytest.raises(UsageError, match="64 cores"):
         cluster.worker_resources(nodes, Options(threads=64))
+
+
+def test_warnings_that_are_not_shown_are_counted(jz):
+    Path("rows.txt").write_text("a zyzzyva\n" * 7)
+    outcome = jz("gen-image", "--batch", "rows.txt", "-o", "out", "--steps", 1)
+    count = sum(len(row["warnings"]) for row in results(Path("out/results.jsonl").read_bytes()))
+    assert count >= 7 and f"Only 5 of {count} warnings are shown. All are in out/results.jsonl" in outcome.stderr

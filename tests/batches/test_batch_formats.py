@@ -1,11 +1,16 @@
 """Batches as spreadsheets and OpenAI's tools write them, and results in order."""
 
+import csv
+import io
 import json
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jiuzhang_cli
+from jiuzhang_cli.batches.tables import Table
 from tests.helpers.processes import results
 
 PROMPTS = ["Why, then?", 'Say "ice";\nthen stop.', "水"]
@@ -125,3 +130,35 @@ def test_a_row_of_pictures_keeps_its_shape_whatever_it_copies(jz):
     Path("rows.jsonl").write_text('{"custom_id": "a", "prompt": "a frog", "steps": 0}')
     (found,) = results(jz("gen-image", "--batch", "rows.jsonl", "-o", "out", "--json").stdout)
     assert found.keys() == {"index", "line", "custom_id", "error"} and found["error"].startswith("Line 1: `steps`")
+
+
+def rows_of(text):
+    return [values for _, values in Table(io.StringIO(text), "rows.csv", ["prompt", "choice"])]
+
+
+def test_a_space_before_a_quote_loses_none_of_the_prompt(jz, llama):
+    Path("rows.csv").write_text('id,prompt,note\n1, "Name a fish, briefly"\n2, "Name a bird", checked\n')
+    fish, bird = results(jz("gen-text", "-m", llama, "--batch", "rows.csv", "-n", 1, "--raw").text)
+    tokenize = jiuzhang_cli.load(llama).tokenize
+    assert (fish["prompt_ids"], bird["prompt_ids"]) == (tokenize("Name a fish, briefly"), tokenize("Name a bird"))
+    assert bird["columns"] == {"note": "checked"}
+
+
+CELLS = st.text(' ",;\t\na', max_size=8).map(lambda text: f"{text}a{text[::-1]}")
+TABLE_ROWS = st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4)
+
+
+@given(TABLE_ROWS, st.sampled_from(",;\t|"), st.text(" ", max_size=2), st.text(" ", max_size=2))
+def test_cells_are_read_as_a_program_or_a_person_wrote_them(rows, separator, before, after):
+    heading = f"prompt{separator}choice\n"
+    by_program = io.StringIO()
+    csv.writer(by_program, delimiter=separator, lineterminator="\n").writerows(rows)
+    quoted = [[before + '"' + cell.replace('"', '""') + '"' + after for cell in row] for row in rows]
+    by_person = "\n".join(separator.join(row) for row in quoted)
+    expected = [{"prompt": prompt, "choice": choice} for prompt, choice in rows]
+    assert rows_of(heading + by_program.getvalue()) == rows_of(heading + by_person) == expected
+
+
+def test_curly_quotes_around_a_separator_fail_their_row():
+    split, whole = rows_of("prompt,note\n“Name a fish, briefly”\n“Pond” means?,“a”\n")
+    assert "Curly quotes" in str(split) and whole["prompt"] == "“Pond” means?"
