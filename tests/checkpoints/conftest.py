@@ -14,6 +14,8 @@ def hub(llama, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {file.name: file.read_bytes() for file in llama.iterdir()} | {"pytorch_model.bin": b"unwanted"}
     server.requests, server.refusal, server.limits = [], (200, {}), lambda method, path: False
+    server.limit = (429, {"RateLimit": '"resolvers";r=0;t=3000', "Retry-After": "3000"})
+    server.breaks_after, server.sent_bytes = lambda path: None, 0
     server.is_gated = server.uses_xet = server.serves_ranges = False
     server.is_silent = lambda method, path: False
     server.closing = threading.Event()

@@ -244,7 +244,9 @@ ABSURD = {
     "tensors": start(tensors=1 << 60),
     "metadata keys": start(keys=1 << 60),
     "items in an array": start() + KEY + struct.pack("<IIQ", 9, 8, 1 << 28),
-    "unknown kind": start() + KEY + struct.pack("<IIQ", 9, 9, 1),
+    "unknown kind": start() + KEY + struct.pack("<IIQ", 9, 13, 1),
+    "too many arrays": start() + KEY + struct.pack("<IIQ", 9, 9, 1 << 21),
+    "arrays inside arrays": start() + KEY + struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 5000,
     "no name": start(keys=1000),
     "axes": start(1, 0) + KEY + struct.pack("<I", 1 << 30),
     "ends before": start(1, 0) + KEY + struct.pack("<IQQIQ", 2, 1 << 60, 1 << 60, 0, 0),
@@ -280,6 +282,18 @@ def test_the_header_is_read_as_the_gguf_package_reads_it(quantised):
     assert header.metadata == fields | {"llama.attention.layer_norm_rms_epsilon": 1e-5}
     places = {tensor.name: (tensor.data_offset, tensor.data_offset + tensor.n_bytes) for tensor in oracle.tensors}
     assert {name: (entry.start, entry.end) for name, entry in header.entries.items()} == places
+
+
+def test_a_nested_array_and_a_latin_1_name_change_nothing(jz, llama):
+    nested = [[1, 2], [3]]
+    plain = gguf_files.convert(llama, Path("plain.gguf"))
+    odd = gguf_files.convert(llama, Path("odd.gguf"), metadata={"general.name": "cafX", "general.nested": nested})
+    odd.write_bytes(odd.read_bytes().replace(b"cafX", "café".encode("latin-1")))
+    answer = ["gen-text", "hi", "-n", 4, "--ignore-eos", "-m"]
+    assert jz(*answer, odd).text == jz(*answer, plain).text
+    assert header_of(odd.read_bytes()).metadata["general.nested"] == nested
+    odd.write_bytes(odd.read_bytes().replace(b"Quick", "Quické"[1:].encode("latin-1")))
+    jz(*answer, odd).refuses(3, "not UTF-8")  # in the chat template, it could change the answer
 
 
 def test_a_file_that_is_cut_anywhere_is_refused(quantised):

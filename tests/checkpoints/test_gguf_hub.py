@@ -120,3 +120,40 @@ def test_tags_as_publishers_spell_them():
     }
     others = ["BF16/Qwen3-32B-BF16-00002-of-00002.gguf", "mmproj-F16.gguf", "imatrix.gguf", "Q4_K_M.md"]
     assert by_tag([*files.values(), *others]) == {tag: [file] for tag, file in files.items()}
+
+
+@pytest.mark.parametrize(
+    "other",
+    ["mtp-a-Q8_0", "dflash-a-Q8_0", "eagle3-a-Q8_0", "dspark-a-Q8_0", "imatrix-Q8_0", "MTP/a-Q8_0", "a-Q8_0-imat"],
+)
+def test_a_file_beside_the_model_does_not_make_its_tag_ambiguous(other):
+    assert by_tag(["z-Q8_0.gguf", f"{other}.gguf"]) == {"Q8_0": ["z-Q8_0.gguf"]}
+
+
+@pytest.mark.parametrize(
+    ("file", "tag"),
+    [
+        ("gemma-4-E2B_q4_0-it.gguf", "Q4_0"),
+        ("gemma.q4_k_m.it.gguf", "Q4_K_M"),
+        ("model-bf16-UD-IQ2_XXS-v2.gguf", "UD-IQ2_XXS"),
+        ("Q6_K/model-00001-of-00002.gguf", "Q6_K"),
+        ("model-Q4_K_M-imatrix.gguf", "Q4_K_M"),
+        ("Qwen3.6-27B-MTP-Q4_K_M.gguf", "Q4_K_M"),
+        ("mtp-Qwen3.6-27B-Q8_0.gguf", None),
+        ("seq2seq-Qwen3-f160.gguf", None),
+    ],
+)
+def test_a_tag_is_found_anywhere_in_a_models_name(file, tag):
+    assert by_tag([file]) == ({tag: [file]} if tag else {})
+
+
+def test_files_with_no_tag_are_listed(repository):
+    repository.files = dict.fromkeys(["dflash-small.gguf", "small.gguf", "tiny.gguf", "tiny.imatrix.gguf"], b"")
+    for name in ("some/model", "some/model:Q4_0"):
+        assert "some/model/small.gguf, from small.gguf, tiny.gguf." in repository.jz(*ANSWER, "-m", name).stderr
+
+
+def test_the_hint_for_a_folder_names_the_model_and_not_its_draft_head(jz, tmp_path):
+    for name in ("dflash-small.gguf", "small.gguf"):
+        (tmp_path / name).touch()
+    jz(*ANSWER, "-m", tmp_path).refuses(3, "/small.gguf")

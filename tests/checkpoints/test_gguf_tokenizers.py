@@ -132,6 +132,22 @@ def test_turn_marks_that_have_the_type_of_ordinary_tokens(either_backend, tmp_pa
     assert source.config("generation_config.json").values["eos_token_id"] == [2, 4]
 
 
+@pytest.mark.parametrize(
+    ("endings", "others", "keys"),
+    [
+        (["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "</s>"], ["<|fim_prefix|>"], {}),
+        (["own", "<reponame>", "[EOS]"], ["<fim_pad>"], {"fim_pad_token_id": 0}),
+        (["<|tool_response>", "<turn|>"], ["</s>"], {}),
+        (["</s>", "<|tool_response>"], [], {"eos_token_id": 0}),
+        (["<|return|>", "<|call|>"], ["<|end|>"], {}),
+    ],
+)
+def test_an_answer_ends_at_llama_cpps_endings(tmp_path, endings, others, keys):
+    stored(tmp_path, model="gpt2", tokens=[*endings, *others, "a", "aa"], merges=["a a"], **keys)
+    source = locate(str(tmp_path / "vocabulary.gguf"), None, None, ignore_note)
+    assert source.config("generation_config.json").values["eos_token_id"] == list(range(len(endings)))
+
+
 def test_gemma_4_takes_a_bos_whatever_its_file_says(tmp_path):
     keys = {"tokens": ["<bos>", "a", "aa"], "merges": ["a a"], "bos_token_id": 0, "add_bos_token": False}
     assert stored(tmp_path, model="gemma4", **keys).encode("aaa") == [0, 2, 1]

@@ -3,11 +3,13 @@
 import json
 import os
 import runpy
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from huggingface_hub import _CACHED_NO_EXIST, constants, try_to_load_from_cache
 from PIL import Image
+from safetensors.torch import load, save
 
 from jiuzhang_cli.checkpoints.sources.hub_cache import HubCache, cache_root, is_offline_mode
 from tests.helpers.mock_hub import COMMIT
@@ -75,10 +77,10 @@ def test_an_unreachable_hub(hub):
 
 
 @pytest.mark.parametrize(("method", "file"), [("HEAD", "config.json"), ("GET", "model.safetensors")])
-def test_a_rate_limit_part_of_the_way_is_not_waited_out(hub, method, file):
+def test_a_long_rate_limit_is_not_waited_out(hub, method, file):
     hub.limits = lambda asked, path: asked == method and path.endswith(file)
     finished = hub.jz()
-    assert finished.returncode == 3 and "429" in finished.stderr.splitlines()[-1]
+    assert finished.returncode == 3 and "429" in finished.stderr and "in 3000 seconds" in finished.stderr
     hub.limits = lambda method, path: False
     assert hub.jz().returncode == 0
 
@@ -89,15 +91,59 @@ def assert_refused(finished, *words):
 
 
 @pytest.mark.parametrize(
-    ("method", "part_of_path"), [("GET", "/api/"), ("HEAD", "config.json"), ("GET", "config.json"), ("GET", "/xet/")]
+    ("method", "part_of_path"), [("GET", "/api/"), ("HEAD", "config.json"), ("GET", "config.json")]
 )
-def test_silence_at_any_stage_is_not_waited_out(hub, method, part_of_path):
+def test_silence_before_the_weights_is_not_waited_out(hub, method, part_of_path):
     hub.command = ["pull", "some/model"]
     hub.environment["HF_HUB_DOWNLOAD_TIMEOUT"] = "1"
     hub.uses_xet = True
     hub.is_silent = lambda asked, path: asked == method and part_of_path in path
     assert_refused(hub.jz(), "cannot be reached")
     assert 1 <= sum(hub.is_silent(*request) for request in hub.requests) <= 2
+
+
+def first_times(count, method, end_of_path):
+    """Make a rule for the mock that holds for the first requests of one kind."""
+    left = iter(range(count, 0, -1))
+    return lambda asked, path: asked == method and path.endswith(end_of_path) and next(left, 0)
+
+
+def test_short_rate_limits_are_waited_out_at_every_stage(hub):
+    hub.command = ["pull", "some/model"]
+    hub.limit = (429, {"Retry-After": "Sat, 01 Jan 2000 00:00:00 GMT"})
+    stages = [("GET", "revision/main"), ("HEAD", "config.json"), ("GET", "config.json"), ("HEAD", ".safetensors")]
+    rules = [first_times(1, *stage) for stage in stages]
+    hub.limits = lambda *request: any(rule(*request) for rule in rules)
+    finished = hub.jz()
+    assert finished.returncode == 0 and finished.stderr.count("Waiting 0 s") == len(stages), finished.stderr
+
+
+def test_a_large_download_resumes_after_a_break_and_a_rate_limit(hub):
+    """The client writes whole chunks of 10 MiB, so the file must be larger than one."""
+    weights = load(hub.files["model.safetensors"])
+    hub.files["model.safetensors"] = save(weights, {"padding": " " * (12 << 20)})
+    hub.command = ["pull", "some/model"]
+    hub.environment["HF_HUB_DOWNLOAD_TIMEOUT"] = "2"
+    hub.serves_ranges = True
+    hub.limit = (429, {"Retry-After": "2"})
+    breaks = first_times(1, "GET", ".safetensors")
+    limits = first_times(1, "GET", ".safetensors")
+    hub.breaks_after = lambda path: 11 << 20 if breaks("GET", path) else None
+    hub.limits = lambda *request: hub.sent_bytes > 10 << 20 and limits(*request)
+    finished = hub.jz()
+    assert finished.returncode == 0 and "Waiting 2 s" in finished.stderr, finished.stderr
+    assert Path(finished.stdout.strip(), "model.safetensors").read_bytes() == hub.files["model.safetensors"]
+    assert hub.sent_bytes < 15 << 20
+
+
+def test_xet_storage_keeps_its_retries(hub):
+    hub.command = ["pull", "some/model"]
+    hub.uses_xet = True
+    hub.environment["HF_XET_CLIENT_RETRY_BASE_DELAY"] = "2ms"
+    hub.limit = (503, {})
+    hub.limits = lambda method, path: path.startswith("/xet/")
+    assert_refused(hub.jz(), "503", "HF_HUB_DISABLE_XET")
+    assert max(Counter(request for request in hub.requests if hub.limits(*request)).values()) > 2
 
 
 def test_xet_storage_that_refuses(hub):

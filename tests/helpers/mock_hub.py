@@ -18,10 +18,10 @@ class Hub(BaseHTTPRequestHandler):
         base = f"http://127.0.0.1:{self.server.server_port}"
         if path == "/xet-token":
             headers = {"X-Xet-Cas-Url": f"{base}/xet", "X-Xet-Access-Token": "t", "X-Xet-Token-Expiration": "9" * 10}
+        elif self.server.limits(self.command, path):
+            status, headers = self.server.limit
         elif path.startswith("/xet/") or (self.server.is_gated and "/resolve/" in path):
             status, headers = 403, {"X-Error-Code": "GatedRepo"} if self.server.is_gated else {}
-        elif self.server.limits(self.command, path):
-            status, headers = 429, {"RateLimit": '"resolvers";r=0;t=300', "Retry-After": "300"}
         elif status == 200 and path.startswith("/api/models/"):
             siblings = [{"rfilename": name} for name in files]
             body = json.dumps({"id": "some/model", "sha": COMMIT, "siblings": siblings}).encode()
@@ -29,8 +29,8 @@ class Hub(BaseHTTPRequestHandler):
             body = files[name]
             headers = {"ETag": hashlib.sha256(body).hexdigest()}
             if self.server.serves_ranges and (span := self.headers.get("Range")):
-                first, last = map(int, span.removeprefix("bytes=").split("-"))
-                status, body = 206, body[first : last + 1]
+                first, last = span.removeprefix("bytes=").split("-")
+                status, body = 206, body[int(first) : int(last or len(body)) + 1]
             if self.server.uses_xet and name.endswith(".safetensors"):
                 headers |= {"X-Xet-Hash": "c" * 64, "X-Xet-Refresh-Route": f"{base}/xet-token"}
         elif status == 200:
@@ -39,7 +39,10 @@ class Hub(BaseHTTPRequestHandler):
         for key, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": str(len(body))}).items():
             self.send_header(key, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        if self.command == "GET":
+            sent = body[: self.server.breaks_after(path)]
+            self.server.sent_bytes += len(sent)
+            self.wfile.write(sent)
 
     do_HEAD = do_GET
 

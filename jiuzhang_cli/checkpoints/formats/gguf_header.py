@@ -24,8 +24,9 @@ FIRST_READ_BYTES = 1 << 20
 # Each limit is several times what the largest published model needs.
 MOST_HEADER_BYTES = 1 << 26
 MOST_ITEMS = 1 << 22  # in all the arrays together
-MOST_ENTRIES = 1 << 16  # of metadata, and of tensors
+MOST_ENTRIES = 1 << 16  # of metadata, of tensors, and of arrays inside arrays
 MOST_AXES = 4
+MOST_NESTING = 8  # of arrays in arrays
 
 # By its number, each kind of metadata as `struct` and NumPy spell it.
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -72,11 +73,16 @@ def read_header(read: Read, file_bytes: int, origin: str) -> Header:
     _check_version(cursor)
     tensor_count = cursor.count(MOST_ENTRIES, "tensors")
     key_count = cursor.count(MOST_ENTRIES, "metadata keys")
-    metadata = _named(cursor, key_count, lambda key: cursor.value())
+    metadata = _named(cursor, key_count, lambda key: cursor.value(_decoding_errors(key)))
     entries = _named(cursor, tensor_count, lambda name: _entry(cursor, name))
     checksum = zlib.crc32(memoryview(cursor.data)[: cursor.position])
     alignment = metadata.get("general.alignment", USUAL_ALIGNMENT)
     return Header(metadata, _placed(cursor, entries, alignment), file_bytes, cursor.position, checksum)
+
+
+def _decoding_errors(key: str) -> str:
+    """Insist on UTF-8 only in a tokenizer's text. Elsewhere a stray byte, as in a model's name, changes no answer."""
+    return "strict" if key.startswith("tokenizer.") else "replace"
 
 
 class _Cursor:
@@ -89,6 +95,7 @@ class _Cursor:
         self.data = b""
         self.position = 0
         self.items_left = MOST_ITEMS
+        self.inner_arrays_left = MOST_ENTRIES
 
     def damaged(self, problem: str) -> ModelError:
         return ModelError(
@@ -110,7 +117,7 @@ class _Cursor:
             raise self.damaged(f"it claims {count} {what}")
         return count
 
-    def strings(self, count: int) -> list[str]:
+    def strings(self, count: int, errors: str = "strict") -> list[str]:
         """This loop is most of the time that a header takes, so it calls no method for each string."""
         strings = []
         unpack = LENGTH.unpack_from
@@ -125,28 +132,33 @@ class _Cursor:
                 end = start + unpack(data, end)[0]
                 if end > available:
                     data, available = self._read_to(end)
-                strings.append(data[start:end].decode())
+                strings.append(data[start:end].decode("utf-8", errors))
         except UnicodeError:
             raise self.damaged("a string in its header is not UTF-8") from None
         self.position = end
         return strings
 
-    def value(self) -> Any:
+    def value(self, errors: str) -> Any:
         kind = self.number("I")
         if kind == ARRAY:
-            return self._array()
+            return self._array(errors)
         if kind == STRING:
-            return self.strings(1)[0]
+            return self.strings(1, errors)[0]
         number = self.number(self._code(kind))
         # The shortest decimal that rounds to a float32 is the one that the original config had: 1e-05 stays 1e-05.
         return float(str(np.float32(number))) if NUMBERS[kind] == "f" else number
 
-    def _array(self) -> list[Any]:
+    def _array(self, errors: str, depth: int = 1) -> list[Any]:
         kind = self.number("I")
         count = self.count(self.items_left, "items in an array")
         self.items_left -= count
         if kind == STRING:
-            return self.strings(count)
+            return self.strings(count, errors)
+        if kind == ARRAY:
+            self.inner_arrays_left -= count
+            if depth == MOST_NESTING or self.inner_arrays_left < 0:
+                raise self.damaged("it has too many arrays inside arrays")
+            return [self._array(errors, depth + 1) for _ in range(count)]
         dtype = np.dtype(f"<{self._code(kind)}")
         items: list[Any] = np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
         return items

@@ -214,7 +214,7 @@ class GgufSource(Source):
 
 
 class TaggedGgufSource(GgufSource):
-    """The model in a repository whose file's name ends with a tag, such as Q4_K_M."""
+    """The model in a repository whose file's name has a tag, such as Q4_K_M."""
 
     def __init__(self, name: str, hub: HubSource, tag: str) -> None:
         super().__init__(name, hub, "")
@@ -232,7 +232,7 @@ class TaggedGgufSource(GgufSource):
         if len(found) > 1:
             raise ModelError(f"{repository} has several {self.tag} files. Name one, as in {repository}/{found[0]}.")
         if not found:
-            others = f"It has {', '.join(offered)}" if offered else f"Name a file, as in {repository}/FILE"
+            others = f"It has {', '.join(offered)}." if offered else self.hub.gguf_choices()
             newer = " That is at the cached commit: `jz pull --force` looks at the latest." if self.hub.commit else ""
-            raise ModelError(f"{repository} has no GGUF file whose name ends with {self.tag}. {others}.{newer}")
+            raise ModelError(f"{repository} has no GGUF file with {self.tag} in its name. {others}{newer}")
         return pieces_of(found[0])

@@ -37,9 +37,25 @@ SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2
 ENDING_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 # A file names one EOS where its original may list several, so llama.cpp knows the others by their spelling.
 ENDINGS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
-    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|eot|>", "</s>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>", "<end_of_utterance>"),
+    *("<|return|>", "<|call|>", "<|flush|>", "<|calls|>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["),
+    "<|ifm|im_end|>",
 )
+# Models that fill in code end at padding, and where another repository or file would start. If a file lacks one of
+# these keys, the token is known by its spelling.
+CODE_ENDINGS = {
+    "fim_pad_token_id": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep_token_id": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep_token_id": ("<|file_sep|>", "<|plamo:file_separator|>"),
+}
+# A vocabulary that has all of the first spellings uses the second for something else: an HTML tag in Gemma 4, and the
+# end of one message of a longer answer in the others.
+NOT_ENDINGS = {
+    ("<|tool_response>",): "</s>",
+    ("<|return|>", "<|call|>"): "<|end|>",
+    ("<|flush|>", "<|calls|>"): "<|end|>",
+}
 # Published files often give these, and those above, the type of an ordinary token. A chat would then be garbled.
 OPENINGS = ("<|im_start|>", "<start_of_turn>")
 NOT_IMPLEMENTED = {"remove_extra_whitespaces": False, "normalizer.lowercase": False, "normalizer.strip_accents": False}
@@ -61,8 +77,18 @@ class Vocabulary:
     def ending_ids(self) -> list[int]:
         if not self.exists:
             return []
-        named = [self._named_id(key) for key in ENDING_KEYS]
-        return sorted({index for index in [*named, *self._ids_spelled(*ENDINGS)] if index is not None})
+        named = [self._named_id(key) for key in (*ENDING_KEYS, *CODE_ENDINGS)]
+        return sorted({index for index in [*named, *self._spelled_endings()] if index is not None})
+
+    def _spelled_endings(self) -> list[int]:
+        spellings = set(ENDINGS)
+        for key, usual in CODE_ENDINGS.items():
+            if self._named_id(key) is None:
+                spellings.update(usual)
+        for marks, spelling in NOT_ENDINGS.items():
+            if all(mark in self._ids for mark in marks):
+                spellings.discard(spelling)
+        return self._ids_spelled(*spellings)
 
     def tokenizer(self) -> Tokenizer:
         self.settings.insist(**NOT_IMPLEMENTED)
@@ -162,7 +188,7 @@ class Vocabulary:
         """The tokens that are found in a text before it is cut up. BOS, EOS and turn marks are, whatever their type."""
         ends = {self._named_id("bos_token_id"), self._named_id("eos_token_id")}
         controls = {*self._ids_of_types(CONTROL, UNKNOWN), *(index for index in ends if index is not None)}
-        controls.update(self._ids_spelled(*OPENINGS, *ENDINGS))
+        controls.update(self._ids_spelled(*OPENINGS), self._spelled_endings())
         ids = sorted(controls.union(self._ids_of_types(USER_DEFINED)))
         return [AddedToken(self._tokens[index], special=index in controls, normalized=False) for index in ids]
 

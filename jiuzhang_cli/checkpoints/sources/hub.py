@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jiuzhang_cli.checkpoints.gguf.file_names import by_tag
+from jiuzhang_cli.checkpoints.gguf.file_names import by_tag, gguf_models
 from jiuzhang_cli.checkpoints.sources.hub_cache import HubCache, is_offline_mode
 from jiuzhang_cli.checkpoints.sources.source import ALIASES, Source, Unreachable
 from jiuzhang_cli.errors import ModelError, Note
@@ -53,7 +53,7 @@ class HubSource(Source):
     def find(self, file: str) -> Path | None:
         if not self.has(file):
             return None
-        return self._cached(file) or self._download(file, shows_progress=False)
+        return self._cached(file) or self._download(file, is_large=False)
 
     def has(self, file: str) -> bool:
         if self.holds(file):
@@ -82,7 +82,7 @@ class HubSource(Source):
         size = sum(map(self.size, missing))
         self.note(f"Downloading {format_bytes(size)} from {self.repository}.")
         for file in missing:
-            self._download(file, shows_progress=True)
+            self._download(file, is_large=True)
 
     def size(self, file: str) -> int:
         if self.holds(file):
@@ -108,13 +108,20 @@ class HubSource(Source):
     def lacks(self, file: str) -> ModelError:
         if self.offline and not self._is_known_absent(file):
             return self._not_cached(f"{self.repository if self._named else self.name}/{file}")
-        if file in FIRST_NEEDED and (tags := list(by_tag(self._known_files()))):
-            return ModelError(
-                f"{self.repository} holds GGUF files. Choose as in {self.repository}:{tags[0]}, from {', '.join(tags)}."
-            )
+        if file in FIRST_NEEDED and gguf_models(self._known_files()):
+            return ModelError(f"{self.repository} holds GGUF files. {self.gguf_choices()}")
         if file in self._named:
             return ModelError(f"{self.repository} has no {file}.")
         return super().lacks(file)
+
+    def gguf_choices(self) -> str:
+        """Say how to name one of the repository's GGUF models: by its tag, or else by its file."""
+        files = self._known_files()
+        if tags := list(by_tag(files)):
+            return f"Choose as in {self.repository}:{tags[0]}, from {', '.join(tags)}."
+        if models := gguf_models(files):
+            return f"Choose as in {self.repository}/{models[0]}, from {', '.join(models)}."
+        return f"Name a file, as in {self.repository}/FILE."
 
     def identity(self, weight_files: Iterable[str]) -> str:
         return "/".join([f"{self.repository}@{self.pinned_commit}", *self._named])
@@ -135,7 +142,7 @@ class HubSource(Source):
     def _client(self) -> "HubClient":
         from jiuzhang_cli.checkpoints.sources.hub_client import HubClient
 
-        return HubClient(self.repository, self.cache.root)
+        return HubClient(self.repository, self.cache.root, self.note)
 
     @cached_property
     def _listing(self) -> "Listing":
@@ -166,8 +173,8 @@ class HubSource(Source):
             return False
         return self.cache.is_known_absent(self.commit, file)
 
-    def _download(self, file: str, shows_progress: bool) -> Path:
-        path = self._client.download(self._wanted_revision, file, self._refetched is not None, shows_progress)
+    def _download(self, file: str, is_large: bool) -> Path:
+        path = self._client.download(self._wanted_revision, file, self._refetched is not None, is_large)
         snapshot = path.parents[file.count("/")]
         self.commit = snapshot.name
         if self._refetched is not None:

@@ -1,16 +1,19 @@
 """Calls to the Hugging Face hub's client, with a limit on waiting and a clear error for each failure."""
 
 import errno
+import math
 import os
 import re
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from httpx2 import HTTPError, Request, Response, Timeout
 from huggingface_hub import (
@@ -28,14 +31,39 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from jiuzhang_cli.checkpoints.sources.hub_cache import COMMIT
 from jiuzhang_cli.checkpoints.sources.source import Unreachable
-from jiuzhang_cli.errors import JzError, ModelError, RunError
+from jiuzhang_cli.errors import JzError, ModelError, Note, RunError
 
-DEFAULT_TIMEOUT_SECONDS = 15
+TIMEOUT_SECONDS = 15
+LARGE_TIMEOUT_SECONDS = 60
+# The hub counts requests over five minutes.
+LONGEST_LARGE_WAIT_SECONDS = 600
+MOST_WAITS = 5
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
-# When each request of the current call was first sent. The client's session is shared by the whole process, so this
-# is None outside our own calls, and the hooks then do nothing.
-_first_sent: ContextVar[dict[tuple[str, ...], float] | None] = ContextVar("first_sent", default=None)
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Call:
+    """One call to the client. A large download is patient, since giving up on it loses what has come so far."""
+
+    is_large: bool
+    note: Note
+    first_sent: dict[tuple[str, ...], float] = field(default_factory=dict)  # when, for each of its requests
+
+
+# The client's session is shared by the whole process. Outside our own calls this is None, and the hooks do nothing.
+_current: ContextVar[Call | None] = ContextVar("hub_call", default=None)
+
+
+class RateLimited(Unreachable):
+    """The hub refuses requests for a while."""
+
+    def __init__(self, seconds: int | None) -> None:
+        when = "later" if seconds is None else f"in {seconds} seconds"
+        super().__init__(f"The hub answered 429, too many requests. Try again {when}, or set HF_TOKEN.")
+        self.seconds = seconds
 
 
 class Listing(NamedTuple):
@@ -46,57 +74,57 @@ class Listing(NamedTuple):
 class HubClient:
     """The requests for one repository."""
 
-    def __init__(self, repository: str, cache_root: Path) -> None:
+    def __init__(self, repository: str, cache_root: Path, note: Note) -> None:
         self.repository = repository
         self.cache_root = cache_root
+        self.note = note
         logging.set_verbosity_error()
-        _limit_xet_waiting()
 
     def listing(self, revision: str) -> Listing:
-        with self._call(revision):
-            info = model_info(self.repository, revision=revision)
+        info = self._called(revision, lambda: model_info(self.repository, revision=revision))
         return Listing(info.sha or "", {file.rfilename for file in info.siblings or ()})
 
     def size(self, revision: str, file: str) -> int:
-        """Asked of the file itself, since some mirrors leave sizes out of the listing."""
-        with self._call(revision):
-            return get_hf_file_metadata(hf_hub_url(self.repository, file, revision=revision)).size or 0
+        """Ask the file itself for its size, since some mirrors leave sizes out of the listing."""
+        return self._called(revision, lambda: get_hf_file_metadata(self._url(revision, file))).size or 0
 
     def read(self, revision: str, file: str, start: int, count: int) -> bytes:
-        """Part of a file. Some mirrors answer with all of it, and are left as soon as that part has come."""
-        url = hf_hub_url(self.repository, file, revision=revision)
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
-        wanted = bytearray()
-        with self._call(revision), get_session().stream("GET", url, headers=headers, follow_redirects=True) as response:
-            hf_raise_for_status(response)
-            position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
-            for chunk in response.iter_bytes():
-                wanted += chunk[max(start - position, 0) :]
-                position += len(chunk)
-                if len(wanted) >= count:
-                    break
-        return bytes(wanted[:count])
+        return self._called(revision, lambda: _read_part(self._url(revision, file), start, count))
 
-    def download(self, revision: str, file: str, force: bool, shows_progress: bool) -> Path:
-        with self._call(revision), nullcontext() if shows_progress else disable_progress_bars():
-            path = hf_hub_download(
-                self.repository, file, revision=revision, cache_dir=self.cache_root, force_download=force
-            )
-        return Path(path)
+    def download(self, revision: str, file: str, force: bool, is_large: bool) -> Path:
+        def fetch() -> str:
+            with nullcontext() if is_large else disable_progress_bars():
+                return hf_hub_download(
+                    self.repository, file, revision=revision, cache_dir=self.cache_root, force_download=force
+                )
 
-    @contextmanager
-    def _call(self, revision: str) -> Iterator[None]:
-        token = _first_sent.set({})
+        return Path(self._called(revision, fetch, is_large))
+
+    def _url(self, revision: str, file: str) -> str:
+        return hf_hub_url(self.repository, file, revision=revision)
+
+    def _called(self, revision: str, function: Callable[[], Result], is_large: bool = False) -> Result:
+        """Call the client, and call it again after each rate limit that is worth waiting out."""
+        for _ in range(MOST_WAITS):
+            call = Call(is_large, self.note)
+            try:
+                return self._called_once(revision, function, call)
+            except RateLimited as limit:
+                time.sleep(_agreed_wait(call, limit))
+        return self._called_once(revision, function, Call(is_large, self.note))
+
+    def _called_once(self, revision: str, function: Callable[[], Result], call: Call) -> Result:
+        token = _current.set(call)
         try:
             hooks = get_session().event_hooks
             if _limit_waiting not in hooks["request"]:
                 hooks["request"].append(_limit_waiting)
-                hooks["response"].append(_refuse_rate_limit)
-            yield
+                hooks["response"].append(_meet_rate_limit)
+            return function()
         except (HTTPError, OSError, RuntimeError, ValueError) as error:
             raise self._explained(error, revision) from error
         finally:
-            _first_sent.reset(token)
+            _current.reset(token)
 
     def _explained(self, error: BaseException, revision: str) -> JzError:
         name = self.repository
@@ -127,37 +155,73 @@ class HubClient:
         return Unreachable(f"{name} is not in the cache, and the hub cannot be reached: {cause}.")
 
 
-def timeout_seconds() -> int:
-    """How long the hub may stay silent. The client's own setting for that, if it is set, takes the default's place."""
-    return constants.HF_HUB_DOWNLOAD_TIMEOUT if "HF_HUB_DOWNLOAD_TIMEOUT" in os.environ else DEFAULT_TIMEOUT_SECONDS
+def _read_part(url: str, start: int, count: int) -> bytes:
+    """Read part of a file. Some mirrors answer with all of it, and are left as soon as that part has come."""
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+    wanted = bytearray()
+    with get_session().stream("GET", url, headers=headers, follow_redirects=True) as response:
+        hf_raise_for_status(response)
+        position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+        for chunk in response.iter_bytes():
+            wanted += chunk[max(start - position, 0) :]
+            position += len(chunk)
+            if len(wanted) >= count:
+                break
+    return bytes(wanted[:count])
+
+
+def _timeout_seconds(call: Call) -> int:
+    """Say how long the hub may stay silent. The client's own setting, if it is set, takes the default's place."""
+    if "HF_HUB_DOWNLOAD_TIMEOUT" in os.environ:
+        return constants.HF_HUB_DOWNLOAD_TIMEOUT
+    return LARGE_TIMEOUT_SECONDS if call.is_large else TIMEOUT_SECONDS
 
 
 def _limit_waiting(request: Request) -> None:
-    """Stop the client from repeating a request for minutes. A download that resumes further on is a new request."""
-    first_sent = _first_sent.get()
-    if first_sent is None:
+    """Stop the client from repeating a small request for minutes. A large download keeps all of its retries."""
+    call = _current.get()
+    if call is None:
         return
+    seconds = _timeout_seconds(call)
+    request.extensions["timeout"] = Timeout(seconds).as_dict()
     now = time.monotonic()
     key = (request.method, str(request.url), request.headers.get("Range", ""))
-    if now - first_sent.setdefault(key, now) >= timeout_seconds():
-        raise ConnectionError(f"{request.url.host} gave no answer in {timeout_seconds()} seconds")
-    request.extensions["timeout"] = Timeout(timeout_seconds()).as_dict()
+    if not call.is_large and now - call.first_sent.setdefault(key, now) >= seconds:
+        raise ConnectionError(f"{request.url.host} gave no answer in {seconds} seconds")
 
 
-def _refuse_rate_limit(response: Response) -> None:
-    """The client would sleep through a rate limit, for minutes at a time."""
-    if _first_sent.get() is not None and response.status_code == 429:
-        raise Unreachable("The hub answered 429, too many requests. Try again later, or set HF_TOKEN.")
+def _meet_rate_limit(response: Response) -> None:
+    """End the call at a rate limit, unless that would lose part of a large file. Then the client waits and resumes."""
+    call = _current.get()
+    if call is None or response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+        return
+    limit = RateLimited(_seconds_asked_for(response))
+    if not (call.is_large and response.request.method == "GET"):
+        raise limit
+    response.headers["Retry-After"] = str(_agreed_wait(call, limit))  # the client reads only this form of it
 
 
-def _limit_xet_waiting() -> None:
-    """Large files come from Xet storage, through a second client that takes its settings only from the environment.
+def _seconds_asked_for(response: Response) -> int | None:
+    """Read the hub's own header, or else the standard one, which holds seconds or a date."""
+    if spent := re.search(r"\br=0;\s*t=(\d{1,9})", response.headers.get("RateLimit", "")):
+        return int(spent[1])
+    stated = response.headers.get("Retry-After", "")
+    try:
+        seconds = int(stated) if stated.isdecimal() else parsedate_to_datetime(stated).timestamp() - time.time()
+    except ValueError:
+        return None
+    return max(math.ceil(seconds), 0)
 
-    Left alone, it waits five minutes for each of six tries.
-    """
-    os.environ.setdefault("HF_XET_CLIENT_CONNECT_TIMEOUT", f"{timeout_seconds()}s")
-    os.environ.setdefault("HF_XET_CLIENT_READ_TIMEOUT", f"{timeout_seconds()}s")
-    os.environ.setdefault("HF_XET_CLIENT_RETRY_MAX_ATTEMPTS", "1")
+
+def _agreed_wait(call: Call, limit: RateLimited) -> int:
+    """Give the seconds to wait, and say so. Raise if the wait is too long for this kind of call."""
+    seconds = limit.seconds
+    if seconds is None and call.is_large:
+        seconds = TIMEOUT_SECONDS
+    if seconds is None or seconds > (LONGEST_LARGE_WAIT_SECONDS if call.is_large else TIMEOUT_SECONDS):
+        raise limit
+    call.note(f"The hub has had too many requests. Waiting {seconds} s.")
+    return seconds
 
 
 def _summary(error: BaseException) -> str:

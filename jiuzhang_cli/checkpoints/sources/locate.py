@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile
 from jiuzhang_cli.checkpoints.comfy.layouts import LAYOUTS
-from jiuzhang_cli.checkpoints.gguf.file_names import is_tower_file
+from jiuzhang_cli.checkpoints.gguf.file_names import gguf_models
 from jiuzhang_cli.checkpoints.sources.folder import Folder
 from jiuzhang_cli.checkpoints.sources.source import ALIASES, Alias, Source, typed_path
 from jiuzhang_cli.errors import ModelError, Note, UsageError
@@ -158,7 +158,7 @@ def _single_file(
 def _refuse_folder_of_gguf(model: str, folder: Path) -> None:
     if any(file for pattern in MODEL_FILES for file in folder.glob(pattern)):
         return
-    if files := sorted(file.name for file in folder.glob("*.gguf") if not is_tower_file(file.name)):
+    if files := gguf_models(file.name for file in folder.glob("*.gguf")):
         raise ModelError(f"{model} holds GGUF files. Name one, as in {Path(model, files[0])}.")
 
 
