@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from jiuzhang_cli.checkpoints.formats.casts import CASTS
-from jiuzhang_cli.checkpoints.formats.stored import Tensors
+from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.pieces import WHOLE, Piece
 from jiuzhang_cli.engine.plan import FLOATS, Plan, Spec
@@ -27,6 +27,12 @@ def listed(names: Sequence[str]) -> str:
     if len(names) <= MOST_LISTED:
         return shown
     return f"{shown}; and {len(names) - MOST_LISTED} more"
+
+
+def refuse_unusable(tensors: Iterable[StoredTensor]) -> None:
+    for tensor in tensors:
+        if tensor.refusal:
+            raise ModelError(tensor.refusal)
 
 
 class StoredWeights:
@@ -52,6 +58,7 @@ class StoredWeights:
 
     def check(self, wanted: dict[str, Spec], unread: Sequence[str]) -> None:
         """Refuse unless the files hold the wanted tensors, and no others but those that match a pattern in `unread`."""
+        refuse_unusable(self.tensors[name] for name in wanted if name in self.tensors)
         self._refuse("missing", [name for name in wanted if name not in self.tensors])
 
         extra = [name for name in self.tensors if name not in wanted]

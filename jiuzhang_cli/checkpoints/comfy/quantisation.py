@@ -5,6 +5,7 @@ A layer is an 8-bit `weight` and a `weight_scale`, for the whole matrix or for e
 """
 
 import json
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -67,7 +68,11 @@ def weights_of(stored: TensorFile) -> dict[str, Weight]:
         description = Config(descriptions.get(layer.removeprefix(PREFIX), {}), f"{origin}, {layer}")
         if embedded := tensors.pop(f"{layer}.comfy_quant", None):
             description = _parsed(embedded.buffer().owner.tobytes(), description.origin)
-        weights[f"{layer}.weight"] = _taken(tensors, layer, description)
+        values = tensors[f"{layer}.weight"]
+        try:
+            weights[f"{layer}.weight"] = _taken(tensors, layer, description)
+        except ModelError as error:  # a text encoder's last layers are never read
+            weights[f"{layer}.weight"] = Weight(replace(values, refusal=str(error)))
     return weights | {name: Weight(tensor) for name, tensor in tensors.items()}
 
 
@@ -92,7 +97,10 @@ def _taken(tensors: Tensors, layer: str, description: Config) -> Weight:
     dtype = values.spec.dtype
     stated = description.get("format", str, FORMATS.get(dtype, dtype))
     if stated not in FORMATS.values():
-        raise description.fault(f"the format {stated[:40]!r} is not supported. Use a 16-bit, fp8, int8 or GGUF file")
+        raise description.fault(
+            f"this layer is stored as {stated[:40]!r}, which is not supported. Some files mix such layers with fp8 "
+            "ones, and have 'mixed' in their names. Use a file that is wholly 16-bit, fp8 or int8, or a GGUF file"
+        )
     if FORMATS.get(dtype) != stated or len(values.spec.shape) != 2:
         raise description.fault(f"the weight is not a matrix of {stated}")
     if dtype == "int8" and not description.values:

@@ -8,14 +8,17 @@ from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX, Destination, Transfor
 from jiuzhang_cli.checkpoints.comfy.quantisation import Weight, weights_of
 from jiuzhang_cli.checkpoints.formats.lora_keys import KEY, LoraKey, flat_name, role_of
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
+from jiuzhang_cli.checkpoints.weights import refuse_unusable
 from jiuzhang_cli.errors import ModelError
 
 LORA_PREFIX = re.compile(r"^(?:transformer|diffusion_model|model\.diffusion_model)\.")
 
 
 def transformer_tensors(stored: TensorFile, layout: TransformerLayout) -> Tensors:
+    weights = weights_of(stored)
+    refuse_unusable(weight.values for weight in weights.values())  # every layer is read, so nothing need be downloaded
     tensors: Tensors = {}
-    for stored_name, weight in weights_of(stored).items():
+    for stored_name, weight in weights.items():
         layer, _, kind = stored_name.removeprefix(PREFIX).rpartition(".")
         kind = "weight" if kind == "scale" else kind  # the publisher's word for a norm's
         for planned_layer, tensor in _shared_out(weight, layer, layout.destination(layer)).items():

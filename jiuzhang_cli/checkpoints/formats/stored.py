@@ -32,6 +32,7 @@ class StoredTensor:
     cast_from_bytes: int = 0  # the stored size of a tensor that is cast as it is read
     # Loads a piece by itself, where the format can and every conversion keeps the rows apart.
     load_piece: Callable[[Piece], Buffer] | None = None
+    refusal: str = ""  # why it cannot be used, which matters only if a plan reads it
 
     def buffer(self) -> Buffer:
         buffer = self.load()
