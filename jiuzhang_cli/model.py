@@ -13,6 +13,7 @@ from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.declared import Declared
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.errors import Note, UsageError, ignore_note
+from jiuzhang_cli.runtime.devices import with_device_for
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.runtime.session import Observer, Session
 from jiuzhang_cli.text.engine import TextEngine, Ticket
@@ -66,7 +67,7 @@ class Model:
         self.name = name
         self.options = options
         self.source = locate(name, options.revision, options.variant, note, options.config)
-        self.session = Session(options, note, observer, dry, processes, device)
+        self.session = Session(with_device_for(self.source, options), note, observer, dry, processes, device)
         self._lock = RLock()
 
     @cached_property

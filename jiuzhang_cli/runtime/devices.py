@@ -2,17 +2,27 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jiuzhang_cli import system
+from jiuzhang_cli.checkpoints.quantised import packed_specs
+from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.engine.device import Device
-from jiuzhang_cli.errors import Note, RunError, UsageError, ignore_note
+from jiuzhang_cli.errors import ModelError, Note, RunError, UsageError, ignore_note
+from jiuzhang_cli.models.registry import text_architecture
+from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.runtime.options import Options
 
 if TYPE_CHECKING:
     from jiuzhang_cli.backends.gpu.devices import Gpu
 
 # On Linux a GPU's driver is reached through one of these: NVIDIA's, AMD's, that of WSL, and those of Jetson boards.
 DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvgpu", "/dev/nvmap")
+# These kinds of text model draw pictures too, which is most of their work.
+ALSO_DRAW = ("hunyuan_image_3_moe",)
 
 
 class GpuFault(Exception):
@@ -26,6 +36,36 @@ def may_have_gpu() -> bool:
     if sys.platform == "win32":
         return Path(os.environ["SYSTEMROOT"], "System32", "nvcuda.dll").exists()
     return sys.platform == "darwin"
+
+
+def with_device_for(source: Source, options: Options) -> Options:
+    """Turn `device=auto` into the CPU for a model that is not known to gain from a GPU. This imports no Torch."""
+    if options.device != "auto" or not may_have_gpu():
+        return options
+    try:
+        return replace(options, device="cpu") if _is_better_on_cpu(source, options) else options
+    except ModelError:  # the first request meets the same fault, and reports it
+        return options
+
+
+def _is_better_on_cpu(source: Source, options: Options) -> bool:
+    """Keep text on the CPU's kernels on a Mac, and elsewhere if its weights are packed and fit in memory.
+
+    A GPU unpacks every packed weight anew for each token, which the CPU's kernels never do.
+    """
+    if not source.is_text_model() or source.config("config.json").get("model_type", str, "") in ALSO_DRAW:
+        return False
+    if sys.platform == "darwin":
+        return True
+    if options.is_16_bit:  # which those kernels do not work in
+        return False
+    specs = source.stated_specs()
+    if options.quant != "none":
+        plans = [text_architecture(source.config("config.json")).plan(Sizes(tokens=1, positions=1))]
+        already_packed = {name: spec for name, spec in specs.items() if spec.is_packed}
+        specs = manifest(plans) | packed_specs(plans, options.quant) | already_packed
+    nbytes = sum(spec.nbytes for spec in specs.values())
+    return any(spec.is_packed for spec in specs.values()) and nbytes + Device.reserve_bytes <= system.available_bytes()
 
 
 def find_device(wanted: str, threads: int | None = None, note: Note = ignore_note) -> Device:

@@ -3,6 +3,7 @@
 import json
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import jiuzhang_cli
 from jiuzhang_cli import system
 from jiuzhang_cli.backends.gpu import kernels, self_check
 from jiuzhang_cli.backends.gpu.devices import Cuda, Gpu, Mps
@@ -18,8 +20,12 @@ from jiuzhang_cli.checkpoints.weights import RandomWeights
 from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.scheduler import Scheduler
+from jiuzhang_cli.images.families.registry import BY_KIND
+from jiuzhang_cli.models.registry import TEXT_ARCHITECTURES
 from jiuzhang_cli.runtime import devices
 from jiuzhang_cli.runtime.devices import find_device
+from tests.helpers import checkpoints, gguf_files
+from tests.helpers.scripts import run_python
 
 aten = torch.ops.aten
 PRODUCTS_IN_PLACE = (aten.mm.out, aten.addmm.out)
@@ -77,6 +83,7 @@ def verdicts(tmp_path, monkeypatch):
     """The folder of verdicts, empty, on a machine that seems to have a GPU's driver."""
     monkeypatch.setattr("jiuzhang_cli.backends.gpu.verdicts.cache_folder", lambda: tmp_path)
     monkeypatch.setattr(devices, "may_have_gpu", lambda: True)
+    monkeypatch.setattr(devices, "sys", SimpleNamespace(platform="linux"))  # where `auto` may give text a GPU
     return tmp_path / "devices"
 
 
@@ -247,6 +254,60 @@ def test_a_gpu_that_torch_cannot_drive_is_passed_over_or_refused(jz, llama, verd
     outcome = jz("gen-text", "hi", "-m", llama, "-n", 1, "--device", "auto")
     assert outcome.code == 0 and "Running on the CPU" in outcome.stderr
     jz("gen-text", "hi", "-m", llama, "--device", "cuda").refuses(4, "no kernel image")
+
+
+@pytest.fixture(scope="module")
+def text_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+    llama = checkpoints.llama(
+        folder / "llama", hidden_size=128, intermediate_size=128, num_attention_heads=4, head_dim=32
+    )
+    packed = gguf_files.convert(llama, folder / "packed.gguf", gguf_files.Type.Q8_0)
+    return {"folder": llama, "packed": packed, "plain": gguf_files.convert(llama, folder / "plain.gguf")}
+
+
+@pytest.mark.parametrize(
+    ("platform", "kind", "options", "free_bytes", "takes_gpu"),
+    [
+        ("linux", "packed", {}, 10**10, False),
+        ("linux", "folder", {"quant": "q8"}, 10**10, False),
+        ("linux", "plain", {"quant": "q4"}, 10**10, False),
+        ("linux", "packed", {}, Device.reserve_bytes + 1000, True),
+        ("linux", "packed", {"device": "cuda"}, 10**10, True),
+        ("linux", "packed", {"dtype": "float16"}, 10**10, True),
+        ("linux", "plain", {}, 10**10, True),
+        ("linux", "folder", {}, 10**10, True),
+        ("darwin", "folder", {}, 10**10, False),
+        ("darwin", "packed", {}, 1000, False),
+        ("darwin", "sticker", {}, 10**10, True),
+    ],
+)
+def test_auto_takes_a_gpu_only_for_work_that_gains(
+    text_files, plug_in, checks, monkeypatch, platform, kind, options, free_bytes, takes_gpu
+):
+    gpu = plug_in(StandIn())
+    monkeypatch.setattr(devices, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(system, "available_bytes", lambda: free_bytes)
+    model = jiuzhang_cli.load(text_files.get(kind, kind), **{"device": "auto"} | options)
+    assert (model.session.device is gpu) == takes_gpu
+
+
+@pytest.mark.parametrize(("platform", "kind"), [("darwin", "folder"), ("linux", "packed")])
+def test_text_that_stays_on_the_cpu_imports_no_torch(text_files, platform, kind):
+    script = """
+import sys, types, jiuzhang_cli
+from jiuzhang_cli.runtime import devices
+devices.sys = types.SimpleNamespace(platform=sys.argv[1])
+devices.DRIVER_FILES = [sys.executable]
+jiuzhang_cli.load(sys.argv[2], device="auto").generate("hi", max_tokens=1)
+print(devices.may_have_gpu(), "torch" in sys.modules)
+"""
+    finished = run_python(script, platform, text_files[kind])
+    assert finished.stdout == "True False\n", finished.stderr
+
+
+def test_every_text_model_that_draws_is_left_to_the_gpu():
+    assert set(devices.ALSO_DRAW) == BY_KIND.keys() & TEXT_ARCHITECTURES.keys()
 
 
 def test_two_schedulers_on_two_threads_each_give_torch_their_own_count():
