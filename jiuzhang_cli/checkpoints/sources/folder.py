@@ -69,6 +69,11 @@ class Folder(Source):
         if folder not in self._listings:
             names = []
             with reading(join(self.name, folder)), suppress(FileNotFoundError, NotADirectoryError):
-                names = [entry.name for entry in os.scandir(self.folder / folder) if is_file(Path(entry))]
+                names = [entry.name for entry in os.scandir(self.folder / folder) if _is_file(entry)]
             self._listings[folder] = {join(folder, name) for name in names}
         return self._listings[folder]
+
+
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    """Ask the system only about a link, since a model's file may lie among very many others."""
+    return is_file(Path(entry)) if entry.is_symlink() else entry.is_file()
