@@ -167,10 +167,10 @@ def test_sampling_and_endings_come_from_the_file(original, tmp_path):
     assert model.generate("hi", **request).token_ids == expected.token_ids
 
 
-def test_a_file_that_is_replaced_before_its_first_use_is_refused(exact, quantised, tmp_path):
+def test_a_file_that_is_overwritten_before_its_first_use_is_refused(exact, quantised, tmp_path):
     model = jiuzhang_cli.load(shutil.copy(exact, tmp_path / "model.gguf"))
     shutil.copy(quantised, tmp_path / "model.gguf")
-    with pytest.raises(jiuzhang_cli.ModelError, match="changed"):
+    with pytest.raises(jiuzhang_cli.ModelError, match="overwritten"):
         model.generate("hi")
 
 
