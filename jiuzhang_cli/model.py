@@ -142,7 +142,7 @@ class Model:
         scoring = Scoring(self.text, checked_text(text, "The text"), windows, reference.text if reference else None)
         with ExitStack() as stack:
             for model in sorted({self, reference or self}, key=id):  # always in one order, so that none can deadlock
-                stack.enter_context(model._lock)
+                stack.enter_context(model._turn())
                 stack.enter_context(model.unchanged_weights())
                 model._release_text()
             return scoring.run(self.name)
@@ -152,11 +152,17 @@ class Model:
         from jiuzhang_cli.images.request import ImageRequest
 
         request = _request(ImageRequest, prompt, keywords)
-        with self._lock, self.unchanged_weights():
+        with self._turn(), self.unchanged_weights():
             self._release_text()
             drawing = self.pictures.prepare(request)
             pictures = [drawing.picture(seed) for seed in drawing.seeds]
             return drawing.result(pictures)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Wait until no other thread is using the model, and run the block under the session's settings."""
+        with self.session.in_use(), self._lock:
+            yield
 
     @cached_property
     def _engine(self) -> TextEngine:
@@ -169,7 +175,7 @@ class Model:
 
     def _submit(self, prompt: str | TextRequest | None, keywords: dict[str, Any]) -> Ticket:
         request = _request(TextRequest, prompt, keywords)
-        with self._lock:
+        with self._turn():
             if "pictures" in vars(self):
                 self.pictures.release()
             return self._engine.submit(request)
@@ -181,7 +187,7 @@ class Model:
         try:
             yield ""
             while True:
-                with self._lock, self.unchanged_weights():
+                with self._turn(), self.unchanged_weights():
                     if given == len(pieces) and not ticket.is_finished:
                         self._engine.step()
                     fresh = pieces[given:]

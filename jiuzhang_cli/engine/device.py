@@ -1,11 +1,10 @@
 """Where ponds live. All that differs between the CPU and a GPU, apart from kernels, is asked of a `Device`."""
 
-import sys
-
 from jiuzhang_cli import system
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.memory import aligned_zeros, sparse_zeros
 from jiuzhang_cli.engine.plan import Spec
+from jiuzhang_cli.isolation import configure_torch
 
 GPU_RESERVE_BYTES = 1 << 30  # the libraries' workspaces, and gaps in Torch's allocator
 
@@ -29,15 +28,8 @@ class Device:
         self.threads = threads or system.usable_cores()
 
     def use_threads(self) -> None:
-        """Makes Torch, if it has been imported, use `threads` for work that the calling thread starts.
-
-        Torch keeps a count for each calling thread, so two models that are used from two threads each get their own.
-        """
-        if "torch" in sys.modules:
-            import torch
-
-            if torch.get_num_threads() != self.threads:
-                torch.set_num_threads(self.threads)
+        """Give Torch, if it has been imported, this device's count of threads and its full precision."""
+        configure_torch(self.name, self.threads)
 
     def allocate(self, spec: Spec) -> Buffer:
         """New memory, filled with zeros."""

@@ -57,7 +57,8 @@ def affine_rule(x: Spec, *, scale: tuple[float, ...], shift: tuple[float, ...]) 
 def affine(x: Tensor, *, scale: tuple[float, ...], shift: tuple[float, ...]) -> Tensor:
     import torch
 
-    return x.float() * torch.as_tensor(scale, device=x.device) + torch.as_tensor(shift, device=x.device)
+    scales = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
+    return x.float() * scales + torch.as_tensor(shift, dtype=torch.float32, device=x.device)
 
 
 @elementwise(same_shape, flops=4)

@@ -29,7 +29,7 @@ def sinusoids(
     import torch
 
     chosen = positions[..., torch.as_tensor(axes, device=positions.device)]
-    angles = chosen.float() * torch.as_tensor(frequencies, device=positions.device)
+    angles = chosen.float() * torch.as_tensor(frequencies, dtype=torch.float32, device=positions.device)
     return scale * torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 

@@ -33,7 +33,7 @@ def rotation(group: int, device: torch.device) -> Tensor:
     """A Kronecker power of the 4x4 matrix that is 1/2 everywhere but on its anti-diagonal, where it is -1/2."""
     import torch
 
-    smallest = 0.5 - torch.eye(4, device=device).flip(0)
+    smallest = 0.5 - torch.eye(4, dtype=torch.float32, device=device).flip(0)
     return smallest if group == 4 else torch.kron(smallest, rotation(group // 4, device))
 
 

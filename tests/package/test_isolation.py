@@ -13,9 +13,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import jiuzhang_cli as api
+from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.weights import Residency
 from jiuzhang_cli.isolation import configure_torch, isolated
 from jiuzhang_cli.model import Model
+from tests.helpers.cases import cases
 
 PRECISIONS = [torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv, torch.backends.cuda.matmul]
 PRECISIONS.append(torch.backends.cudnn.conv)
@@ -40,6 +42,8 @@ def medium_precision():
 
 PROGRAMS = {
     "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+    "float64": lambda: switched(torch.set_default_dtype, torch.float64, torch.float32),
+    "bfloat16": lambda: switched(torch.set_default_dtype, torch.bfloat16, torch.float32),
     "default device": lambda: switched(torch.set_default_device, "meta", None),
     "inference mode": torch.inference_mode,
     "no grad": torch.no_grad,
@@ -78,10 +82,25 @@ def drawer(name, **keywords):
     return draw
 
 
-@pytest.fixture(scope="module", params=["sticker", "sd"])
-def work(request, sd):
+def writer(name, **options):
+    model = api.load(name, threads=1, **options)
+
+    def write():
+        answer = model.generate("hi", max_tokens=2, temperature=0, logprobs=3)
+        return f"{answer.logprobs} {model.score('a pond at dusk').perplexity}"
+
+    return write
+
+
+@pytest.fixture(scope="module", params=["sticker", "sd", "text", "text in 16 bits"])
+def work(request, sd, llama):
     """Give a function that loads a model and gives its call, and what that call returns with Torch untouched."""
-    load = {"sticker": partial(drawer, "sticker"), "sd": partial(drawer, sd, size="32x32")}[request.param]
+    load = {
+        "sticker": partial(drawer, "sticker"),
+        "sd": partial(drawer, sd, size="32x32"),
+        "text": partial(writer, llama, backend="reference"),
+        "text in 16 bits": partial(writer, llama, dtype="bfloat16"),  # which runs the GPU's kernels
+    }[request.param]
     return load, load()()
 
 
@@ -97,6 +116,17 @@ def test_neither_sides_torch_settings_reach_the_other(work, program):
             assert torch_settings() == before
         assert torch_settings() == usual
         assert np.array_equal(call(), expected)  # with the stages that were made under the program's settings
+
+
+@pytest.mark.parametrize("program", ["float64", "bfloat16"])
+def test_no_machine_follows_the_default_type(program):
+    """That setting is the whole process's, so changing it for a call would reach the program's other threads."""
+    for name, machine in MACHINES.items():
+        for case in cases(name, 3) if machine.action != "update_cache" else ():
+            expected = machine.compute(*case.reads, **case.attributes).clone()
+            with PROGRAMS[program]():
+                found = machine.compute(*case.reads, **case.attributes)
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True, msg=name)
 
 
 def test_overlapping_calls_and_failures_give_the_settings_back():
@@ -161,17 +191,31 @@ def while_paused(name, call, *works):
 def draw_busy(seed):
     return draw(seed, busy)
 
+def write_busy(seed):
+    return busy.generate("hi", max_tokens=2, seed=seed).text
+
+def write(seed):
+    return text.generate("hi", max_tokens=2, seed=seed).text
+
+text = jz.load(sys.argv[1], threads=1, backend="reference")
+answer = write(1)  # which is the first to import Torch
+import torch
+assert torch.get_num_threads() == 2
+while_paused(sys.argv[1], write_busy, write_busy, write)
+assert in_children(write, 1) == [answer]
+
 sticker = jz.load("sticker", threads=2)
 expected = [draw(1), draw(2)]
 assert in_children(draw, 1, 2) == in_children(draw_anew, 1, 2) == expected
-while_paused("sticker", draw_busy, draw, draw_anew)
+while_paused("sticker", draw_busy, draw_busy, draw, draw_anew)
 assert in_children(draw, 1) == [draw(1)] == expected[:1]
 """
 
 
 @needs_fork
-def test_a_fork_works_between_calls_and_is_refused_with_the_mend_during_one():
-    finished = subprocess.run([sys.executable, "-c", FORKS], capture_output=True, text=True)
+def test_a_fork_works_between_calls_and_is_refused_with_the_mend_during_one(llama):
+    environment = os.environ | {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2", "MKL_DYNAMIC": "false"}
+    finished = subprocess.run([sys.executable, "-c", FORKS, llama], capture_output=True, text=True, env=environment)
     assert finished.returncode == 0, finished.stderr
 
 

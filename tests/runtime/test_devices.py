@@ -232,7 +232,6 @@ def test_a_cache_that_cannot_be_written_costs_only_the_check(plug_in, checks, ve
 
 def test_auto_prefers_cuda_then_mps_and_an_absent_device_is_refused(jz, llama, verdicts, monkeypatch):
     monkeypatch.setattr("jiuzhang_cli.backends.gpu.verdicts.fault_of", lambda gpu: None)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_name", str)
     for cuda, mps, kind in [(True, True, Cuda), (False, True, Mps), (False, False, Device)]:
@@ -241,7 +240,7 @@ def test_auto_prefers_cuda_then_mps_and_an_absent_device_is_refused(jz, llama, v
         assert type(find_device("auto")) is kind and type(find_device("cpu")) is Device
         for absent in ["cuda:2", *["cuda"] * (not cuda), *["mps"] * (not mps)]:
             jz("gen-text", "hi", "-m", llama, "--device", absent).refuses(2, absent)
-    assert not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.allow_tf32  # it is switched off only while a model runs
 
 
 def test_a_gpu_that_torch_cannot_drive_is_passed_over_or_refused(jz, llama, verdicts, monkeypatch):

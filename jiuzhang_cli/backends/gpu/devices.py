@@ -43,8 +43,6 @@ class Cuda(Gpu):
         self.index = index
         self.name = f"cuda:{index}"
         self.description = f"cuda ({torch.cuda.get_device_name(index)})"
-        # Convolutions in float32 would otherwise be rounded to ten bits.
-        torch.backends.cudnn.allow_tf32 = False
 
     def driver(self) -> str:
         versions = [file.read_text() for file in DRIVER_VERSION_FILES if file.exists()]

@@ -104,7 +104,8 @@ def _converting_launch(
     dtypes = _working_types(machine, [buffers[name].spec for name in step.reads], arithmetic)
     options: dict[str, Any] = step.options
     for name in machine.tables:  # uploaded once, and not at every call
-        options[name] = torch.tensor(options[name]).to(out.device)
+        table = torch.from_numpy(np.array(options[name]))  # which Torch's default type does not reach
+        options[name] = (table.float() if table.is_floating_point() else table).to(out.device)
 
     def run() -> None:
         converted = [read.to(getattr(torch, dtypes[i])) if i in dtypes else read for i, read in enumerate(reads)]
