@@ -10,6 +10,8 @@ from jiuzhang_cli.engine.plan import Spec
 if TYPE_CHECKING:
     from torch import Tensor
 
+MOST_RESCALING = 2
+
 
 def emphasis_rule(x: Spec, weights: Spec) -> Spec:
     require(len(x.shape) == 3 and weights.shape == (*x.shape[:2], 1), "each token needs a weight")
@@ -18,6 +20,10 @@ def emphasis_rule(x: Spec, weights: Spec) -> Spec:
 
 @machine(emphasis_rule, per_element(4))
 def emphasis(x: Tensor, weights: Tensor) -> Tensor:
-    """Scales each token by its weight, and then each row as a whole so that its mean is what it was."""
+    """Scale each token by its weight, and then each row as a whole so that its mean is what it was.
+
+    That second factor is bounded, since weights that bring the mean near zero would flip the row or blow it up.
+    """
     weighted = x.float() * weights
-    return weighted * (x.float().mean((1, 2), keepdim=True) / weighted.mean((1, 2), keepdim=True))
+    factor = x.float().mean((1, 2), keepdim=True) / weighted.mean((1, 2), keepdim=True)
+    return weighted * factor.nan_to_num(1).clamp(1 / MOST_RESCALING, MOST_RESCALING)

@@ -104,7 +104,6 @@ def test_a_size_off_the_grid_and_transparency_are_kept_for_every_seed(request, m
 
 def test_it_dry_runs_and_every_layer_agrees(jz, in_process, sd, inpainting):
     write_pictures()
-    Image.new("L", (32, 24), 255).crop((-16, -8, 48, 40)).save("mask.png")
     command = ["gen-image", "a", *MASKED, "--steps", 1, "--seed", 1, "--guidance", 1]
     assert jz("trace", "--dry-run", *command, "-m", sd).code == 0
     assert_agrees(jz, "diffusers", *command, "-m", inpainting, "--sampler", "dpmpp-sde-karras")

@@ -22,7 +22,7 @@ from tests.helpers import comfy_files
 from tests.helpers.checkpoints import edit_json, randomised
 from tests.helpers.pictures import picture
 from tests.helpers.sd_checkpoints import original_vae, weight_file
-from tests.helpers.traces import labels
+from tests.helpers.traces import assert_agrees, labels
 
 PROMPT = "a {red} apple 苹果"
 
@@ -143,7 +143,7 @@ def test_16_bit_arithmetic_stays_close(jz, klein):
     assert 0 < np.abs(np.array(Image.open("exact.png"), int) - Image.open("narrow.png")).mean() < 4
 
 
-def test_a_vae_file_has_its_own_widths(jz, klein, own_klein):
+def test_a_vae_file_has_its_own_widths(jz, in_process, klein, own_klein):
     """The publisher's full_encoder_small_decoder.safetensors has a narrower decoder than the model's config states."""
     config = diffusers.AutoencoderKLFlux2.load_config(klein / "vae")
     narrow = diffusers.AutoencoderKLFlux2.from_config(config, decoder_block_out_channels=(4, 8, 12, 12))
@@ -154,9 +154,11 @@ def test_a_vae_file_has_its_own_widths(jz, klein, own_klein):
     options = ["--image", "a.png", "--steps", 1]
     assert_same_picture(jz, own_klein, options, image=reference, num_inference_steps=1)
     command = ["gen-image", PROMPT, "--seed", 11, *options, "-o", "file.png"]
-    assert jz(*command, "-m", klein, "--vae", "small.safetensors").text
+    small = ["-m", klein, "--vae", "small.safetensors"]
+    assert jz(*command, *small).text
     assert np.array_equal(Image.open("file.png"), Image.open("out.png"))
     assert jz(*command, "-m", own_klein, "--vae", weight_file(klein, "vae")).text
+    assert_agrees(jz, "diffusers", "gen-image", "a", "--steps", 1, "--size", "32x32", *small)
 
 
 @pytest.mark.parametrize(

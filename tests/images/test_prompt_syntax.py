@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jiuzhang_cli
+from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.images.prompt_syntax import is_weighted, sections
 from tests.helpers.sd_checkpoints import assert_close, drawn, folder_pipeline, reference, weighted_features
@@ -53,6 +54,15 @@ def test_weights_breaks_and_a_weighted_negative(jz, sd):
             features[name] = weighted_features(pipeline.tokenizer, lambda ids: pipeline.text_encoder(ids)[0], chunks)
     ours = drawn(jz, sd, "--negative", "(x:.5)", prompt="a (light:1.4) at [dusk] BREAK (fog)")
     assert_close(ours, reference(pipeline, prompt=None, **features))
+
+
+@given(st.lists(st.sampled_from([-100.0, -1.0, 0.0, 0.5, 1.2, 100.0]), min_size=4, max_size=4), st.floats(-1, 1))
+def test_restoring_the_mean_never_flips_or_blows_up(weights, mean):
+    features = mean + torch.tensor([[[1.0, 2.0], [-2.0, -1.0], [3.0, -1.0], [1.0, -3.0]]])
+    weights = torch.tensor(weights).view(1, 4, 1)
+    weighted = features * weights
+    found = MACHINES["emphasis"].compute(features, weights)
+    assert (found * weighted >= 0).all() and (found.abs() <= 2 * weighted.abs()).all()
 
 
 def test_plain_reads_the_same_text_as_words(jz, sd):

@@ -74,9 +74,15 @@ def pipeline_with_files(family: Family, files: Files, request: ImageRequest) -> 
         )
     if request.vae:
         kind = getattr(diffusers, family.vae)
-        parts["vae"] = kind.from_config(kind.load_config(files.folder / "vae")).eval()
+        config = kind.load_config(files.folder / "vae")
+        values = values_in(request.vae, family.vae_layout)
+        if family is FAMILIES[KLEIN.pipeline]:  # whose decoder may be narrower in a file
+            depths = reversed(range(len(config["block_out_channels"])))
+            widths = [len(values[f"decoder.up_blocks.{depth}.resnets.0.conv1.weight"]) for depth in depths]
+            config["decoder_block_out_channels"] = widths
+        parts["vae"] = kind.from_config(config).eval()
         # A file may lack what this request never runs, such as the encoder. jz has checked that it has the rest.
-        parts["vae"].load_state_dict(values_in(request.vae, family.vae_layout), strict=False)
+        parts["vae"].load_state_dict(values, strict=False)
     return family.pipeline(files.folder, variant=files.variant, **parts)
 
 

@@ -108,7 +108,11 @@ def scheduler_for(sampler: str, config: Any, **changes: Any) -> Any:
 def _for_task(pipeline: Any, request: ImageRequest) -> Any:
     """Stable Diffusion has a pipeline for each way to start."""
     if request.mask is not None:
-        return diffusers.AutoPipelineForInpainting.from_pipe(pipeline)
+        inpainter = diffusers.AutoPipelineForInpainting.from_pipe(pipeline)
+        # jz redraws a latent cell if any of its pixels is marked, where diffusers would look at only one.
+        prepare, side = inpainter.prepare_mask_latents, inpainter.vae_scale_factor
+        inpainter.prepare_mask_latents = lambda mask, *rest: prepare(torch.max_pool2d(mask, side), *rest)
+        return inpainter
     if pipeline.unet.config.in_channels != pipeline.unet.config.out_channels:
         raise UsageError("`against` needs `init` and `mask` for an inpainting model, since diffusers does.")
     task = diffusers.AutoPipelineForText2Image if request.init is None else diffusers.AutoPipelineForImage2Image
