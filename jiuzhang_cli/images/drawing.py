@@ -21,7 +21,10 @@ from jiuzhang_cli.runtime.stages import Timings
 class Drawing:
     """Making one checks the request's memory and opens the weights. It then draws each of its `seeds` when asked."""
 
-    def __init__(self, name: str, pipeline: Pipeline, job: Job, seeds: range, once: bool, write: Writer) -> None:
+    def __init__(
+        self, name: str, pipeline: Pipeline, job: Job, seeds: range, once: bool, write: Writer, records: bool
+    ) -> None:
+        """`records` says whether each picture holds its settings."""
         session = pipeline.runner.session
         self.name = name
         self.seeds = seeds
@@ -41,6 +44,7 @@ class Drawing:
         self._reasoned_seed: int | None = None  # the one that `_job` is for
         self._once = once
         self._write = write
+        self._records = records
         pipeline.load(job, self.timings, once)
 
     def reason(self, seed: int, on_token: Callable[[], None] = lambda: None) -> None:
@@ -66,8 +70,9 @@ class Drawing:
             picture = Image.fromarray(self._pipeline.pixels(seed, on_step))
         if self._job.finish:
             picture = self._job.finish(picture)
-        options = self._session.options
-        picture.info["parameters"] = parameters.describe(self.request, self._job.settings, options, self.name, seed)
+        if self._records:
+            options = self._session.options
+            picture.info["parameters"] = parameters.describe(self.request, self._job.settings, options, self.name, seed)
         return picture
 
     @property

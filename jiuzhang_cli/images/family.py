@@ -55,7 +55,7 @@ class ImageFamily(Protocol[FamilyJob]):
     title: ClassVar[str]
     alias: ClassVar[str]  # a model of the family, for messages to suggest
     kinds: ClassVar[Sequence[str]]  # its pipeline classes in model_index.json, or its model types in config.json
-    accepts: ClassVar[frozenset[str]]  # any other field of a request, but for the seed and the count, is refused
+    accepts: ClassVar[frozenset[str]]  # any other field of a request, but `seed`, `count` and `no_metadata`, is refused
     stems: ClassVar[Sequence[str]]  # of its weight files
     occasional_files: ClassVar[Sequence[str]]  # the small files that only some requests read
     plainest_request: ClassVar[ImageRequest]  # one that every checkpoint of the family takes

@@ -40,7 +40,7 @@ class ImageModel:
     def _prepared(self, request: ImageRequest, once: bool) -> Drawing:
         if request.prompt is None:
             raise UsageError(EMPTY_PROMPT)
-        unseeded = replace(request, seed=None, count=None)
+        unseeded = replace(request, seed=None, count=None, no_metadata=False)
         self._refuse_what_the_family_lacks(unseeded)
         job = self.family.job(unseeded.with_pictures_read(self.session.options.max_memory))
         if job.missing_files and not self.session.dry:
@@ -49,7 +49,7 @@ class ImageModel:
             self.session.note(f"There is no {file}, so this sizing rests on an estimate.")
         first_seed = chosen_seed(request.seed)
         seeds = range(first_seed, first_seed + (request.count or 1))
-        return Drawing(self.name, self._pipeline, job, seeds, once, self.write)
+        return Drawing(self.name, self._pipeline, job, seeds, once, self.write, records=not request.no_metadata)
 
     def fetch(self) -> None:
         """Downloads every file that a request could need, and checks the weights."""

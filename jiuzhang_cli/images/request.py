@@ -105,6 +105,7 @@ class ImageRequest(Declared):
         "What HunyuanImage writes before it draws. Default: the model's own."
     )
     temperature: float | None = option("Of that reasoning; 0 is greedy.", "T", least=0, most=100)
+    no_metadata: bool = option("Leave the prompt and settings out of the picture.", default=False)
     seed: int | None = option(SEED.help, "N", read=read_seed)
 
     def check(self) -> None:

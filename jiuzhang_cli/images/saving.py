@@ -35,9 +35,10 @@ def free_name(prompt: str, seed: int) -> Path:
 
 
 def encoded(picture: Image.Image, format: str) -> bytes:
-    """The bytes of the picture's file, which records its `parameters`. A JPEG has no room for very long ones."""
+    """Make the bytes of the picture's file, recording any `parameters`. A JPEG has no room for very long ones."""
     file = io.BytesIO()
-    exif = with_comment(picture.info["parameters"])
+    parameters = picture.info.get("parameters")
+    exif = with_comment(parameters) if parameters else b""
     if format == "JPEG":
         fits = len(exif) <= MOST_JPEG_EXIF_BYTES
         on_white(picture).save(file, format, quality=95, subsampling=0, exif=exif if fits else b"")
@@ -45,6 +46,7 @@ def encoded(picture: Image.Image, format: str) -> bytes:
         picture.save(file, format, lossless=True, exact=True, exif=exif)
     else:
         chunks = PngImagePlugin.PngInfo()
-        chunks.add_text("parameters", picture.info["parameters"])
+        if parameters:
+            chunks.add_text("parameters", parameters)
         picture.save(file, format, pnginfo=chunks)
     return file.getvalue()

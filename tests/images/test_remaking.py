@@ -208,3 +208,21 @@ def test_a_seed_of_minus_one_is_random(jz):
     seeds = {first, again, *(row["images"][0]["seed"] for row in rows)}
     assert len(seeds) == 4 and min(seeds) >= 0
     jz("gen-image", "a frog", "--seed", -2).refuses(2, "--seed")
+
+
+@pytest.mark.parametrize("suffix", ["png", "webp", "jpg"])
+def test_no_metadata_gives_the_same_pixels_and_records_nothing(jz, suffix):
+    quick = ["a secret frog", "--steps", 1, "--seed", 1]
+    assert np.array_equal(made(jz, f"a.{suffix}", *quick), made(jz, f"b.{suffix}", *quick, "--no-metadata"))
+    assert not Image.open(f"b.{suffix}").getexif()
+    for encoding in ("utf-8", "utf-16-be"):
+        assert "secret".encode(encoding) not in Path(f"b.{suffix}").read_bytes()
+    jz("gen-image", "--from", f"b.{suffix}").refuses(2, "records no settings")
+
+
+def test_no_metadata_in_a_batch_and_in_python_passes_on_none_from_the_pictures_given(jz, sd):
+    Path("rows.jsonl").write_text('{"prompt": "a frog", "no_metadata": true}\n{"prompt": "a frog"}\n')
+    assert jz("gen-image", "--batch", "rows.jsonl", "--steps", 1, "-o", "batch").text
+    assert [list(Image.open(f"batch/0000{row}.png").info) for row in (0, 1)] == [[], ["parameters"]]
+    given = {"init": INPUTS / "template-lines.png", "mask": INPUTS / "mask-thin-stroke.png"}
+    assert jiuzhang_cli.load(sd).draw("a", steps=1, no_metadata=True, **given).images[0].info == {}
