@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
-from jiuzhang_cli.declared import Declared, Option, as_list, converted, option
+from jiuzhang_cli.declared import Declared, as_list, option, seed_option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import is_file
 from jiuzhang_cli.multimodal.given_pictures import Picture, decoded_picture, read_picture, read_pictures
@@ -18,18 +18,11 @@ if TYPE_CHECKING:
 
 Lora = tuple[Path, float]  # the file, and its weight
 
-SEED = Option("Default: random, and reported.", "N", least=-1, most=2**63, name="seed", kind=int)
 EMPTY_PROMPT = "The prompt is empty. Say what to draw."
 
 
 def read_size(size: Any) -> Size | Literal["auto"]:
     return "auto" if str(size).strip().lower() == "auto" else parse_size(size)
-
-
-def read_seed(seed: Any) -> int | None:
-    """Take -1 to ask for a random seed, as the web UI does."""
-    number: int = converted(SEED, seed)
-    return None if number == -1 else number
 
 
 def sampler_name(name: str) -> str:
@@ -106,7 +99,7 @@ class ImageRequest(Declared):
     )
     temperature: float | None = option("Of that reasoning; 0 is greedy.", "T", least=0, most=100)
     no_metadata: bool = option("Leave the prompt and settings out of the picture.", default=False)
-    seed: int | None = option(SEED.help, "N", read=read_seed)
+    seed: int | None = seed_option()
 
     def check(self) -> None:
         if self.prompt is not None and not self.prompt.strip():
