@@ -41,6 +41,7 @@ class Option(NamedTuple):
     most: float | None = None
     read: Callable[[Any], Any] | None = None  # replaces the usual conversion, and must accept its own result
     repeatable: bool = False
+    names_files: bool = False  # so a network client may not set it. A field of paths need not say so.
     name: str = ""
     kind: Any = None  # the type of one value
     default: Any = None
@@ -49,10 +50,6 @@ class Option(NamedTuple):
     def flag(self) -> str:
         """A name that Python reserves, such as `from`, is declared with an underscore at its end."""
         return "--" + self.name.removesuffix("_").replace("_", "-")
-
-    @property
-    def names_files(self) -> bool:
-        return (self.metavar or "").startswith("FILE")
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -87,6 +84,8 @@ def _options_of(declared_fields: tuple[Field[Any], ...]) -> dict[str, Option]:
         if get_origin(kind) is tuple and get_args(kind)[-1] is Ellipsis and not rules.read:
             rules = rules._replace(repeatable=True)
             kind = get_args(kind)[0]
+        if kind is Path:
+            rules = rules._replace(names_files=True)
         found[declared.name] = rules._replace(name=declared.name, kind=kind, default=declared.default)
     return found
 

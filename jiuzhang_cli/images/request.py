@@ -74,19 +74,28 @@ class ImageRequest(Declared):
         "Of SD's timesteps. Lightning and Turbo files need trailing."
     )
     image: tuple[Picture, ...] = option(
-        "A reference picture. Repeatable.", "FILE", default=(), read=read_pictures, repeatable=True
+        "A reference picture. Repeatable.", "FILE", default=(), read=read_pictures, names_files=True, repeatable=True
     )
     image_size: int | None = option(
         "Scale references to about N x N pixels. Default: 1024.", "N", least=32, most=LARGEST_SIDE
     )
     no_prefix_cache: bool = option("Recompute the prompt and references at every step, for comparison.", default=False)
-    init: "Picture | None" = option("Start from this picture, not from noise.", "FILE", read=read_picture)
+    init: "Picture | None" = option(
+        "Start from this picture, not from noise.", "FILE", read=read_picture, names_files=True
+    )
     strength: float | None = option(
         "How far to move from --init. Default: 0.8, and 1 with --mask.", "S", above=0, most=1
     )
-    mask: "Picture | None" = option("Redraw only the part of --init where this is white.", "FILE", read=read_picture)
+    mask: "Picture | None" = option(
+        "Redraw only the part of --init where this is white.", "FILE", read=read_picture, names_files=True
+    )
     lora: tuple[Lora, ...] = option(
-        "A LoRA to merge in. Repeatable.", "FILE[:WEIGHT]", default=(), read=read_loras, repeatable=True
+        "A LoRA to merge in. Repeatable.",
+        "FILE[:WEIGHT]",
+        default=(),
+        read=read_loras,
+        names_files=True,
+        repeatable=True,
     )
     text_encoder: Path | None = option("A text encoder to use in place of the model's own.", "FILE")
     vae: Path | None = option("A VAE to use in place of the model's own.", "FILE")

@@ -86,14 +86,14 @@ class TextRequest(Sampling):
     max_tokens: int | None = option(f"Stop after this many. Default: {DEFAULT_MAX_TOKENS}.", "N", short="-n", least=1)
     system: str | None = option("The system message.", "TEXT")
     image: tuple[Picture, ...] = option(
-        "A picture to ask about. Repeatable.", "FILE", default=(), read=read_pictures, repeatable=True
+        "A picture to ask about. Repeatable.", "FILE", default=(), read=read_pictures, names_files=True, repeatable=True
     )
     raw: bool = option("Continue the prompt as it is, with no chat template.", default=False)
     messages: tuple[Message, ...] | None = option(
-        "A conversation or a request, as OpenAI's JSON.", "FILE", read=_as_given
+        "A conversation or a request, as OpenAI's JSON.", "FILE", read=_as_given, names_files=True
     )
     tools: tuple[dict[str, Any], ...] | None = option(
-        "Tools for the chat template to describe.", "FILE", read=read_tools
+        "Tools for the chat template to describe.", "FILE", read=read_tools, names_files=True
     )
     ids: tuple[int, ...] | None = option("The prompt as token ids.", "1,2,3", read=read_ids)
     template_arg: dict[str, Any] | None = option(
@@ -104,7 +104,9 @@ class TextRequest(Sampling):
     )
     ignore_eos: bool = option("Go on past the model's end token.", default=False)
     logprobs: int | None = option("In the JSON, each token's K likeliest.", "K", least=1)
-    schema: dict[str, Any] | None = option("Answer only in JSON that fits this schema.", "FILE|JSON", read=read_schema)
+    schema: dict[str, Any] | None = option(
+        "Answer only in JSON that fits this schema.", "FILE|JSON", read=read_schema, names_files=True
+    )
     choice: tuple[str, ...] = option("Answer with the likeliest of these. Repeatable.", "TEXT", default=())
     hide_reasoning: bool = option("Give only what a thinking model writes after its reasoning.", default=False)
     no_lookahead: bool = option("Check no guessed tokens. The answer is the same.", default=False)
