@@ -9,7 +9,7 @@ from threading import RLock
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jiuzhang_cli.checkpoints.sources.locate import locate
-from jiuzhang_cli.checkpoints.sources.source import ALIASES
+from jiuzhang_cli.checkpoints.sources.source import ALIASES, Source
 from jiuzhang_cli.declared import Declared
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.errors import Note, UsageError, ignore_note
@@ -62,11 +62,12 @@ class Model:
         dry: bool = False,
         processes: int = 1,
         device: Device | None = None,
+        source: Source | None = None,
     ) -> None:
-        """The arguments after `options` are those of a `Session`."""
+        """Find the model, unless its `source` is given. The arguments from `note` to `device` are a `Session`'s."""
         self.name = name
         self.options = options
-        self.source = locate(name, options.revision, options.variant, note, options.config)
+        self.source = source or locate(name, options.revision, options.variant, note, options.config)
         self.session = Session(with_device_for(self.source, options), note, observer, dry, processes, device)
         self._lock = RLock()
 

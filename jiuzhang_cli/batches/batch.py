@@ -88,7 +88,8 @@ class Batch:
         if self.batch.ray:
             outcomes = cluster.spread(self.batch.ray, self.kind, name, self.options, rows, left, self.note)
         else:
-            outcomes = self.kind.new_worker(Model(name, self.options, self.note), left).run(rows)
+            model = Model(name, self.options, self.note, source=self.dry_model.source)  # the files in the settings
+            outcomes = self.kind.new_worker(model, left).run(rows)
         with closing(outcomes):
             for outcome in outcomes:
                 self._record(outcome, on_result)

@@ -8,7 +8,7 @@ from jiuzhang_cli.cli import generating
 from jiuzhang_cli.cli.commands import Command, examples
 from jiuzhang_cli.cli.console import Console, as_json, tell, write
 from jiuzhang_cli.cli.flags import ModelFlag, Reporting, flags
-from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.errors import UsageError, ignore_note
 from jiuzhang_cli.files import check_outputs
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.inspection.benchmarks.options import BenchOptions
@@ -70,9 +70,12 @@ def command(
     check_outputs([bench.plot], [bench.baseline, *images])
     console = Console(reporting.quiet)
     generating.note_random_weights(options, console)
+    name = model_for(kind, model)
+    if kind in ("text", "quality"):
+        options = with_models_device(name, options)
     workload = Workload(
         kind=kind or "image",
-        model=model_for(kind, model),
+        model=name,
         options=options,
         context=bench.context or 0,
         decode_tokens=bench.decode_tokens or DECODE_TOKENS,
@@ -98,6 +101,14 @@ def command(
     if worse:
         tell(f"jz: worse than {bench.baseline}: {', '.join(worse)}.")
         raise typer.Exit(1)
+
+
+def with_models_device(name: str, options: Options) -> Options:
+    """Settle `device=auto` for a text model, so that its peers run where it does."""
+    from jiuzhang_cli.checkpoints.sources.locate import locate
+    from jiuzhang_cli.runtime.devices import with_device_for
+
+    return with_device_for(locate(name, options.revision, options.variant, ignore_note, options.config), options)
 
 
 def refuse_unused(kind: str | None, given: dict[str, Any]) -> None:

@@ -47,7 +47,9 @@ class Tracing(Protocol):
 
 
 def chosen_model(model: str | None, kind: str) -> str:
-    return model if model is not None else os.environ.get(f"JZ_{kind.upper()}_MODEL") or DEFAULT_MODELS[kind]
+    from jiuzhang_cli.checkpoints.sources.source import Alias
+
+    return model if model is not None else os.environ.get(f"JZ_{kind.upper()}_MODEL") or Alias(DEFAULT_MODELS[kind])
 
 
 def note_random_weights(options: Options, console: Console) -> None:

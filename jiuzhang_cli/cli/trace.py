@@ -66,6 +66,8 @@ class TracedCommand:
             self.tracer.against = Against(options.against, DiffOptions(**vars(match)), files)
 
     def check_model(self, model: "Model") -> None:
+        if self.tracer.estimator:
+            model.session.device.limits_dry_runs = True
         if self.tracer.against:
             self.tracer.against.check(model, draws=self.draws)
 

@@ -9,7 +9,10 @@ from jiuzhang_cli.errors import RunError
 
 
 def not_finite(stage: str) -> RunError:
-    return RunError(f"The {stage} stage produced NaN or infinity. The weights may be damaged: fetch them again.")
+    return RunError(
+        f"The {stage} stage produced NaN or infinity. The weights may be damaged, or overflow a 16-bit `dtype`. "
+        "Run the same command under `jz trace --stats` to find the first such step."
+    )
 
 
 class Timings(dict[str, float]):

@@ -65,13 +65,19 @@ class WeightForms:
 
 
 def _commonest_type(part: Part, weights: Weights) -> str:
-    """A picture model's quantised weights count as the type in its config, as it may overflow in float16."""
+    """Count quantised weights as bfloat16 where float16 may overflow.
+
+    That is in any text model, since a GGUF file does not say what it was trained in, and in a picture model whose
+    config says bfloat16.
+    """
     quantised = cast_sources(weights)
     elements = Counter[str]()
     for name, planned in manifest(part.plans).items():
         spec = weights.spec(name)
         dtype = "float16" if spec.is_packed else spec.dtype
-        if (spec.is_packed or name in quantised) and part.domain != "text" and planned.dtype == "bfloat16":
+        if part.domain == "text":
+            dtype = "bfloat16" if spec.is_packed else dtype
+        elif (spec.is_packed or name in quantised) and planned.dtype == "bfloat16":
             dtype = planned.dtype
         elements[dtype] += spec.level
     return elements.most_common(1)[0][0]

@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from jiuzhang_cli.checkpoints.sources.source import public_name
-from jiuzhang_cli.errors import JzError, Note, RunError, UsageError
+from jiuzhang_cli.errors import JzError, ModelError, Note, RunError, UsageError
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.server.connections import Connections, TracksRequests
@@ -110,6 +110,11 @@ class Server(uvicorn.Server):
         raise Refusal(404, "No model of that name is served here.", "model_not_found")
 
     async def health(self, request: Request) -> Response:
+        try:
+            self.text_worker.model.check_unchanged()
+            self.image_worker.model.check_unchanged()
+        except ModelError as error:  # this path needs no key, so it names no file
+            raise Refusal(503, "A model's weights were overwritten. Restart the server.") from error
         return json_response({"status": "ok", "queued": self.text_worker.queued + self.image_worker.queued})
 
     def _listener(self) -> socket.socket:

@@ -9,7 +9,6 @@ import fcntl
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from hashlib import file_digest
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,7 +18,7 @@ from xxhash import xxh3_128
 
 from jiuzhang_cli import __version__
 from jiuzhang_cli.backends.cpu.cache import cache_key
-from jiuzhang_cli.checkpoints.weight_files import model_files
+from jiuzhang_cli.checkpoints.weight_files import loaded_checksum
 from jiuzhang_cli.engine.caches import Caches
 from jiuzhang_cli.engine.states import AppendedCache
 from jiuzhang_cli.errors import RunError, UsageError
@@ -90,9 +89,7 @@ class PromptCache:
         settings = (options.backend, options.quant, options.dtype, options.random_weights, options.variant)
         ponds = [(name, state.span(0, 0, 1).shape, state.pond.dtype) for name, state in states.items()]
         conditions = xxh3_128(repr((__version__, cache_key(), settings, kernels, ponds)).encode())
-        for path in model_files(self.model.source):
-            with path.open("rb") as file:
-                conditions.update(file_digest(file, xxh3_128).digest())
+        conditions.update(loaded_checksum(self.model.source))
         return conditions.digest()
 
 

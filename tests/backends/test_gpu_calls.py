@@ -19,7 +19,7 @@ from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.plan import Step
 from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.runtime import session
-from tests.helpers import checkpoints, hunyuan_checkpoints, qwen_checkpoints
+from tests.helpers import checkpoints, gguf_files, hunyuan_checkpoints, qwen_checkpoints
 from tests.helpers.cases import cases
 from tests.helpers.processes import SAMPLES
 
@@ -112,6 +112,15 @@ def test_a_decode_step_is_the_same_calls_within_a_bucket(jz, gpu, tmp_path, kind
     assert jz("gen-text", "-m", model, "--ids", "7," * 510, "-n", 5, "--ignore-eos").code == 0
     first, second, next_bucket, after = gpu.runs["decode"]
     assert first == second != next_bucket == after and gpu.runs["prefill"]
+
+
+@pytest.mark.parametrize(("lacks", "dtype"), [((), "bfloat16"), (("bfloat16",), "float32")])
+def test_quantised_text_never_runs_in_float16_unasked(jz, gpu, tmp_path, lacks, dtype):
+    model = checkpoints.llama(tmp_path, hidden_size=96, intermediate_size=160, num_attention_heads=4, head_dim=16)
+    file = gguf_files.convert(model, tmp_path / "model.gguf", gguf_files.Type.Q8_0)
+    gpu.lacks = lacks
+    assert jz("gen-text", "hi", "-m", file, "-n", 2, "--ignore-eos").code == 0
+    assert {pond.dtype for pond in gpu.plans["decode"].having("cache")} == {dtype}
 
 
 def test_a_recurrent_state_needs_no_value_on_the_host(jz, gpu, tmp_path):

@@ -1,5 +1,6 @@
 """A loaded model is the files that it was loaded from, whatever their paths lead to later."""
 
+import json
 import os
 import shutil
 import time
@@ -12,6 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import jiuzhang_cli as api
 from jiuzhang_cli.checkpoints import weight_files
+from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.checkpoints.store import WeightStore
 from tests.helpers import gguf_files
 from tests.helpers.checkpoints import edit_json, edit_weights
 from tests.helpers.scripts import run_python
@@ -208,3 +211,37 @@ def test_a_folder_of_results_does_not_hide_an_alias(jz):
     Path("sticker").mkdir()
     Path("sticker/apple.png").touch()
     assert api.load("sticker").pictures
+
+
+def test_a_default_model_is_its_alias_whatever_is_here(jz, llama):
+    shutil.copytree(llama, "sticker")
+    assert jz("trace", "--dry-run", "gen-image", "a").code == 0
+
+
+def rename_in_after(monkeypatch, owner, method, old, new):
+    """Rename other files in just after the first call of a method."""
+    original = getattr(owner, method)
+
+    def then_rename(*arguments):
+        result = original(*arguments)
+        rename_in(old, new)
+        return result
+
+    monkeypatch.setattr(owner, method, then_rename)
+
+
+def test_a_prompt_cache_holds_keys_under_the_weights_that_made_them(jz, own_llama, tmp_path, monkeypatch):
+    new = another(own_llama, tmp_path / "new")
+    command = ["gen-text", "--ids", str(list(range(10, 110))), "-m", own_llama, "-n", 2, "--logprobs", 2, "--json"]
+    rename_in_after(monkeypatch, WeightStore, "opened", own_llama, new)
+    assert jz(*command, "--prompt-cache", "cache").code == 0
+    assert jz(*command, "--prompt-cache", "cache").json["logprobs"] == jz(*command).json["logprobs"]
+
+
+def test_a_batch_runs_on_the_files_that_its_settings_name(jz, own_llama, tmp_path, monkeypatch):
+    new = another(own_llama, tmp_path / "new")
+    command = ["gen-text", "--batch", "-", "-m", own_llama, "-n", 4, "--ignore-eos"]
+    expected = jz(*command, stdin=b"hi").json["token_ids"]
+    rename_in_after(monkeypatch, Source, "identity", own_llama, new)
+    assert jz(*command, "-o", "out.jsonl", stdin=b"hi").code == 0
+    assert json.loads(Path("out.jsonl").read_text())["token_ids"] == expected

@@ -182,7 +182,7 @@ def test_nan_is_never_text(jz, own_llama, backend, part, prompt):
     edit_weights(
         own_llama / "model.safetensors", lambda w: w[f"model.layers.0.{part}.weight"].view(-1)[:1].fill_(torch.nan)
     )
-    jz("gen-text", prompt, "-m", own_llama, "--backend", backend).refuses(4, "NaN")
+    jz("gen-text", prompt, "-m", own_llama, "--backend", backend).refuses(4, "NaN", "trace --stats")
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

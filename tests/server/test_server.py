@@ -282,3 +282,11 @@ def test_refusals_at_the_start(jz, folder, monkeypatch):
     assert "half of --max-memory" in too_small.stderr and "prompt" not in too_small.stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
         jz("serve", "-m", folder, "--port", taken.getsockname()[1]).refuses(2, "--port")
+
+
+def test_health_is_503_once_the_weights_have_been_written_to(own_llama):
+    with serving(own_llama) as (_, client):
+        assert sent(client, path="/health").getresponse().status == 200
+        (own_llama / "model.safetensors").touch()
+        response = sent(client, path="/health").getresponse()
+        assert response.status == 503 and b"safetensors" not in response.read()

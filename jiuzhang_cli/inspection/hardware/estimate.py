@@ -15,7 +15,6 @@ from jiuzhang_cli.inspection.hardware.cards import CARDS, PlannedGpu, card_name,
 from jiuzhang_cli.inspection.hardware.rates import Rates, WorkKind, card_rates, measured_rates, work_kind
 from jiuzhang_cli.inspection.tracing.recorder import Record
 from jiuzhang_cli.machines.packing import matrix_size
-from jiuzhang_cli.runtime.devices import find_device
 from jiuzhang_cli.runtime.options import Options
 
 # A GPU writes a quantised matrix out in 16 bits, and reads it back.
@@ -80,12 +79,10 @@ class Estimator:
         self.work: dict[str, Counter[Work]] = defaultdict(Counter)  # by stage
         self.kept_weights: dict[tuple[str, str], int] = {}  # the size of each that is not streamed
 
-    def device(self, options: Options, note: Note) -> Device:
-        """The device to plan for, whose memory then limits the dry run."""
+    def device(self, options: Options, note: Note) -> Device | None:
+        """Give the card to plan for, or None on this machine, where the model chooses its device."""
         if self.card is None:
-            device = find_device(options.device, options.threads, note)
-            device.limits_dry_runs = True
-            return device
+            return None
         if options.threads or options.device != Options().device:
             raise UsageError(f"`device` and `threads` cannot take effect: `hardware` plans for {self.name}.")
         return PlannedGpu(self.name, self.card)

@@ -107,7 +107,9 @@ class Tracer:
             self.attention.save(self._title(), results)
         if self.estimator:
             weights = self.model.session.weights
-            self.summary.estimate = self.estimator.estimate(self.model.options, weights.budget, not weights.shortfall)
+            self.summary.estimate = self.estimator.estimate(
+                self.model.session.options, weights.budget, not weights.shortfall
+            )
         self.files.close()
         return self.summary
 
