@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from jiuzhang_cli.checkpoints.tokenizers.continuation import begun_part
-from jiuzhang_cli.declared import Option, as_list, converted, option, options_of
+from jiuzhang_cli.declared import as_list, converted, option, options_of, seed_option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.multimodal.given_pictures import Picture, decoded_picture, read_pictures
 from jiuzhang_cli.text.messages import Message, read_messages, read_tools
@@ -21,21 +21,6 @@ if TYPE_CHECKING:
 
 DEFAULT_MAX_TOKENS = 512
 MOST_CHOICES = 1000
-SEED = Option("Default: random, and reported.", "N", least=-1, most=2**63, name="seed", kind=int)
-
-
-def read_seed(seed: Any) -> int | None:
-    """Take -1 to ask for a random seed, as llama.cpp does."""
-    number: int = converted(SEED, seed)
-    return None if number == -1 else number
-
-
-def read_stops(given: Any) -> tuple[str, ...]:
-    """Refuse a number, which may be meant as a token's id as well as its digits."""
-    stops = as_list(given)
-    if not all(isinstance(stop, str) for stop in stops):
-        raise UsageError("`stop` must be text, or a list of texts.")
-    return tuple(checked_text(stop, "`stop`") for stop in stops)
 
 
 def read_ids(ids: Any) -> tuple[int, ...]:
@@ -110,7 +95,7 @@ class TextRequest(Sampling):
     choice: tuple[str, ...] = option("Answer with the likeliest of these. Repeatable.", "TEXT", default=())
     hide_reasoning: bool = option("Give only what a thinking model writes after its reasoning.", default=False)
     no_lookahead: bool = option("Check no guessed tokens. The answer is the same.", default=False)
-    seed: int | None = option(SEED.help, "N", read=read_seed)
+    seed: int | None = seed_option()
 
     def check(self) -> None:
         if self.messages is not None:

@@ -38,11 +38,11 @@ def test_stdin_reads_as_the_argument_does(gen, saved):
     assert gen("--json", stdin=saved).json["prompt_ids"] == gen("one\ntwo", "--json").json["prompt_ids"]
 
 
-@pytest.mark.parametrize("content", ["hi", [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]])
+@pytest.mark.parametrize("content", ["h\ni", [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]])
 def test_messages_read_as_the_prompt_does(gen, content):
     text = json.dumps({"messages": [{"role": "user", "content": content}]}, indent=1)
     Path("chat.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert gen("--messages", "chat.json", "--json").json["prompt_ids"] == gen("hi", "--json").json["prompt_ids"]
+    assert gen("--messages", "chat.json", "--json").json["prompt_ids"] == gen("h\ni", "--json").json["prompt_ids"]
 
 
 def test_only_raw_text_gets_the_tokenizers_bos_and_nothing_is_truncated(gen, own_llama):

@@ -161,7 +161,7 @@ class Tracer:
         """How far memory rose from just before the weights were opened, leaving out the kernels' code."""
         session = self.model.session
         code_bytes = loaded_bytes() if session.device.is_host else 0
-        return session.device.peak_bytes() - session.weights.resting_bytes - code_bytes
+        return max(session.device.peak_bytes() - session.weights.resting_bytes - code_bytes, 0)
 
     def _title(self) -> str:
         title = Path(self.model.name).name
