@@ -23,6 +23,14 @@ DEFAULT_MAX_TOKENS = 512
 MOST_CHOICES = 1000
 
 
+def read_stops(given: Any) -> tuple[str, ...]:
+    """Refuse a number, which may be meant as a token's id as well as its digits."""
+    stops = as_list(given)
+    if not all(isinstance(stop, str) for stop in stops):
+        raise UsageError("`stop` must be text, or a list of texts.")
+    return tuple(checked_text(stop, "`stop`") for stop in stops)
+
+
 def read_ids(ids: Any) -> tuple[int, ...]:
     """From a sequence, or from text such as 1,2,3."""
     text = ",".join(map(str, ids)) if isinstance(ids, list | tuple) else str(ids)
