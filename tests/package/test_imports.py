@@ -1,6 +1,7 @@
 """The package's layers, and what each command may import."""
 
 import ast
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from tests.helpers import checkpoints
 from tests.helpers.imports import HEAVY, modules_after
 from tests.helpers.processes import ROOT, SAMPLES
+from tests.helpers.scripts import run_python
 
 PACKAGE = ROOT / "jiuzhang_cli"
 TASKS = ["text", "images"]
@@ -149,3 +151,21 @@ def test_nor_do_dry_runs_and_masks(arguments):
 )
 def test_other_heavy_imports_wait(arguments, unwanted, tmp_path):
     assert not modules_after(*arguments, cwd=tmp_path) & unwanted
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts Linux's page faults")
+def test_no_depth_of_calls_makes_a_command_map_memory_at_each_call():
+    script = """
+import resource, jiuzhang_cli.__main__ as start, jiuzhang_cli.cli.main as command
+def call_at_each_depth(depth):
+    for _ in range(100):
+        (lambda: None)()
+    return depth and call_at_each_depth(depth - 1)
+def count_faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    call_at_each_depth(600)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+command.main = count_faults
+start.main()
+"""
+    assert int(run_python(script).stdout) < 100
