@@ -5,6 +5,7 @@ On Linux the figures come straight from the kernel's files, because importing ps
 
 import os
 import re
+import resource
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -24,6 +25,8 @@ CPUS = Path("/sys/devices/system/cpu")
 MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 # For the same two versions: the files that hold a quota of processor time, and then its period.
 QUOTA_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+# The limits that ulimit -v and ulimit -d set, and the figure that each bounds. Pages count even if they are never used.
+PROCESS_LIMITS = {resource.RLIMIT_AS: "VmSize", resource.RLIMIT_DATA: "VmData"}
 
 
 def usable_cores() -> int:
@@ -90,13 +93,20 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def available_bytes() -> int:
-    """Return what the machine and every container around this process can still give. Cached files make way."""
+    """Return what the machine, every container and this process's own limits can still give. Cached files make way."""
     available = _kernel_figure(MEMORY_INFO, "MemAvailable")
     if available is None:
         import psutil
 
         available = psutil.virtual_memory().available
-    return max(min([available, *_container_room()]), 0)
+    return max(min([available, *_container_room(), *_process_room()]), 0)
+
+
+def _process_room() -> Iterator[int]:
+    for kind, figure in PROCESS_LIMITS.items():
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY and (used := _kernel_figure(OWN_STATUS, figure)):
+            yield limit - used
 
 
 def _container_room() -> Iterator[int]:

@@ -5,6 +5,7 @@ the mapping keeps the old one.
 """
 
 import ctypes
+import errno
 import os
 import signal
 import threading
@@ -14,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.errors import ModelError, RunError
 
 CHUNK_BYTES = 1 << 18
 
@@ -25,10 +26,12 @@ _handlers: list[object] = []
 
 @contextmanager
 def reading(name: str | Path) -> Iterator[None]:
-    """Turn a failure to read one of a model's files into a ModelError."""
+    """Turn a failure to read one of a model's files into a ModelError, unless memory is at fault."""
     try:
         yield
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise RunError(f"There is no memory to map {name} into. Raise any limit on it (ulimit -v).") from error
         raise ModelError(f"Cannot read {name}: {error.strerror or error}.") from error
 
 

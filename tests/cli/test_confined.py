@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import mmap
 import threading
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import jiuzhang_cli
 from jiuzhang_cli import system
 from jiuzhang_cli.backends.cpu import cache
 from jiuzhang_cli.cli.main import explained
+from tests.helpers.scripts import run_python
 
 
 @pytest.mark.skipif(not system.IS_LINUX, reason="it stands in for Linux's files")
@@ -58,3 +60,24 @@ def test_threads_that_cannot_start_are_named_and_the_model_works_once_they_can(l
 )
 def test_a_limit_that_is_met_elsewhere_is_named(error, words):
     assert words in str(explained(error))
+
+
+@pytest.mark.skipif(not system.IS_LINUX, reason="only Linux enforces these limits")
+@pytest.mark.parametrize("kind", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_all_that_is_said_to_be_available_under_a_limit_can_be_mapped(kind):
+    script = """
+import mmap, resource, sys
+from jiuzhang_cli import system
+resource.setrlimit(getattr(resource, sys.argv[1]), (200 << 20, 200 << 20))
+print(len(mmap.mmap(-1, system.available_bytes() - (2 << 20), flags=mmap.MAP_PRIVATE)) >> 20)
+"""
+    finished = run_python(script, kind)
+    assert finished.returncode == 0 and 100 < int(finished.stdout) < 200, finished.stderr
+
+
+def test_weights_that_cannot_be_mapped_are_not_called_damaged(jz, llama, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    jz("gen-text", "hi", "-m", llama).refuses(4, "model.safetensors", "ulimit -v")
