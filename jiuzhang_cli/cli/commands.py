@@ -34,6 +34,10 @@ class _Shared:
                 parameter.metavar = ""  # help would show <bool>, as if the flag took a value
         return parameters
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Drop the braces that Typer puts around a required argument, since they usually mark a choice."""
+        return [piece.strip("{}") for piece in super().collect_usage_pieces(ctx)]  # type: ignore[misc]
+
     def format_help(self, ctx: Any, formatter: Any) -> None:
         """Print Typer's panels, and then the examples. Rich would wrap an example, so that it could not be pasted."""
         description, examples = self.help, self.epilog
@@ -64,6 +68,7 @@ class Group(_Shared, TyperGroup):
         super().__init__(**settings)
         not_yet_imported: dict[str, Any] = dict.fromkeys(self.modules)
         self.commands = {**not_yet_imported, **self.commands}
+        self.subcommand_metavar = "[COMMAND] [ARGS]..."
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name in self.modules and self.commands[cmd_name] is None:

@@ -104,7 +104,8 @@ def _flag(rules: Option, declaration: type[Declared]) -> Parameter:
         kind, default = bool, False
     elif rules.choices:
         kind, metavar = list[rules.kind], metavar or "NAME"  # type: ignore[name-defined]
-        text = re.sub("(?= Default:)|$", f" One of {', '.join(rules.choices)}.", f" {text}", count=1).strip()
+        meaning, label, own_default = text.partition("Default:")
+        text = f"{meaning.strip()} One of {', '.join(rules.choices)}. {label}{own_default}".strip()
     if rules.kind is not bool and rules.default not in (None, ()):
         text += f" Default: {rules.default}."
     flag = typer.Option(

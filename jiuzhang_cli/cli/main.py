@@ -7,6 +7,7 @@ import sys
 from typing import Annotated, NoReturn
 
 import typer
+from typer._completion_shared import _completion_scripts
 
 from jiuzhang_cli import __version__
 from jiuzhang_cli.cli.commands import Group, examples, parse_failure
@@ -29,6 +30,8 @@ EXAMPLES = examples(
     "jz models",
     "jz pull smollm2",
 )
+# zsh loads Typer's script at the first Tab. That script only defines a function, so the Tab would do nothing.
+_completion_scripts["zsh"] += "[[ $funcstack[1] != _jz ]] || _jz_completion\n"
 
 
 class Jz(Group):
@@ -72,6 +75,10 @@ def run(arguments: list[str]) -> int:
         return 141
     except (KeyboardInterrupt, typer.Abort):
         return 130
+    except SystemExit as leaving:
+        if isinstance(leaving.__context__, BrokenPipeError):  # Typer and Rich exit with 1 if help's reader has gone
+            return 141
+        raise
     except Exception as error:
         if os.environ.get("JZ_DEBUG") == "1":
             raise

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from jiuzhang_cli.checkpoints.sources.source import Alias
 from jiuzhang_cli.cli.commands import Command, Group, examples
 from jiuzhang_cli.cli.console import Console, as_json, write
 from jiuzhang_cli.cli.flags import Reporting, flags
@@ -40,7 +41,7 @@ DIFF_EXAMPLES = examples(
     "jz trace diff whole.jsonl interrupted.jsonl --partial",
 )
 # What `jz trace` with no command gives to gen-image.
-BARE_RUN = ("a red apple", "--model", "sticker", "--seed", "0")
+BARE_RUN = ("a red apple", "--model", Alias("sticker"), "--seed", "0")
 
 
 class TracedCommand:

@@ -215,7 +215,7 @@ def test_a_folder_of_results_does_not_hide_an_alias(jz):
 
 def test_a_default_model_is_its_alias_whatever_is_here(jz, llama):
     shutil.copytree(llama, "sticker")
-    assert jz("trace", "--dry-run", "gen-image", "a").code == 0
+    assert jz("trace", "--dry-run", "gen-image", "a").code == jz("trace", "--dry-run").code == 0
 
 
 def rename_in_after(monkeypatch, owner, method, old, new):

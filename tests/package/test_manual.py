@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from functools import reduce
 from pathlib import Path
@@ -120,22 +121,37 @@ def test_shared_options_are_listed_apart_and_no_summary_is_cut(jz, monkeypatch):
         assert "…" not in jz(*words, "-h").text
 
 
-def in_bash(script, home):
-    """The last command keeps bash from replacing itself with `jz`, which finds its shell among its parents."""
+def in_shell(script, home, shell="bash"):
+    """Run a script. Its last command keeps the shell alive, since `jz` looks for one among its parents."""
     environment = os.environ | {"HOME": str(home), "PATH": f"{Path(JZ).parent}:{os.environ['PATH']}"}
-    return subprocess.run(["bash", "-c", f"{script}; exit $?"], env=environment, capture_output=True, text=True)
+    return subprocess.run([shell, "-c", f"{script}; exit $?"], env=environment, capture_output=True, text=True)
 
 
 def test_installed_completion_works_in_a_new_shell(tmp_path):
-    assert in_bash("jz --install-completion && jz --install-completion", tmp_path).returncode == 0
+    assert in_shell("jz --install-completion && jz --install-completion", tmp_path).returncode == 0
     assert (tmp_path / ".bashrc").read_text().count("source") == 1
     script = "source ~/.bashrc; COMP_WORDS=(jz trace gen-t); COMP_CWORD=2; _jz_completion jz; echo $COMPREPLY"
-    assert in_bash(script, tmp_path).stdout == "gen-text\n"
+    assert in_shell(script, tmp_path).stdout == "gen-text\n"
+
+
+@pytest.mark.skipif(not shutil.which("zsh"), reason="it needs zsh")
+def test_zsh_completes_at_the_first_tab(tmp_path):
+    """Call the function that zsh binds to `jz`, with a stand-in for the one that would list the offers."""
+    script = "jz --install-completion; source ~/.zshrc; _arguments() { echo $@ }; words=(jz gen-t); CURRENT=2"
+    assert '"gen-text"' in in_shell(f"{script}; $_comps[jz]", tmp_path, "zsh").stdout
+
+
+def test_help_whose_reader_has_gone_ends_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        finished = subprocess.run([JZ, "gen-text", "-h"], stdout=pipe, stderr=subprocess.PIPE)
+    assert (finished.returncode, finished.stderr) == (141, b"")
 
 
 def test_completion_that_cannot_be_installed_is_bad_usage(tmp_path):
     (tmp_path / ".bash_completions").touch()
-    finished = in_bash("jz --install-completion", tmp_path)
+    finished = in_shell("jz --install-completion", tmp_path)
     assert finished.returncode == 2 and finished.stderr.startswith("jz: Cannot write")
 
 
