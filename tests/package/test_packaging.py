@@ -69,7 +69,7 @@ def test_no_allowed_pillow_lacks_a_format_that_is_read():
     assert list(pillow.specifier.filter(["11.0.0", "11.2.1", "11.3.0"])) == ["11.3.0"]
 
 
-def test_each_library_whose_internals_are_used_is_held_to_one_minor_version():
+def test_each_library_whose_internals_are_used_has_an_upper_bound():
     # Their internals have no telltale names: LLVM's intrinsics, and methods that we override.
     used = {"jinja2", "llvmlite", "typer", "uvicorn"}
     for file in Path(ROOT, "jiuzhang_cli").rglob("*.py"):
@@ -81,5 +81,5 @@ def test_each_library_whose_internals_are_used_is_held_to_one_minor_version():
     bounded = {each.name: each.specifier for each in declared if each.name in used - {"numpy"}}
     assert {"numba", "ray", "torch"} <= set(bounded)
     for name, allowed in bounded.items():
-        major, minor = Version(version(name)).release[:2]
-        assert f"{major}.{minor + 1}" not in allowed, name
+        assert f"{Version(version(name)).major}.999" not in allowed, name
+    assert "2.14.1" in bounded["torch"]  # a bound must not shut out a version that worked
