@@ -173,11 +173,12 @@ def test_in_a_quantised_mixture_only_near_ties_change_experts(folders, tmp_path)
     """A near tie between two experts goes either way once earlier layers have rounded, as it does in llama.cpp.
 
     One such change disturbs every later layer and token, and which ties flip depends on the processor. So the exact run
-    is made to take the rounded run's experts, and then the two differ by rounding alone.
+    is made to take the rounded run's experts, and then the two differ by rounding alone. Random weights magnify that
+    from layer to layer, so ties are judged in a third run, where each layer also starts from the rounded run's input.
     """
     file = convert(folders["qwen3_5_moe"], tmp_path / "quantised.gguf", Type.Q8_0)
     ids = torch.randint(7, checkpoints.VOCABULARY, (100,), generator=torch.Generator().manual_seed(0)).tolist()
-    routes, shortfalls = {}, []
+    routes, shortfalls, inputs = {}, [], {}
 
     def record_route(router, scores):
         routes[router] = scores.topk(3).indices
@@ -187,8 +188,12 @@ def test_in_a_quantised_mixture_only_near_ties_change_experts(folders, tmp_path)
         shortfalls.append((scores.topk(3).values.amin(-1) - taken.amin(-1)) / scores.std())
         scores.fill_(-torch.inf).scatter_(-1, routes[router], taken)
 
-    def logprobs(backend, on_scores):
+    def logprobs(backend, on_scores, shares_inputs=True):
         def watch(event):
+            if shares_inputs and event.step.write.endswith("input_layernorm"):
+                for name in (event.step.reads[0], event.step.write):
+                    values = event.buffers[name].torch()
+                    values.copy_(inputs.setdefault(name, values.clone()))
             if event.step.write.endswith("mlp.gate"):
                 x, router = (event.buffers[name].torch() for name in event.step.reads)
                 scores = event.buffers[event.step.write].torch()
@@ -200,12 +205,15 @@ def test_in_a_quantised_mixture_only_near_ties_change_experts(folders, tmp_path)
         return torch.stack([torch.tensor(row) for row in rows]).log_softmax(-1)
 
     rounded = logprobs("tuned", record_route)
-    exact = logprobs("reference", follow_route)
+    exact = logprobs("reference", follow_route, shares_inputs=False)
     errors = (rounded - exact).gather(1, exact.topk(5).indices).abs().amax(1)
-    # Random weights magnify the rounding of a few tokens, so the worst case has a wider bound than the rest.
+    is_rerouted = torch.cat(shortfalls).any(0)
+    assert errors[~is_rerouted].max() < 0.5 and errors.quantile(0.95) < 0.5 and errors.median() < 0.1
+
+    shortfalls.clear()
+    logprobs("reference", follow_route)
     shortfall = torch.cat(shortfalls)  # by layer and token, in units of the scores' spread
-    assert shortfall.shape == (4, 100) and shortfall.quantile(0.95) < 0.1 and shortfall.max() < 1
-    assert errors.quantile(0.95) < 0.5 and errors.median() < 0.1
+    assert shortfall.shape == (4, 100) and shortfall.quantile(0.99) < 0.05 and shortfall.max() < 0.25
 
 
 def test_qwen3_moe(jz, tmp_path):
