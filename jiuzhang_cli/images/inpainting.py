@@ -72,27 +72,31 @@ def _whiteness(mask: Image.Image, init: Image.Image) -> Image.Image:
     grey = on_black.convert("L")
     is_clear = np.asarray(mask.getchannel("A")) < LEAST_OPAQUE
     if is_clear.all():
-        return grey
-
-    def most_are(pixels: np.ndarray) -> bool:
-        return bool(pixels[~is_clear].mean() >= MOST)
-
+        raise UsageError(f"The `mask` is wholly transparent. {PAINT_IT}")
+    is_shown = ~is_clear
     is_grey = _is_like(mask, mask.convert("L"))
     if not is_clear.any():
-        if not most_are(is_grey) and most_are(_is_like(mask, init)):
+        if not _most(is_grey) and _most(_is_like(mask, init)):
             raise UsageError(f"The `mask` is a copy of the `init` picture, with no hole in it. {PAINT_IT}")
         return grey
-    lightness = np.asarray(mask.convert("L"))
-    is_white = is_grey & (lightness >= DARKEST_WHITE) & ~is_clear
-    is_painted = is_white.any() and most_are(is_white | (lightness <= NOISE))
-    is_blank = most_are(lightness >= 255 - NOISE)  # white strokes over a white wall are still strokes
-    shows_init = not is_blank and most_are(_is_like(mask, init))
+
+    lightness = np.asarray(mask.convert("L"))[is_shown]
+    is_white = is_grey[is_shown] & (lightness >= DARKEST_WHITE)
+    is_like_init = _is_like(mask, init)[is_shown]
+    is_painted = is_white.any() and _most(is_white | (lightness <= NOISE))
+    # White strokes over a white wall look like the picture too. A drawing on white paper is told from them by its ink.
+    is_blank = _most(lightness >= 255 - NOISE) and not _most(is_like_init[~is_white])
+    shows_init = _most(is_like_init) and not is_blank
     is_sheet = not (is_clear[[0, -1]].any() or is_clear[:, [0, -1]].any())  # all that is clear lies inside it
     if shows_init or (is_sheet and not is_painted):
         return Image.fromarray(is_clear).convert("L")
     if is_painted and not is_sheet:
         return grey
     raise UsageError(f"The `mask` is partly transparent, and could mean that part or the rest. {PAINT_IT}")
+
+
+def _most(pixels: np.ndarray) -> bool:
+    return bool(pixels.size and pixels.mean() >= MOST)
 
 
 def _is_like(mask: Image.Image, other: Image.Image) -> np.ndarray:

@@ -113,8 +113,10 @@ def test_masks_that_cannot_be_meant(jz, sd):
     write_pictures()
     jz("gen-image", "a", "-m", sd, "--mask", "mask.png").refuses(2, "--mask", "--init")
     jz("gen-image", "a", "-m", sd, *MASKED, "-o", "mask.png").refuses(2, "mask.png")
-    Image.new("RGBA", (64, 48), (255, 255, 255, 0)).save("mask.png")
+    Image.new("L", (64, 48)).save("mask.png")
     jz("gen-image", "a", "-m", sd, *MASKED).refuses(2, "no white")
+    Image.new("RGBA", (64, 48), (255, 255, 255, 0)).save("mask.png")
+    jz("gen-image", "a", "-m", sd, *MASKED).refuses(2, "wholly transparent")
     Image.new("L", (48, 64), 255).save("mask.png")
     jz("gen-image", "a", "-m", sd, *MASKED).refuses(2, "48x64", "64x48")
 
@@ -172,6 +174,16 @@ def test_white_strokes_over_white_and_one_file_as_both_picture_and_mask():
     strokes = Image.new("RGBA", (8, 8), "white").crop((-4, -4, 28, 28))
     assert redrawn_by(strokes, Image.new("RGB", (32, 32), "white")).sum() == 64
     assert redrawn_by(INPUTS / "mask-with-hole.png", INPUTS / "mask-with-hole.png").sum() == 576
+
+
+@pytest.mark.parametrize("hole", [(40, 40, 64, 64), (30, 30, 54, 54)], ids=["corner", "inside"])
+@pytest.mark.parametrize("ink", ["black", "orange"])
+def test_a_hole_in_a_drawing_on_white_paper_is_redrawn(hole, ink):
+    drawing = Image.new("RGB", (64, 64), "white")
+    drawing.paste(ink, (5, 10, 55, 11))
+    mask = drawing.convert("RGBA")
+    mask.paste((0, 0, 0, 0), hole)
+    assert (redrawn_by(mask, drawing) == (np.array(mask)[..., 3] == 0)).all()
 
 
 @pytest.mark.parametrize("model", ["sd", "inpainting"])
