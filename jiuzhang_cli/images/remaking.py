@@ -41,11 +41,8 @@ OTHER_FIELDS = (
     *("Config", "Version", "Reasoning", "Model hash", "VAE hash", "Template", "Negative Template"),
 )
 KNOWN_FIELDS = {*DIRECT_FIELDS, *PICTURE_FIELDS, *MODEL_FIELDS, *FILE_FIELDS, *OTHER_FIELDS}
-# The field that shows a feature was used, the field that records today's rule for it, and what that rule changed.
-CHANGED_RULES = [
-    ("Prompt syntax", "Emphasis", "jz stopped rescaling weighted prompts on SDXL, and bounded that elsewhere"),
-    ("Masked", "Mask cells", "a mask's holes, thin strokes and edges reached the sampler"),
-]
+# The field that shows a feature was used, the field that records today's rule for it, and the feature's name.
+CHANGED_RULES = [("Prompt syntax", "Emphasis", "prompt weights"), ("Masked", "Mask cells", "masks")]
 LORA_SUFFIXES = (".safetensors", ".bin", ".pt", ".ckpt")
 
 
@@ -71,11 +68,11 @@ class Remake:
             warnings.append(f"{self.path} was made by another program, whose noise may differ.")
         elif self.fields["Version"] != f"jz {__version__}":
             warnings.append(f"{self.path} was made by another version of jz. The changelog lists results that differ.")
-        if self.is_ours:
-            for feature, rule, change in CHANGED_RULES:
-                if feature in self.fields and rule not in self.fields:
-                    warnings.append(f"{self.path} was drawn before {change}, so this picture may differ from it.")
-        known = KNOWN_FIELDS | {rule for _, rule, _ in CHANGED_RULES if self.is_ours}
+        rules = CHANGED_RULES if self.is_ours else []
+        for feature, rule, name in rules:
+            if feature in self.fields and rule not in self.fields:
+                warnings.append(f"{self.path} was drawn by an earlier rule for {name}, so this picture may differ.")
+        known = KNOWN_FIELDS | {rule for _, rule, _ in rules}
         if unknown := [name[:40] for name in self.fields if name not in known]:
             warnings.append(f"These settings of {self.path} are not applied: {', '.join(unknown[:20])}.")
         return warnings

@@ -158,8 +158,8 @@ def test_settings_that_version_0_2_stored_in_exif(jz, suffix):
 @pytest.mark.parametrize(
     ("prompt", "field", "options", "word"),
     [
-        ("(a:1.2)", "Prompt syntax: auto", [], "rescaling"),
-        ("a", "Masked: True", ["--init", INPUTS / "init.png", "--mask", INPUTS / "mask-thin-stroke.png"], "strokes"),
+        ("(a:1.2)", "Prompt syntax: auto", [], "prompt weights"),
+        ("a", "Masked: True", ["--init", INPUTS / "init.png", "--mask", INPUTS / "mask-thin-stroke.png"], "masks"),
     ],
 )
 def test_a_picture_that_was_drawn_by_an_earlier_rule_says_so(jz, prompt, field, options, word):
