@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MAX_TOKENS = 512
 MOST_CHOICES = 1000
+BEGUN_JSON = re.compile(r"\A(```\w*\s*)?[{\[]|[{\[]\Z")  # a bracket at either end, or just inside a code fence
 
 
 def read_stops(given: Any) -> tuple[str, ...]:
@@ -143,7 +144,7 @@ class TextRequest(Sampling):
     def _has_begun_json(self) -> bool:
         if begun_part(self.chat, self.template_arg or {}) != "answer":
             return False
-        return bool(self.chat[-1]["content"].lstrip().startswith(("{", "[")))
+        return bool(BEGUN_JSON.search(self.chat[-1]["content"].strip()))
 
     def with_pictures_read(self, budget: int | None) -> Self:
         if not self.image:

@@ -173,7 +173,9 @@ def test_other_servers_switches_say_whether_to_continue(gen, model):
 
 
 def test_a_schema_does_not_start_its_json_again_after_a_begun_one(gen):
-    gen([*HELLO, {"role": "assistant", "content": "{"}], "--schema", '{"const": 1}').refuses(2, "--schema", "begins")
+    for begun in ("{", '```json\n{"a":', "Here it is: [\n"):
+        messages = [*HELLO, {"role": "assistant", "content": begun}]
+        gen(messages, "--schema", '{"const": 1}').refuses(2, "--schema", "begins")
     assert gen([*HELLO, {"role": "assistant", "content": "It is "}], "--schema", '{"const": 1}').json["text"] == "1"
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import jiuzhang_cli
 from jiuzhang_cli.errors import RunError, UsageError
-from jiuzhang_cli.text.schemas import validation
+from jiuzhang_cli.text.schemas import trial, validation
 from jiuzhang_cli.text.schemas.drafts import PlainSchema
 from tests.helpers.processes import INPUTS
 
@@ -199,6 +199,7 @@ def test_a_keyword_is_noted_once_for_a_whole_batch(jz, llama):
 def test_everyday_words_are_not_taken_for_slips(model):
     words = {"note": {}, "cost": 1, "href": "a", "times": 2, "when": {}, "_format": "a", "@type": "a", "types": ["a"]}
     words |= {"readonly": True, "name": "a", "links": [], "enumNames": [], "defaultProperties": [], "extends": "a"}
+    words |= {"menu": [], "terms": [], "sites": {}}
     assert model.generate("a", schema={"type": "null", **words}).text == "null"
 
 
@@ -314,6 +315,18 @@ def test_a_circle_that_only_the_validator_follows_is_the_schemas_fault(model):
         model.generate("a", schema={"const": 1, "not": {"$ref": "#"}})
 
 
-def test_a_pattern_that_would_fill_the_memory_is_refused(model):
+@pytest.mark.parametrize("pattern", ["((a{30}){30}){30}", "(( {30}){30}){30}", "((a{30})(?#){30})(?#){30}"])
+def test_a_pattern_that_would_fill_the_memory_is_refused(model, pattern):
     with pytest.raises(UsageError, match="repeats to more than"):
-        model.generate("a", schema={"const": "b", "not": {"pattern": "((a{99}){99}){99}"}})
+        model.generate("a", schema={"const": "b", "not": {"pattern": pattern}})
+
+
+def test_a_grammar_that_would_take_hours_to_build_is_refused_and_a_long_plain_one_is_not(model, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(trial, "MOST_SECONDS", 1)
+    slow = {"type": "object", "patternProperties": {f"^k{number}x": WHOLE for number in range(2000)}}
+    with pytest.raises(UsageError, match="too large"):
+        model.generate("a", schema=slow)
+    words = [f"word {number}" for number in range(500)]
+    Path("llguidance.py").write_text("while True: pass")  # the trial imports nothing from the current folder
+    assert json.loads(model.generate("a", schema={"enum": words}).text) in words

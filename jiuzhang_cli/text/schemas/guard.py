@@ -13,11 +13,13 @@ from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.errors import ModelError, Note, UsageError
 from jiuzhang_cli.text.schemas.drafts import PlainSchema
 from jiuzhang_cli.text.schemas.keywords import BOUNDS, Schema, subschemas
+from jiuzhang_cli.text.schemas.trial import refuse_if_slow
 from jiuzhang_cli.text.schemas.validation import Validator
 from jiuzhang_cli.time_limit import LimitExceeded, time_limit
 
 MOST_READING_SECONDS = 5.0
 MOST_NOTED = 50
+MOST_PATTERNS_COMPARED = 50  # llguidance compares an object's patterns for keys, each with every other
 GRAMMAR_OPTIONS: Any = {
     "whitespace_flexible": False,  # with free whitespace, a model can pad for ever and never finish
     "item_separator": ", ",
@@ -53,8 +55,9 @@ class SchemaCompiler:
         return SchemaGuard(matcher, self.vocabulary, validator)
 
     def _matcher(self, schema: Schema) -> llguidance.LLMatcher:
+        """Compile the schema, less whatever llguidance refuses and the validator can check."""
         try:
-            while (matcher := llguidance.LLMatcher(self.tokens, self._grammar(schema), log_level=0)).is_error():
+            while (matcher := self._compiled(schema)).is_error():
                 looser = _loosened(schema, matcher.get_error())
                 if looser == schema:
                     raise _unenforceable(matcher.get_error())
@@ -62,6 +65,11 @@ class SchemaCompiler:
         except ValueError as error:
             raise _unenforceable(str(error)) from error
         return matcher
+
+    def _compiled(self, schema: Schema) -> llguidance.LLMatcher:
+        grammar = self._grammar(schema)
+        refuse_if_slow(grammar)
+        return llguidance.LLMatcher(self.tokens, grammar, log_level=0)
 
     def _note_ignored(self, keywords: list[str]) -> None:
         """Name each keyword once, and only so many in all, since a batch or a server meets schemas without end."""
@@ -149,7 +157,7 @@ def _loosened(schema: Schema, problem: str) -> Schema:
             if not _has_grammar({keyword: part[keyword]}):
                 del part[keyword]
         patterns = part.get("patternProperties")
-        if patterns and not _has_grammar({"patternProperties": dict.fromkeys(patterns, True)}):
+        if patterns and not _can_follow_keys(patterns):
             del part["patternProperties"]  # any key may then come, with a value that suits one of the rules
             part["additionalProperties"] = {"anyOf": [*patterns.values(), part.get("additionalProperties", True)]}
     return schema
@@ -161,6 +169,12 @@ def _keep_only_reference(part: Schema, reference: str) -> None:
         for keyword in part.keys() - {"$defs"}:
             del part[keyword]
         part["$ref"] = reference
+
+
+def _can_follow_keys(patterns: Collection[str]) -> bool:
+    if len(patterns) > MOST_PATTERNS_COMPARED:
+        return False
+    return _has_grammar({"patternProperties": dict.fromkeys(patterns, True)})
 
 
 def _has_grammar(schema: Schema) -> bool:

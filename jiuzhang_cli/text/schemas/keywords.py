@@ -72,8 +72,11 @@ def unknown_keywords(schema: Schema, origin: str) -> list[str]:
 
 
 def _with_a_letter_less(word: str) -> list[str]:
-    """List the word and its shortenings. Two words share one if a letter was added, lost, changed or moved."""
-    return [word, *(word[:place] + word[place + 1 :] for place in range(len(word)))]
+    """List the word and its shortenings. Two words share one if a letter was added, lost, changed or moved.
+
+    The first letter stays, or menu would pass for enum, and terms for items.
+    """
+    return [word, *(word[:place] + word[place + 1 :] for place in range(1, len(word)))]
 
 
 RULES = [keyword for keyword in CONSTRAINTS if keyword not in DEFINITIONS]

@@ -21,7 +21,9 @@ SECONDS_A_CHARACTER = 1e-4
 MOST_MATCH_SECONDS = 0.5
 # The regex package writes out a{3} as aaa, at some 300 bytes an item.
 MOST_PATTERN_ITEMS = 10_000
-PATTERN_ITEM = re.compile(r"\{(?P<times>\d{1,20})(?:,\d*)?\}|\\.|\[(?:\\.|[^\]])*\]?|\S", re.DOTALL)
+PATTERN_ITEM = re.compile(
+    r"\{(?P<times>\d{1,20})(?:,\d*)?\}|(?P<blank>\s|\(\?#[^)]*\)?)|\\.|\[(?:\\.|[^\]])*\]?|.", re.DOTALL
+)
 
 # What a plain schema must look like. Draft 7's description is one document, and so much quicker to apply than 2020's.
 FORM = deepcopy(jsonschema.Draft7Validator.META_SCHEMA)
@@ -115,6 +117,9 @@ def _items_written_out(pattern: str) -> int:
             groups.append(0)
         elif item["times"]:
             groups[-1] += last * max(int(item["times"]) - 1, 0)
+        elif item["blank"]:  # a count after a comment or a space may repeat what came before it
+            last = max(last, 1)
+            groups[-1] += 1
         else:
             last = groups.pop() if item[0] == ")" and len(groups) > 1 else 1
             groups[-1] += last
