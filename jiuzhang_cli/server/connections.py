@@ -5,7 +5,7 @@ clients could then shut out all the others.
 """
 
 import asyncio
-import os
+import resource
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,13 +27,13 @@ SWEEP_SECONDS = 1
 class Connection:
     transport: asyncio.Transport | None = None
     since: float = field(default_factory=monotonic)  # when it began, or its last reply last moved
-    has_head: bool = False
+    request: Scope | None = None  # the one being served, once its head has come
     has_body: bool = False
     unsent: int = 0  # bytes of its reply, at the last look
 
     @property
     def is_open(self) -> bool:
-        """One that is closing keeps its descriptor until its reply has gone out."""
+        """Say whether it holds a descriptor. One that is closing does until its reply has gone out."""
         assert self.transport
         return not self.transport.is_closing() or self.transport.get_write_buffer_size() > 0
 
@@ -66,12 +66,15 @@ class TracksRequests:
                 connection.has_body = not message.get("more_body")
             return message
 
-        connection.has_head = True
+        connection.request = scope
+        connection.has_body = False
         try:
             await self.app(scope, receive_and_remember, send)
         finally:
-            connection.has_head = connection.has_body = False
-            connection.since = monotonic()
+            if connection.request is scope:  # the next one may start as soon as this one's last byte is sent
+                connection.request = None
+                connection.has_body = False
+                connection.since = monotonic()
 
 
 class Connections:
@@ -80,7 +83,7 @@ class Connections:
     def __init__(self, new_protocol: Callable[..., asyncio.Protocol]) -> None:
         self._new_protocol = new_protocol
         self._open: list[Connection] = []
-        free = os.sysconf("SC_OPEN_MAX") - psutil.Process().num_fds()
+        free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - psutil.Process().num_fds()
         self._places = max(free * 3 // 4, 2)  # the rest is for the files that requests need
 
     async def serve(self, listener: socket.socket) -> None:
@@ -117,7 +120,7 @@ class Connections:
                 if connection.unsent:
                     is_late = quiet > MOST_STALLED_SECONDS
                 else:  # a late body gets a refusal from its reader
-                    is_late = quiet > MOST_HEAD_SECONDS and not connection.has_head
+                    is_late = quiet > MOST_HEAD_SECONDS and connection.request is None
                 if is_late:
                     connection.drop()
 

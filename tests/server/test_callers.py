@@ -1,5 +1,6 @@
 """One caller cannot hurt another: not by a slow schema, a slow template, a wrong type or a silent connection."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import jiuzhang_cli
+from jiuzhang_cli.server import connections
 from tests.helpers import checkpoints
 from tests.helpers.processes import INPUTS, PIPES
 
@@ -146,3 +148,36 @@ def test_a_connection_without_a_request_is_closed_but_a_slow_answer_is_not(folde
     with serving(folder, IMPATIENT) as server, server.silent(b"") as silent, server.silent(HALF_A_HEAD) as halting:
         assert "seconds" in server.ask(WHY | {"messages": [{"role": "user", "content": "slow"}]})[1]
         assert silent.recv(1) == halting.recv(1) == b""
+
+
+def test_the_end_of_a_stream_does_not_make_the_next_request_on_its_connection_look_idle(folder):
+    bodies = [
+        json.dumps(WHY | more) for more in ({"stream": True}, {"messages": [{"role": "user", "content": "slow"}]})
+    ]
+    both = "".join(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(b)}\r\n\r\n{b}" for b in bodies)
+    with serving(folder, IMPATIENT) as server, server.silent(both.encode()) as connection:
+        replies = connection.makefile("rb").read()
+    assert b"[DONE]" in replies and b"seconds" in replies
+
+
+def test_a_connection_whose_reply_is_never_read_is_closed(monkeypatch):
+    monkeypatch.setattr(connections, "MOST_HEAD_SECONDS", 1000)
+    monkeypatch.setattr(connections, "MOST_STALLED_SECONDS", 0.1)
+    monkeypatch.setattr(connections, "SWEEP_SECONDS", 0.05)
+    is_closed = asyncio.Event()
+
+    class LongReply(asyncio.Protocol):
+        def connection_made(self, transport):
+            transport.write(bytes(1 << 25))
+
+        def connection_lost(self, error):
+            is_closed.set()
+
+    async def serve_until_closed(listener):
+        accepting = asyncio.create_task(connections.Connections(lambda app_state: LongReply()).serve(listener))
+        await asyncio.wait_for(is_closed.wait(), 60)
+        accepting.cancel()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        asyncio.run(serve_until_closed(listener))
+    assert is_closed.is_set()
