@@ -43,7 +43,8 @@ def isolated() -> Iterator[None]:
     """Mark a call into the library, and undo at its end whatever `configure_torch` changes inside it.
 
     Enter it before taking any lock. It raises in a process that was forked in the middle of another thread's call,
-    where that thread's locks are held for ever and its work is half done.
+    where that thread's locks are held for ever and its work is half done. No other model is safe there either, since
+    some of those locks are the whole process's, such as Python's on a module that is being imported.
     """
     calls = _calls
     if calls.was_forked_in_one:
