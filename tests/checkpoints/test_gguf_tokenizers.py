@@ -148,6 +148,14 @@ def test_an_answer_ends_at_llama_cpps_endings(tmp_path, endings, others, keys):
     assert source.config("generation_config.json").values["eos_token_id"] == list(range(len(endings)))
 
 
+def test_gemma_3s_html_tag_is_text_and_ends_no_answer(tmp_path):
+    tokens = ["<end_of_turn>", "</strong>", "</s>", "a", "aa"]
+    ours = stored(tmp_path, model="gpt2", tokens=tokens, token_type=[3, 4, 4, 1, 1], merges=["a a"])
+    source = locate(str(tmp_path / "vocabulary.gguf"), None, None, ignore_note)
+    assert source.config("generation_config.json").values["eos_token_id"] == [0]
+    assert ours.decode([3, 2]) == "a</s>"
+
+
 def test_gemma_4_takes_a_bos_whatever_its_file_says(tmp_path):
     keys = {"tokens": ["<bos>", "a", "aa"], "merges": ["a a"], "bos_token_id": 0, "add_bos_token": False}
     assert stored(tmp_path, model="gemma4", **keys).encode("aaa") == [0, 2, 1]

@@ -49,9 +49,10 @@ CODE_ENDINGS = {
     "fim_rep_token_id": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep_token_id": ("<|file_sep|>", "<|plamo:file_separator|>"),
 }
-# A vocabulary that has all of the first spellings uses the second for something else: an HTML tag in Gemma 4, and the
-# end of one message of a longer answer in the others.
+# A vocabulary that has all of the first spellings uses the second for something else: an HTML tag in Gemma 3 and 4,
+# and the end of one message of a longer answer in the others. llama.cpp overlooks Gemma 3, and cuts its answers there.
 NOT_ENDINGS = {
+    ("<end_of_turn>", "</strong>"): "</s>",
     ("<|tool_response>",): "</s>",
     ("<|return|>", "<|call|>"): "<|end|>",
     ("<|flush|>", "<|calls|>"): "<|end|>",
