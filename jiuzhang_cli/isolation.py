@@ -4,15 +4,18 @@ import ctypes
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jiuzhang_cli.errors import UsageError
 
 FULL_PRECISION = ("ieee", "none")
 OMP_PAUSE_SOFT = 1
+MOST_ENDING_SECONDS = 2
 START_AFRESH = 'Start processes with multiprocessing.get_context("spawn"), and load the model in each.'
 
 
@@ -31,6 +34,7 @@ class OpenCalls:
         self.was_forked_in_one = was_forked_in_one
         self.lock = threading.RLock()
         self.undo_by_thread: dict[int, ExitStack] = {}
+        self.callers: set[int] = set()  # the threads that have made a call, less those seen to have ended
         self.undo_for_process = ExitStack()
         self.program_threads: int | None = None  # Torch's count of threads before the first of these calls
 
@@ -59,6 +63,7 @@ def isolated() -> Iterator[None]:
         undo.callback(_end_call, thread)
         with calls.lock:
             calls.undo_by_thread[thread] = undo
+            calls.callers.add(thread)
         yield
 
 
@@ -152,6 +157,28 @@ def _stop_openmp_threads() -> None:
         pause(OMP_PAUSE_SOFT)
 
 
+def _wait_for_ending_threads() -> None:
+    """Let callers that have just ended, and their OpenMP workers, finish leaving.
+
+    `Thread.join` returns before they have freed MKL's buffers. A child would never get the lock that they hold.
+    """
+    ended = _calls.callers - {thread.ident for thread in threading.enumerate()}
+    _calls.callers -= ended
+    deadline = time.monotonic() + MOST_ENDING_SECONDS
+    while ended and "torch" in sys.modules and _is_a_native_thread_busy() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _is_a_native_thread_busy() -> bool:
+    """Ask Linux about the threads that Python does not list."""
+    listed = {str(thread.native_id) for thread in threading.enumerate()}
+    for task in Path("/proc/self/task").glob("*"):
+        with suppress(OSError, IndexError):  # it has just gone
+            if task.name not in listed and (task / "stat").read_bytes().rpartition(b")")[2].split()[0] in b"RD":
+                return True
+    return False
+
+
 def _forget_other_threads() -> None:
     global _calls
     inherited = _calls
@@ -164,3 +191,4 @@ def _forget_other_threads() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_stop_openmp_threads, after_in_child=_forget_other_threads)
+    os.register_at_fork(before=_wait_for_ending_threads)

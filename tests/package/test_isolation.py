@@ -209,6 +209,15 @@ expected = [draw(1), draw(2)]
 assert in_children(draw, 1, 2) == in_children(draw_anew, 1, 2) == expected
 while_paused("sticker", draw_busy, draw_busy, draw, draw_anew)
 assert in_children(draw, 1) == [draw(1)] == expected[:1]
+
+for _ in range(8):  # a thread is still freeing MKL's buffers, under a lock, when it has been joined
+    thread = threading.Thread(target=draw, args=[1])
+    thread.start()
+    thread.join()
+    child = multiprocessing.get_context("fork").Process(target=draw, args=[1], daemon=True)
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0
 """
 
 
