@@ -38,6 +38,15 @@ class InstructionSet(NamedTuple):
     limits_pairs: bool = False
 
 
+def emit_joined(builder: Builder, pieces: Sequence[Value]) -> Value:
+    """Join equal vectors end to end. Their count is a power of two."""
+    while len(pieces) > 1:
+        length = 2 * pieces[0].type.count
+        places = ir.VectorType(I32, length)(list(range(length)))
+        pieces = [builder.shuffle_vector(*pair, places) for pair in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0]
+
+
 def in_registers(builder: Builder, name: str, result: Value, *operands: Value) -> Value:
     """Calls an intrinsic that gives a `result`, which may be narrower than a vector, on each piece of the operands."""
     count = LANES * I32.width // (result.count * result.element.width)
@@ -47,14 +56,8 @@ def in_registers(builder: Builder, name: str, result: Value, *operands: Value) -
         places = list(range(index * length, (index + 1) * length))
         return builder.shuffle_vector(vector, vector, ir.VectorType(I32, length)(places))
 
-    def joined(low: Value, high: Value) -> Value:
-        length = 2 * low.type.count
-        return builder.shuffle_vector(low, high, ir.VectorType(I32, length)(list(range(length))))
-
     pieces = [call(builder, name, result, *(piece(operand, index) for operand in operands)) for index in range(count)]
-    while len(pieces) > 1:
-        pieces = list(map(joined, pieces[::2], pieces[1::2]))
-    return pieces[0]
+    return emit_joined(builder, pieces)
 
 
 def signed_halves(builder: Builder, vector: Value) -> tuple[Value, Value]:

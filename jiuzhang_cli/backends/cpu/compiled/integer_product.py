@@ -5,8 +5,6 @@ registers, and meets every row. A span's integer sum is exact, and is scaled and
 row's result does not depend on how many rows there are.
 """
 
-from collections.abc import Sequence
-from itertools import product
 from typing import NamedTuple
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format, Product
@@ -45,6 +43,8 @@ from jiuzhang_cli.backends.cpu.compiled.tiles import (
     block_bytes,
     block_columns,
     block_of,
+    each_vector,
+    lines_ahead,
     tile_at,
     weight_bits,
 )
@@ -99,14 +99,13 @@ def emit_add_span(builder: Builder, block: Block, span: Span, x: Value, total: V
     return total if span.offset is None else emit_fma(builder, span.offset, repeated(quads + 1, F32), total)
 
 
-def emit_fetch_ahead(builder: Builder, block: Block, tiles: Sequence[Value], part: int, parts: int) -> None:
-    """One of so many parts of the lines that follow each tile, so that the fetching is spread evenly among the work."""
-    tile_bytes = TILE_ROWS * block.nbytes
-    lines = range(tile_bytes, 2 * tile_bytes, 64)
-    for tile in tiles:
-        for line in lines[len(lines) * part // parts : len(lines) * (part + 1) // parts]:
-            for distance in PREFETCH_DISTANCES:
-                emit_prefetch(builder, builder.add(tile, I64(line + distance)), level=1)
+def emit_fetch_ahead(builder: Builder, block: Block, ahead: Value, lane: Value, part: int, parts: int) -> None:
+    """Fetch one part of a vector's share of the tile at `ahead`, so that fetching is spread evenly among the work."""
+    share = builder.add(ahead, builder.mul(lane, I64(block.nbytes)))
+    lines = range(0, LANES * block.nbytes, 64)
+    for line in lines[len(lines) * part // parts : len(lines) * (part + 1) // parts]:
+        for distance in PREFETCH_DISTANCES:
+            emit_prefetch(builder, builder.add(share, I64(line + distance)), level=1)
 
 
 def emit_keep_order(builder: Builder) -> None:
@@ -121,52 +120,53 @@ def span_address(builder: Builder, format: Format, x: Value, rows: Value, row: V
     return builder.add(x, builder.add(builder.mul(place, I64(STRETCH_BYTES[format])), I64(in_stretch)))
 
 
-def sums_address(builder: Builder, sums: Value, tile_number: int, lane: int) -> Value:
-    return builder.add(sums, I64(tile_number * SUMS_BYTES + 4 * lane))
+@primitive(VOID, FORMAT, *[INT] * 6)
+def add_for_one_row(builder: Builder, format: Format, sums: Value, x: Value, *streams: Value) -> None:
+    """Add the products of a tile of each stream to sums [stream, row, output]. A lone row's sums stay in registers.
 
-
-@primitive(VOID, FORMAT, *[INT] * 4)
-def add_for_one_row(builder: Builder, format: Format, sums: Value, x: Value, *tiles: Value) -> None:
-    """Adds the products of a tile of each stream to sums [tile, row, output]. A lone row's sums stay in registers."""
+    `streams` has each one's tile and what to fetch ahead of it. The loops stay rolled, since four copies of this code
+    run a third slower while weights stream from memory.
+    """
     block = block_of(format)
-    places = list(product(range(STREAMS), range(0, TILE_ROWS, LANES)))
-    readers = [TileReader(builder, block, tiles[number], I64(lane)) for number, lane in places]
-    targets = [sums_address(builder, sums, number, lane) for number, lane in places]
-    totals = [emit_get(builder, target, I64(0)) for target in targets]
     starts = range(0, block.columns, SPANS[format])
-    for part, start in enumerate(starts):
-        emit_fetch_ahead(builder, block, tiles, part, len(starts))
-        source = span_address(builder, format, x, I64(1), I64(0), start)
-        for index, reader in enumerate(readers):
-            span = emit_span(reader, range(start, start + starts.step))
-            totals[index] = emit_add_span(builder, block, span, source, totals[index])
-            emit_put(builder, targets[index], I64(0), totals[index])
+    with rolled_loop(builder, I64(STREAMS)) as stream, each_vector(builder) as lane:
+        is_first = builder.icmp_signed("==", stream, I64(0))
+        reader = TileReader(builder, block, builder.select(is_first, *streams[::2]), lane)
+        ahead = builder.select(is_first, *streams[1::2])
+        target = builder.add(sums, builder.mul(stream, I64(SUMS_BYTES)))
+        total = emit_get(builder, target, lane)
+        for part, start in enumerate(starts):
+            emit_fetch_ahead(builder, block, ahead, lane, part, len(starts))
+            source = span_address(builder, format, x, I64(1), I64(0), start)
+            total = emit_add_span(builder, block, emit_span(reader, range(start, start + starts.step)), source, total)
+            emit_put(builder, target, lane, total)
             emit_keep_order(builder)
 
 
-@primitive(VOID, FORMAT, *[INT] * 5)
-def add_for_rows(builder: Builder, format: Format, sums: Value, x: Value, rows: Value, *tiles: Value) -> None:
-    """The same for TILES_AT_ONCE tiles. What stays in registers is a stretch of weights, for a vector of their rows."""
+@primitive(VOID, FORMAT, *[INT] * 7)
+def add_for_rows(builder: Builder, format: Format, sums: Value, x: Value, rows: Value, *streams: Value) -> None:
+    """Do the same for several rows, and the first TILES_AT_ONCE streams. A stretch of weights stays in registers."""
     block = block_of(format)
-    tiles = tiles[:TILES_AT_ONCE]
     size = SPANS[format]
-    parts = list(product(range(0, TILE_ROWS, LANES), range(0, block.columns, STRETCH)))
-    for part, (lane, first) in enumerate(parts):
-        emit_keep_order(builder)
-        emit_fetch_ahead(builder, block, tiles, part, len(parts))
-        readers = [TileReader(builder, block, tile, I64(lane)) for tile in tiles]
-        targets = [sums_address(builder, sums, number, lane) for number in range(TILES_AT_ONCE)]
-        starts = range(first, first + STRETCH, size)
-        stretch = [[emit_span(reader, range(start, start + size)) for reader in readers] for start in starts]
-        with rolled_loop(builder, rows) as row:
-            output = builder.mul(row, I64(TILE_ROWS))
-            totals = [emit_get(builder, target, output) for target in targets]
-            for start, spans in zip(starts, stretch, strict=True):
-                source = span_address(builder, format, x, rows, row, start)
-                for index, span in enumerate(spans):
-                    totals[index] = emit_add_span(builder, block, span, source, totals[index])
-            for target, total in zip(targets, totals, strict=True):
-                emit_put(builder, target, output, total)
+    firsts = range(0, block.columns, STRETCH)
+    targets = [builder.add(sums, I64(stream * SUMS_BYTES)) for stream in range(TILES_AT_ONCE)]
+    with each_vector(builder) as lane:
+        readers = [TileReader(builder, block, tile, lane) for tile in streams[::2][:TILES_AT_ONCE]]
+        for part, first in enumerate(firsts):
+            emit_keep_order(builder)
+            for ahead in streams[1::2][:TILES_AT_ONCE]:
+                emit_fetch_ahead(builder, block, ahead, lane, part, len(firsts))
+            starts = range(first, first + STRETCH, size)
+            stretch = [[emit_span(reader, range(start, start + size)) for reader in readers] for start in starts]
+            with rolled_loop(builder, rows) as row:
+                output = builder.add(builder.mul(row, I64(TILE_ROWS)), lane)
+                totals = [emit_get(builder, target, output) for target in targets]
+                for start, spans in zip(starts, stretch, strict=True):
+                    source = span_address(builder, format, x, rows, row, start)
+                    for index, span in enumerate(spans):
+                        totals[index] = emit_add_span(builder, block, span, source, totals[index])
+                for target, total in zip(targets, totals, strict=True):
+                    emit_put(builder, target, output, total)
 
 
 room_for_sums = stack_floats(STREAMS * SUMS_BYTES // 4)
@@ -188,11 +188,14 @@ def add_strips(
         tile = other_tile = tile_at(format, strip, block, blocks, height, room)
         if other_height > 0:
             other_tile = tile_at(format, other, block, blocks, other_height, room + LARGEST_TILE_BYTES)
+        ahead = lines_ahead(format, strip, block, blocks)
+        other_ahead = lines_ahead(format, other, block, blocks)
         if rows == 1:
-            add_for_one_row(format, sums, source, tile, other_tile)
+            add_for_one_row(format, sums, source, tile, ahead, other_tile, other_ahead)
             continue
         for first in range(0, STREAMS if other_height > 0 else 1, TILES_AT_ONCE):
-            add_for_rows(format, sums + first * SUMS_BYTES, source, rows, other_tile if first else tile, other_tile)
+            add_for_rows(format, sums + first * SUMS_BYTES, source, rows, tile, ahead, other_tile, other_ahead)
+            tile, ahead = other_tile, other_ahead
 
 
 @compiled

@@ -3,13 +3,15 @@
 Rows lie along the vector lanes. The instructions for each format are written from its entry in `machines/blocks.py`.
 """
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import PACKED_FORMATS, Format, Pack
-from jiuzhang_cli.backends.cpu.compiled.instruction_sets import SIGNED_BITS, best_set
+from jiuzhang_cli.backends.cpu.compiled.instruction_sets import SIGNED_BITS, best_set, emit_joined
 from jiuzhang_cli.backends.cpu.compiled.language import (
     FORMAT,
     I8,
@@ -31,10 +33,10 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     INTS,
     LANES,
     emit_load,
-    emit_prefetch,
     emit_put,
     emit_splat,
     ints,
+    prefetch,
 )
 from jiuzhang_cli.machines.blocks import Block, Integers, Plane
 from jiuzhang_cli.machines.packing import FORMATS, TILE_ROWS, in_quads, units
@@ -61,6 +63,13 @@ is_tiled = format_constant({format: 1 for format in PACKED_FORMATS if FORMATS[fo
 def places(plane: Plane) -> list[tuple[int, int]]:
     """The byte and the shift of each integer's bits."""
     return [(run.start + index, run.shift) for run in plane.runs for index in range(run.length)]
+
+
+@contextmanager
+def each_vector(builder: Builder) -> Iterator[Value]:
+    """Loop over the vectors of a tile's rows, and give the first row of each."""
+    with rolled_loop(builder, I64(TILE_ROWS // LANES)) as vector:
+        yield builder.mul(vector, I64(LANES))
 
 
 class TileReader(NamedTuple):
@@ -139,23 +148,60 @@ def emit_regroup_bits(builder: Builder, stored: Block, tile: Value) -> None:
             emit_put(builder, reader.address_of(start), reader.lane, reduce(builder.or_, bits))
 
 
+def emit_transposed_words(builder: Builder, rows: Sequence[Value], start: int) -> list[Value]:
+    """Read four words of each of LANES rows, and give a vector for each word, with a row in each lane.
+
+    Loading puts each row into the right 16 bytes of a vector, and shuffles within those are cheap.
+    """
+    words = ir.VectorType(I32, QUAD)
+    sources = [pointer(builder, builder.add(row, I64(start)), words, I64(0)) for row in rows]
+    loaded = [builder.load(source, typ=words, align=1) for source in sources]
+    a, b, c, d = (emit_joined(builder, loaded[first::QUAD]) for first in range(QUAD))
+
+    def mixed(first: Value, second: Value, *picks: int) -> Value:
+        lanes = [group + pick % QUAD + pick // QUAD * LANES for group in range(0, LANES, QUAD) for pick in picks]
+        return builder.shuffle_vector(first, second, INTS(lanes))
+
+    pairs = [(mixed(a, b, *picks), mixed(c, d, *picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [mixed(*pair, *picks) for pair in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def emit_interleave(builder: Builder, block: Block, tile: Value, lane: Value, rows: Sequence[Value]) -> None:
+    """Copy the blocks at the addresses in `rows` to a vector of a tile's rows, from `lane` on."""
+    words: dict[int, Value] = {}  # by the byte of the block at which each starts
+    for start, size in units(block):
+        if start not in words and (size == 4 or start - 2 not in words):
+            # Near the block's end, the four words start earlier, by whole units of this size.
+            first = start + min(block.nbytes - 4 * QUAD - start, 0) // size * size
+            words.update(zip(range(first, block.nbytes, 4), emit_transposed_words(builder, rows, first), strict=False))
+        word = words[start] if start in words else builder.lshr(words[start - 2], ints(16))
+        unit = ir.IntType(8 * size)
+        target = builder.add(builder.add(tile, I64(TILE_ROWS * start)), builder.mul(lane, I64(size)))
+        emit_put(builder, target, I64(0), builder.trunc(word, ir.VectorType(unit, LANES)))
+
+
 @primitive(VOID, FORMAT, INT, INT, INT, INT)
 def make_tile(builder: Builder, format: Format, tile: Value, first: Value, row_bytes: Value, rows: Value) -> None:
-    """From the block at `first` and those below it. Past `rows` the last repeats, so nothing outside is read."""
+    """Tile the block at `first` and those below it. Past `rows` the last repeats, so nothing outside is read."""
     stored = FORMATS[format.name]
     if stored.rows == TILE_ROWS:
         return
-    with rolled_loop(builder, I64(TILE_ROWS)) as lane:
-        row = smaller(builder, lane, builder.sub(rows, I64(1)))
-        block = builder.add(first, builder.mul(row, row_bytes))
-        below = builder.add(block, builder.mul(row_bytes, I64(TILE_ROWS)))
-        for line in range(0, stored.nbytes, 64):
-            emit_prefetch(builder, builder.add(below, I64(line)))
-        for start, size in units(stored.block):
-            unit = ir.IntType(8 * size)
-            value = builder.load(pointer(builder, builder.add(block, I64(start)), unit, I64(0)), typ=unit, align=1)
-            builder.store(value, pointer(builder, builder.add(tile, I64(TILE_ROWS * start)), unit, lane), align=1)
+    with each_vector(builder) as lane:
+        last = builder.sub(rows, I64(1))
+        numbers = [smaller(builder, builder.add(lane, I64(index)), last) for index in range(LANES)]
+        blocks = [builder.add(first, builder.mul(number, row_bytes)) for number in numbers]
+        emit_interleave(builder, stored.block, tile, lane, blocks)
     emit_regroup_bits(builder, stored.block, tile)
+
+
+@inlined
+def lines_ahead(format: Format, strip: int, block: int, blocks: int) -> int:
+    """Give the address of a tile's worth of memory to fetch while this block is read.
+
+    Without tiles, a block lies all over its strip. So the next strip is fetched, in the order of memory.
+    """
+    address: int = strip + (block + (1 if is_tiled(format) else blocks)) * TILE_ROWS * block_bytes(format)
+    return address
 
 
 @inlined
@@ -176,6 +222,8 @@ def arrange(start: int, end: int, a: Pack, scratch: int) -> None:
         strip = item * TILE_ROWS * blocks * size
         for block in range(blocks):
             tile = a.out + strip + block * TILE_ROWS * size
+            for line in range(0, TILE_ROWS * size, 64):
+                prefetch(lines_ahead(a.format, a.matrix + strip, block, blocks) + line)
             make_tile(a.format, tile, a.matrix + strip + block * size, blocks * size, TILE_ROWS)
 
 
