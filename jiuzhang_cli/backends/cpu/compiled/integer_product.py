@@ -5,6 +5,7 @@ registers, and meets every row. A span's integer sum is exact, and is scaled and
 row's result does not depend on how many rows there are.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format, Product
@@ -57,6 +58,7 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     emit_put,
     emit_splat,
     ints,
+    prefetch,
     put,
     splat,
 )
@@ -69,6 +71,10 @@ STREAMS = 2
 TILES_AT_ONCE = STREAMS if LANES == 16 else 1
 # Each line is asked for twice, so many bytes past the next tile. A core that is busy with memory drops some requests.
 PREFETCH_DISTANCES = (256, 3072)
+# So much of each stream is asked for before the inputs are rounded, since no earlier tile has fetched it.
+HEAD_START_BYTES = 4096
+# For a block of more columns, a copy of the code for each vector runs a third slower while weights stream from memory.
+LONGEST_UNROLLED_BLOCK = 64
 SUMS_BYTES = 4 * INTEGER_ROWS * TILE_ROWS
 
 
@@ -124,12 +130,12 @@ def span_address(builder: Builder, format: Format, x: Value, rows: Value, row: V
 def add_for_one_row(builder: Builder, format: Format, sums: Value, x: Value, *streams: Value) -> None:
     """Add the products of a tile of each stream to sums [stream, row, output]. A lone row's sums stay in registers.
 
-    `streams` has each one's tile and what to fetch ahead of it. The loops stay rolled, since four copies of this code
-    run a third slower while weights stream from memory.
+    `streams` has each one's tile and what to fetch ahead of it.
     """
     block = block_of(format)
     starts = range(0, block.columns, SPANS[format])
-    with rolled_loop(builder, I64(STREAMS)) as stream, each_vector(builder) as lane:
+
+    def add_vector(stream: Value, lane: Value) -> None:
         is_first = builder.icmp_signed("==", stream, I64(0))
         reader = TileReader(builder, block, builder.select(is_first, *streams[::2]), lane)
         ahead = builder.select(is_first, *streams[1::2])
@@ -141,6 +147,13 @@ def add_for_one_row(builder: Builder, format: Format, sums: Value, x: Value, *st
             total = emit_add_span(builder, block, emit_span(reader, range(start, start + starts.step)), source, total)
             emit_put(builder, target, lane, total)
             emit_keep_order(builder)
+
+    if block.columns <= LONGEST_UNROLLED_BLOCK:
+        for stream, lane in product(range(STREAMS), range(0, TILE_ROWS, LANES)):
+            add_vector(I64(stream), I64(lane))
+    else:
+        with rolled_loop(builder, I64(STREAMS)) as stream, each_vector(builder) as lane:
+            add_vector(stream, lane)
 
 
 @primitive(VOID, FORMAT, *[INT] * 7)
@@ -214,6 +227,9 @@ def multiply_outputs(format: Format, a: Product, first_output: int, last_output:
     end = last_output if a.up else first_output + gap
     sums = room_for_sums()
     other_sums = sums + SUMS_BYTES
+    for line in range(0, HEAD_START_BYTES, 64):
+        prefetch(a.weight + first_output * output_bytes + line)
+        prefetch(other_matrix + first_output * output_bytes + line)
     for first_row in range(0, a.rows, rows_at_once):
         rows = min(rows_at_once, a.rows - first_row)
         round_rows(format, scratch, a.x + 4 * first_row * a.width, rows, a.width)
