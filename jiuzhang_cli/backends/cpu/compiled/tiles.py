@@ -148,15 +148,24 @@ def emit_regroup_bits(builder: Builder, stored: Block, tile: Value) -> None:
             emit_put(builder, reader.address_of(start), reader.lane, reduce(builder.or_, bits))
 
 
-def emit_transposed_words(builder: Builder, rows: Sequence[Value], start: int) -> list[Value]:
-    """Read four words of each of LANES rows, and give a vector for each word, with a row in each lane.
+def emit_transposed_words(builder: Builder, rows: Sequence[Value], start: int, count: int) -> list[Value]:
+    """Read `count` words of each of LANES rows, and give a vector for each word, with a row in each lane.
 
-    Loading puts each row into the right 16 bytes of a vector, and shuffles within those are cheap.
+    Loading puts each row into the right part of a vector, which leaves few shuffles to do.
     """
-    words = ir.VectorType(I32, QUAD)
+    words = ir.VectorType(I32, count)
     sources = [pointer(builder, builder.add(row, I64(start)), words, I64(0)) for row in rows]
     loaded = [builder.load(source, typ=words, align=1) for source in sources]
-    a, b, c, d = (emit_joined(builder, loaded[first::QUAD]) for first in range(QUAD))
+    groups = [emit_joined(builder, loaded[first::QUAD]) for first in range(QUAD)]
+    vectors = []
+    for first in range(0, count, QUAD):
+        lanes = INTS([lane // QUAD * count + first + lane % QUAD for lane in range(LANES)])
+        vectors += emit_squares_turned(builder, *(builder.shuffle_vector(group, group, lanes) for group in groups))
+    return vectors
+
+
+def emit_squares_turned(builder: Builder, a: Value, b: Value, c: Value, d: Value) -> list[Value]:
+    """Transpose each square of four words from each of the four vectors."""
 
     def mixed(first: Value, second: Value, *picks: int) -> Value:
         lanes = [group + pick % QUAD + pick // QUAD * LANES for group in range(0, LANES, QUAD) for pick in picks]
@@ -171,9 +180,11 @@ def emit_interleave(builder: Builder, block: Block, tile: Value, lane: Value, ro
     words: dict[int, Value] = {}  # by the byte of the block at which each starts
     for start, size in units(block):
         if start not in words and (size == 4 or start - 2 not in words):
-            # Near the block's end, the four words start earlier, by whole units of this size.
-            first = start + min(block.nbytes - 4 * QUAD - start, 0) // size * size
-            words.update(zip(range(first, block.nbytes, 4), emit_transposed_words(builder, rows, first), strict=False))
+            count = LANES // 2 if start + 2 * LANES <= block.nbytes else QUAD
+            # Near the block's end, the words start earlier, by whole units of this size.
+            first = start + min(block.nbytes - 4 * count - start, 0) // size * size
+            vectors = emit_transposed_words(builder, rows, first, count)
+            words.update({first + 4 * index: vector for index, vector in enumerate(vectors)})
         word = words[start] if start in words else builder.lshr(words[start - 2], ints(16))
         unit = ir.IntType(8 * size)
         target = builder.add(builder.add(tile, I64(TILE_ROWS * start)), builder.mul(lane, I64(size)))
