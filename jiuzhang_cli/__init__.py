@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from jiuzhang_cli.inspection.masks.api import mask
     from jiuzhang_cli.model import Model, load
     from jiuzhang_cli.runtime.options import Options
+    from jiuzhang_cli.text.events import TextResult
     from jiuzhang_cli.text.request import TextRequest
-    from jiuzhang_cli.text.result import TextResult
 
 __all__ = [
     "ImageRequest",
@@ -44,7 +44,7 @@ _MODULES = {
     "model": ("Model", "load"),
     "runtime.options": ("Options",),
     "text.request": ("TextRequest",),
-    "text.result": ("TextResult",),
+    "text.events": ("TextResult",),
 }
 
 

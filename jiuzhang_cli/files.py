@@ -58,14 +58,18 @@ def check_writable(path: Path) -> None:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:
+def check_outputs(
+    outputs: Iterable[Path | None], inputs: Iterable[Path | None] = (), optional: Path | None = None
+) -> None:
     """Refuses an output that cannot be written, or that is the same file as an input or another output.
 
     Links and other spellings of a path count as the same file. Among the inputs, `-` is whatever stdin was opened on.
+    The `optional` output need not be writable.
     """
     written: dict[object, Path] = {}
     for path in filter(None, outputs):
-        check_writable(path)
+        if path is not optional:
+            check_writable(path)
         if is_stream(path):
             continue
         if _identity(path) in written:

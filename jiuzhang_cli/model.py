@@ -17,9 +17,10 @@ from jiuzhang_cli.runtime.devices import with_device_for
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.runtime.session import Observer, Session
 from jiuzhang_cli.text.engine import TextEngine, Ticket
+from jiuzhang_cli.text.events import TextResult, shown_text
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.request import TextRequest
-from jiuzhang_cli.text.result import TextResult
+from jiuzhang_cli.text.sizing import shared_sizes
 from jiuzhang_cli.text_input import checked_text
 
 if TYPE_CHECKING:
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
 
 Request = TypeVar("Request", bound=Declared)
 
-# How many answers a model writes at once, and so how many prompts it keeps cached.
-TEXT_SLOTS = 4
+# How many answers a model writes at once.
+ANSWERS_AT_ONCE = 4
 
 
 def load(model: str | Path, options: Options | None = None, /, **keywords: Any) -> "Model":
@@ -63,12 +64,16 @@ class Model:
         processes: int = 1,
         device: Device | None = None,
         source: Source | None = None,
+        beside: "Model | None" = None,
     ) -> None:
-        """Find the model, unless its `source` is given. The arguments from `note` to `device` are a `Session`'s."""
+        """Find the model, unless its `source` is given. The other arguments after `options` are a `Session`'s."""
         self.name = name
         self.options = options
         self.source = source or locate(name, options.revision, options.variant, note, options.config)
-        self.session = Session(with_device_for(self.source, options), note, observer, dry, processes, device)
+        settled = with_device_for(self.source, options)
+        self.session: Session = Session(
+            settled, note, observer, dry, processes, device, beside.session if beside else None
+        )
         self._lock = RLock()
 
     @cached_property
@@ -117,8 +122,7 @@ class Model:
         ticket = self._submit(prompt, keywords)
         for _ in self._pieces(ticket):
             pass
-        assert ticket.result
-        return ticket.result
+        return ticket.result()
 
     def stream(self, prompt: str | TextRequest | None = None, /, **keywords: Any) -> Iterator[str]:
         """The answer's text, piece by piece as it is written. Leaving the loop early cancels the rest."""
@@ -134,8 +138,7 @@ class Model:
 
     def score(self, text: str, /, reference: "Model | None" = None, **keywords: Any) -> "ScoreResult":
         """How well the model predicts the text, and how far it is from a `reference`. Keywords: `window`, `overlap`."""
-        from jiuzhang_cli.text.scoring import Scoring
-        from jiuzhang_cli.text.windows import Windows
+        from jiuzhang_cli.text.scoring import Scoring, Windows
 
         if not isinstance(text, str) or not isinstance(reference, Model | None):
             raise UsageError("`score` takes text, and a loaded model as its `reference`.")
@@ -167,12 +170,12 @@ class Model:
 
     @cached_property
     def _engine(self) -> TextEngine:
-        return TextEngine(self.text, self.name, TEXT_SLOTS)
+        return TextEngine(self.text, self.name, shared_sizes(self.text, ANSWERS_AT_ONCE))
 
     def _release_text(self) -> None:
         """Frees an idle text engine's caches, without making an engine where there is none."""
-        if "_engine" in vars(self):
-            self._engine.release()
+        if "_engine" in vars(self) and all(ticket.is_cancelled for ticket in self._engine.tickets):
+            del self._engine
 
     def _submit(self, prompt: str | TextRequest | None, keywords: dict[str, Any]) -> Ticket:
         request = _request(TextRequest, prompt, keywords)
@@ -183,24 +186,22 @@ class Model:
 
     def _pieces(self, ticket: Ticket) -> Iterator[str]:
         """Steps the engine until this answer ends. Another caller's steps advance it too, so it may run ahead."""
-        pieces = ticket.answer.pieces
         given = 0
         try:
             yield ""
             while True:
                 with self._turn(), self.unchanged_weights():
-                    if given == len(pieces) and not ticket.is_finished:
+                    if given == len(ticket.events) and not ticket.is_finished:
                         self._engine.step()
-                    fresh = pieces[given:]
+                    fresh = ticket.events[given:]
                     is_finished = ticket.is_finished
                 given += len(fresh)
-                yield from filter(None, fresh)
+                yield from filter(None, (shown_text([event]) for event in fresh))
                 if is_finished:
                     break
         finally:
-            self._engine.cancel(ticket)
-        if ticket.error:
-            raise ticket.error
+            ticket.cancel()
+        ticket.result()
 
 
 def _request(kind: type[Request], prompt: str | Request | None, keywords: dict[str, Any]) -> Request:

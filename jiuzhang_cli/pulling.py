@@ -7,8 +7,9 @@ from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.images.families.registry import writes_and_draws
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.text.beginning import begin_answer
-from jiuzhang_cli.text.capacity import SMALLEST_CAPACITY
+from jiuzhang_cli.text.decoding import Decoding
 from jiuzhang_cli.text.request import TextRequest
+from jiuzhang_cli.text.sizing import SMALLEST_SIZES
 
 
 def pull_model(model: Model) -> Path:
@@ -27,7 +28,7 @@ def pull_model(model: Model) -> Path:
                 source.find(file)
         towers = source.tower_files() if isinstance(source, GgufSource) else []
         store.fetch(source, [TEXT, *towers])
-        model.text.load(SMALLEST_CAPACITY)
+        _ = Decoding(model.text, SMALLEST_SIZES).stage
         if writes_and_draws(source):
             model.pictures.fetch()
         return source.need("config.json").parent

@@ -11,17 +11,19 @@ from jiuzhang_cli.declared import Declared, converted, options_of
 from jiuzhang_cli.errors import JzError, UsageError
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.text.beginning import begin_answer
-from jiuzhang_cli.text.engine import MOST_SLOTS, TextEngine, Ticket
+from jiuzhang_cli.text.engine import TextEngine, Ticket
+from jiuzhang_cli.text.events import Failed, Finished
 from jiuzhang_cli.text.openai.calls import CHAT, COMPLETION, Call, read_call, switch
 from jiuzhang_cli.text.openai.replies import Reply
 from jiuzhang_cli.text.request import TextRequest
 from jiuzhang_cli.text.sampling import without_filters
+from jiuzhang_cli.text.sizing import MOST_ANSWERS, shared_sizes
 
 
 class TextWorker:
     def __init__(self, model: Model, most_rows: int) -> None:
         self.model = model
-        self.engine = TextEngine(model.text, model.name, min(MOST_SLOTS, most_rows))
+        self.engine = TextEngine(model.text, model.name, shared_sizes(model.text, min(MOST_ANSWERS, most_rows)))
         self.rows: dict[Ticket, Row] = {}
 
     def run(self, rows: Iterable[Row]) -> Outcomes:
@@ -32,24 +34,24 @@ class TextWorker:
                 self.rows[ticket] = row
             except JzError as error:
                 yield row.failed(error)
-            while self.engine.waiting:
+            while self.engine.is_crowded:
                 yield from self._step()
-        while not self.engine.is_idle:
+        while self.engine.tickets:
             yield from self._step()
 
     def _step(self) -> Iterator[Outcome]:
         with self.model.unchanged_weights():
-            deltas = self.engine.step()
-        for ticket, _ in deltas:
-            if ticket.result:
+            news = self.engine.step()
+        for ticket, event in news:
+            if isinstance(event, Finished):
                 row = self.rows.pop(ticket)
-                fields = self._response(row.call, ticket) if row.call else ticket.result.as_json()
+                fields = self._response(row.call, ticket) if row.call else event.result.as_json()
                 yield Outcome(row.heading | fields)
-            elif ticket.error:
-                yield self.rows.pop(ticket).failed(ticket.error)
+            elif isinstance(event, Failed):
+                yield self.rows.pop(ticket).failed(event.error)
 
     def _response(self, call: Call, ticket: Ticket) -> dict[str, Any]:
-        body = Reply(call, self.model.name, self.model.text.tokenizer).whole([ticket])
+        body = Reply(call, self.model.name, self.model.text.tokenizer).whole([ticket.events])
         return {"response": {"status_code": 200, "request_id": body["id"], "body": body}, "error": None}
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from jiuzhang_cli.checkpoints.sources.source import Source
-from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.engine.plan import Plan, Traits
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Part:
     @property
     def domain(self) -> str:
         return self.plans[0].domain
+
+    @property
+    def traits(self) -> Traits:
+        """Give the first plan's traits. Those that speak of the weights hold for all the plans."""
+        return self.plans[0].traits
 
     def is_transposed(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.transposed)

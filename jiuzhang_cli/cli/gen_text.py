@@ -1,5 +1,6 @@
 """jz gen-text"""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,8 +18,8 @@ from jiuzhang_cli.declared import option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import check_outputs, write_whole
 from jiuzhang_cli.runtime.options import Options
+from jiuzhang_cli.text.events import Failed, TextResult, Token, shown_text
 from jiuzhang_cli.text.request import TextRequest
-from jiuzhang_cli.text.result import TextResult
 from jiuzhang_cli.text_input import STDIN
 
 if TYPE_CHECKING:
@@ -84,34 +85,39 @@ def command(
         raise UsageError(f"`prompt_cache` cannot go with {'`jz trace`' if tracing else '`image`'}.")
     outputs = [output, own.prompt_cache, *(tracing.outputs if tracing else ())]
     inputs = list(generating.input_files(TextRequest, keywords))
-    check_outputs(outputs, inputs if own.no_stdin else [*inputs, STDIN])
+    check_outputs(outputs, inputs if own.no_stdin else [*inputs, STDIN], optional=own.prompt_cache)
     piped = stdin.OptionalStdin(console.note)
     prompt = whole_prompt(prompt, keywords, own.no_stdin, stdin_is_taken=STDIN in inputs, piped=piped)
     request = TextRequest(**keywords, prompt=prompt)
 
+    from jiuzhang_cli.text.beginning import begin_answer
     from jiuzhang_cli.text.engine import TextEngine
+    from jiuzhang_cli.text.sizing import lone_sizes
 
     loaded = generating.open_model(name, options, console, tracing)
-    generating.spare_model_files(loaded, outputs)
+    generating.spare_model_files(loaded, outputs, optional=own.prompt_cache)
     prompt_cache = opened_cache(own.prompt_cache, loaded.text)
-    engine = TextEngine(loaded.text, name, exact_sizes=True, prompt_cache=prompt_cache)
+    answer = begin_answer(loaded.text, request)
+    keeps_prompt = prompt_cache is not None
+    engine = TextEngine(loaded.text, name, lone_sizes(answer, keeps_prompt), bookmarks=keeps_prompt)
     keep_until_exit(engine)
-    ticket = engine.submit(request)
+    ticket = engine.enqueue(answer)
     if tracing:
-        tracing.begin(loaded, ticket.answer.sampler.seed, ticket.answer)
+        tracing.begin(loaded, answer.sampler.seed, answer)
     streams = not (own.json or output or tracing)
-    progress = console.progress("Writing", ticket.answer.most_tokens, wanted=not (streams or tracing))
-    with loaded.unchanged_weights(), progress as advance:
-        for piece in engine.pieces(ticket):
-            advance(piece if streams else "")
-    if streams and ticket.error and ticket.answer.text:
+    progress = console.progress("Writing", answer.most_tokens, wanted=not (streams or tracing))
+    caching = prompt_cache.serving(engine, answer.prompt_ids) if prompt_cache else nullcontext()
+    with loaded.unchanged_weights(), caching, progress as advance:
+        for event in engine.events(ticket):
+            if isinstance(event, Token):
+                advance("")
+            elif streams:
+                write(shown_text([event]))
+    if streams and isinstance(ticket.events[-1], Failed) and shown_text(ticket.events):
         write("\n")  # so that the error does not read as part of the answer
     piped.check_nothing_came()
-    if ticket.error:
-        raise ticket.error
-    assert ticket.result
 
-    result = ticket.result
+    result = ticket.result()
     text = as_json(result.as_json()) if own.json else unprinted_text(result, loaded.text.has_tokenizer, streams)
     if output:
         text = CONTROL_CHARACTERS.sub("", text) if output.is_char_device() else text  # it may be a terminal
@@ -122,7 +128,7 @@ def command(
         return
     if not output:
         write(text)
-    add_notes(ticket.answer, own.json, console)
+    add_notes(answer, own.json, console)
 
 
 def answer_batch(

@@ -79,9 +79,9 @@ def input_files(declaration: type[Declared], keywords: dict[str, Any]) -> Iterat
                     yield Path(text).parent / "adapter_config.json"
 
 
-def spare_model_files(model: "Model", outputs: Iterable[Path | None]) -> None:
-    """Refuses an output that would replace one of the model's own files."""
+def spare_model_files(model: "Model", outputs: Iterable[Path | None], optional: Path | None = None) -> None:
+    """Refuse an output that would replace one of the model's own files. The `optional` one need not be writable."""
     from jiuzhang_cli.checkpoints.weight_files import model_files
 
     if existing := [path for path in outputs if path and path.exists()]:
-        check_outputs(existing, model_files(model.source))
+        check_outputs(existing, model_files(model.source), optional)

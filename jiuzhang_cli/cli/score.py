@@ -16,7 +16,7 @@ from jiuzhang_cli.cli.flags import ModelFlag, Reporting, flags
 from jiuzhang_cli.declared import option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.runtime.options import Options
-from jiuzhang_cli.text.windows import Windows
+from jiuzhang_cli.text.scoring import Windows
 from jiuzhang_cli.text_input import read_text
 
 if TYPE_CHECKING:
@@ -74,10 +74,9 @@ def command(
 
     reference = None
     if own.reference is not None:
-        options = options.with_half_the_memory()
         exact = replace(options, quant="none", dtype="float32", revision=None, variant=None)
         reference = Model(own.reference, exact, console.note)
-    loaded = Model(generating.chosen_model(model, "text"), options, console.note)
+    loaded = Model(generating.chosen_model(model, "text"), options, console.note, beside=reference)
     scoring = Scoring(loaded.text, text, windows, reference.text if reference else None)
     progress = console.progress("Scoring", scoring.tokens)
     with loaded.unchanged_weights(), (reference or loaded).unchanged_weights(), progress as advance:

@@ -35,13 +35,10 @@ def command(*, model: ModelFlag = None, own: ServerOptions, reporting: Reporting
 
     console = Console(reporting.quiet)
     generating.note_random_weights(options, console)
-    if options.max_memory:
-        console.note("The text model and the picture model each get half of `max_memory`.")
-    options = options.with_half_the_memory()
     text_model = served_model(generating.chosen_model(model, "text"), options, console.note)
     _ = text_model.text.tokenizer  # so that a fault in either model shows before any client comes
     shared = Options(device=options.device, threads=options.threads, max_memory=options.max_memory)
-    image_model = served_model(generating.chosen_model(own.image_model, "image"), shared, console.note)
+    image_model = served_model(generating.chosen_model(own.image_model, "image"), shared, console.note, text_model)
     _ = image_model.pictures
     if callable(signal.getsignal(signal.SIGHUP)):  # its handler raises, and a request's handling would swallow that
         signal.signal(signal.SIGHUP, signal.SIG_DFL)

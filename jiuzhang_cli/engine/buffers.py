@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from jiuzhang_cli.engine.plan import Shape, Spec
+from jiuzhang_cli.engine.plan import TURNED, Shape, Spec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -108,7 +108,7 @@ class Buffer:
             bits: np.ndarray = np.left_shift(upper_halves, 16, dtype=np.int32)
             return bits.view(np.float32)
         if isinstance(self.owner, np.ndarray):
-            return self.owner.view(self.dtype).reshape(self.shape)
+            return np.asarray(self._shaped(self.owner.view(self.dtype)))
         if self.owner is None or self.owner.is_meta:
             return np.zeros(self.shape, self.dtype)
         return self.torch().cpu().numpy()
@@ -122,9 +122,8 @@ class Buffer:
             return torch.empty(self.shape, dtype=dtype, device="meta")
         if not self.nbytes:
             return torch.empty(self.shape, dtype=dtype)
-        if self.on_host:
-            return torch.frombuffer(self._marked_writable(), dtype=dtype).view(self.shape)
-        tensor: Tensor = self.owner.view(dtype).view(self.shape)
+        flat = torch.frombuffer(self._marked_writable(), dtype=dtype) if self.on_host else self.owner.view(dtype)
+        tensor: Tensor = self._shaped(flat)
         return tensor
 
     def operand(self) -> "Tensor | Buffer":
@@ -147,6 +146,13 @@ class Buffer:
             target = self.torch()
             # CUDA has taken its own copy by the time that this returns, and does not wait for earlier steps.
             target.copy_(source.torch().to(target.dtype), non_blocking=target.is_cuda)
+
+    def _shaped(self, flat: Any) -> Any:
+        """View a flat array or tensor with the spec's axes."""
+        if self.spec.format != TURNED:
+            return flat.reshape(self.shape)
+        *others, rows, columns = self.shape
+        return flat.reshape(*others, columns, rows).swapaxes(-1, -2)
 
     def _marked_writable(self) -> np.ndarray:
         """Torch warns of read-only memory, such as mapped weights. The verifier lets no step write to those."""

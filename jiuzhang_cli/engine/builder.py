@@ -6,10 +6,10 @@ from operator import attrgetter
 
 from jiuzhang_cli.engine.levels import apply_rule
 from jiuzhang_cli.engine.machine import MACHINES
-from jiuzhang_cli.engine.plan import Attribute, Plan, PlanError, Pond, Shape, Spec, Step
-from jiuzhang_cli.engine.states import ring_places
+from jiuzhang_cli.engine.plan import Attribute, Plan, PlanError, Pond, Shape, Spec, Step, Traits
 from jiuzhang_cli.engine.verifier import verify
 
+NO_TRAITS = Traits()
 _age = attrgetter("age")
 
 
@@ -71,10 +71,13 @@ def _parent(path: str) -> str:
 class Builder:
     """Collects one plan. `limits` gives the largest size of each named dimension."""
 
-    def __init__(self, stage: str, domain: str, weight_dtype: str = "float32", **limits: int) -> None:
+    def __init__(
+        self, stage: str, domain: str, weight_dtype: str = "float32", traits: Traits = NO_TRAITS, **limits: int
+    ) -> None:
         self.stage = stage
         self.domain = domain
         self.weight_dtype = weight_dtype
+        self.traits = traits
         self.limits = limits
         self.ponds: dict[str, Pond] = {}
         self.steps: list[Step] = []
@@ -92,23 +95,9 @@ class Builder:
         axes = tuple(size if isinstance(size, str) else None for size in dimensions)
         return self.declare(Pond(name, "input", Spec(shape, dtype), axes=axes, steady=steady), name)
 
-    def cache(self, at: Scope, heads: int, head_width: int, window: int | None = None) -> Value:
-        """A cache of keys or values, to which each run appends.
-
-        One that is read through a `window` is a ring where that saves memory, if the plan has the limit `longest_run`:
-        the most tokens that a run of any plan on these caches appends.
-        """
-        positions = self.limits["positions"]
-        if window and "longest_run" in self.limits:
-            places = ring_places(window, self.limits["longest_run"])
-            if places < positions:
-                return self.state(at, "ring", heads, places, head_width, window=window)
-        return self.state(at, "appended", heads, positions, head_width)
-
-    def state(self, at: Scope, kind: str, *slot_shape: int, window: int | None = None) -> Value:
-        """A pond that outlives a run, with a slot of this shape for each sequence. `states.py` has the kinds."""
-        spec = Spec((self.limits["slots"], *slot_shape))
-        return self.declare(Pond(str(at), "cache", spec, state_kind=kind, window=window), _parent(str(at)))
+    def state(self, at: Scope, kind: str, *shape: int, window: int | None = None) -> Value:
+        """Declare a pond that outlives a run. Its first axis is its pages, and `states.py` has the kinds."""
+        return self.declare(Pond(str(at), "cache", Spec(shape), state_kind=kind, window=window), _parent(str(at)))
 
     def unused_name(self, stem: str) -> str:
         name = stem
@@ -127,7 +116,7 @@ class Builder:
         ]
         untouched = names.keys().isdisjoint
         steps = [s if s.write not in names and untouched(s.reads) else s.renamed(names) for s in self.steps]
-        return verify(Plan(self.stage, self.domain, tuple(ponds), tuple(steps)))
+        return verify(Plan(self.stage, self.domain, tuple(ponds), tuple(steps), self.traits))
 
 
 def call(machine: str, *reads: Value, at: Scope | None = None, **attributes: Attribute) -> Value:

@@ -1,143 +1,131 @@
-"""Cache ponds outlive a run, so their levels are tracked here, slot by slot, and each run is checked against them."""
+"""Cache ponds outlive a run, so their levels are tracked here, page by page, and each run is checked against them."""
 
-import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Plan, PlanError, Pond, Spec, Step
-from jiuzhang_cli.engine.states import STATE_KINDS, RingCache, State
+from jiuzhang_cli.engine.states import STATE_KINDS, Pages, Row, rows_of
 from jiuzhang_cli.engine.verifier import cache_steps
 
-# For each row of a run: its slot, and the length that the slot has after the run.
-SlotsAndLengths = Sequence[Sequence[int]]
+
+class Cache(NamedTuple):
+    pond: Pond
+    buffer: Buffer
+    pages: Pages
+
+    @property
+    def level(self) -> int:
+        return self.pages.level(self.pond)
+
+    def filled_spec(self) -> Spec:
+        return self.pages.filled_spec(self.pond)
+
+    def by_page(self) -> Any:
+        """Give the memory as [pages, bytes], which is an array on the host and a tensor on a GPU."""
+        return self.buffer.owner.reshape(self.pond.shape[0], -1)
 
 
+@dataclass(eq=False)
 class CacheUse:
-    """What a run does to some caches of one shape and kind: it appends `appended` tokens to each row, or only reads.
+    """What a run does through one table to caches that are filled alike. It appends to them, or only reads them."""
 
-    `rows` names the input of slots and lengths, and `steps` has the step that uses each of the states.
-    """
+    table: str
+    pages: Pages
+    appends: bool
+    tokens: int
+    step: Step  # the first such step
+    ponds: list[str] = field(default_factory=list)
 
-    def __init__(self, rows: str, appended: int, steps: Mapping[State, Step]) -> None:
-        self.rows = rows
-        self.appended = appended
-        self.steps = list(steps.items())
-        self.lengths = [state.lengths for state in steps]
-        self.rings = [state for state in steps if isinstance(state, RingCache)]
+    def check(self, table: np.ndarray, ever_written: set[str]) -> dict[int, int]:
+        """Check the table's rows, and give the pages that they write, each with its new end."""
+        rows = rows_of(table)
+        try:
+            self._check_counts(rows)
+            for row in rows:
+                self.pages.check_read(row, row.start if self.appends else row.end)
+            if not (self.appends or ever_written.issuperset(self.ponds)):
+                raise PlanError("reads it, or a cache like it, where it is dry: no step has written it")
+            return self._written(rows) if self.appends else {}
+        except PlanError as problem:
+            raise PlanError(f"{self.step}, on pond {self.ponds[0]}, {problem}.") from None
 
-    def check(self, rows: SlotsAndLengths) -> None:
-        # A model's layers are nearly always equally full, and then one answers for all.
-        equally_full = self.lengths.count(self.lengths[0]) == len(self.lengths)
-        reaches = [(ring.window, ring.oldest) for ring in self.rings]
-        equally_full &= all(reach == reaches[0] for reach in reaches)
-        spans = self._spans(rows)
-        for state, step in self.steps[:1] if equally_full else self.steps:
-            for slot, start, end in spans:
-                state.check_use(step, slot, start, end)
+    def _check_counts(self, rows: list[Row]) -> None:
+        """Check that the rows share out the run's tokens. Rows of no tokens stand for ones that are not cached."""
+        counts = [row.tokens for row in rows]
+        are_uncached = not self.appends and not any(counts)
+        if min(row.start for row in rows) < 0 or not (are_uncached or (min(counts) > 0 and sum(counts) == self.tokens)):
+            raise PlanError(f"has {self.tokens} tokens, and its rows have {counts}")
 
-    def _spans(self, rows: SlotsAndLengths) -> list[tuple[int, int, int]]:
-        """Each slot that is used, with its length before and after. Rows that append to one must follow on."""
-        if not self.appended:
-            return [(slot, length, length) for slot, length in rows]
-        state, step = self.steps[0]
-        starts: dict[int, int] = {}
-        ends: dict[int, int] = {}
-        for slot, length in rows:
-            start = length - self.appended
-            if slot in ends and not (state.can_rewind and start == ends[slot]):
-                raise PlanError(f"{step} would append two rows to one slot of pond {state.pond.name}, out of turn.")
-            starts.setdefault(slot, start)
-            ends[slot] = length
-        return [(slot, starts[slot], ends[slot]) for slot in ends]
-
-    def record(self, rows: SlotsAndLengths) -> None:
-        if self.appended:
-            for slot, length in rows:
-                for lengths in self.lengths:
-                    lengths[slot] = length
-                for ring in self.rings:
-                    ring.note_appended(slot, length - self.appended, length)
+    def _written(self, rows: list[Row]) -> dict[int, int]:
+        by_row = [self.pages.written(row) for row in rows]
+        written = {page: end for ends in by_row for page, end in ends.items()}
+        if len(written) < sum(map(len, by_row)):
+            raise PlanError("would append two rows to one page")
+        return written
 
 
 class Caches:
-    """The state of some sequences, each in a slot. Plans that are loaded with the same `Caches` share ponds by name.
+    """The state of some sequences. Plans that are loaded with the same `Caches` share ponds by name.
 
-    Caches with much room to spare should be sparse. The others lie in huge pages, which are a few percent faster to
-    read, but where the first token of each head and slot brings in the memory for thousands more.
+    Caches with much room to spare should be sparse, so that only the pages in use take memory.
     """
 
     def __init__(self, is_sparse: bool = False) -> None:
         self.is_sparse = is_sparse
-        self.states: dict[str, State] = {}
-
-    @property
-    def can_fork(self) -> bool:
-        """Whether `share` can start a slot with all that another holds."""
-        return all(state.can_fork for state in self.states.values())
-
-    @property
-    def can_rewind(self) -> bool:
-        """Whether a run, or `share`, can go on from fewer tokens than a slot holds."""
-        return all(state.can_rewind for state in self.states.values())
-
-    def can_resume(self, slot: int, length: int) -> bool:
-        """Whether a run, or `share`, can go on from just this many of the slot's tokens. A ring forgets early ones."""
-        return all(state.can_resume(slot, length) for state in self.states.values())
+        self.states: dict[str, Cache] = {}
+        self._ever_written: set[str] = set()
+        self._pages: dict[object, Pages] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(state.buffer.nbytes for state in self.states.values())
+        return sum(cache.buffer.nbytes for cache in self.states.values())
 
     def buffer(self, pond: Pond, allocate: Callable[[Spec], Buffer]) -> Buffer:
-        """The pond's memory, which the first plan to name it allocates."""
+        """Give the pond's memory, which the first plan to name it allocates."""
         if pond.name not in self.states:
-            self.states[pond.name] = STATE_KINDS[pond.state_kind](pond, allocate(pond.spec))
-        state = self.states[pond.name]
-        if state.pond != pond:
+            sort = (pond.state_kind, pond.window)
+            if sort not in self._pages:
+                self._pages[sort] = STATE_KINDS[pond.state_kind](pond)
+            if not self._pages[sort].suits(pond):
+                raise PlanError(f"The cache pond {pond.name} has other pages than those of its kind.")
+            self.states[pond.name] = Cache(pond, allocate(pond.spec), self._pages[sort])
+        cache = self.states[pond.name]
+        if cache.pond != pond:
             raise PlanError(f"Two plans give the cache pond {pond.name} different shapes or types.")
-        return state.buffer
+        return cache.buffer
 
-    def share(self, source: int, target: int, length: int) -> None:
-        """Starts the target slot with the source's first `length` tokens."""
-        for state in self.states.values():
-            state.check_fork(source, length)
-        for state in self.states.values():
-            state.fork(source, target, length)
-
-    def empty(self, slot: int) -> None:
-        for state in self.states.values():
-            state.empty(slot)
-
-    @contextmanager
-    def trying(self, slot: int, most_tokens: int = sys.maxsize) -> Iterator[None]:
-        """The tokens that the block appends to the slot are taken back, even in states that cannot be rewound."""
-        saved = {state: state.saved(slot, most_tokens) for state in self.states.values()}
-        try:
-            yield
-        finally:
-            for state, (length, cells) in saved.items():
-                state.restore(slot, length, cells)
+    def empty(self) -> None:
+        for pages in self._pages.values():
+            pages.ends.clear()
 
     def uses(self, plan: Plan, specs: Mapping[str, Spec]) -> list[CacheUse]:
-        """The uses in a run that can fail. A read of rows that the same run appends to can fail only if that does."""
-        groups: dict[tuple[str, int, Spec, type], dict[State, Step]] = defaultdict(dict)
+        """List a run's uses of the caches. A read through a table that also appends needs no check."""
+        uses: dict[tuple[str, Pages, bool], CacheUse] = {}
         steps = cache_steps(plan)
         appended_to = {(step.write, step.reads[-1]) for step in steps if step.action == "update_cache"}
         for step in steps:
-            rows = step.reads[-1]
-            appended = specs[step.reads[1]].shape[1] if step.action == "update_cache" else 0
+            table = step.reads[-1]
+            appends = step.action == "update_cache"
             for name in step.reads:
-                if name in self.states and (appended or (name, rows) not in appended_to):
-                    state = self.states[name]
-                    groups[rows, appended, state.pond.spec, type(state)][state] = step
-        return [CacheUse(rows, appended, steps) for (rows, appended, _, _), steps in groups.items()]
+                if name in self.states and (appends or (name, table) not in appended_to):
+                    key = (table, self.states[name].pages, appends)
+                    if key not in uses:
+                        tokens = prod(specs[step.reads[1] if appends else step.write].shape[:2])
+                        uses[key] = CacheUse(*key, tokens, step)
+                    uses[key].ponds.append(name)
+        return list(uses.values())
 
-
-def admit(uses: Sequence[CacheUse], rows: Mapping[str, SlotsAndLengths]) -> None:
-    """Checks a run's slots and lengths, and only if all are good records the lengths that it will leave."""
-    for use in uses:
-        use.check(rows[use.rows])
-    for use in uses:
-        use.record(rows[use.rows])
+    def admit(self, uses: list[CacheUse], tables: Mapping[str, np.ndarray]) -> None:
+        """Check a run's tables, and only if all its appends are good record the levels that they will leave."""
+        appends = [(use, use.check(tables[use.table], self._ever_written)) for use in uses if use.appends]
+        for use, written in appends:
+            use.pages.ends.update(written)
+            self._ever_written.update(use.ponds)
+        for use in uses:
+            if not use.appends:
+                use.check(tables[use.table], self._ever_written)

@@ -32,6 +32,7 @@ DTYPE_BYTES = {
 }
 FLOATS = ("float32", "bfloat16", "float16")
 PLAIN = "plain"
+TURNED = "turned"  # the last two axes have changed places in memory, which only a kernel needs to know
 
 
 class PlanError(ModelError):
@@ -41,7 +42,7 @@ class PlanError(ModelError):
 class Spec(NamedTuple):
     """All that is known of a tensor before it has values.
 
-    `format` names how the values are stored. Unless it is plain, `shape` and `dtype` describe the packed bytes.
+    `format` names how the values are stored. If they are packed, `shape` and `dtype` describe the packed bytes.
     """
 
     shape: Shape
@@ -58,7 +59,7 @@ class Spec(NamedTuple):
 
     @property
     def is_packed(self) -> bool:
-        return self.format != PLAIN
+        return self.format not in (PLAIN, TURNED)
 
 
 class Pond(NamedTuple):
@@ -73,7 +74,7 @@ class Pond(NamedTuple):
     copies: int = 1  # above 1, the pond holds one row that stands for this many equal rows
     parts: tuple[str, ...] = ()  # of a weight that is made by joining these stored weights end to end
     state_kind: str | None = None  # of a cache: a key of `states.STATE_KINDS`
-    window: int | None = None  # of a ring: how many tokens a query sees, itself included
+    window: int | None = None  # of a cache that drops its old pages: how many tokens a query sees, itself included
 
     @property
     def shape(self) -> Shape:
@@ -95,7 +96,7 @@ class Pond(NamedTuple):
 class Step(NamedTuple):
     """One call of a machine, known by the pond that it writes.
 
-    A step that touches a cache reads, last, an input of one (slot, length) pair for each row.
+    A step that touches a cache reads, last, a table of each sequence's pages, which `states.py` describes.
     """
 
     action: Action
@@ -119,6 +120,21 @@ class Step(NamedTuple):
         return f"step {self.write} ({self.machine})"
 
 
+class Traits(NamedTuple):
+    """What a plan says of itself. Backends, the budget and observers ask these, and never go by a plan's names."""
+
+    # A generation loop runs it again and again, and so holds it beside the loop's other plans.
+    in_loop: bool = False
+    # It reads text, cut into runs anywhere and beside any other text. So a token's bits may depend on neither.
+    by_token: bool = False
+    # It is part of a picture's denoiser. Its large products may be added up in any order.
+    denoises: bool = False
+    # Its weights are a language model's. Quantised ones meet rounded inputs, and float16 may overflow.
+    has_language_weights: bool = False
+    # It is never quantised, and never works in float16.
+    needs_precision: bool = False
+
+
 @dataclass(frozen=True)
 class Plan:
     """Ponds and steps.
@@ -130,6 +146,7 @@ class Plan:
     domain: str
     ponds: tuple[Pond, ...]
     steps: tuple[Step, ...]
+    traits: Traits = Traits()
     prologue: int = 0
     arithmetic: str = "float32"  # the type that its products and attention work in
     # The verifier leaves here what the level rules give for the largest inputs. A changed plan starts empty again.
@@ -179,6 +196,7 @@ class Plan:
                 "domain": self.domain,
                 "ponds": [pond._asdict() for pond in self.ponds],
                 "steps": [step._asdict() for step in self.steps],
+                "traits": self.traits._asdict(),
                 "prologue": self.prologue,
                 "arithmetic": self.arithmetic,
             }
@@ -189,6 +207,7 @@ class Plan:
         fields = _with_tuples(json.loads(text))
         fields["ponds"] = tuple(Pond(**pond | {"spec": Spec(*pond["spec"])}) for pond in fields["ponds"])
         fields["steps"] = tuple(Step(**step) for step in fields["steps"])
+        fields["traits"] = Traits(**fields["traits"])
         return cls(**fields)
 
 

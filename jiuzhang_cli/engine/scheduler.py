@@ -1,6 +1,6 @@
 """The one scheduler. It runs any plan, on any backend, and tells an observer of every step."""
 
-from collections import ChainMap, Counter
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from jiuzhang_cli.engine.buffers import Array, Buffer, spec_of
-from jiuzhang_cli.engine.caches import Caches, CacheUse, admit
+from jiuzhang_cli.engine.caches import Caches, CacheUse
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.levels import survey
 from jiuzhang_cli.engine.memory import lay_out, lay_out_in_blocks
@@ -28,9 +28,6 @@ MOST_BINDINGS = 48
 
 
 class Backend(Protocol):
-    # A plan for more tokens in a row than one of these counts gets other kernels, whose sums round differently.
-    kernel_change_tokens: tuple[int, ...]
-
     def lower(self, plan: Plan) -> Plan:
         """An equivalent plan that this backend runs faster."""
 
@@ -38,7 +35,7 @@ class Backend(Protocol):
         """The most that a step of the lowered plan takes for temporaries."""
 
     def binder(self, plan: Plan, specs: Mapping[str, Spec], rows: Mapping[str, np.ndarray]) -> Bind:
-        """`rows` are host copies of the inputs of slots and lengths, which every run refreshes."""
+        """`rows` are host copies of the tables of pages, which every run refreshes."""
 
 
 class Binding(NamedTuple):
@@ -98,17 +95,17 @@ class Scheduler:
         self.observer = observer
         self.dry = dry
         self.device = device or Device()
-        self.weight_cache = WeightCache(self.device, dry)
+        self.weight_caches: dict[int, WeightCache] = defaultdict(partial(WeightCache, self.device, dry))  # by model
         self.iterations = Counter[str]()
         self._binding_numbers = count()
 
-    def load(self, plan: Plan, weights: Weights, caches: Caches | None = None, model: str = "") -> Stage:
-        """Lowers a plan and gives it memory. `model` tells apart the weights of models that share this scheduler."""
+    def load(self, plan: Plan, weights: Weights, caches: Caches | None = None, model: int = 0) -> Stage:
+        """Lower a plan and give it memory. `model` tells apart the weights of models that share this scheduler."""
         plan = verify(self.backend.lower(verify(as_stored(plan, weights))))
         caches = caches or Caches()
         self.device.use_threads()
-        storage = self.weight_cache.take(plan, weights, model)
-        stream = Stream(self.weight_cache, weights, plan)
+        storage = self.weight_caches[model].take(plan, weights)
+        stream = Stream(self.weight_caches[model], weights, plan)
         storage |= stream.on_demand()
         storage |= self._arena(plan)
         allocate = self._allocate_sparse if caches.is_sparse else self._allocate
@@ -140,7 +137,7 @@ class Scheduler:
         for name, rows in binding.rows.items():
             given = inputs[name]
             rows[...] = given if isinstance(given, np.ndarray) else Buffer.of(given).numpy()
-        admit(binding.cache_uses, {name: rows.tolist() for name, rows in binding.rows.items()})
+        stage.caches.admit(binding.cache_uses, binding.rows)
         for name, values in inputs.items():
             binding.buffers[name].write(values)
         self.device.use_threads()
@@ -202,7 +199,7 @@ class Scheduler:
             if spec != buffers[name].spec:
                 buffers[name] = buffers[name].view(spec)
         uses = stage.caches.uses(plan, specs)
-        rows = {use.rows: np.zeros(specs[use.rows].shape, np.int64) for use in uses}
+        rows = {use.table: np.zeros(specs[use.table].shape, np.int64) for use in uses}
         bind = _bind_nothing if self.dry else self.backend.binder(plan, specs, rows)
         prologue = self._launches(bind, plan.steps[: plan.prologue], buffers, stage.stream)
         launches = self._launches(bind, plan.steps[plan.prologue :], buffers, stage.stream)

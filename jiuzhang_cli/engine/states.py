@@ -1,265 +1,194 @@
-"""The kinds of state that a cache pond can be. Each says whether a slot can be forked and rewound."""
+"""The kinds of state that a cache pond can be, and how full each of its pages is.
+
+A cache's first axis is its pages. A step that touches one reads, last, a table with a row for each sequence in the run.
+A row lists that sequence's pages, and ends with two positions: where its new tokens start, and where they end.
+The run's tokens belong to the rows in order.
+"""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.engine.plan import PlanError, Pond, Spec, Step
+from jiuzhang_cli.engine.plan import PlanError, Pond, Spec
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Values = TypeVar("Values", np.ndarray, "Tensor")
-# Kernels take keys in blocks that divide this. So no block is cut where a ring wraps, and wrapping changes no bit.
-RING_GRAIN = 64
+# A page of a text model's keys or values has room for this many tokens.
+PAGE_TOKENS = 64
+# No step writes this page of a recurrent state, so it holds the zeros that every sequence starts from.
+FIRST_STATE = 0
 
 
-class State(ABC):
-    """One cache pond's memory. Its first axis is the slots, and `lengths` counts the tokens that each has taken in."""
-
-    can_fork: ClassVar[bool]  # a slot can be copied to another
-    can_rewind: ClassVar[bool]  # a slot can go back to an earlier length, as far as `can_resume` allows
-    joining_axis: ClassVar[int]  # along which the filled parts of several slots are shown as one
-
-    def __init__(self, pond: Pond, buffer: Buffer) -> None:
-        self.pond = pond
-        self.buffer = buffer
-        self.lengths = [0] * pond.shape[0]
+class Row(NamedTuple):
+    pages: np.ndarray
+    start: int
+    end: int
 
     @property
-    @abstractmethod
-    def most_tokens(self) -> int | None:
-        """How many tokens a slot has room for, or None if there is no limit."""
+    def tokens(self) -> int:
+        return self.end - self.start
+
+
+def rows_of(table: "np.ndarray | Tensor") -> list[Row]:
+    """Read a table that is on the host."""
+    return [Row(row[:-2], int(row[-2]), int(row[-1])) for row in np.asarray(table)]
+
+
+def first_seen(position: int, window: int | None) -> int:
+    """Give the earliest position that the token at this one attends to."""
+    return max(position - window + 1, 0) if window else 0
+
+
+def page_span(start: int, end: int, page_tokens: int) -> range:
+    """Count the pages of a sequence, from its first, that hold the positions from `start` to `end`."""
+    return range(start // page_tokens, -(-end // page_tokens))
+
+
+def key_pages(row: Row, span: range) -> list[int]:
+    """Look up a span of a sequence's pages. They wrap around the row, so a window needs only a short one."""
+    pages: list[int] = row.pages.take(np.arange(span.start, span.stop), mode="wrap").tolist()
+    return pages
+
+
+def kept_states(row: Row) -> dict[int, int]:
+    """Give the pages that a run leaves a sequence's state in, each with how many of the run's tokens it has taken in.
+
+    The row's first page has the state to start from. The others get the state after each of the last tokens.
+    """
+    targets = row.pages[1:][-row.tokens :].tolist()
+    return {page: taken for taken, page in enumerate(targets, start=row.tokens - len(targets) + 1)}
+
+
+class Pages(ABC):
+    """The water levels of caches that are filled alike, as the layers of a model are."""
+
+    joining_axis: ClassVar[int]  # along which the filled parts of several pages are shown as one
+
+    def __init__(self, pond: Pond) -> None:
+        self.count = pond.shape[0]
+        self.window = pond.window
+        self.ends: dict[int, int] = {}  # for each page in use, the position after the last token that it took in
 
     @property
-    @abstractmethod
-    def level(self) -> int: ...
-
-    @abstractmethod
-    def filled_spec(self) -> Spec:
-        """The pond's spec, cut down to the slots in use."""
-
-    @abstractmethod
-    def filled(self, values: Values) -> list[Values]:
-        """The parts that are in use, a slot each. `values` are the whole pond's, as an array or a tensor."""
-
-    @abstractmethod
-    def _part(self, slot: int, length: int) -> tuple[int | slice, ...]:
-        """The index of what holds a slot's first `length` tokens."""
-
-    def can_resume(self, slot: int, length: int) -> bool:
-        """Whether a sequence can go on from the slot's first `length` tokens."""
-        held = self.lengths[slot]
-        return length == held or (length < held and self.can_rewind)
-
-    def dropped(self, slot: int) -> int:
-        """How many of the slot's first tokens have made way for later ones."""
+    def dropped(self) -> int:
+        """Count the first tokens that no page holds any longer."""
         return 0
 
-    def check_use(self, step: Step, slot: int, start: int, end: int) -> None:
-        """Raises unless a step can go on from `start` tokens of a slot, and leave it with `end`."""
-        name = self.pond.name
-        slots = len(self.lengths)
-        most = self.most_tokens
-        if not 0 <= slot < slots or (most is not None and end > most):
-            capacity = f"{slots} slots" if most is None else f"{slots} slots of {most}"
-            raise PlanError(
-                f"{step} needs {end} positions in slot {slot} of pond {name}, past its capacity of {capacity}."
-            )
-        held = self.lengths[slot]
-        if end < 1 or not 0 <= start <= held:
-            raise PlanError(f"{step} reads pond {name} where it is dry: slot {slot} holds {held} positions.")
-        if start < held and not self.can_rewind:
-            raise PlanError(
-                f"{step} goes back to position {start} of pond {name}, which cannot be rewound from {held}."
-            )
+    def suits(self, pond: Pond) -> bool:
+        return pond.shape[0] == self.count
 
-    def check_fork(self, source: int, length: int) -> None:
-        name = self.pond.name
-        if not self.can_fork:
-            raise PlanError(f"Pond {name} cannot be forked to another slot.")
-        if length > self.lengths[source]:
-            raise PlanError(f"Slot {source} of pond {name} is dry before position {length}.")
-        if not self.can_resume(source, length):
-            raise PlanError(f"Slot {source} of pond {name} is past position {length}, and cannot be rewound.")
+    @abstractmethod
+    def check_read(self, row: Row, end: int) -> None:
+        """Raise unless the row's pages hold what its tokens need of the positions before `end`."""
 
-    def fork(self, source: int, target: int, length: int) -> None:
-        if self.buffer.owner is not None:
-            cells = self._cells()
-            cells[self._part(target, length)] = cells[self._part(source, length)]
-        self.lengths[target] = length
+    @abstractmethod
+    def written(self, row: Row) -> dict[int, int]:
+        """Give the pages that appending the row's tokens writes, each with the end that it will have."""
 
-    def saved(self, slot: int, appended: int) -> tuple[int, Any]:
-        """What `restore` needs to undo appending up to so many tokens. Mostly the slot's length is enough."""
-        length = self.lengths[slot]
-        if self.can_rewind or self.buffer.owner is None:
-            return length, None
-        cells = self._cells()[self._part(slot, length)]
-        return length, cells.copy() if self.buffer.on_host else cells.clone()
+    @abstractmethod
+    def level(self, pond: Pond) -> int: ...
 
-    def restore(self, slot: int, length: int, cells: Any) -> None:
-        if cells is not None:
-            self._cells()[self._part(slot, length)] = cells
-        self.lengths[slot] = length
+    @abstractmethod
+    def filled_spec(self, pond: Pond) -> Spec:
+        """Cut the pond's spec down to what is in use."""
 
-    def empty(self, slot: int) -> None:
-        """Leaves zeros, because a NaN would reach the slot's next sequence even through a mask."""
-        if self.buffer.owner is not None:
-            self._cells()[self._part(slot, self.lengths[slot])] = 0
-        self.lengths[slot] = 0
+    @abstractmethod
+    def filled(self, values: Values) -> list[Values]:
+        """Give the parts of a pond's values that are in use, a page each."""
 
-    def _cells(self) -> Any:
-        """The memory with the pond's axes. On the host the last is of bytes, so that any type will do for NumPy."""
-        if self.buffer.on_host:
-            return self.buffer.owner.reshape(*self.pond.shape[:-1], -1)
-        return self.buffer.torch()
+    def check_numbers(self, pages: list[int]) -> None:
+        if pages and not 0 <= min(pages) <= max(pages) < self.count:
+            raise PlanError(f"needs page {max(pages, key=abs)}, past its capacity of {self.count} pages")
+
+    def check_end(self, page: int, end: int, is_right: bool) -> None:
+        if not is_right:
+            raise PlanError(f"reads it where it is dry: page {page} ends at {self.ends.get(page, 0)}, not at {end}")
 
 
-class AppendedCache(State):
-    """Keys or values, as [slots, heads, positions, head width]. Each token keeps a position of its own."""
+class KeyPages(Pages):
+    """Keys or values, as [pages, heads, positions, head width]. Each token keeps a position of its own."""
 
-    can_fork = True
-    can_rewind = True
     joining_axis = 2
 
-    @property
-    def most_tokens(self) -> int | None:
-        return self.pond.shape[2]
+    def __init__(self, pond: Pond) -> None:
+        super().__init__(pond)
+        self.page_tokens = pond.shape[2]
 
-    @property
-    def level(self) -> int:
-        _, heads, _, head_width = self.pond.shape
-        return sum(self.lengths) * heads * head_width
+    def suits(self, pond: Pond) -> bool:
+        return super().suits(pond) and pond.shape[2] == self.page_tokens
 
-    def filled_spec(self) -> Spec:
-        _, heads, _, head_width = self.pond.shape
-        used = [length for length in self.lengths if length]
-        return Spec((len(used), heads, max(used), head_width), self.pond.dtype)
+    def check_read(self, row: Row, end: int) -> None:
+        size = self.page_tokens
+        first = first_seen(row.start, self.window)
+        span = page_span(first, row.end, size)
+        if len(span) > len(row.pages):
+            raise PlanError(f"needs {row.end - first} positions, past its capacity of {len(row.pages) * size}")
+        pages = key_pages(row, span)
+        self.check_numbers(pages)
+        for start, page in zip(range(span.start * size, end, size), pages, strict=False):
+            held = self.ends.get(page, 0)
+            if held != start + size:
+                self.check_end(page, min(end, start + size), end <= held < start + size)
 
-    def filled(self, values: Values) -> list[Values]:
-        return [values[slot : slot + 1, :, :length] for slot, length in enumerate(self.lengths) if length]
+    def written(self, row: Row) -> dict[int, int]:
+        span = page_span(row.start, row.end, self.page_tokens)
+        ends = [min((index + 1) * self.page_tokens, row.end) for index in span]
+        return dict(zip(key_pages(row, span), ends, strict=True))
 
-    def span(self, slot: int, start: int, end: int) -> np.ndarray:
-        """Some tokens' memory on the host, as [heads, tokens, bytes]."""
-        return np.asarray(self._cells()[slot, :, start:end])
+    def level(self, pond: Pond) -> int:
+        _, heads, _, head_width = pond.shape
+        return sum(end - self._start_of(end) for end in self.ends.values()) * heads * head_width
 
-    def _part(self, slot: int, length: int) -> tuple[int | slice, ...]:
-        return slot, slice(None), slice(length)
-
-
-class RingCache(AppendedCache):
-    """The keys or values behind a sliding window. A token's place is its position modulo the count of places.
-
-    The places to spare beside the window take a run's new tokens, and let a slot be rewound by about as many.
-    """
-
-    def __init__(self, pond: Pond, buffer: Buffer) -> None:
-        super().__init__(pond, buffer)
-        self.places = pond.shape[2]
-        self.window = pond.window or self.places
-        self.oldest = [0] * pond.shape[0]  # the first position that each slot still holds
-
-    @property
-    def most_tokens(self) -> None:
-        return None
-
-    @property
-    def level(self) -> int:
-        _, heads, _, head_width = self.pond.shape
-        return sum(self._held_counts()) * heads * head_width
-
-    def filled_spec(self) -> Spec:
-        slots, heads, _, head_width = super().filled_spec().shape
-        return Spec((slots, heads, max(self._held_counts()), head_width), self.pond.dtype)
+    def filled_spec(self, pond: Pond) -> Spec:
+        _, heads, _, head_width = pond.shape
+        dropped = self.dropped
+        sequences = sum(self._start_of(end) == dropped for end in self.ends.values())
+        return Spec((sequences, heads, max(self.ends.values()) - dropped, head_width), pond.dtype)
 
     def filled(self, values: Values) -> list[Values]:
-        spans = enumerate(zip(self.oldest, self.lengths, strict=True))
-        return [values[slot : slot + 1, :, self._places_of(start, end)] for slot, (start, end) in spans if end]
+        return [values[page : page + 1, :, : end - start] for page, start, end in self._in_order()]
 
-    def can_resume(self, slot: int, length: int) -> bool:
-        return super().can_resume(slot, length) and (not length or self._first_seen(length) >= self.oldest[slot])
+    @property
+    def dropped(self) -> int:
+        return self._start_of(min(self.ends.values())) if self.window else 0
 
-    def dropped(self, slot: int) -> int:
-        return self.oldest[slot]
+    def _start_of(self, end: int) -> int:
+        return (end - 1) // self.page_tokens * self.page_tokens
 
-    def check_use(self, step: Step, slot: int, start: int, end: int) -> None:
-        super().check_use(step, slot, start, end)
-        name = self.pond.name
-        if not self.can_resume(slot, start):
-            raise PlanError(f"{step} goes back to position {start} of pond {name}, whose window there is overwritten.")
-        if end - self._first_seen(start) > self.places:
-            raise PlanError(f"{step} appends {end - start} tokens to pond {name}, past its capacity of {self.places}.")
-
-    def note_appended(self, slot: int, start: int, end: int) -> None:
-        self.oldest[slot] = max(self.oldest[slot] if start else 0, end - self.places)
-
-    def fork(self, source: int, target: int, length: int) -> None:
-        super().fork(source, target, length)
-        self.oldest[target] = min(self.oldest[source], length)
-
-    def saved(self, slot: int, appended: int) -> tuple[int, Any]:
-        """It copies only the places that the new tokens may take."""
-        length = self.lengths[slot]
-        places = self._places_of(length, length + min(appended, self.places))
-        cells = None if self.buffer.owner is None else self._cells()[slot][:, places]
-        return length, (self.oldest[slot], places, cells)
-
-    def restore(self, slot: int, length: int, cells: Any) -> None:
-        self.oldest[slot], places, overwritten = cells
-        if overwritten is not None:
-            self._cells()[slot][:, places] = overwritten
-        self.lengths[slot] = length
-
-    def empty(self, slot: int) -> None:
-        if self.oldest[slot]:
-            self.lengths[slot] = self.places  # every place has been written, whatever a rewind has left of the length
-        super().empty(slot)
-        self.oldest[slot] = 0
-
-    def _first_seen(self, position: int) -> int:
-        return max(position - self.window + 1, 0)
-
-    def _places_of(self, start: int, end: int) -> np.ndarray:
-        return np.arange(start, end) % self.places
-
-    def _held_counts(self) -> list[int]:
-        return [length - oldest for length, oldest in zip(self.lengths, self.oldest, strict=True)]
+    def _in_order(self) -> Iterator[tuple[int, int, int]]:
+        """Give each page in use, with the positions at which it starts and ends."""
+        for start, page, end in sorted((self._start_of(end), page, end) for page, end in self.ends.items()):
+            yield page, start, end
 
 
-def ring_places(window: int, longest_run: int) -> int:
-    """A run's tokens are all appended before its first one attends."""
-    places = window - 1 + longest_run
-    return places + -places % RING_GRAIN
+class StatePages(Pages):
+    """Summaries of fixed size. Each page stands for all the tokens of a sequence up to some position."""
 
-
-class RecurrentState(State):
-    """A summary of fixed size, which each token overwrites. What it was before a token cannot be had again."""
-
-    can_fork = True
-    can_rewind = False
     joining_axis = 0
 
-    @property
-    def most_tokens(self) -> None:
-        return None
+    def check_read(self, row: Row, end: int) -> None:
+        source = int(row.pages[0])
+        self.check_numbers(row.pages.tolist())
+        self.check_end(source, row.start, self.ends.get(source, 0) == row.start if row.start else source == FIRST_STATE)
 
-    @property
-    def level(self) -> int:
-        return self.filled_spec().level
+    def written(self, row: Row) -> dict[int, int]:
+        kept = kept_states(row)
+        if FIRST_STATE in kept or (len(kept) > 1 and row.pages[0] in kept):
+            raise PlanError("would overwrite a state that is still to be read")
+        return {page: row.start + taken for page, taken in kept.items()}
 
-    def filled_spec(self) -> Spec:
-        return Spec((len(self._used_slots()), *self.pond.shape[1:]), self.pond.dtype)
+    def level(self, pond: Pond) -> int:
+        return self.filled_spec(pond).level
+
+    def filled_spec(self, pond: Pond) -> Spec:
+        return Spec((len(self.ends), *pond.shape[1:]), pond.dtype)
 
     def filled(self, values: Values) -> list[Values]:
-        return [values[slot : slot + 1] for slot in self._used_slots()]
-
-    def _used_slots(self) -> list[int]:
-        return [slot for slot, length in enumerate(self.lengths) if length]
-
-    def _part(self, slot: int, length: int) -> tuple[int | slice, ...]:
-        return (slot,)
+        return [values[page : page + 1] for page in sorted(self.ends, key=self.ends.__getitem__)]
 
 
-STATE_KINDS: dict[str | None, type[State]] = {"appended": AppendedCache, "ring": RingCache, "recurrent": RecurrentState}
+STATE_KINDS: dict[str | None, type[Pages]] = {"appended": KeyPages, "recurrent": StatePages}

@@ -80,10 +80,10 @@ def _check_cache_steps(plan: Plan) -> None:
         if step.action == "update_cache" and step.reads[0] != step.write:
             raise PlanError(f"{step} must append to the cache that it reads, {step.reads[0]}.")
         if plan.pond[step.reads[-1]].role != "input":
-            raise PlanError(f"{step} touches a cache, so its last read must be an input of slots and lengths.")
+            raise PlanError(f"{step} touches a cache, so its last read must be an input that lists its pages.")
         for pond in map(plan.pond.__getitem__, step.reads):
             if pond.window and step.write != pond.name and step.options.get("window") != pond.window:
-                raise PlanError(f"{step} must read the ring {pond.name} through a window of {pond.window}.")
+                raise PlanError(f"{step} must read {pond.name} through a window of {pond.window}.")
 
 
 def _check_prologue(plan: Plan) -> None:

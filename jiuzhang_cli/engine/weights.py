@@ -59,13 +59,13 @@ class HeldPart(NamedTuple):
 
 
 class WeightCache:
-    """The weights that stay between runs and requests, keyed by model and domain, so that several models can."""
+    """The weights of one model that stay between runs and requests."""
 
     def __init__(self, device: Device, dry: bool) -> None:
         self.device = device
         self.dry = dry
         self.residency = Residency()
-        self.parts: dict[tuple[str, str], HeldPart] = {}
+        self.parts: dict[str, HeldPart] = {}  # by domain
 
     @property
     def nbytes(self) -> int:
@@ -75,14 +75,13 @@ class WeightCache:
         self.parts.clear()
         self.device.release()
 
-    def arrange(self, residency: Residency, plans: Iterable[Plan], model: str = "") -> None:
-        """Prepares for a request, whose budget has no room for weights of its model that its plans do not read."""
+    def arrange(self, residency: Residency, plans: Iterable[Plan]) -> None:
+        """Prepare for a request, whose budget has no room for weights that its plans do not read."""
         self.residency = residency
-        held = {domain: part.buffers for (owner, domain), part in self.parts.items() if owner == model}
-        if not held:
+        if not self.parts:
             return
         wanted = {(plan.domain, pond.name) for plan in plans for pond in plan.having("weight")}
-        for domain, buffers in held.items():
+        for domain, (_, buffers) in self.parts.items():
             streamed = self.streamed(domain)
             for pond in list(buffers):
                 if (domain, pond.stored_names[0]) not in wanted or pond.name in streamed:
@@ -91,12 +90,12 @@ class WeightCache:
     def streamed(self, domain: str) -> Collection[str]:
         return self.residency.streamed.get(domain, ())
 
-    def take(self, plan: Plan, weights: Weights, model: str = "") -> dict[str, Buffer]:
+    def take(self, plan: Plan, weights: Weights) -> dict[str, Buffer]:
         """The plan's weights. A streamed one gets a buffer with its spec and no memory."""
         ponds = plan.having("weight")
         if not ponds:
             return {}
-        held = self._make_room((model, plan.domain), weights)
+        held = self._make_room(plan.domain, weights)
         streamed = self.streamed(plan.domain)
         buffers = {}
         for pond in ponds:
@@ -106,14 +105,14 @@ class WeightCache:
             buffers[pond.name] = buffer or Buffer(pond.spec)
         return buffers
 
-    def _make_room(self, key: tuple[str, str], weights: Weights) -> dict[Pond, Buffer]:
+    def _make_room(self, domain: str, weights: Weights) -> dict[Pond, Buffer]:
         """Drops what these weights replace, and gives what is already held of them."""
-        if key not in self.parts or self.parts[key].source is not weights:
-            self.parts[key] = HeldPart(weights, {})
+        if domain not in self.parts or self.parts[domain].source is not weights:
+            self.parts[domain] = HeldPart(weights, {})
         if self.residency.way != "resident":
-            self.parts = {key: self.parts[key]}
+            self.parts = {domain: self.parts[domain]}
         self.device.release()
-        return self.parts[key].buffers
+        return self.parts[domain].buffers
 
     def fetch(self, pond: Pond, weights: Weights, piece: Piece = WHOLE) -> Buffer:
         """A weight on the device, in the pond's type. Where it is stored just so, nothing is copied."""

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from jiuzhang_cli.attention.rule import Visibility, filled, visibility
 from jiuzhang_cli.engine.machine import machine, require
 from jiuzhang_cli.engine.plan import Plan, Shape, Spec, Step
-from jiuzhang_cli.machines.caches import check_cache
+from jiuzhang_cli.engine.states import first_seen, rows_of
+from jiuzhang_cli.machines.caches import by_row, check_cache, history, most_positions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -153,16 +154,10 @@ def cached_attention_rule(q: Spec, keys: Spec, values: Spec, rows: Spec, *, wind
     return Spec(q.shape)
 
 
-def cached_attention_flops(out: Spec, q: Spec, keys: Spec, *_: Spec, window: int | None = None) -> int:
-    positions = keys.shape[2]
+def cached_attention_flops(out: Spec, q: Spec, keys: Spec, values: Spec, rows: Spec, window: int | None = None) -> int:
+    positions = most_positions(keys, rows)
     seen_on_average = positions - min(q.shape[1], positions) // 2
     return 4 * q.level * min(seen_on_average, window or seen_on_average)
-
-
-def _history(cache: Tensor, slot: int, length: int) -> Tensor:
-    """In order. Of a ring that has wrapped, these are the newest tokens, which it still holds."""
-    held = cache[None, slot, :, :length]
-    return held.roll(-length, dims=2) if length > cache.shape[2] else held
 
 
 def _attend_to_cache(
@@ -170,17 +165,12 @@ def _attend_to_cache(
 ) -> Tensor:
     import torch
 
-    parts = [
-        attend(
-            queries[None],
-            _history(keys, slot, length).to(q.dtype),
-            _history(values, slot, length).to(q.dtype),
-            causal,
-            window,
-        )
-        for queries, (slot, length) in zip(split_heads(q, keys.shape[3]), rows.tolist(), strict=True)
-    ]
-    return join_heads(torch.cat(parts), q.shape)
+    parts = []
+    for row, (queries,) in by_row(rows, q):
+        first = first_seen(row.start, window)
+        seen_keys, seen_values = (history(cache, row, first).to(q.dtype).contiguous() for cache in (keys, values))
+        parts.append(attend(split_heads(queries[None], keys.shape[3]), seen_keys, seen_values, causal, window))
+    return join_heads(torch.cat(parts, dim=2), q.shape)
 
 
 @machine(cached_attention_rule, cached_attention_flops, kind="attention")
@@ -189,8 +179,8 @@ def cached_attention(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, *, w
     return _attend_to_cache(q, keys, values, rows, causal=True, window=window)
 
 
-def cached_image_attention_flops(out: Spec, q: Spec, keys: Spec, *_: Spec) -> int:
-    return 4 * q.level * keys.shape[2]
+def cached_image_attention_flops(out: Spec, q: Spec, keys: Spec, values: Spec, rows: Spec) -> int:
+    return 4 * q.level * most_positions(keys, rows)
 
 
 @machine(cached_attention_rule, cached_image_attention_flops, kind="attention")
@@ -201,6 +191,7 @@ def cached_image_attention(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor
 
 def prefixed_attention_rule(q: Spec, k: Spec, v: Spec, keys: Spec, values: Spec, rows: Spec, *, text: int = 0) -> Spec:
     cached_attention_rule(q, keys, values, rows)
+    require(rows.shape == (q.shape[0], 3), "each row needs one page")
     require(0 <= text < q.shape[1], "the text leaves no room for an image")
     _, heads, _, head_width = keys.shape
     require(k.shape == v.shape == (*q.shape[:2], heads * head_width), "the keys do not fit the cache")
@@ -217,18 +208,19 @@ def prefixed_attention(
 ) -> Tensor:
     """Attention for one image, which sees all of a cached prefix and all of itself, and is not cached.
 
+    So its rows have no tokens: each starts and ends where its prefix ends.
     The first `text` tokens come before the image. They are causal, and are not cached either.
     """
     import torch
 
     parts = []
-    for row, (slot, length) in enumerate(rows.tolist()):
-        queries, own_keys, own_values = (split_heads(x[row, None], keys.shape[3]) for x in (q, k, v))
-        all_keys = torch.cat([_history(keys, slot, length), own_keys], dim=2)
-        all_values = torch.cat([_history(values, slot, length), own_values], dim=2)
+    for index, row in enumerate(rows_of(rows)):
+        queries, own_keys, own_values = (split_heads(x[index, None], keys.shape[3]) for x in (q, k, v))
+        all_keys = torch.cat([history(keys, row), own_keys], dim=2)
+        all_values = torch.cat([history(values, row), own_values], dim=2)
         mixed = attend(queries, all_keys, all_values, causal=False)
         if text:
-            seen = slice(length + text)
+            seen = slice(row.end + text)
             mixed[:, :, :text] = attend(queries[:, :, :text], all_keys[:, :, seen], all_values[:, :, seen], causal=True)
         parts.append(mixed)
     return join_heads(torch.cat(parts), q.shape)

@@ -46,6 +46,17 @@ def embedding(ids: Tensor, table: Matrix) -> Tensor:
     return F.embedding(block_starts + ids % block_rows, blocks)
 
 
+def take_tokens_rule(x: Spec, indexes: Spec) -> Spec:
+    require(len(x.shape) == 3 and x.shape[0] == 1, "it takes [1, tokens, channels]")
+    require(indexes.dtype == "int64" and len(indexes.shape) == 1, "it takes a list of integer indexes")
+    return Spec((1, indexes.level, x.shape[2]))
+
+
+@machine(take_tokens_rule, traffic=lambda out, *_: 2 * out.nbytes, action="copy", kind="move")
+def take_tokens(x: Tensor, indexes: Tensor) -> Tensor:
+    return x.index_select(1, indexes)
+
+
 def grid_sample_rule(places: Spec, table: Spec) -> Spec:
     require(len(places.shape) == 3 and places.shape[2] == 2, "each place needs a row and a column")
     entries, width = matrix_size(table)

@@ -1,7 +1,7 @@
 """The machines of a Gated DeltaNet, which keeps a summary of fixed size where attention keeps every token.
 
 Each state has a pair of machines. The first reads the state as it was before the run's tokens, and gives their
-outputs. The second moves the state on past them, in place.
+outputs. The second writes the state after them, to the pages that `engine/states.py` describes.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jiuzhang_cli.engine.machine import machine, per_element, require
 from jiuzhang_cli.engine.plan import Spec
-from jiuzhang_cli.machines.caches import check_rows
+from jiuzhang_cli.engine.states import kept_states
+from jiuzhang_cli.machines.caches import by_row, check_rows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,21 +22,20 @@ LENGTH_EPS = 1e-6
 CHUNK = 64
 
 
-def used_bytes(state: Spec, x: Spec) -> int:
-    """Of the slots that the rows of `x` use."""
-    return state.nbytes // state.shape[0] * x.shape[0]
+def used_bytes(state: Spec, rows: Spec) -> int:
+    return state.nbytes // state.shape[0] * rows.shape[0]
 
 
 def read_traffic(out: Spec, state: Spec, x: Spec, *others: Spec, **_: Any) -> int:
-    return used_bytes(state, x) + sum(spec.nbytes for spec in (out, x, *others))
+    return used_bytes(state, others[-1]) + sum(spec.nbytes for spec in (out, x, *others))
 
 
 def update_traffic(out: Spec, state: Spec, x: Spec, *others: Spec, **_: Any) -> int:
-    return 2 * used_bytes(state, x) + sum(spec.nbytes for spec in others)
+    return 2 * used_bytes(state, others[-1]) + sum(spec.nbytes for spec in others)
 
 
 def keep_recent_rule(recent: Spec, x: Spec, rows: Spec) -> Spec:
-    check_rows(x, rows)
+    check_rows(x, rows, fewest_pages=2)
     require(len(recent.shape) == 3 and recent.shape[2] == x.shape[2], "the state holds tokens of another width")
     return recent
 
@@ -56,21 +56,23 @@ def short_convolution(recent: Tensor, x: Tensor, taps: Tensor, rows: Tensor) -> 
     import torch
     import torch.nn.functional as F
 
-    earlier = torch.stack([recent[slot] for slot, _ in rows.tolist()])
-    joined = torch.cat([earlier, x], dim=1)
     sums = torch.zeros_like(x)
-    for start, tap in enumerate(taps):
-        sums += joined[:, start : start + x.shape[1]] * tap.float()
+    for row, (tokens, own_sums) in by_row(rows, x, sums):
+        joined = torch.cat([recent[int(row.pages[0])], tokens])
+        for start, tap in enumerate(taps):
+            own_sums += joined[start : start + row.tokens] * tap.float()
     return F.silu(sums)
 
 
 @machine(keep_recent_rule, traffic=update_traffic, action="update_cache", kind="move")
 def keep_recent(recent: Tensor, x: Tensor, rows: Tensor) -> Tensor:
-    """Each row's slot comes to hold the last of its own tokens and the row's."""
+    """Keep the last few of the tokens that each row had before and those that it has now."""
     import torch
 
-    for tokens, (slot, _) in zip(x, rows.tolist(), strict=True):
-        recent[slot] = torch.cat([recent[slot], tokens])[len(tokens) :]
+    for row, (tokens,) in by_row(rows, x):
+        joined = torch.cat([recent[int(row.pages[0])], tokens])
+        for page, taken in kept_states(row).items():
+            recent[page] = joined[taken : taken + recent.shape[1]]
     return recent
 
 
@@ -88,7 +90,7 @@ def log_decay(x: Tensor, log_rates: Tensor, bias: Tensor) -> Tensor:
 
 
 class DeltaHeads(NamedTuple):
-    """A state is [slots, heads, key width, value width]. A token's channels are its queries, keys and values."""
+    """A state is [pages, heads, key width, value width]. A token's channels are its queries, keys and values."""
 
     heads: int
     key_width: int
@@ -132,7 +134,7 @@ def by_head(x: Tensor, heads: int) -> Tensor:
 
 
 def delta_rule_rule(state: Spec, qkv: Spec, log_decays: Spec, strengths: Spec, rows: Spec, *, tiled: bool) -> Spec:
-    check_rows(qkv, rows)
+    check_rows(qkv, rows, fewest_pages=2)
     require(len(state.shape) == 4, "the state must have a matrix for each head")
     sizes = DeltaHeads.of(state.shape, qkv.shape[2])
     are_whole = sizes.key_heads > 0 and sizes.channels == qkv.shape[2]
@@ -143,7 +145,7 @@ def delta_rule_rule(state: Spec, qkv: Spec, log_decays: Spec, strengths: Spec, r
 
 
 def state_flops(per_value: int) -> Any:
-    """For a machine that takes this many for each value of a slot's state, at each token."""
+    """For a machine that takes this many for each value of a page of the state, at each token."""
     return lambda out, state, qkv, *_, **__: per_value * state.level // state.shape[0] * qkv.shape[0] * qkv.shape[1]
 
 
@@ -174,16 +176,16 @@ def delta_rule(
 
     sizes = DeltaHeads.of(state.shape, qkv.shape[2])
     results = qkv.new_empty(*qkv.shape[:2], 2, sizes.heads, sizes.value_width)
-    for row, (slot, _) in enumerate(rows.tolist()):
-        q, k, v = sizes.split(qkv[row], tiled)
+    for row, (own_qkv, own_decays, own_strengths, own_results) in by_row(rows, qkv, log_decays, strengths, results):
+        q, k, v = sizes.split(own_qkv, tiled)
         key_scales = _unit_scales(k)
         operands = [q * _unit_scales(q) * sizes.key_width**-0.5, k * key_scales, v]
-        operands += [by_head(log_decays[row], sizes.heads), by_head(strengths[row], sizes.heads).sigmoid()]
-        current = state[slot]
-        for start in range(0, qkv.shape[1], CHUNK):
+        operands += [by_head(own_decays, sizes.heads), by_head(own_strengths, sizes.heads).sigmoid()]
+        current = state[int(row.pages[0])]
+        for start in range(0, row.tokens, CHUNK):
             chunk = slice(start, start + CHUNK)
             outputs, corrections, current = _solved(current, *(operand[:, chunk] for operand in operands))
-            results[row, chunk] = torch.stack([outputs, corrections * key_scales[:, chunk]]).permute(2, 0, 1, 3)
+            own_results[chunk] = torch.stack([outputs, corrections * key_scales[:, chunk]]).permute(2, 0, 1, 3)
     return results.flatten(2)
 
 
@@ -230,10 +232,12 @@ def update_delta_state_rule(
 def update_delta_state(
     state: Tensor, qkv: Tensor, log_decays: Tensor, results: Tensor, rows: Tensor, *, tiled: bool
 ) -> Tensor:
-    """Decays each row's slot and adds the corrections in `delta_rule`'s `results`, in place."""
+    """Decay each row's state, and add the corrections in `delta_rule`'s `results`."""
     sizes = DeltaHeads.of(state.shape, qkv.shape[2])
-    for row, (slot, _) in enumerate(rows.tolist()):
-        _, k, _ = sizes.split(qkv[row], tiled)
-        corrections = by_head(results[row, :, sizes.value_channels :], sizes.heads)
-        state[slot] = _advanced(state[slot], k, by_head(log_decays[row], sizes.heads), corrections)
+    for row, (own_qkv, own_decays, own_results) in by_row(rows, qkv, log_decays, results):
+        _, k, _ = sizes.split(own_qkv, tiled)
+        decays = by_head(own_decays, sizes.heads)
+        corrections = by_head(own_results[:, sizes.value_channels :], sizes.heads)
+        for page, taken in kept_states(row).items():
+            state[page] = _advanced(state[int(row.pages[0])], k[:, :taken], decays[:, :taken], corrections[:, :taken])
     return state

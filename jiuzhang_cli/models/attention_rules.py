@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from jiuzhang_cli.engine.builder import Scope, Value, call
-from jiuzhang_cli.models.layers import appended, kv_cache
+from jiuzhang_cli.models.layers import Table, appended, kv_cache
+from jiuzhang_cli.models.text import CacheRows
 
 
 class AttentionRule(Protocol):
@@ -18,49 +19,49 @@ class AttentionRule(Protocol):
 class Cached(NamedTuple):
     """Causal attention over a KV cache, to which the new keys and values are first appended."""
 
-    rows: Value  # for each row, its slot and its length there
+    rows: CacheRows
 
     def __call__(self, w: Scope, q: Value, k: Value, v: Value, head_width: int, window: int | None = None) -> Value:
-        cache = appended(kv_cache(w, self.rows, k.width // head_width, head_width, window), k, v)
+        cache = appended(kv_cache(w, self.rows.keys(window), k.width // head_width, head_width), k, v)
         return call("cached_attention", q, *cache, at=w, window=window)
 
 
 class CachedImage(NamedTuple):
     """Like `Cached`, but the new tokens are one image, and so all see each other."""
 
-    rows: Value
+    rows: CacheRows
 
     def __call__(self, w: Scope, q: Value, k: Value, v: Value, head_width: int, window: int | None = None) -> Value:
         _refuse_window(window)
-        cache = appended(kv_cache(w, self.rows, k.width // head_width, head_width), k, v)
+        cache = appended(kv_cache(w, self.rows.keys(), k.width // head_width, head_width), k, v)
         return call("cached_image_attention", q, *cache, at=w)
 
 
 class Prefixed(NamedTuple):
     """An image that sees a cached prefix and itself, and is not cached. Nor are the `text` tokens that lead it."""
 
-    rows: Value
+    table: Table
     text: int = 0
 
     def __call__(self, w: Scope, q: Value, k: Value, v: Value, head_width: int, window: int | None = None) -> Value:
         _refuse_window(window)
-        cache = kv_cache(w, self.rows, k.width // head_width, head_width)
+        cache = kv_cache(w, self.table, k.width // head_width, head_width)
         return call("prefixed_attention", q, k, v, *cache, at=w, text=self.text)
 
 
 class Segmented(NamedTuple):
     """Attention within one whole sequence, which is causal outside the image and padding `segments`.
 
-    With `rows`, the keys and values are also cached, for a `Prefixed` image to read.
+    With a `table`, the keys and values are also cached, for a `Prefixed` image to read.
     """
 
     segments: Sequence[Sequence[int]] = ()
-    rows: Value | None = None
+    table: Table | None = None
 
     def __call__(self, w: Scope, q: Value, k: Value, v: Value, head_width: int, window: int | None = None) -> Value:
         _refuse_window(window)
-        if self.rows:
-            appended(kv_cache(w, self.rows, k.width // head_width, head_width), k, v)
+        if self.table:
+            appended(kv_cache(w, self.table, k.width // head_width, head_width), k, v)
         return call("attention", q, k, v, at=w, head_width=head_width, segments=tuple(map(tuple, self.segments)))
 
 

@@ -15,7 +15,7 @@ from jiuzhang_cli.models.experts import Experts, expert_storage, routed_experts
 from jiuzhang_cli.models.layers import embedding, gated_mlp, linear, rms_norm, silu, sinusoids, split
 from jiuzhang_cli.models.rotary import read_rotary, rope_section
 from jiuzhang_cli.models.storage import HEAD, Storage, resolve_tying
-from jiuzhang_cli.models.text import Sizes, last_tokens, refuse_shared_switches, text_plan
+from jiuzhang_cli.models.text import Sizes, refuse_shared_switches, text_plan, wanted_tokens
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Decoder:
         angles = rotary(w.model, inputs.positions, self)
         for layer in range(self.layers):
             x = block(w.model.layers[layer], x, angles, Cached(inputs.cache_rows), self, layer)
-        x = rms_norm(w.model.norm, last_tokens(w.model, x, sizes.logit_tokens), self.eps)
+        x = rms_norm(w.model.norm, wanted_tokens(w.model, x, inputs), self.eps)
         head = w.model.embed_tokens if self.tied else w.lm_head
         return plan.finish(logits=call("linear", x, head.weight(self.vocabulary, self.width)))
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from jiuzhang_cli.engine.builder import Scope, Value, call
 from jiuzhang_cli.machines.recurrence import DeltaHeads
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.layers import linear, silu
+from jiuzhang_cli.models.layers import Table, linear, silu
+from jiuzhang_cli.models.text import CacheRows
 
 # Stored as [channels, 1, taps]. The plan has each tap's channels side by side.
 TRANSPOSED = ("*.conv1d.weight",)
@@ -34,25 +35,26 @@ class DeltaNet(NamedTuple):
         return cls(sizes, taps, config.get("tiled_value_heads", bool, False))
 
 
-def delta_net(w: Scope, x: Value, cache_rows: Value, c: DeltaNet, eps: float) -> Value:
+def delta_net(w: Scope, x: Value, cache_rows: CacheRows, c: DeltaNet, eps: float) -> Value:
     heads, key_width, value_width, _ = c.sizes
     projected = linear(w.in_proj_qkv, x, c.sizes.channels)
     gate = linear(w.in_proj_z, x, c.sizes.value_channels)
     strengths = linear(w.in_proj_b, x, heads)
     log_decays = call("log_decay", linear(w.in_proj_a, x, heads), w.A_log(heads), w.dt_bias(heads), at=w.log_decay)
-    qkv = convolved(w, projected, cache_rows, c.taps)
+    table = cache_rows.states()
+    qkv = convolved(w, projected, table, c.taps)
 
-    state = x.builder.state(w.recurrent_state, "recurrent", heads, key_width, value_width)
-    results = call("delta_rule", state, qkv, log_decays, strengths, cache_rows, at=w.delta_rule, tiled=c.tiled)
-    call("update_delta_state", state, qkv, log_decays, results, cache_rows, tiled=c.tiled)
+    state = x.builder.state(w.recurrent_state, "recurrent", table.pages, heads, key_width, value_width)
+    results = call("delta_rule", state, qkv, log_decays, strengths, table.rows, at=w.delta_rule, tiled=c.tiled)
+    call("update_delta_state", state, qkv, log_decays, results, table.rows, tiled=c.tiled)
 
     outputs = call("take", results, at=w.outputs, axis=-1, start=0, end=c.sizes.value_channels)
     normed = call("rms_norm", outputs, w.norm.weight(value_width), at=w.normed, eps=eps)
     return linear(w.out_proj, call("multiply", normed, silu(gate), at=w.gated), x.width)
 
 
-def convolved(w: Scope, x: Value, cache_rows: Value, taps: int) -> Value:
-    recent = x.builder.state(w.conv_state, "recurrent", taps - 1, x.width)
-    mixed = call("short_convolution", recent, x, w.conv1d.weight(taps, 1, x.width), cache_rows, at=w.convolved)
-    call("keep_recent", recent, x, cache_rows)
+def convolved(w: Scope, x: Value, table: Table, taps: int) -> Value:
+    recent = x.builder.state(w.conv_state, "recurrent", table.pages, taps - 1, x.width)
+    mixed = call("short_convolution", recent, x, w.conv1d.weight(taps, 1, x.width), table.rows, at=w.convolved)
+    call("keep_recent", recent, x, table.rows)
     return mixed

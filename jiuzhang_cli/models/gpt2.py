@@ -9,7 +9,7 @@ from jiuzhang_cli.models.attention_rules import AttentionRule, Cached
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
 from jiuzhang_cli.models.layers import embedding, layer_norm, linear, plain_mlp, split, tanh_gelu
 from jiuzhang_cli.models.storage import HEAD, Storage, resolve_tying
-from jiuzhang_cli.models.text import Sizes, last_tokens, refuse_shared_switches, refuse_windows, text_plan
+from jiuzhang_cli.models.text import Sizes, refuse_shared_switches, refuse_windows, text_plan, wanted_tokens
 
 STORAGE = Storage(
     unread=("*.attn.bias", "*.attn.masked_bias", HEAD),
@@ -68,7 +68,7 @@ class Gpt2:
         x = x + embedding(w.wpe, inputs.positions, self.context, self.width)
         for layer in range(self.layers):
             x = block(w.h[layer], x, Cached(inputs.cache_rows), self)
-        x = layer_norm(w.ln_f, last_tokens(w, x, sizes.logit_tokens), self.eps)
+        x = layer_norm(w.ln_f, wanted_tokens(w, x, inputs), self.eps)
         head = w.wte if self.tied else w.lm_head
         return plan.finish(logits=call("linear", x, head.weight(self.vocabulary, self.width)))
 

@@ -7,11 +7,28 @@ from typing import NamedTuple
 import numpy as np
 
 from jiuzhang_cli import machines as machines  # importing them registers them
-from jiuzhang_cli.engine.builder import Scope, Value, call
+from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
+from jiuzhang_cli.engine.plan import Traits
 
 LONGEST_TIMESTEP_PERIOD = 10000
 
+# The traits of the usual kinds of plan.
+DECODER = Traits(in_loop=True, by_token=True, has_language_weights=True)
+DENOISER_PREFIX = Traits(denoises=True)
+DENOISER_STEP = Traits(in_loop=True, denoises=True)
+SAMPLER = Traits(in_loop=True)
+VAE = Traits(needs_precision=True)
+
 Activation = Callable[[Value], Value]
+
+
+class Table(NamedTuple):
+    """An input that lists each sequence's pages, as `engine/states.py` describes, and the caches that it serves."""
+
+    rows: Value
+    pages: int  # in each cache
+    page_tokens: int
+    window: int | None = None  # if the caches drop the pages that have left one
 
 
 class Cache(NamedTuple):
@@ -19,7 +36,7 @@ class Cache(NamedTuple):
 
     keys: Value
     values: Value
-    rows: Value  # for each row, its slot and its length there
+    rows: Value
 
 
 def linear(w: Scope, x: Value, outputs: int, bias: bool = False) -> Value:
@@ -123,10 +140,16 @@ def gated_mlp(
     return linear(down, gated, x.width, bias)
 
 
-def kv_cache(w: Scope, rows: Value, heads: int, head_width: int, window: int | None = None) -> Cache:
-    keys = rows.builder.cache(w.key_cache, heads, head_width, window)
-    values = rows.builder.cache(w.value_cache, heads, head_width, window)
-    return Cache(keys, values, rows)
+def slot_table(plan: Builder, rows: int, slots: int, positions: int) -> Table:
+    """Declare the table of caches in which each sequence has a single page, its slot."""
+    return Table(plan.input("rows", rows, 3, dtype="int64"), slots, positions)
+
+
+def kv_cache(w: Scope, table: Table, heads: int, head_width: int) -> Cache:
+    shape = (table.pages, heads, table.page_tokens, head_width)
+    keys = table.rows.builder.state(w.key_cache, "appended", *shape, window=table.window)
+    values = table.rows.builder.state(w.value_cache, "appended", *shape, window=table.window)
+    return Cache(keys, values, table.rows)
 
 
 def appended(cache: Cache, k: Value, v: Value) -> Cache:

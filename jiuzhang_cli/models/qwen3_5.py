@@ -15,6 +15,7 @@ from jiuzhang_cli.models.layer_kinds import LINEAR, periodic_kinds
 from jiuzhang_cli.models.layers import linear, rms_norm
 from jiuzhang_cli.models.qwen3_vl import Qwen3Vl, interleaved_axes, text_section
 from jiuzhang_cli.models.rotary import rope_section
+from jiuzhang_cli.models.text import CacheRows
 
 # Those of transformers' config classes.
 DENSE = {
@@ -58,7 +59,7 @@ class Qwen35(Qwen3Vl):
         kinds = periodic_kinds(text, decoder.layers, text.size("full_attention_interval", 4), LINEAR)
         return cls(decoder, axes, delta_net=DeltaNet.read(text), layer_kinds=kinds)
 
-    def block(self, w: Scope, x: Value, angles: Value, cache_rows: Value, layer: int) -> Value:
+    def block(self, w: Scope, x: Value, angles: Value, cache_rows: CacheRows, layer: int) -> Value:
         normed = self.norm(w.input_layernorm, x)
         if self.layer_kinds[layer] == LINEAR:
             x = x + delta_net(w.linear_attn, normed, cache_rows, self.delta_net, self.decoder.eps)
@@ -69,7 +70,7 @@ class Qwen35(Qwen3Vl):
     def norm(self, w: Scope, x: Value, width: int | None = None) -> Value:
         return rms_norm(w, x, self.decoder.eps, width, offset=1.0)
 
-    def attention(self, w: Scope, x: Value, angles: Value, cache_rows: Value) -> Value:
+    def attention(self, w: Scope, x: Value, angles: Value, cache_rows: CacheRows) -> Value:
         """Each head's query is followed by its gate, and RoPE turns only a head's first channels."""
         c = self.decoder
         width = c.head_width

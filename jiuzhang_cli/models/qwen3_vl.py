@@ -13,7 +13,15 @@ from jiuzhang_cli.models.experts import experts_by_layer
 from jiuzhang_cli.models.layers import embedding, rms_norm
 from jiuzhang_cli.models.rotary import rope_section
 from jiuzhang_cli.models.storage import Storage
-from jiuzhang_cli.models.text import Sizes, last_tokens, refuse_shared_switches, refuse_windows, spliced, text_plan
+from jiuzhang_cli.models.text import (
+    CacheRows,
+    Sizes,
+    refuse_shared_switches,
+    refuse_windows,
+    spliced,
+    text_plan,
+    wanted_tokens,
+)
 
 # Where transformers' Qwen3VLTextConfig differs from Llama's.
 DEFAULTS = {"head_dim": 128, "rope_theta": 500_000.0, "max_position_embeddings": 128_000}
@@ -83,11 +91,11 @@ class Qwen3Vl:
             x = self.block(w.model.layers[layer], x, angles, inputs.cache_rows, layer)
             if sizes.is_spliced and layer < self.deepstack:
                 x = x + plan.input(f"deepstack.{layer}", *x.shape)
-        x = self.norm(w.model.norm, last_tokens(w.model, x, sizes.logit_tokens))
+        x = self.norm(w.model.norm, wanted_tokens(w.model, x, inputs))
         head = w.model.embed_tokens if c.tied else w.lm_head
         return plan.finish(logits=call("linear", x, head.weight(c.vocabulary, c.width)))
 
-    def block(self, w: Scope, x: Value, angles: Value, cache_rows: Value, layer: int) -> Value:
+    def block(self, w: Scope, x: Value, angles: Value, cache_rows: CacheRows, layer: int) -> Value:
         return block(w, x, angles, Cached(cache_rows), self.decoder, layer)
 
     def norm(self, w: Scope, x: Value) -> Value:

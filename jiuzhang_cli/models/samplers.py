@@ -3,11 +3,12 @@
 from jiuzhang_cli import machines as machines  # registers them
 from jiuzhang_cli.engine.builder import Builder, Value, call
 from jiuzhang_cli.engine.plan import Plan, Shape
+from jiuzhang_cli.models.layers import SAMPLER
 
 
 def euler_plan(domain: str, shape: Shape, branches: int) -> Plan:
     """Moves the latents along a flow, from `sigmas[0]` to `sigmas[1]`."""
-    plan = Builder("sampler", domain)
+    plan = Builder("sampler", domain, traits=SAMPLER)
     velocity = _guided_input(plan, "velocity", shape, branches)
     latents = plan.input("latents", 1, *shape)
     return plan.finish(next_latents=call("euler", latents, velocity, plan.input("sigmas", 2)))
@@ -19,7 +20,7 @@ def linear_step_plan(domain: str, shape: Shape, branches: int, carries: bool = F
     It estimates the clean latents, and mixes that with the latents, the estimate before and fresh noise. A sampler that
     `carries` also hands a second mix of them on to its next step.
     """
-    plan = Builder("sampler", domain)
+    plan = Builder("sampler", domain, traits=SAMPLER)
     latents = plan.input("latents", 1, *shape)
     earlier_estimate = plan.input("earlier_estimate", 1, *shape)
     noise = plan.input("noise", 1, *shape)

@@ -5,22 +5,28 @@ from typing import NamedTuple, Protocol
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.engine.states import PAGE_TOKENS, page_span
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.layer_kinds import FULL
+from jiuzhang_cli.models.layers import DECODER, Table
 from jiuzhang_cli.models.storage import Storage
+
+WANTED_PREFIX = "wanted_"
+# A run can keep a recurrent state after each of this many of a row's last tokens.
+MOST_KEPT_STATES = 8
 
 
 class Sizes(NamedTuple):
-    """The most that one run of a plan can take. A row is one sequence of the batch, and has a slot in the cache."""
+    """The most that one run of a plan can take, and that its caches can hold. A row is one sequence of the run."""
 
-    tokens: int  # new ones, in each row
-    positions: int  # that a slot holds
+    tokens: int  # new ones, in all the rows together
+    positions: int  # in one sequence
     rows: int = 1
-    slots: int | None = None  # by default, one for each row
-    logit_tokens: int = 1  # the logits are those of each row's last tokens, up to this many
+    logit_tokens: int = 1  # the tokens whose logits are wanted
+    pages: int | None = None  # in a cache that keeps every token. The default is what one sequence can need.
+    windows: int | None = 1  # how many whole windows a sliding window's cache holds. With None it keeps every token.
+    states: int = 1  # how many of each recurrent state can be held
     is_spliced: bool = False  # whether the tokens are a picture's. Only an architecture that takes pictures is asked.
-    # The most tokens that any plan on the same caches appends in one run. With it, a window's cache can be a ring.
-    longest_run: int | None = None
 
 
 class TextArchitecture(Protocol):
@@ -40,23 +46,55 @@ class TextArchitecture(Protocol):
         """Starts with `text_plan`, and has the output `logits`."""
 
 
+class CacheRows(NamedTuple):
+    """Declares the table of pages for each kind of cache, when a layer first asks for it."""
+
+    plan: Builder
+    sizes: Sizes
+    prefix: str = ""  # of the tables' names
+
+    def keys(self, window: int | None = None) -> Table:
+        """Give the table for keys and values. Those behind a `window` drop their old pages where that saves any."""
+        sizes = self.sizes
+        whole = len(page_span(0, sizes.positions, PAGE_TOKENS))
+        if window and sizes.windows:
+            in_reach = len(page_span(0, window - 1 + sizes.tokens, PAGE_TOKENS)) + 1  # both ends may cut a page
+            if in_reach < whole:
+                return Table(
+                    self._rows(f"window_{window}_rows", in_reach), sizes.windows * in_reach, PAGE_TOKENS, window
+                )
+        return Table(self._rows("rows", whole), sizes.pages or whole, PAGE_TOKENS)
+
+    def states(self) -> Table:
+        """Give the table for recurrent states. One more page holds the zeros that they start from."""
+        kept = min(self.sizes.states, MOST_KEPT_STATES)
+        return Table(self._rows("state_rows", 1 + kept), 1 + self.sizes.states, page_tokens=1)
+
+    def for_wanted_tokens(self) -> "CacheRows":
+        """Give the tables for layers that run only on the tokens whose logits are wanted, which end each row."""
+        return self._replace(prefix=WANTED_PREFIX)
+
+    def _rows(self, name: str, pages: int) -> Value:
+        return self.plan.input(self.prefix + name, "rows", pages + 2, dtype="int64")
+
+
 class TextInputs(NamedTuple):
-    ids: Value
+    ids: Value  # of all the rows, end to end
     positions: Value
-    cache_rows: Value  # for each row, its slot and its length there
+    wanted: Value  # the indexes of the tokens whose logits are wanted
+    cache_rows: CacheRows
 
 
 def text_plan(sizes: Sizes, dtype: str, position_axes: int | None = None) -> tuple[Builder, TextInputs]:
-    """A builder with its inputs declared. With `position_axes`, a position is that many numbers, as for RoPE."""
-    slots = sizes.slots or sizes.rows
-    plan = Builder("text", "text", dtype, tokens=sizes.tokens, positions=sizes.positions, rows=sizes.rows, slots=slots)
-    if sizes.longest_run:
-        plan.limits["longest_run"] = sizes.longest_run
-    cache_rows = plan.input("rows", "rows", 2, dtype="int64")
-    ids = plan.input("ids", "rows", "tokens", dtype="int64")
+    """Make a builder with its inputs declared. With `position_axes`, a position is that many numbers, as for RoPE."""
+    plan = Builder(
+        "text", "text", dtype, traits=DECODER, tokens=sizes.tokens, rows=sizes.rows, wanted=sizes.logit_tokens
+    )
+    ids = plan.input("ids", 1, "tokens", dtype="int64")
     last_axis = () if position_axes is None else (position_axes,)
-    positions = plan.input("positions", "rows", "tokens", *last_axis, dtype="int64")
-    return plan, TextInputs(ids, positions, cache_rows)
+    positions = plan.input("positions", 1, "tokens", *last_axis, dtype="int64")
+    wanted = plan.input("wanted", "wanted", dtype="int64")
+    return plan, TextInputs(ids, positions, wanted, CacheRows(plan, sizes))
 
 
 def spliced(w: Scope, x: Value) -> Value:
@@ -69,8 +107,8 @@ def spliced(w: Scope, x: Value) -> Value:
     return call("add", kept, x.builder.input("spliced", rows, tokens, width), at=w.with_pictures)
 
 
-def last_tokens(w: Scope, x: Value, count: int) -> Value:
-    return call("take", x, at=w.last_token, axis=1, start=-count, end=None)
+def wanted_tokens(w: Scope, x: Value, inputs: TextInputs) -> Value:
+    return call("take_tokens", x, inputs.wanted, at=w.last_token)
 
 
 def refuse_shared_switches(config: Config) -> None:

@@ -15,8 +15,7 @@ from jiuzhang_cli.engine.memory import arena_bytes, shared_bytes
 from jiuzhang_cli.engine.plan import Plan, Shape, Spec
 from jiuzhang_cli.engine.scheduler import Stage
 from jiuzhang_cli.engine.weights import Weights
-from jiuzhang_cli.runtime.budget import LOOP_STAGES
-from jiuzhang_cli.runtime.loading import TORCH_BYTES, Adapter
+from jiuzhang_cli.runtime.loading import Adapter
 from jiuzhang_cli.runtime.session import Session
 from jiuzhang_cli.runtime.stages import Timings, not_finite
 
@@ -106,10 +105,10 @@ class Runner:
         return whole
 
     def _load(self, plan: Plan) -> LoadedPlan:
-        if not self._keeps_stages and plan.stage not in LOOP_STAGES:
+        if not self._keeps_stages and not plan.traits.in_loop:
             self._loaded.clear()
         weights = self._weights[plan.domain]
-        stage = self.session.scheduler.load(plan, weights, self.caches)
+        stage = self.session.load(plan, weights, self.caches)
         self._loaded[id(plan)] = LoadedPlan(plan, weights, stage)
         return self._loaded[id(plan)]
 
@@ -118,7 +117,7 @@ class Runner:
         wanted = _ids(plans)
         self._loaded = {key: loaded for key, loaded in self._loaded.items() if key in wanted}
         if not any(loaded.plan.having("cache") for loaded in self._loaded.values()):
-            self.caches.states.clear()
+            self.caches = Caches()
 
     def _has_room_for_every_stage(self, parts: Sequence[Part]) -> bool:
         """The budget counts one part's arenas at a time, and keeping the stages holds them all.
@@ -126,15 +125,14 @@ class Runner:
         The sizes are those before lowering, which at most doubles them.
         """
         session = self.session
-        if session.scheduler.weight_cache.residency.way != "resident":
+        if session.weights.cache.residency.way != "resident":
             return False
         plans = plans_of(parts)
         needed = shared_bytes(plans, "cache")
         needed += sum(arena_bytes(plan, session.device.shares_arena) for plan in plans)
         for part in parts:
             needed += sum(self._weights[part.domain].spec(name).nbytes for name in manifest(part.plans))
-        overhead = session.weights.starting_bytes + session.device.reserve_bytes + TORCH_BYTES
-        return 2 * needed + overhead <= session.weights.budget
+        return 2 * needed <= session.weights.room(self.source, parts)
 
 
 def plans_of(parts: Sequence[Part]) -> list[Plan]:

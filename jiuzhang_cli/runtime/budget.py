@@ -7,13 +7,11 @@ from typing import NamedTuple
 from jiuzhang_cli.backends.passes.bands import BandingBackend
 from jiuzhang_cli.engine.machine import selectable
 from jiuzhang_cli.engine.memory import arena_bytes, shared_bytes
-from jiuzhang_cli.engine.plan import Plan, Spec
+from jiuzhang_cli.engine.plan import Plan, Pond, Spec
 from jiuzhang_cli.engine.scheduler import Backend
 from jiuzhang_cli.engine.streaming import streaming_bytes
 from jiuzhang_cli.engine.weights import Residency
 
-# A generation loop holds all the plans of these stages at once, and any other plan alone.
-LOOP_STAGES = ("text", "denoise", "sampler")
 # Norms and biases are never worth streaming.
 SMALLEST_STREAMED = 1 << 16
 # Of the room that streaming leaves, this share keeps weights. The rest is a margin that costs almost no time.
@@ -45,6 +43,14 @@ class Placement(NamedTuple):
     nbytes: int
     residency: Residency = Residency()
     largest_ponds: Mapping[str, int] = MappingProxyType({})  # by domain, where pictures are cut into bands
+
+
+class Headroom(NamedTuple):
+    """The bytes that are left beside a part, which are negative if it does not fit, and its caches once lowered."""
+
+    resident: int
+    streamed: int  # with as few of its weights in memory as can be
+    caches: list[Pond]
 
 
 class PartMemory(NamedTuple):
@@ -101,12 +107,19 @@ def choose_placement(parts: Sequence[PartPlans], backend: Backend, room: int) ->
     return resident if resident.nbytes <= room else _one_at_a_time(parts, memories, backend, room)
 
 
+def headroom_beside(part: PartPlans, backend: Backend, room: int) -> Headroom:
+    plans = [backend.lower(plan) for plan in part.plans]
+    memory = _measure_plans(part, plans, backend)
+    least = _one_at_a_time([part], [memory], backend, room=0)
+    return Headroom(room - _resident([part], [memory]).nbytes, room - least.nbytes, plans[0].having("cache"))
+
+
 def _measure(part: PartPlans, plans: Sequence[Plan], backend: Backend) -> PartMemory:
     """What the part needs to run these plans with all its weights at hand."""
     held = [_held_bytes(plan, part.shares_arena) for plan in plans]
-    held_by_loop = sum(nbytes for plan, nbytes in zip(plans, held, strict=True) if plan.stage in LOOP_STAGES)
+    held_by_loop = sum(nbytes for plan, nbytes in zip(plans, held, strict=True) if plan.traits.in_loop)
     running = max(
-        (held_by_loop if plan.stage in LOOP_STAGES else nbytes) + backend.spare_bytes(plan)
+        (held_by_loop if plan.traits.in_loop else nbytes) + backend.spare_bytes(plan)
         for plan, nbytes in zip(plans, held, strict=True)
     )
     # Weights are made one at a time, each from its stored form.
@@ -118,7 +131,10 @@ def _measure(part: PartPlans, plans: Sequence[Plan], backend: Backend) -> PartMe
 
 def _measure_lowered(part: PartPlans, backend: Backend) -> PartMemory:
     """What the part needs once the backend has lowered its plans, streaming included."""
-    plans = [backend.lower(plan) for plan in part.plans]
+    return _measure_plans(part, [backend.lower(plan) for plan in part.plans], backend)
+
+
+def _measure_plans(part: PartPlans, plans: Sequence[Plan], backend: Backend) -> PartMemory:
     memory = _measure(part, plans, backend)
     sizes = dict(memory.weights)
     for name, stored in part.made_from.items():

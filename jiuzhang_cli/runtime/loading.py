@@ -14,7 +14,7 @@ from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.engine.weights import Weights, as_stored
 from jiuzhang_cli.errors import Note, Shortfall, UsageError
-from jiuzhang_cli.runtime.budget import PartPlans, Placement, choose_placement
+from jiuzhang_cli.runtime.budget import Headroom, PartPlans, Placement, choose_placement, headroom_beside
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.runtime.weight_forms import WeightForms
 from jiuzhang_cli.units import format_bytes
@@ -32,49 +32,75 @@ def unchanged(weights: Weights) -> Weights:
     return weights
 
 
+class Budget:
+    """The memory of one device that some models share. Each claims what its last request needed."""
+
+    def __init__(self, options: Options, device: Device, dry: bool, processes: int) -> None:
+        self.starting_bytes = device.used_bytes()
+        self.started_with_torch = "torch" in sys.modules
+        self.claims: list[int] = []  # by model
+        self.total = options.max_memory or NO_LIMIT
+        if not dry or device.limits_dry_runs:  # otherwise it may be sizing for another machine
+            sharers = processes if device.is_host else 1  # each process has a GPU to itself
+            self.total = min(self.total, self.starting_bytes + device.free_bytes() // sharers)
+
+    def join(self) -> int:
+        """Give a number to one more model."""
+        self.claims.append(0)
+        return len(self.claims) - 1
+
+    def claimed_by_others(self, model: int) -> int:
+        return sum(self.claims) - self.claims[model]
+
+
 class WeightLoader:
-    """Decides how a request's weights are held in memory, and opens them."""
+    """Decides how one model's weights are held in memory for a request, and opens them."""
 
     def __init__(
         self,
         options: Options,
-        device: Device,
         backend: BandingBackend,
         scheduler: Scheduler,
         arithmetic: dict[str, str],
         note: Note,
-        processes: int,
+        budget: Budget,
     ) -> None:
         self.options = options
-        self.device = device
+        self.device = scheduler.device
         self.backend = backend
         self.scheduler = scheduler
         self.arithmetic = arithmetic
         self.note = note
-        self.on_cpu = device.is_host
+        self.budget = budget
+        self.model = budget.join()
+        self.cache = scheduler.weight_caches[self.model]
+        self.on_cpu = self.device.is_host
         self.store = WeightStore()
-        self.forms = WeightForms(options, device, note)
-        self.starting_bytes = device.used_bytes()
-        self.started_with_torch = "torch" in sys.modules
-        sharers = processes if self.on_cpu else 1  # each process has a GPU to itself
-        self.available_bytes = self.starting_bytes + device.free_bytes() // sharers
+        self.forms = WeightForms(options, self.device, note)
         # What was in use just before the first weights were opened. A trace measures its rise from here.
         self.resting_bytes = 0
         # A dry run does not raise this, so that its trace can show the cause.
         self.shortfall: Shortfall | None = None
 
-    @property
-    def budget(self) -> int:
-        allowed = self.options.max_memory or NO_LIMIT
-        if self.scheduler.dry and not self.device.limits_dry_runs:  # it may be sizing for another machine
-            return allowed
-        return min(allowed, self.available_bytes)
+    def room(self, source: Source, parts: Sequence[Part]) -> int:
+        """Count the bytes that the budget leaves for these parts' plans and weights."""
+        overhead = self.budget.starting_bytes + self.device.reserve_bytes + self.budget.claimed_by_others(self.model)
+        if self.options.quant != "none":
+            overhead += PACKING_BYTES
+        if self.on_cpu and not self.budget.started_with_torch and self._needs_torch(source, parts):
+            overhead += TORCH_BYTES
+        return self.budget.total - overhead
 
     def fit(self, source: Source, parts: Sequence[Part]) -> Placement | None:
         """The fastest way to hold these parts, going by their configs, or None if no way fits."""
-        room = self.budget - self._overhead(source, parts)
+        room = self.room(source, parts)
         placement = choose_placement(self._estimated(source, parts, unchanged), self.backend.backend, room)
         return placement if placement.nbytes <= room else None
+
+    def headroom(self, source: Source, part: Part) -> Headroom:
+        """Measure what the budget leaves beside a part, going by its config."""
+        room = self.room(source, [part])
+        return headroom_beside(self._estimated(source, [part], unchanged)[0], self.backend.backend, room)
 
     def check(self, source: Source, parts: Sequence[Part], advice: str) -> None:
         """Refuses parts that cannot fit, going by their configs, so that nothing is downloaded in vain."""
@@ -95,34 +121,25 @@ class WeightLoader:
         self._arrange(parts, self._placed(source, parts, self._sized(source, parts, stored, adapt), advice))
         return [self.forms.packed(adapt(weights), part) for weights, part in zip(stored, parts, strict=True)]
 
-    def _overhead(self, source: Source, parts: Sequence[Part]) -> int:
-        """What the process needs beside the plans' own memory."""
-        overhead = self.starting_bytes + self.device.reserve_bytes
-        if self.options.quant != "none":
-            overhead += PACKING_BYTES
-        if self.on_cpu and not self.started_with_torch and self._needs_torch(source, parts):
-            overhead += TORCH_BYTES
-        return overhead
-
     def _needs_torch(self, source: Source, parts: Sequence[Part]) -> bool:
         options = self.options
         if options.backend == "reference" or options.is_16_bit or options.random_weights:
             return True
-        return any(part.domain != "text" or is_pickled(part.source or source, part.stem) for part in parts)
+        return any(not part.traits.by_token or is_pickled(part.source or source, part.stem) for part in parts)
 
     def _placed(self, source: Source, parts: Sequence[Part], sized: Sequence[PartPlans], advice: str) -> Placement:
         """The fastest way to hold the parts. If none fits it raises, except that a dry run keeps the `shortfall`."""
-        overhead = self._overhead(source, parts)
-        placement = choose_placement(sized, self.backend.backend, self.budget - overhead)
+        room = self.room(source, parts)
+        placement = choose_placement(sized, self.backend.backend, room)
         self.shortfall = None
-        if placement.nbytes + overhead > self.budget:
-            self.shortfall = self._shortfall(placement.nbytes + overhead, sized, advice)
+        if placement.nbytes > room:
+            self.shortfall = self._shortfall(self.budget.total - room + placement.nbytes, sized, advice)
             if not self.scheduler.dry:
                 raise self.shortfall
         return placement
 
     def _shortfall(self, needed: int, sized: Sequence[PartPlans], advice: str) -> Shortfall:
-        if self.budget == self.options.max_memory:
+        if self.budget.total == self.options.max_memory:
             limit = "`max_memory` allows"
         else:
             limit = "there is only" if self.on_cpu else "the GPU has only"
@@ -130,16 +147,16 @@ class WeightLoader:
             advice += " Weights in .safetensors files could be streamed, and these pickled ones cannot."
         if self.options.quant != "none" and self.on_cpu:
             advice += " Streaming needs less without `quant`."
-        budget = format_bytes(self.budget)
+        budget = format_bytes(self.budget.total)
         return Shortfall(f"This run needs at least {format_bytes(needed)} of memory, and {limit} {budget}. {advice}")
 
     def _arrange(self, parts: Sequence[Part], placement: Placement) -> None:
         """Sets the scheduler and the backend to follow the placement, with a note if that is a slower way."""
-        weight_cache = self.scheduler.weight_cache
         way = placement.residency.way
-        if way in SLOWER_WAYS and way != weight_cache.residency.way and not self.shortfall:
-            self.note(f"To stay within {format_bytes(self.budget)} of memory, {SLOWER_WAYS[way]}.")
-        weight_cache.arrange(placement.residency, [plan for part in parts for plan in part.plans])
+        if way in SLOWER_WAYS and way != self.cache.residency.way and not self.shortfall:
+            self.note(f"To stay within {format_bytes(self.budget.total)} of memory, {SLOWER_WAYS[way]}.")
+        self.budget.claims[self.model] = placement.nbytes
+        self.cache.arrange(placement.residency, [plan for part in parts for plan in part.plans])
         self.backend.largest_ponds = placement.largest_ponds
 
     def _estimated(self, source: Source, parts: Sequence[Part], adapt: Adapter) -> list[PartPlans]:

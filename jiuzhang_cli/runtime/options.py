@@ -2,8 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from jiuzhang_cli.declared import Declared, option
 from jiuzhang_cli.errors import UsageError
@@ -37,10 +37,6 @@ class Options(Declared):
         self._set("device", self.device or read_device(os.environ.get("JZ_DEVICE") or "auto"))
         if self.is_16_bit and self.backend == "reference":
             raise UsageError(f"`dtype={self.dtype}` cannot take effect: the reference backend works in float32.")
-
-    def with_half_the_memory(self) -> Self:
-        """For each of two models that one command holds."""
-        return replace(self, max_memory=max(self.max_memory // 2, 1) if self.max_memory else None)
 
     @property
     def is_16_bit(self) -> bool:

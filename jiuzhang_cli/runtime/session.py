@@ -3,22 +3,27 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 
 from jiuzhang_cli.backends.passes.bands import BandingBackend
+from jiuzhang_cli.engine.caches import Caches
 from jiuzhang_cli.engine.device import Device
-from jiuzhang_cli.engine.scheduler import Backend, Event, Scheduler
+from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.engine.scheduler import Backend, Event, Scheduler, Stage
+from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.errors import Note, UsageError, ignore_note
 from jiuzhang_cli.isolation import START_AFRESH, configure_torch, isolated
 from jiuzhang_cli.runtime.devices import find_device
-from jiuzhang_cli.runtime.loading import WeightLoader
+from jiuzhang_cli.runtime.loading import Budget, WeightLoader
 from jiuzhang_cli.runtime.options import Options
 
 Observer = Callable[[Event], None]
 
 
 class Session:
-    """Sessions share nothing, so two models can run at once.
+    """Sessions share nothing, so two models can run at once, unless one is opened `beside` the other.
 
+    Then they share a memory budget, if their device is the same.
     The `observer` is told of every step. A `dry` session applies only the level rules, and needs no weights.
     `processes` is how many processes like this one divide the machine's free memory.
     A `device` takes the place of the one that the options choose.
@@ -32,6 +37,7 @@ class Session:
         dry: bool = False,
         processes: int = 1,
         device: Device | None = None,
+        beside: "Session | None" = None,
     ) -> None:
         self.options = options
         self.note = note
@@ -45,9 +51,21 @@ class Session:
         self.arithmetic: dict[str, str] = {}
         self.backend = BandingBackend(self._chosen_backend())
         self.scheduler = Scheduler(self.backend, observer, dry, self.device)
-        self.weights = WeightLoader(
-            options, self.device, self.backend, self.scheduler, self.arithmetic, note, processes
+        is_beside = beside is not None and beside.device.name == self.device.name
+        budget = beside.weights.budget if beside and is_beside else Budget(options, self.device, dry, processes)
+        self.weights: WeightLoader = WeightLoader(options, self.backend, self.scheduler, self.arithmetic, note, budget)
+
+    def for_another_model(self, options: Options) -> "Session":
+        """Open a session on the same scheduler and budget. Of the `options`, only those about weights take effect."""
+        other = copy(self)
+        other.options = options
+        other.weights = WeightLoader(
+            options, self.backend, self.scheduler, self.arithmetic, self.note, self.weights.budget
         )
+        return other
+
+    def load(self, plan: Plan, weights: Weights, caches: Caches) -> Stage:
+        return self.scheduler.load(plan, weights, caches, self.weights.model)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -65,7 +83,7 @@ class Session:
     def _refuse_what_a_fork_loses(self) -> None:
         if not self.device.is_host:
             raise UsageError(f"A model on a GPU cannot be used after a fork. {START_AFRESH}")
-        if self.scheduler.weight_cache.residency.way == "streamed":  # the thread that reads ahead is gone
+        if self.weights.cache.residency.way == "streamed":  # the thread that reads ahead is gone
             raise UsageError("A model that streams its weights cannot be used after a fork. Load it in this process.")
 
     def _chosen_backend(self) -> Backend:

@@ -29,12 +29,12 @@ class WeightForms:
         if dtype == "auto":
             is_gpu_backend = not self.device.is_host and self.options.backend == "tuned"
             dtype = _commonest_type(part, weights) if is_gpu_backend else "float32"
-        overflows = part.domain == "vae" and dtype == "float16"
+        overflows = part.traits.needs_precision and dtype == "float16"
         return "float32" if overflows or not self.device.supports(dtype) else dtype
 
     def packed_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
         """The weights that are packed as they are loaded: for `quant`, and into the tiles that CPU kernels read."""
-        tiled = self._tiled_specs(part, weights) if part.domain == "text" else {}
+        tiled = self._tiled_specs(part, weights) if part.traits.has_language_weights else {}
         return {**self.quant_specs(part, weights), **tiled}
 
     def _tiled_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
@@ -43,11 +43,11 @@ class WeightForms:
 
     def quant_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
         """What `quant` changes. A picture model's GGUF blocks keep their values, and go to the integer kernels."""
-        if self.options.quant == "none" or part.domain == "vae":
+        if self.options.quant == "none" or part.traits.needs_precision:
             return {}
         specs = packed_specs(part.plans, self.options.quant)
         repacked = {name: spec for name, spec in specs.items() if weights.spec(name).format not in GGUF_BLOCKS}
-        return repacked if part.domain == "text" else {**repacked, **self._tiled_specs(part, weights)}
+        return repacked if part.traits.has_language_weights else {**repacked, **self._tiled_specs(part, weights)}
 
     @cached_property
     def _packer(self) -> Packer:
@@ -75,7 +75,7 @@ def _commonest_type(part: Part, weights: Weights) -> str:
     for name, planned in manifest(part.plans).items():
         spec = weights.spec(name)
         dtype = "float16" if spec.is_packed else spec.dtype
-        if part.domain == "text":
+        if part.traits.has_language_weights:
             dtype = "bfloat16" if spec.is_packed else dtype
         elif (spec.is_packed or name in quantised) and planned.dtype == "bfloat16":
             dtype = planned.dtype

@@ -32,9 +32,9 @@ from jiuzhang_cli.text.openai.calls import CHAT, COMPLETION
 GRACE_SECONDS = 3
 
 
-def served_model(name: str, options: Options, note: Note) -> Model:
-    """Its refusals go to clients, so they call it by its public name and not by a path on this machine."""
-    model = Model(name, options, note)
+def served_model(name: str, options: Options, note: Note, beside: Model | None = None) -> Model:
+    """Open a model whose refusals call it by its public name, since they go to clients."""
+    model = Model(name, options, note, beside=beside)
     model.source.name = public_name(name)
     return model
 

@@ -1,20 +1,12 @@
-"""One call's answers, as the text worker's thread writes them and the event loop reads them."""
+"""One text call, as the server's event loop and its text worker share it."""
 
 import asyncio
 from contextlib import suppress
-from typing import NamedTuple
 
 from jiuzhang_cli.errors import JzError
 from jiuzhang_cli.text.engine import Ticket
+from jiuzhang_cli.text.events import Event, Failed, Finished
 from jiuzhang_cli.text.openai.calls import Call
-from jiuzhang_cli.text.openai.replies import Progress
-
-
-class Written(NamedTuple):
-    """How far an answer has come."""
-
-    tokens: int = 0
-    is_whole: bool = False
 
 
 class Job:
@@ -25,35 +17,37 @@ class Job:
         self.scores_prompt = call.scores_prompt
         self.streams = streams
         self.tickets: list[Ticket] = []
-        self.written: dict[Ticket, Written] = {}  # by the worker
         self.error: JzError | None = None
         self.is_cancelled = False
+        self.logprobs = 0  # how many its answers hold
         self._loop = asyncio.get_running_loop()
         self._has_news = asyncio.Event()
-        self._taken: dict[Ticket, Written] = {}  # by the event loop
+        self._taken = [0] * len(self.requests)  # how many of each ticket's events the event loop has had
+        self._finished = 0
 
     @property
     def is_all_taken(self) -> bool:
-        return sum(taken.is_whole for taken in self._taken.values()) == len(self.requests)
+        return self._finished == len(self.requests)
 
     def wake(self) -> None:
-        """For the worker's thread."""
+        """Tell the event loop, from the worker's thread, that there is news."""
         with suppress(RuntimeError):  # the server has stopped, and its loop is closed
             self._loop.call_soon_threadsafe(self._has_news.set)
 
-    async def news(self) -> list[tuple[int, Progress]]:
-        """Waits for more, and gives it for each prompt by index."""
+    async def news(self) -> list[tuple[int, list[Event]]]:
+        """Wait for more events, and give them for each prompt by index."""
         await self._has_news.wait()
         self._has_news.clear()
         if self.error:
             raise self.error
         found = []
         for index, ticket in enumerate(self.tickets):
-            now = self.written.get(ticket, Written())
-            before = self._taken.get(ticket, Written())
-            if now != before:
-                found.append((index, Progress(before.tokens, now.tokens, now.is_whole)))
-                self._taken[ticket] = now
+            if events := ticket.events[self._taken[index] :]:
+                if isinstance(events[-1], Failed):
+                    raise events[-1].error
+                found.append((index, events))
+                self._taken[index] += len(events)
+                self._finished += isinstance(events[-1], Finished)
         return found
 
     async def finish(self) -> None:

@@ -4,18 +4,21 @@ import threading
 from queue import SimpleQueue
 from time import monotonic
 
-from jiuzhang_cli.errors import JzError, Note, RunError, Shortfall
+from jiuzhang_cli.errors import JzError, Note, RunError
 from jiuzhang_cli.model import Model
-from jiuzhang_cli.server.job import Job, Written
+from jiuzhang_cli.server.job import Job
 from jiuzhang_cli.server.refusals import Refusal
-from jiuzhang_cli.text.engine import MOST_SLOTS, TextEngine, Ticket
-from jiuzhang_cli.text.model import MEMORY_ADVICE
+from jiuzhang_cli.text.engine import Pace, TextEngine, Ticket
+from jiuzhang_cli.text.events import Failed, Finished, Started, Token
 from jiuzhang_cli.text.request import TextRequest
+from jiuzhang_cli.text.sizing import MOST_ANSWERS, shared_sizes
 
-# Caches start with room for this many tokens, since a request that needs larger ones waits for the others to finish.
-FEWEST_POSITIONS = 2048
+# A chunk of a prompt is cut to take about this long, and that is how long it holds up the other answers.
+CHUNK_SECONDS = 0.2
 # Sending a chunk takes a core from the kernels. So streams gather their tokens this long for each other running answer.
 GATHERING_SECONDS = 0.008
+# Unsent answers may hold this many log-probabilities between them. With their JSON, that is about 250 MB.
+MOST_LOGPROBS = 500_000
 
 
 class TextWorker:
@@ -24,25 +27,24 @@ class TextWorker:
         self.most_queued = most_queued
         self.note = note
         self.queued = 0  # prompts, counted by the event loop
-        self.engine = self._new_engine()
+        sizes = shared_sizes(model.text, MOST_ANSWERS)
+        self.engine = TextEngine(model.text, model.name, sizes, pace=Pace(CHUNK_SECONDS))
         self._inbox: SimpleQueue[Job] = SimpleQueue()
         self._jobs: dict[Ticket, Job] = {}
+        self._with_logprobs: set[Job] = set()  # until their replies have been sent
         self._streamed_at = 0.0
         self._thread = threading.Thread(target=self._work, name="jz-text", daemon=True)
 
     def start(self) -> None:
-        """One token is written first, so that the weights are loaded, and any fault shows, before a client comes."""
-        ticket = self.engine.submit(TextRequest(ids=(0,), max_tokens=1))
-        try:
+        """Write two tokens first, so that the weights are loaded, and any fault shows, before a client comes."""
+        ticket = self.engine.submit(TextRequest(ids=(0,), max_tokens=2, ignore_eos=True))
+        while not ticket.is_finished:
             self.engine.step()
-            if ticket.error:
-                raise ticket.error
-        except Shortfall as error:  # there is no request yet that could be made smaller
-            raise Shortfall(str(error).replace(MEMORY_ADVICE, "Try a smaller model.")) from error
+        ticket.result()
         self._thread.start()
 
     def add(self, job: Job) -> None:
-        """Each job that is added must be removed, however it ends."""
+        """Queue a job. Each job that is added must be removed, however it ends."""
         if len(job.requests) > self.most_queued:
             raise Refusal(413, f"`prompt` has more than the {self.most_queued} prompts that may wait at once.")
         if self.queued + len(job.requests) > self.most_queued:
@@ -54,61 +56,74 @@ class TextWorker:
         self.queued -= len(job.requests)
         job.is_cancelled = True
 
-    def _new_engine(self) -> TextEngine:
-        return TextEngine(self.model.text, self.model.name, MOST_SLOTS, fewest_positions=FEWEST_POSITIONS)
-
     def _work(self) -> None:
         while True:
             try:
-                self._take_a_job()
+                self._take_jobs()
                 self._step()
             except Exception as error:  # of the model or the machine, so no answer in progress can be trusted
                 self._fail_all(self._explained(error))
-                self.engine = self._new_engine()
 
-    def _take_a_job(self) -> None:
-        """Gives the engine the next job. With nothing to step, it waits for one."""
-        if self.engine.waiting:  # the last job must start first, so that a long queue holds no tokenised prompts
-            return
-        if self.engine.running and self._inbox.empty():
-            return
-        job = self._inbox.get()
-        if job.is_cancelled:
-            return
+    def _take_jobs(self) -> None:
+        """Give the engine as many jobs as it can start, so that a long queue holds no tokenised prompts.
+
+        With nothing to step, wait for one.
+        """
+        deadline = monotonic() + CHUNK_SECONDS
+        while not self._jobs or (len(self._jobs) < MOST_ANSWERS and not self._inbox.empty() and monotonic() < deadline):
+            job = self._inbox.get()
+            if not job.is_cancelled:
+                self._submit(job)
+
+    def _submit(self, job: Job) -> None:
         try:
             for request in job.requests:
                 ticket = self.engine.submit(request, job.scores_prompt)
                 job.tickets.append(ticket)
                 self._jobs[ticket] = job
+                if job.scores_prompt:
+                    self._count_logprobs(job, len(ticket.answer.prompt_ids) * (ticket.answer.logprob_count + 1))
         except Exception as error:
             self._fail(job, self._explained(error))
+
+    def _count_logprobs(self, job: Job, count: int) -> None:
+        """Add to the log-probabilities that a job holds, or raise if there are too many."""
+        job.logprobs += count
+        self._with_logprobs = {job, *(other for other in self._with_logprobs if not other.is_cancelled)}
+        if job.logprobs > MOST_LOGPROBS:
+            raise Refusal(413, f"A reply can hold {MOST_LOGPROBS:,} `logprobs`. Ask for fewer, or for fewer tokens.")
+        if sum(other.logprobs for other in self._with_logprobs) > MOST_LOGPROBS:
+            raise Refusal(429, "Other replies hold too many `logprobs`. Try again soon.")
 
     def _step(self) -> None:
         for ticket, job in list(self._jobs.items()):
             if job.is_cancelled:
-                self.engine.cancel(ticket)
+                ticket.cancel()
                 del self._jobs[ticket]
         with self.model.unchanged_weights():
-            deltas = self.engine.step()
-        for ticket, _ in deltas:
-            job = self._jobs.pop(ticket) if ticket.is_finished else self._jobs[ticket]
-            is_first_token = ticket not in job.written
-            job.written[ticket] = Written(len(ticket.answer.token_ids), is_whole=ticket.result is not None)
-            if ticket.error:
-                self._fail(job, ticket.error)
-            elif ticket.is_finished or (job.streams and is_first_token):
+            news = self.engine.step()
+        for ticket, event in news:
+            job = self._jobs.pop(ticket) if isinstance(event, Finished | Failed) else self._jobs[ticket]
+            if isinstance(event, Token) and event.likeliest:
+                self._hold(job, event)
+            if isinstance(event, Finished | Failed) or (job.streams and isinstance(event, Started)):
                 job.wake()
         self._wake_streams_if_due()
 
+    def _hold(self, job: Job, token: Token) -> None:
+        try:
+            self._count_logprobs(job, len(token.likeliest) + 1)
+        except Refusal as error:
+            self._fail(job, error)
+
     def _wake_streams_if_due(self) -> None:
-        """A lone stream is due at every step."""
+        """Wake the streams that have begun. A lone stream is due at every step."""
         others = len(self.engine.running) - 1
         if monotonic() - self._streamed_at < others * GATHERING_SECONDS:
             return
         self._streamed_at = monotonic()
-        for job in set(self._jobs.values()):
-            if job.streams and job.written:
-                job.wake()
+        for job in {job for ticket, job in self._jobs.items() if job.streams and ticket.events}:
+            job.wake()
 
     def _explained(self, error: Exception) -> JzError:
         if isinstance(error, JzError):
@@ -122,6 +137,7 @@ class TextWorker:
         job.wake()
 
     def _fail_all(self, error: JzError) -> None:
-        for job in set(self._jobs.values()):
+        for ticket, job in self._jobs.items():
+            ticket.cancel()
             self._fail(job, error)
         self._jobs.clear()

@@ -1,21 +1,31 @@
 """One answer as it grows: from each row of logits to a token, its text, and whether to go on."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jiuzhang_cli.errors import CutShort, RunError
-from jiuzhang_cli.multimodal.prompts import PicturePlans, Pictures, Script
+from jiuzhang_cli.multimodal.prompts import Pictures, Script, Splice
 from jiuzhang_cli.text.choices import Choices
+from jiuzhang_cli.text.events import (
+    Event,
+    FinishReason,
+    Reasoning,
+    Started,
+    Text,
+    TextResult,
+    Token,
+    joined,
+    shown_text,
+)
 from jiuzhang_cli.text.generation_config import Bans
-from jiuzhang_cli.text.logprobs import check_finite, with_likeliest
+from jiuzhang_cli.text.logprobs import with_likeliest
 from jiuzhang_cli.text.lookahead import Drafter
-from jiuzhang_cli.text.result import FinishReason
 from jiuzhang_cli.text.sampling import Sampler
 from jiuzhang_cli.text.streaming import TextStream
-from jiuzhang_cli.text.thinking import Thinking
+from jiuzhang_cli.text.thinking import Parts, Thinking
 
 if TYPE_CHECKING:
     from jiuzhang_cli.text.schemas.guard import SchemaGuard
@@ -23,6 +33,8 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, kw_only=True)
 class Answer:
+    """Asks the engine for one thing at a time: to read its `ids`, and give it the logits after the `wanted` one."""
+
     prompt_ids: list[int]
     max_tokens: int
     context: int  # the model's, which the prompt and the answer share
@@ -40,14 +52,13 @@ class Answer:
     hides_reasoning: bool = False
     scores_prompt: bool = False
 
-    token_ids: list[int] = field(default_factory=list)
-    pieces: list[str] = field(default_factory=list)
-    logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
-    token_logprobs: list[float] = field(default_factory=list)
-    # The same for each token of the prompt but the first, if it is scored.
-    prompt_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
-    prompt_token_logprobs: list[float] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
+    def __post_init__(self) -> None:
+        self.ids = list(self.prompt_ids)  # it only grows, but each choice that is weighed has a new list
+        self.wanted = 0 if self.scores_prompt else len(self.ids) - 1
+        self.token_ids: list[int] = []
+        self.events: list[Event] = []
+        self.finish_reason: FinishReason | None = None
+        self._prompt_scores: list[Token] = []
 
     @property
     def most_tokens(self) -> int:
@@ -55,83 +66,89 @@ class Answer:
 
     @property
     def positions(self) -> int:
-        """The most that its cache can come to hold. The last token is never fed back."""
+        """Count the most tokens that its sequence can come to hold. The last token is never fed back."""
         return len(self.prompt_ids) + self.most_tokens - 1
 
     @property
-    def picture_plans(self) -> PicturePlans | None:
-        return self.pictures.plans if self.pictures else None
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt_ids) + len(self.token_ids)
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
-
-    @property
-    def reasoning(self) -> str | None:
-        return "".join(self.thinking.reasoning_pieces) if self.thinking and not self.hides_reasoning else None
-
-    @property
-    def without_reasoning(self) -> str:
-        return "".join(self.thinking.answer_pieces) if self.thinking else self.text
+    def splices(self) -> Sequence[Splice]:
+        return self.pictures.splices if self.pictures else ()
 
     @property
     def is_constrained(self) -> bool:
-        """Whether a schema or a list of choices limits what follows any reasoning."""
+        """Say whether a schema or a list of choices limits what follows any reasoning."""
         return bool(self.guard or self.choices)
 
-    @property
-    def waits_to_choose(self) -> bool:
-        return self.choices is not None and self.choices.first_logits is not None
+    def draft(self, most: int) -> list[int]:
+        """Guess at the next tokens. The step that checks them gives one token more than it has guesses."""
+        if self.drafter is None or (self.choices and self.choices.unweighed):
+            return []
+        return self.drafter.draft(min(most, self.most_tokens - len(self.token_ids) - 1))
 
-    def score_prompt(self, rows: Iterator[np.ndarray]) -> np.ndarray:
-        """Takes the logits after each token of the prompt, and gives back the last."""
-        for token in self.prompt_ids[1:]:
-            logprob, likeliest = with_likeliest(next(rows), token, self.logprob_count)
-            self.prompt_token_logprobs.append(logprob)
-            self.prompt_logprobs.append(likeliest)
-        return next(rows)
-
-    def draft(self) -> list[int]:
-        """Guesses at the next tokens. The step that checks them gives one token more than it has guesses."""
-        return self.drafter.draft(self.most_tokens - len(self.token_ids) - 1) if self.drafter else []
-
-    def extend(self, logits: np.ndarray) -> str:
-        """Chooses the next token, and gives the text that became certain, which may be none.
-
-        Where a choice comes next, it adds nothing, and the answer `waits_to_choose`.
-        """
-        check_finite(logits)
+    def take(self, logits: np.ndarray) -> None:
+        """Use the finite logits that were wanted, and add what comes of them to the `events`."""
+        self.wanted += 1
+        if self.wanted < len(self.prompt_ids):
+            self._prompt_scores.append(self._scored(self.prompt_ids[self.wanted], logits))
+            return
+        if not self.events:
+            self.events.append(Started(self.prompt_ids, self._prompt_scores))
         token = self.script.dictated(logits) if self.script else self._token_before_constrained_answer(logits)
         if token is None and self.choices and self._is_answering:
-            self._check_room_for(self.choices)
-            self.choices.first_logits = logits.copy()
-            return ""
-        if token is None:
-            token = self.sampler.choose(logits, self._allowed(len(logits)))
+            self._weigh(self.choices, logits)
+        else:
+            self._extend(self.sampler.choose(logits, self._allowed(len(logits))) if token is None else token, logits)
+
+    def result(self, model: str, timings: dict[str, float], shared_tokens: int, random_weights: bool) -> TextResult:
+        assert self.finish_reason
+        scored = [event for event in self.events if isinstance(event, Token)] if self.logprob_count else []
+        return TextResult(
+            model=model,
+            prompt_ids=self.prompt_ids,
+            text=shown_text(self.events),
+            token_ids=self.token_ids,
+            finish_reason=self.finish_reason,
+            reasoning=joined(self.events, Reasoning) if self.thinking and not self.hides_reasoning else None,
+            answer=joined(self.events, Text) if self.thinking else None,
+            choices=self.choices.as_json() if self.choices else None,
+            logprobs=[token.likeliest for token in scored] or None,
+            token_logprobs=[token.logprob for token in scored] or None,
+            seed=self.sampler.seed,
+            timings=timings,
+            shared_tokens=shared_tokens,
+            random_weights=random_weights,
+        )
+
+    def _scored(self, token: int, logits: np.ndarray) -> Token:
+        return Token(token, *with_likeliest(logits, token, self.logprob_count)) if self.logprob_count else Token(token)
+
+    def _extend(self, token: int, logits: np.ndarray) -> None:
+        self.ids.append(token)
         self.token_ids.append(token)
+        self.events.append(self._scored(token, logits))
         if self.drafter:
             self.drafter.add(token)
-        if self.logprob_count:
-            logprob, likeliest = with_likeliest(logits, token, self.logprob_count)
-            self.token_logprobs.append(logprob)
-            self.logprobs.append(likeliest)
-        text = self._add_text(self._text_of(token))
+        self.finish_reason = self._ending_at(token)
+        self._say(self.stream.add(None if token in self.eos_ids else token, is_last=self.finish_reason is not None))
+        if self.stream.stopped:
+            self.finish_reason = "stop"
         if self.finish_reason:
             self._check_whole()
-        return text
 
-    def choose(self, index: int) -> str:
-        """Ends with one of the choices, spelled as it was given."""
-        assert self.choices
-        self.token_ids += self.choices.ids[index]
-        self.finish_reason = "stop"
-        for _ in self.choices.ids[index][1:]:  # every token has a piece
-            self._add_text("")
-        return self._add_text(self.choices.texts[index])
+    def _weigh(self, choices: Choices, logits: np.ndarray) -> None:
+        """Ask for the logits of the next token that is to be weighed, or else end with the likeliest choice."""
+        if len(self.token_ids) + choices.longest > self.most_tokens:
+            raise CutShort(f"The reasoning left no room for the choices. {self._advice}.")
+        choices.weigh(logits)
+        if not choices.unweighed:
+            best = choices.likeliest()
+            self.token_ids += choices.ids[best]
+            self.events += [*map(Token, choices.ids[best]), Text(choices.texts[best])]
+            self.finish_reason = "stop"
+            return
+        index, place = choices.unweighed[0]
+        if place == 1:
+            self.ids = [*self.prompt_ids, *self.token_ids, *choices.ids[index][:-1]]
+            self.wanted = len(self.prompt_ids) + len(self.token_ids)
 
     @property
     def _is_answering(self) -> bool:
@@ -147,13 +164,12 @@ class Answer:
         self.thinking.start_answer()
         return None
 
-    def _add_text(self, text: str) -> str:
-        """Gives what is shown of it. A constrained answer is shown alone, so that a script can parse it."""
-        if self.thinking:
-            answer = self.thinking.add(text, is_last=self.finish_reason is not None)
-            text = answer if self.hides_reasoning or self.is_constrained else text
-        self.pieces.append(text)
-        return text
+    def _say(self, parts: Parts) -> None:
+        """Turn text into events. A constrained answer is shown alone, so that a script can parse it."""
+        if parts.marked and not self.hides_reasoning:
+            self.events.append(Reasoning(parts.reasoning, "" if self.is_constrained else parts.marked))
+        if parts.answer:
+            self.events.append(Text(parts.answer))
 
     def _allowed(self, vocabulary: int) -> np.ndarray | None:
         """Says of each token whether it may come next. None allows them all."""
@@ -168,33 +184,22 @@ class Answer:
                 raise RunError("The model's generation config bans every token that could come next.")
         return allowed
 
-    def _text_of(self, token: int) -> str:
-        """Also decides whether the answer ends with this token."""
-        text = ""
+    def _ending_at(self, token: int) -> FinishReason | None:
+        """Tell any schema or script of the token, and give the reason if the answer ends with it."""
         if token in self.eos_ids:
-            self.finish_reason = "eos"
-        else:
-            text = self.stream.add(token)
-            steering = self.guard if self.guard and self._is_answering else self.script
-            if steering:
-                steering.take(token)
-            if steering and steering.is_complete:
-                self.finish_reason = "stop"
-            elif len(self.token_ids) == self.most_tokens:
-                self.finish_reason = "length" if self.most_tokens == self.max_tokens else "context"
-        if self.finish_reason:
-            text += self.stream.flush()
-        if self.stream.stopped:
-            self.finish_reason = "stop"
-        return text
+            return "eos"
+        steering = self.guard if self.guard and self._is_answering else self.script
+        if steering:
+            steering.take(token)
+        if steering and steering.is_complete:
+            return "stop"
+        if len(self.token_ids) == self.most_tokens:
+            return "length" if self.most_tokens == self.max_tokens else "context"
+        return None
 
     @property
     def _advice(self) -> str:
         return "Raise `max_tokens`" if self.most_tokens == self.max_tokens else "Shorten the prompt"
-
-    def _check_room_for(self, choices: Choices) -> None:
-        if len(self.token_ids) + choices.longest > self.most_tokens:
-            raise CutShort(f"The reasoning left no room for the choices. {self._advice}.")
 
     def _check_whole(self) -> None:
         count = len(self.token_ids)
@@ -203,4 +208,4 @@ class Answer:
         if self.is_constrained and self.finish_reason in ("length", "context"):
             raise CutShort(f"The JSON was cut short at {count} tokens. {self._advice}, or bound the schema's lengths.")
         if self.guard:
-            self.guard.validator.check(self.text)
+            self.guard.validator.check(joined(self.events, Text))

@@ -16,8 +16,11 @@ from jiuzhang_cli.text.thinking import Thinking, marks_in
 END_TOKENS = 16
 
 
-def begin_answer(model: TextModel, request: TextRequest) -> Answer:
-    seed = chosen_seed(request.seed)
+def begin_answer(
+    model: TextModel, request: TextRequest, scores_prompt: bool = False, seed: int | None = None
+) -> Answer:
+    """Make the request's answer. With `scores_prompt`, its `logprobs` cover the prompt. A `seed` replaces its own."""
+    seed = chosen_seed(request.seed) if seed is None else seed
     prompt, pictures = model.prompt(request, seed)
     _check(model, request, prompt)
     sampling = model.generation_config.sampling(request)
@@ -40,7 +43,7 @@ def begin_answer(model: TextModel, request: TextRequest) -> Answer:
         tokenizer=model.tokenizer if model.has_tokenizer else None,
         continued=prompt if _continues(request, "reasoning", "answer") else [],
         stops=() if is_dry else request.stop,
-        marks=thinking.marks if thinking else (),
+        thinking=thinking,
     )
     return Answer(
         prompt_ids=prompt,
@@ -57,6 +60,7 @@ def begin_answer(model: TextModel, request: TextRequest) -> Answer:
         choices=None if is_dry else choices,
         thinking=thinking,
         hides_reasoning=request.hide_reasoning,
+        scores_prompt=scores_prompt,
     )
 
 
@@ -86,7 +90,8 @@ def _thinking(model: TextModel, request: TextRequest, prompt: list[int]) -> Thin
     added = model.tokenizer.added_tokens
     opening_token = next((token for spelling, token in added.items() if marks.opening.startswith(spelling)), None)
     if _continues(request, "reasoning", "answer"):  # then the assistant's own words hide the last mark
-        return Thinking(marks, opening_token, marks.opening if _continues(request, "reasoning") else marks.closing)
+        last_mark = marks.opening if _continues(request, "reasoning") else marks.closing
+        return Thinking(marks, opening_token, last_mark, continues=True)
     return Thinking(marks, opening_token, _end_of(model, prompt))
 
 

@@ -1,14 +1,15 @@
 """Answering with the likeliest of some given texts."""
 
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain, Tokenizer
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.text.decoding import Decoding
-from jiuzhang_cli.text.logprobs import token_logprob
+from jiuzhang_cli.text.logprobs import log_normaliser, token_logprob
 
 # The most that the longer choices can take of a shorter one's chance, which keeps a logarithm finite.
 LARGEST_SHARE = 1 - 1e-12
@@ -18,8 +19,8 @@ LARGEST_SHARE = 1 - 1e-12
 class Choices:
     texts: Sequence[str]
     ids: Sequence[tuple[int, ...]]
-    first_logits: np.ndarray | None = None  # for the token that starts the choice, once the answer has come that far
-    probabilities: Sequence[float] = ()
+    logprobs: list[float] = field(default_factory=list)  # of each choice's tokens that have been weighed
+    unweighed: deque[tuple[int, int]] = field(default_factory=deque)  # the other tokens, each as a choice and a place
 
     @classmethod
     def tokenised(cls, texts: Sequence[str], tokenizer: Tokenizer, continued: str) -> "Choices":
@@ -34,23 +35,25 @@ class Choices:
             by_ids[ids] = text
         return cls(texts, list(by_ids))
 
-    @property
+    @cached_property
     def longest(self) -> int:
         return max(map(len, self.ids))
 
-    def weigh(self, decoding: Decoding, slot: int) -> int:
-        """Sets the `probabilities`, and gives the index of the likeliest. The slot holds all that comes before."""
-        assert self.first_logits is not None
-        logprobs = []
-        for ids in self.ids:
-            with decoding.trying(slot, len(ids)):
-                rest = map(token_logprob, decoding.logits_after(ids[:-1], slot), ids[1:])
-                logprobs.append(token_logprob(self.first_logits, ids[0]) + sum(rest))
-        self.probabilities = shares(self.ids, logprobs)
-        return int(np.argmax(self.probabilities))
+    def weigh(self, logits: np.ndarray) -> None:
+        """Take the logits for every choice's first token, and after that for each of the `unweighed` in turn."""
+        if self.unweighed:
+            index, place = self.unweighed.popleft()
+            self.logprobs[index] += token_logprob(logits, self.ids[index][place])
+            return
+        normaliser = log_normaliser(logits)
+        self.logprobs = [float(logits[ids[0]]) - normaliser for ids in self.ids]
+        self.unweighed.extend((index, place) for index, ids in enumerate(self.ids) for place in range(1, len(ids)))
+
+    def likeliest(self) -> int:
+        return int(np.argmax(shares(self.ids, self.logprobs)))
 
     def as_json(self) -> list[dict[str, object]]:
-        pairs = zip(self.texts, self.probabilities, strict=True)
+        pairs = zip(self.texts, shares(self.ids, self.logprobs), strict=True)
         return [{"text": text, "probability": probability} for text, probability in pairs]
 
 

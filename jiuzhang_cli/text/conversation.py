@@ -5,17 +5,15 @@ from dataclasses import replace
 
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.engine import TextEngine
+from jiuzhang_cli.text.events import Failed, Text, joined, shown_text
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.request import TextRequest
-
-# The cache starts with room for this many tokens, since a larger one starts empty. Room costs nothing until it is used.
-FEWEST_POSITIONS = 8192
+from jiuzhang_cli.text.sizing import shared_sizes
 
 
 class Conversation:
     def __init__(self, model: TextModel, name: str, request: TextRequest) -> None:
-        slots = 1 if model.can_rewind else 2  # the second is for a bookmark
-        self.engine = TextEngine(model, name, slots, fewest_positions=FEWEST_POSITIONS, keeps_answers=True)
+        self.engine = TextEngine(model, name, shared_sizes(model, answers=1))
         self.was_cut = False
         self.start_from(request)
 
@@ -31,17 +29,14 @@ class Conversation:
         request = self._request_for(question)
         self.was_cut = False
         ticket = self.engine.submit(request)
-        answer = ticket.answer
         try:
-            for piece in self.engine.pieces(ticket):
-                on_text(piece)
+            for event in self.engine.events(ticket):
+                on_text(shown_text([event]))
         finally:
-            self.engine.cancel(ticket)
-            if answer.token_ids and not ticket.error:
-                self.messages = [*request.chat, {"role": "assistant", "content": answer.without_reasoning}]
-        if ticket.error:
-            raise ticket.error
-        self.was_cut = answer.finish_reason in ("length", "context")
+            ticket.cancel()
+            if ticket.events and not isinstance(ticket.events[-1], Failed):
+                self.messages = [*request.chat, {"role": "assistant", "content": joined(ticket.events, Text)}]
+        self.was_cut = ticket.result().finish_reason in ("length", "context")
 
     def undo(self) -> None:
         questions = [index for index, message in enumerate(self.messages) if message["role"] == "user"]

@@ -1,191 +1,128 @@
-"""Feeding tokens to a decoder's plans, and keeping count of what their caches hold."""
+"""A decoder's one plan, loaded with its pool of pages. A run feeds it tokens from any number of sequences at once."""
 
-import sys
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from jiuzhang_cli.engine.scheduler import Scheduler, Stage
-from jiuzhang_cli.multimodal.prompts import Splice, SpliceInputs
-from jiuzhang_cli.text.lookahead import DRAFT_ROWS
+from jiuzhang_cli.engine.caches import Caches
+from jiuzhang_cli.engine.paging import touch_ahead
+from jiuzhang_cli.engine.scheduler import Stage
+from jiuzhang_cli.models.text import WANTED_PREFIX, Sizes
+from jiuzhang_cli.multimodal.prompts import PicturePlans, Pictures, SpliceInputs
+from jiuzhang_cli.runtime.loading import unchanged
+from jiuzhang_cli.text.model import MEMORY_ADVICE, TextModel
+from jiuzhang_cli.text.pages import Growth, PagedSequence, PagePool
+
+
+class Feed(NamedTuple):
+    """One sequence's part of a run."""
+
+    sequence: PagedSequence
+    ids: Sequence[int]
+    wanted: int = 1  # logits are given for this many of the last ids
+    guesses: int = 0  # this many of the last ids may be taken back
+    shift: int = 0  # from a token's index to its position, after any pictures
+
+    @property
+    def growth(self) -> Growth:
+        return Growth(self.sequence, len(self.ids), self.guesses)
 
 
 class Decoding:
-    """Sequences that decode together, each in its own cache slot. Logits are good until the next run.
+    """Loads the plan when it is first needed. `advice` says what to do if it does not fit."""
 
-    The stages share their caches. The first one decodes, and a prompt goes to the smallest that takes it whole.
-    `draft_stage` gives one that checks drafts, and `score_stage` one with logits for all its tokens. Most answers need
-    neither, so they are loaded on first use.
-    `spliced_stages` take a picture's tokens, and are known by how many.
-    """
-
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        stages: Sequence[Stage],
-        draft_stage: Callable[[], Stage] | None = None,
-        spliced_stages: Mapping[int, Stage] | None = None,
-        score_stage: Callable[[], Stage] | None = None,
-    ) -> None:
-        self.scheduler = scheduler
-        self.stages = stages
-        self.draft_stage = draft_stage
-        self.score_stage = score_stage
-        self.spliced_stages = spliced_stages or {}
-        self.stage = stages[0]
-        self.caches = self.stage.caches
-        self.slot_count = self.stage.plan.pond["rows"].shape[0]
-        self.lengths = np.zeros(self.slot_count, np.int64)  # the tokens in each slot
-        self.shifts = np.zeros(self.slot_count, np.int64)  # from a token's index to its position, after any pictures
-        self._position_axes = self.stage.plan.pond["positions"].shape[2:]  # such as (3,) for time, row and column
-        scheduler.prepare(self.stage, **self._inputs([[0]] * self.slot_count, range(self.slot_count)))
+    def __init__(self, model: TextModel, sizes: Sizes, advice: str = MEMORY_ADVICE) -> None:
+        self.model = model
+        self.sizes = sizes
+        self.advice = advice
+        self.scheduler = model.session.scheduler
+        self.caches = Caches(is_sparse=True)
+        self._pictures: PicturePlans | None = None  # the last to be encoded, which the budget counts too
 
     @property
-    def checks_drafts(self) -> bool:
-        return self.draft_stage is not None and self.caches.can_rewind
+    def is_loaded(self) -> bool:
+        return "pool" in vars(self)
 
-    def stage_for(self, prompt_length: int) -> Stage:
-        """A prompt that is too long for every stage goes through the largest in chunks."""
-        return next((stage for stage in self.stages if _most_tokens(stage) >= prompt_length), self.stages[-1])
+    @cached_property
+    def pool(self) -> PagePool:
+        return PagePool(self.stage)
 
-    def empty(self, slot: int) -> None:
-        self.caches.empty(slot)
-        self.lengths[slot] = 0
-        self.shifts[slot] = 0
+    @cached_property
+    def stage(self) -> Stage:
+        stage = self._load(self._pictures)
+        # A trace takes what memory rises by while kernels are linked for their code, so nothing may run beside that.
+        if self.model.session.device.threads > 1 and self.scheduler.observer is None:
+            touch_ahead(stage.plan, stage.storage)
+        return stage
 
-    def rewind(self, slot: int, length: int) -> None:
-        """The slot's next tokens will overwrite any after its first `length`."""
-        self.lengths[slot] = length
+    def run(self, feeds: Sequence[Feed], name: str) -> np.ndarray:
+        """Give a row of logits for each wanted token, which the next run overwrites. A trace shows the `name`.
 
-    def fork(self, source: int, target: int, length: int) -> None:
-        """The target slot holds the source's first `length` tokens, for a prefill to go on from."""
-        self.caches.share(source, target, length)
-        self.lengths[target] = length
-
-    def prefill(
-        self,
-        ids: Sequence[int],
-        slot: int = 0,
-        known: int = 0,
-        splices: Sequence[Splice] = (),
-        encoded: Sequence[SpliceInputs] = (),
-        until: int | None = None,
-    ) -> np.ndarray:
-        """The logits after the last token. The slot already holds the first `known` tokens, and loses any more.
-
-        `known` does not end inside a splice. `encoded` has each splice's inputs, unless the slot holds them all.
-        With `until`, which lies past the splices, it stops after so many tokens, on the kernels of the whole prompt.
+        The pool must have room for the feeds, and must then be told how many of each one's tokens to accept.
         """
-        if not (known or self.caches.can_rewind):
-            self.caches.empty(slot)
-        self.lengths[slot] = known
-        self.shifts[slot] = 0
-        for index, splice in enumerate(splices):
-            if splice.start >= known:
-                self._read_text(ids, splice.start, slot)
-                stage = self.spliced_stages[splice.end - splice.start]
-                inputs = {**encoded[index], "positions": splice.positions[None]}
-                self._run(stage, "picture_prefill", [ids[splice.start : splice.end]], [slot], inputs)
-            self.shifts[slot] = splice.next_position - splice.end
-        logits = self._read_text(ids, until or len(ids), slot)
-        assert logits is not None
-        return np.asarray(logits[0, -1])
+        return self._run(self.stage, name, feeds, {})
 
-    def logits_at(self, ids: Sequence[int], positions: Sequence[int], slot: int = 0) -> Iterator[np.ndarray]:
-        """Fills the slot anew, and gives the logits after the token at each of these rising positions."""
-        assert self.score_stage
-        stage = self.score_stage()
-        self.empty(slot)
+    def read(
+        self, sequence: PagedSequence, ids: Sequence[int], wanted: int = 1, name: str = "prefill"
+    ) -> Iterator[np.ndarray]:
+        """Append ids to a lone sequence, a chunk at a time, and yield the logits after each of the last `wanted`."""
+        first_wanted = len(ids) - wanted
         start = 0
-        wanted = deque(positions)
-        while wanted:
-            end = min(start + _most_tokens(stage), positions[-1] + 1)
-            logits = self._run(stage, "prefill", [ids[start:end]], [slot])[0]
-            while wanted and wanted[0] < end:
-                yield logits[wanted.popleft() - end]
+        while start < len(ids):
+            end = min(start + self.sizes.tokens, max(start, first_wanted) + self.sizes.logit_tokens, len(ids))
+            count = max(end - max(start, first_wanted), 0)
+            logits = self.run([Feed(sequence, ids[start:end], wanted=count or 1)], name)
+            self.pool.advance(sequence, ids[start:end])
+            yield from logits[:count]
             start = end
 
-    def advance(self, tokens: int | Sequence[int], slots: Sequence[int] | None = None) -> np.ndarray:
-        """One more token in each of these slots, or in all of them, and a row of logits for each."""
-        slots = range(self.slot_count) if slots is None else slots
-        each = [tokens] * len(slots) if isinstance(tokens, int) else tokens
-        return self._run(self.stage, "decode", [[token] for token in each], slots)[:, -1]
+    def encode(self, pictures: Pictures) -> Sequence[SpliceInputs]:
+        """Run the pictures' encoders. Where both do not fit, the decoder's weights make way until it next runs."""
+        from jiuzhang_cli.multimodal.runner import Runner
 
-    def look_ahead(self, tokens: Sequence[int], slot: int) -> np.ndarray:
-        """Several more tokens in one slot, and the logits after each.
+        *encoders, decoder = self.model.parts(self.sizes, pictures.plans, self.advice)
+        parts = [decoder, *encoders] if self.is_loaded else [*encoders, decoder]  # caches count from their part on
+        placement = self.model.session.weights.fit(self.model.source, parts)
+        if placement and placement.residency.way != "resident":
+            vars(self).pop("stage", None)
+        runner = Runner(self.model.source, self.model.session)
+        runner.arrange(parts, unchanged, self.advice, may_keep=False)
+        self._pictures = pictures.plans
+        return pictures.encode(runner)
 
-        Each token is a row of its own, one position past the row before. So it runs on decoding's kernels, and its
-        logits have the very bits that `advance` would give. `rewind` takes back those that were wrong.
-        """
-        assert self.draft_stage
-        return self._run(self.draft_stage(), "lookahead", [[token] for token in tokens], [slot] * len(tokens))[:, -1]
-
-    def logits_after(self, tokens: Sequence[int], slot: int) -> Iterator[np.ndarray]:
-        """Appends a few tokens on decoding's kernels, and gives the logits after each."""
-        if not self.checks_drafts:
-            yield from (self.advance(token, [slot])[0] for token in tokens)
-            return
-        for start in range(0, len(tokens), DRAFT_ROWS):
-            yield from self.look_ahead(tokens[start : start + DRAFT_ROWS], slot)
-
-    @contextmanager
-    def trying(self, slot: int, most_tokens: int = sys.maxsize) -> Iterator[None]:
-        """The tokens that the block appends to the slot are taken back."""
-        length = self.lengths[slot]
-        try:
-            with self.caches.trying(slot, most_tokens):
-                yield
-        finally:
-            self.lengths[slot] = length
-
-    def _read_text(self, ids: Sequence[int], until: int, slot: int) -> np.ndarray | None:
-        """Appends what the slot lacks of the first `until` ids, and gives the last run's logits."""
-        stage = self.stage_for(len(ids))
-        logits = None
-        for start, end in pairwise(_cuts(int(self.lengths[slot]), until, _most_tokens(stage))):
-            logits = self._run(stage, "prefill", [ids[start:end]], [slot])
-        return logits
-
-    def _run(
-        self,
-        stage: Stage,
-        name: str,
-        ids: Sequence[Sequence[int]],
-        slots: Sequence[int],
-        spliced: SpliceInputs | None = None,
+    def run_splice(
+        self, feed: Feed, pictures: PicturePlans, positions: np.ndarray, encoded: SpliceInputs
     ) -> np.ndarray:
+        """Feed a picture's tokens, which run whole, on a plan of just their count."""
+        stage = self._load(pictures, spliced_tokens=len(feed.ids))
+        return self._run(stage, "picture_prefill", [feed], {**encoded, "positions": positions[None]})
+
+    def _load(self, pictures: PicturePlans | None, spliced_tokens: int = 0) -> Stage:
+        """Load the main plan, or the one for a picture of so many tokens."""
+        parts = self.model.parts(self.sizes, pictures, self.advice)
+        weights = self.model.session.weights.load(self.model.source, parts, self.advice)[-1]
+        main, *spliced = parts[-1].plans
+        by_tokens = {plan.pond["ids"].shape[1]: plan for plan in spliced}
+        return self.model.session.load(by_tokens[spliced_tokens] if spliced_tokens else main, weights, self.caches)
+
+    def _run(self, stage: Stage, name: str, feeds: Sequence[Feed], given: SpliceInputs) -> np.ndarray:
+        ids: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        for feed in feeds:
+            first_position = feed.sequence.length + feed.shift
+            ids += feed.ids
+            positions += range(first_position, first_position + len(feed.ids))
+            wanted += range(len(ids) - feed.wanted, len(ids))
+        inputs = {"ids": np.array([ids]), "positions": np.array([positions]), "wanted": np.array(wanted)}
+        for axes in stage.plan.pond["positions"].shape[2:]:  # such as time, row and column, which text has alike
+            inputs["positions"] = inputs["positions"][..., None].repeat(axes, axis=-1)
+        for table, shelf in self.pool.shelves.items():
+            rows = inputs[table] = np.array([shelf.row(feed.growth) for feed in feeds])
+            if WANTED_PREFIX + table in stage.plan.pond:
+                rows = inputs[WANTED_PREFIX + table] = rows.copy()
+                rows[:, -2] = rows[:, -1] - [feed.wanted for feed in feeds]
         stage.name = name
-        inputs = self._inputs(ids, slots)
-        logits = self.scheduler.run(stage, **{**inputs, **(spliced or {})})["logits"].numpy()
-        for slot, length in inputs["rows"].tolist():
-            self.lengths[slot] = length
-        return logits
-
-    def _inputs(self, ids: Sequence[Sequence[int]], slots: Sequence[int]) -> dict[str, np.ndarray]:
-        """The plan's inputs for appending each list of ids to its slot, in order."""
-        tokens = np.array(ids, np.int64)
-        count = tokens.shape[1]
-        earlier_rows = np.array([slots[:row].count(slot) for row, slot in enumerate(slots)])
-        lengths = self.lengths[slots] + count * earlier_rows
-        positions = (lengths + self.shifts[slots])[:, None] + np.arange(count)
-        if self._position_axes:  # text has the same position on each
-            positions = positions[..., None].repeat(self._position_axes[0], axis=-1)
-        rows = np.empty((len(slots), 2), np.int64)
-        rows[:, 0] = slots
-        rows[:, 1] = lengths + count
-        return {"ids": tokens, "positions": positions, "rows": rows}
-
-
-def _most_tokens(stage: Stage) -> int:
-    return stage.plan.pond["ids"].shape[1]
-
-
-def _cuts(start: int, end: int, chunk: int) -> list[int]:
-    """Where to cut tokens into chunks. The last is never a lone token, which would run on decoding's kernels."""
-    cuts = [*range(start, end, chunk), end]
-    if len(cuts) > 2 and end - cuts[-2] == 1 and chunk > 2:
-        cuts[-2] -= 1
-    return cuts
+        return np.asarray(self.scheduler.run(stage, **{**inputs, **given})["logits"].numpy()[0])

@@ -1,256 +1,380 @@
-"""The one text loop. Requests join and leave between steps, and a lone request is a batch of one."""
+"""The one text loop. Requests join and leave between steps, and a lone request is a batch of one.
 
-from collections import deque
-from collections.abc import Callable, Iterator
+A step is one pass over the weights. It carries the next token of every running answer, and one chunk of one prompt.
+On the CPU's kernels a token's bits do not depend on the others in its run, so a result depends only on its request.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from math import inf
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jiuzhang_cli.errors import JzError, Shortfall
+from jiuzhang_cli.errors import JzError, RunError, Shortfall
+from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.multimodal.prompts import Pictures, Splice, SpliceInputs
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.beginning import begin_answer
-from jiuzhang_cli.text.capacity import SMALLEST_CAPACITY
-from jiuzhang_cli.text.model import TextModel
+from jiuzhang_cli.text.decoding import Decoding, Feed
+from jiuzhang_cli.text.events import Event, Failed, Finished, TextResult
+from jiuzhang_cli.text.logprobs import check_finite
+from jiuzhang_cli.text.model import MEMORY_ADVICE, TextModel
+from jiuzhang_cli.text.pages import Growth, PagedSequence
 from jiuzhang_cli.text.request import TextRequest
-from jiuzhang_cli.text.result import TextResult
-from jiuzhang_cli.text.slots import Slots, exact_capacity, roomy_capacity
+from jiuzhang_cli.text.sizing import lone_sizes
 
-if TYPE_CHECKING:
-    from jiuzhang_cli.text.prompt_cache import PromptCache
-
-# Past this many answers at once, a step is bound by arithmetic, and more of them only take memory.
-MOST_SLOTS = 16
+# A chunk that is cut to a time is a multiple of this many tokens, so that few shapes need binding.
+CHUNK_GRAIN = 32
+# It may always take as long as this many of the quickest passes. With slow weights, less would waste most of each pass.
+FEWEST_PASSES = 4
 
 
 @dataclass(eq=False)
 class Ticket:
-    """A request that the engine has taken. It ends with a `result` or an `error`, unless it is cancelled."""
+    """A request that the engine has taken. Its `events` only grow, so another thread may read them at any time."""
 
     answer: Answer
-    result: TextResult | None = None
-    error: JzError | None = None
-    shared_tokens: int = 0
-    timings: dict[str, float] = field(default_factory=dict)
-    decoding_since: float = 0.0
+    begin_again: Callable[[], Answer] | None = None
+    events: list[Event] = field(default_factory=list)
     is_cancelled: bool = False
+    is_running: bool = False  # if not, it waits for room
+    sequence: PagedSequence = field(default_factory=PagedSequence)
+    reading: list[int] = field(default_factory=list)  # the answer's ids, of which its sequence holds the first
+    turn: int = 0  # its place in the rotation of prompts
+    encoded: Sequence[SpliceInputs] = ()  # its pictures, until they have been read
+    is_changing: bool = False  # whether its answer is in the middle of taking a token
+    shared_tokens: int = 0
+    times: dict[str, float] = field(default_factory=dict)  # when each stage began
 
     @property
     def is_finished(self) -> bool:
-        return self.result is not None or self.error is not None
+        return bool(self.events) and isinstance(self.events[-1], Finished | Failed)
+
+    def cancel(self) -> None:
+        """Mark the request for the next step to drop. Any thread may call this at any time."""
+        self.is_cancelled = True
+
+    def result(self) -> TextResult:
+        """Give a finished request's result, or raise its error."""
+        last = self.events[-1]
+        if isinstance(last, Failed):
+            raise last.error
+        assert isinstance(last, Finished)
+        return last.result
 
 
-class Delta(NamedTuple):
-    """What one step added to one request."""
+class Pace:
+    """Cuts chunks to take about so many seconds, going by how long the last one took."""
 
-    ticket: Ticket
-    text: str  # what became certain, which may be nothing
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.quickest_pass = inf
+        self.tokens = 2 * CHUNK_GRAIN
+
+    def note(self, tokens: int, seconds: float) -> None:
+        self.quickest_pass = min(self.quickest_pass, seconds)
+        if tokens >= CHUNK_GRAIN:
+            fitting = int(tokens * max(self.seconds, FEWEST_PASSES * self.quickest_pass) / seconds)
+            self.tokens = max(min(fitting, 2 * self.tokens) // CHUNK_GRAIN, 1) * CHUNK_GRAIN
 
 
 class TextEngine:
-    """Decodes up to `most_slots` requests together, and keeps its plans and cached prompts for later ones.
+    """Writes up to `sizes.rows` answers together. One thread may use it at a time.
 
-    With `exact_sizes`, plans have no room to spare, which suits a single request, as does a `prompt_cache`.
-    Otherwise caches start with room for `fewest_positions` tokens. One thread may use an engine at a time.
-
-    With `keeps_answers`, a prompt that repeats an earlier answer does not read it again. Decoding's kernels round
-    differently from a prompt's, so results then depend a little on earlier requests. That suits only a conversation.
+    An engine that will see no later prompt needs no `bookmarks`. With a `pace`, no prompt holds others up for long.
+    Without one, a text that the pool cannot hold has all the memory to itself once the others have finished.
     """
 
     def __init__(
-        self,
-        model: TextModel,
-        name: str,
-        most_slots: int = 1,
-        exact_sizes: bool = False,
-        fewest_positions: int = 0,
-        prompt_cache: "PromptCache | None" = None,
-        keeps_answers: bool = False,
+        self, model: TextModel, name: str, sizes: Sizes, bookmarks: bool = True, pace: Pace | None = None
     ) -> None:
         self.model = model
         self.name = name
-        self.most_slots = most_slots
-        self.exact_sizes = exact_sizes
-        self.fewest_positions = fewest_positions
-        self.prompt_cache = prompt_cache
-        self.keeps_answers = keeps_answers
-        self.slots: Slots | None = None
-        self.waiting: deque[Ticket] = deque()
-        self.running: dict[int, Ticket] = {}  # by slot
+        self.usual_sizes = sizes
+        self.bookmarks = bookmarks
+        self.pace = pace
+        self.decoding = _decoding(model, sizes)
+        self.tickets: list[Ticket] = []  # the unfinished ones, oldest first
+        self._turns = count()
+        self._is_mid_step = False
 
     @property
-    def is_idle(self) -> bool:
-        return not (self.waiting or self.running)
+    def sizes(self) -> Sizes:
+        return self.decoding.sizes
+
+    @property
+    def running(self) -> list[Ticket]:
+        return [ticket for ticket in self.tickets if ticket.is_running]
+
+    @property
+    def is_crowded(self) -> bool:
+        """Say whether a request waits for its turn, so that another would only wait behind it."""
+        return bool(self.tickets) and not self.tickets[-1].is_running
 
     def submit(self, request: TextRequest, scores_prompt: bool = False) -> Ticket:
-        """Raises if the model cannot take the request. With `scores_prompt`, its `logprobs` cover the prompt too."""
-        answer = begin_answer(self.model, request)
-        answer.scores_prompt = scores_prompt
-        return self.enqueue(answer)
+        """Take a request, or raise if the model cannot. With `scores_prompt`, its `logprobs` cover the prompt too."""
+        answer = begin_answer(self.model, request, scores_prompt)
+        return self.enqueue(answer, partial(begin_answer, self.model, request, scores_prompt, answer.sampler.seed))
 
-    def enqueue(self, answer: Answer) -> Ticket:
-        """For an answer from `begin_answer`."""
-        ticket = Ticket(answer)
-        self.waiting.append(ticket)
+    def enqueue(self, answer: Answer, begin_again: Callable[[], Answer] | None = None) -> Ticket:
+        ticket = Ticket(answer, begin_again)
+        self.tickets.append(ticket)
         return ticket
 
-    def cancel(self, ticket: Ticket) -> None:
-        """The next step drops it. This only sets a mark, so any thread may call it at any time."""
-        ticket.is_cancelled = True
-
-    def step(self) -> list[Delta]:
-        """Reads the next waiting prompt if there is room for it, and otherwise extends every running answer.
+    def step(self) -> list[tuple[Ticket, Event]]:
+        """Decode every running answer and read one chunk of one prompt, and give the events that came of it.
 
         A fault of one request ends that request alone. A fault of the model or the machine is raised.
         """
-        self._drop_cancelled()
-        for slot, ticket in self.running.items():
-            if ticket.answer.waits_to_choose:
-                return [self._choose(slot)]
-        if self.waiting and self._has_room(self.waiting[0].answer):
-            delta = self._start(self.waiting[0])
-            self.waiting.popleft()
-            return [delta]
-        return self._decode() if self.running else []
+        if self._is_mid_step:
+            self._recover()
+        self._is_mid_step = True
+        known = {ticket: len(ticket.events) for ticket in self.tickets}
+        self._drop_ended()
+        self._admit()
+        self._run_a_pass(self._next_reader())
+        self._drop_ended()
+        self._is_mid_step = False
+        return [(ticket, event) for ticket, seen in known.items() for event in ticket.events[seen:]]
 
-    def pieces(self, ticket: Ticket) -> Iterator[str]:
-        """For a caller that has the engine to itself. It steps until the answer ends, and gives each token's text."""
-        pieces = ticket.answer.pieces
+    def events(self, ticket: Ticket) -> Iterator[Event]:
+        """Step until the request ends, and yield its events. This suits a caller that has the engine to itself."""
         while not ticket.is_finished:
-            written = len(pieces)
-            self.step()
-            yield from pieces[written:]
+            yield from (event for own, event in self.step() if own is ticket)
 
-    def release(self) -> None:
-        """Drops the plans and caches of an idle engine, so that their memory can serve something else."""
-        self._drop_cancelled()
-        if self.is_idle:
-            self.slots = None
+    def close(self) -> None:
+        """Cancel every request. What they have read stays in the pool."""
+        for ticket in self.tickets:
+            ticket.cancel()
+        self.step()
 
-    def _drop_cancelled(self) -> None:
-        self.waiting = deque(ticket for ticket in self.waiting if not ticket.is_cancelled)
-        self.running = {slot: ticket for slot, ticket in self.running.items() if not ticket.is_cancelled}
+    def _recover(self) -> None:
+        """Make good a step that was interrupted, wherever that was. Every request waits, and is then read again.
 
-    def _has_room(self, answer: Answer) -> bool:
-        """Plans of another size can be loaded only once the running answers have finished."""
-        if not (self.slots and self.running):
-            return True
-        return len(self.running) < self.slots.capacity.slots and self.slots.can_take(answer, self.most_slots)
+        An answer that was half changed is written anew. It gives the same events, and those that it gave are skipped.
+        """
+        for ticket in self.tickets:
+            ticket.is_running = False
+            if ticket.is_changing and ticket.begin_again and not (ticket.is_cancelled or ticket.is_finished):
+                ticket.answer = ticket.begin_again()
+                ticket.is_changing = False
+        if self.decoding.is_loaded:
+            self.decoding.pool.forget_holders()
 
-    def _start(self, ticket: Ticket) -> Delta:
-        start = perf_counter()
-        try:
-            slots = self._slots_for(ticket.answer)
-        except Shortfall as error:
-            if not self.model.fit(SMALLEST_CAPACITY):  # then no request can run
-                raise
-            ticket.error = error
-            return Delta(ticket, "")
-        loaded = perf_counter()
-        answer = ticket.answer
-        if answer.scores_prompt:
-            return self._score(ticket, slots)
-        if self.prompt_cache:
-            slot, ticket.shared_tokens, logits = slots.prefill_through(self.prompt_cache, answer.prompt_ids)
-        else:
-            slot, ticket.shared_tokens, logits = slots.prefill(answer.prompt_ids, self.running, answer.pictures)
-        ticket.decoding_since = perf_counter()
-        ticket.timings = {"load": loaded - start, "prefill": ticket.decoding_since - loaded}
-        self.running[slot] = ticket
-        return self._extend(slot, logits)
+    def _drop_ended(self) -> None:
+        ended = [ticket for ticket in self.tickets if ticket.is_finished or ticket.is_cancelled]
+        for ticket in ended:
+            self._leave_pool(ticket)
+            self.tickets.remove(ticket)
 
-    def _score(self, ticket: Ticket, slots: Slots) -> Delta:
-        """Reads a prompt with logits for each of its tokens, so no cached prefix can stand in for any."""
-        answer = ticket.answer
-        slot = slots.take_slot(self.running)
-        rows = slots.decoding.logits_at(answer.prompt_ids, range(len(answer.prompt_ids)), slot)
-        ticket.decoding_since = perf_counter()
-        self.running[slot] = ticket
-        return self._attempt(slot, lambda: answer.extend(answer.score_prompt(rows)))
+    def _leave_pool(self, ticket: Ticket) -> None:
+        if ticket.is_running:
+            self.decoding.pool.close(ticket.sequence)
+        ticket.is_running = False
 
-    def _choose(self, slot: int) -> Delta:
-        assert self.slots
-        decoding = self.slots.decoding
-        answer = self.running[slot].answer
-        choices = answer.choices
-        assert choices
-        decoding.rewind(slot, answer.length)  # any guesses past that are dropped
-        return self._attempt(slot, lambda: answer.choose(choices.weigh(decoding, slot)))
+    def _fail(self, ticket: Ticket, error: JzError) -> None:
+        ticket.events.append(Failed(error))
+        self._leave_pool(ticket)
 
-    def _slots_for(self, answer: Answer) -> Slots:
-        if not (self.slots and self.slots.can_take(answer, self.most_slots)):
-            self.slots = None  # the old caches must go before the new ones are made
-            if self.exact_sizes:
-                capacity = exact_capacity(answer)
+    def _admit(self) -> None:
+        """Start the waiting requests in order, while the pool has room for the tokens that all have so far."""
+        for ticket in self.tickets[: self.usual_sizes.rows]:
+            if ticket.is_running:
+                continue
+            ticket.times.setdefault("load", perf_counter())
+            if not self._size_for(ticket.answer):
+                return
+            if not self.decoding.is_loaded and not self._encode(ticket):  # first, as both may not fit together
+                continue
+            pool = self.decoding.pool
+            if len(ticket.answer.ids) > self.sizes.positions:
+                self._fail(
+                    ticket, Shortfall(f"There is memory for only {self.sizes.positions:,} tokens. {MEMORY_ADVICE}")
+                )
+            elif pool.has_room([*map(_unread, self.running), Growth(pool.open(), len(ticket.answer.ids))]):
+                self._start_reading(ticket)
+                ticket.times.setdefault("prefill", perf_counter())
             else:
-                capacity = roomy_capacity(self.model, answer, self.most_slots, self.fewest_positions)
-            capacity = capacity._replace(keeps_every_token=self.prompt_cache is not None)
-            self.slots = Slots(self.model, capacity, answer.pictures)
-        return self.slots
+                return
 
-    def _decode(self) -> list[Delta]:
-        assert self.slots
-        busy = list(self.running)
-        for slot, ticket in self.running.items():  # a step that was interrupted may have fed the last token already
-            self.slots.decoding.rewind(slot, ticket.answer.length - 1)
-        answers = [ticket.answer for ticket in self.running.values()]
-        # Several answers already share each pass over the weights, so only a lone one looks ahead.
-        if len(busy) == 1 and self.slots.decoding.checks_drafts and (draft := answers[0].draft()):
-            return [self._check_draft(busy[0], draft)]
-        logits = self.slots.decoding.advance([answer.token_ids[-1] for answer in answers], busy)
-        return [self._extend(slot, row) for slot, row in zip(busy, logits, strict=True)]
+    def _start_reading(self, ticket: Ticket) -> None:
+        """Give the request an empty sequence. It finds what the pool still holds of it when its turn comes."""
+        self._leave_pool(ticket)
+        ticket.sequence = self.decoding.pool.open()
+        ticket.reading = ticket.answer.ids
+        ticket.turn = next(self._turns)
+        ticket.is_running = True
 
-    def _check_draft(self, slot: int, draft: list[int]) -> Delta:
-        """Extends the answer for as long as it agrees with the draft. The next step overwrites what was wrong."""
-        assert self.slots
-        ticket = self.running[slot]
-        token_ids = ticket.answer.token_ids
-        logits = self.slots.decoding.look_ahead([token_ids[-1], *draft], slot)
-        text = self._extend(slot, logits[0]).text
-        for guess, logits_after_guess in zip(draft, logits[1:], strict=True):
-            if ticket.is_finished or ticket.answer.waits_to_choose or token_ids[-1] != guess:
-                break
-            text += self._extend(slot, logits_after_guess).text
-        return Delta(ticket, text)
+    def _size_for(self, answer: Answer) -> bool:
+        """Change between the usual pool and one for a single long text where need be, or say that it must wait."""
+        is_too_long = len(answer.ids) > self.usual_sizes.positions
+        sizes = lone_sizes(answer) if is_too_long and not self.pace else self.usual_sizes
+        if self.running:
+            return sizes == self.sizes == self.usual_sizes
+        if sizes != self.sizes:
+            self.decoding = _decoding(self.model, sizes if self.model.fit(sizes) else self.usual_sizes)
+        return True
 
-    def _extend(self, slot: int, logits: np.ndarray) -> Delta:
-        return self._attempt(slot, lambda: self.running[slot].answer.extend(logits))
+    def _encode(self, ticket: Ticket) -> bool:
+        """Run the encoders of the request's pictures, if they have not run, and say whether it can go on."""
+        if ticket.answer.pictures and not ticket.encoded:
+            try:
+                ticket.encoded = self.decoding.encode(ticket.answer.pictures)
+            except RunError as error:
+                self._fail(ticket, error)
+        return not ticket.is_finished
 
-    def _attempt(self, slot: int, add_text: Callable[[], str]) -> Delta:
-        """Adds to the slot's answer, and ends its request if that finishes or fails it."""
-        assert self.slots
-        ticket = self.running[slot]
-        text = ""
+    def _next_reader(self) -> Ticket | None:
+        """Pick the request whose turn it is to be read. If it has come to a picture, that takes its turn at once."""
+        readers = [ticket for ticket in self.running if not _is_decoding(ticket)]
+        if not readers:
+            return None
+        reader = min(readers, key=lambda ticket: ticket.turn)
+        reader.turn = next(self._turns)
+        self._catch_up(reader)
+        starts = [splice.start for splice in reader.answer.splices]
+        if reader.answer.pictures and reader.sequence.length in starts:
+            self._read_splice(reader, reader.answer.pictures, starts.index(reader.sequence.length))
+            return None
+        return reader
+
+    def _run_a_pass(self, reader: Ticket | None) -> None:
+        feeds = {ticket: _feed(ticket, 1) for ticket in self.tickets if _is_decoding(ticket) and ticket is not reader}
+        if reader:
+            feeds[reader] = self._chunk(reader, len(feeds))
+        elif len(feeds) == 1:  # several answers already share each pass over the weights
+            feeds = {ticket: self._with_draft(ticket, feed) for ticket, feed in feeds.items()}
+        self._make_room(feeds)
+        if not feeds:
+            return
+        chunk = feeds[reader].ids if reader in feeds else ()
+        name = "prefill" if chunk else "lookahead" if any(feed.guesses for feed in feeds.values()) else "decode"
+        start = perf_counter()
+        logits = self.decoding.run(list(feeds.values()), name)
+        if self.pace:
+            self.pace.note(len(chunk), perf_counter() - start)
+        first = 0
+        for ticket, feed in feeds.items():
+            self._take(ticket, feed, logits[first : first + feed.wanted])
+            first += feed.wanted
+
+    def _catch_up(self, ticket: Ticket) -> None:
+        """Skip what the pool holds of the request. Prompts that start alike thus share the reading of their start."""
+        answer = ticket.answer
+        pool = self.decoding.pool
+        before = ticket.sequence.length
+        keys = token_keys(answer.ids, 0, answer.wanted, answer.splices)
+        parting = pool.catch_up(ticket.sequence, keys, [range(splice.start, splice.end) for splice in answer.splices])
+        if not ticket.events:
+            ticket.shared_tokens = ticket.sequence.length - before + (ticket.shared_tokens if before else 0)
+        if self.bookmarks:
+            pool.place_bookmarks(ticket.sequence, parting, len(answer.prompt_ids))
+
+    def _chunk(self, ticket: Ticket, decoded: int) -> Feed:
+        """Cut the request's next tokens to what a run has room for beside the `decoded` ones."""
+        answer = ticket.answer
+        start = ticket.sequence.length
+        ends = [
+            len(answer.ids),
+            start + min(self.sizes.tokens - decoded, self.pace.tokens if self.pace else self.sizes.tokens),
+            max(start, answer.wanted) + self.sizes.logit_tokens - decoded,
+            *(splice.start for splice in answer.splices),
+            *ticket.sequence.bookmarks,
+        ]
+        return _feed(ticket, min(end for end in ends if end > start) - start)
+
+    def _with_draft(self, ticket: Ticket, feed: Feed) -> Feed:
+        most = min(self.sizes.positions - len(ticket.answer.ids), self.sizes.logit_tokens - 1)
+        guesses = ticket.answer.draft(most)
+        drafted = feed._replace(ids=[*feed.ids, *guesses], wanted=1 + len(guesses), guesses=len(guesses))
+        return drafted if guesses and self.decoding.pool.has_room([drafted.growth]) else feed
+
+    def _make_room(self, feeds: dict[Ticket, Feed]) -> None:
+        """Send the youngest requests back to wait, until the rest have room. They are read again to the same bits."""
+        while feeds and not self.decoding.pool.has_room([feed.growth for feed in feeds.values()]):
+            youngest = self.running[-1]
+            self._leave_pool(youngest)
+            feeds.pop(youngest, None)
+
+    def _read_splice(self, ticket: Ticket, pictures: Pictures, index: int) -> None:
+        splice = pictures.splices[index]
+        feeds = {ticket: _feed(ticket, splice.end - splice.start)}
+        self._make_room(feeds)
+        if feeds and self._encode(ticket):
+            logits = self.decoding.run_splice(feeds[ticket], pictures.plans, splice.positions, ticket.encoded[index])
+            self._take(ticket, feeds[ticket], logits)
+
+    def _take(self, ticket: Ticket, feed: Feed, logits: np.ndarray) -> None:
+        """Hand a feed's logits to its answer, for as long as the answer goes on as the feed did."""
+        answer = ticket.answer
+        start = feed.sequence.length
+        read = start + len(feed.ids) - len(logits)
+        ticket.is_changing = True
         try:
-            text = add_text()
+            for row in logits:
+                check_finite(row)
+                if read == answer.wanted:
+                    answer.take(row)
+                read += 1
+                goes_on = answer.ids is ticket.reading and not answer.finish_reason
+                if not goes_on or answer.ids[read : read + 1] != feed.ids[read - start : read - start + 1]:
+                    break
+            self.decoding.pool.advance(feed.sequence, token_keys(ticket.reading, start, read, answer.splices))
+            self._report(ticket)
         except JzError as error:
-            ticket.error = error
-            self.slots.forget(slot)
-        if ticket.answer.finish_reason and not ticket.error:
-            ticket.result = self._result(ticket)
-            if self.keeps_answers:
-                self.slots.keep_answer(slot, ticket.answer.token_ids)
-        if ticket.is_finished:
-            del self.running[slot]
-        return Delta(ticket, text)
+            ticket.events += answer.events[len(ticket.events) :]
+            self._fail(ticket, error)
+        ticket.is_changing = False
+
+    def _report(self, ticket: Ticket) -> None:
+        answer = ticket.answer
+        ticket.events += answer.events[len(ticket.events) :]
+        if answer.events:
+            ticket.times.setdefault("decode", perf_counter())
+            ticket.encoded = ()
+        if answer.finish_reason:
+            ticket.events.append(Finished(self._result(ticket)))
+        elif len(answer.ids) > self.sizes.positions:
+            self._leave_pool(ticket)
+        elif answer.ids is not ticket.reading:
+            self._start_reading(ticket)
 
     def _result(self, ticket: Ticket) -> TextResult:
-        answer = ticket.answer
-        assert answer.finish_reason
-        return TextResult(
-            model=self.name,
-            prompt_ids=answer.prompt_ids,
-            text=answer.text,
-            token_ids=answer.token_ids,
-            finish_reason=answer.finish_reason,
-            reasoning=answer.reasoning,
-            answer=answer.without_reasoning if answer.thinking else None,
-            choices=answer.choices.as_json() if answer.choices else None,
-            logprobs=answer.logprobs or None,
-            token_logprobs=answer.token_logprobs or None,
-            seed=answer.sampler.seed,
-            timings=ticket.timings | {"decode": perf_counter() - ticket.decoding_since},
-            shared_tokens=ticket.shared_tokens,
-            random_weights=self.model.session.options.random_weights,
-        )
+        times = [*ticket.times.values(), perf_counter()]
+        timings = {stage: end - start for stage, start, end in zip(ticket.times, times, times[1:], strict=False)}
+        random_weights = self.model.session.options.random_weights
+        return ticket.answer.result(self.name, timings, ticket.shared_tokens, random_weights)
+
+
+def _decoding(model: TextModel, sizes: Sizes) -> Decoding:
+    """Prepare a plan. A shared pool is as small as it must be already, so no change to a request helps it to fit."""
+    return Decoding(model, sizes, MEMORY_ADVICE if sizes.pages is None else "Try a smaller model.")
+
+
+def token_keys(ids: list[int], start: int, end: int, splices: Sequence[Splice]) -> list[Hashable]:
+    """Give what the pool knows some tokens by. All placeholders have one id, so a picture's go by its content."""
+    keys: list[Hashable] = [*ids[start:end]]
+    for splice in splices:
+        for index in range(max(splice.start, start), min(splice.end, end)):
+            keys[index - start] = ("spliced", splice.content)
+    return keys
+
+
+def _feed(ticket: Ticket, count: int) -> Feed:
+    """Feed the request's next tokens. Where it wants no logits yet, the last token's still show any NaN."""
+    answer = ticket.answer
+    start = ticket.sequence.length
+    end = start + count
+    shift = next((splice.next_position - splice.end for splice in reversed(answer.splices) if splice.end <= start), 0)
+    return Feed(ticket.sequence, answer.ids[start:end], wanted=max(end - max(start, answer.wanted), 1), shift=shift)
+
+
+def _unread(ticket: Ticket) -> Growth:
+    return Growth(ticket.sequence, len(ticket.answer.ids) - ticket.sequence.length)
+
+
+def _is_decoding(ticket: Ticket) -> bool:
+    return bool(ticket.is_running and ticket.answer.token_ids) and ticket.sequence.length + 1 == len(ticket.answer.ids)

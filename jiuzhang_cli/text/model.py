@@ -1,7 +1,6 @@
 """A checkpoint's text side: its tokenizer, its settings and its plans."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from jiuzhang_cli.checkpoints.parts import Part
@@ -10,20 +9,13 @@ from jiuzhang_cli.checkpoints.tokenizers.chat import ChatTemplate, load_chat_tem
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.checkpoints.weight_files import TEXT, is_at_hand
-from jiuzhang_cli.engine.caches import Caches
-from jiuzhang_cli.engine.paging import touch_ahead
 from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.engine.scheduler import Stage
-from jiuzhang_cli.engine.states import STATE_KINDS
 from jiuzhang_cli.errors import ModelError, UsageError, ignore_note
 from jiuzhang_cli.models.registry import text_architecture
 from jiuzhang_cli.models.text import Sizes, TextArchitecture
-from jiuzhang_cli.multimodal.prompts import Pictures, Prompt, SpliceInputs
-from jiuzhang_cli.runtime.budget import Placement
-from jiuzhang_cli.runtime.loading import unchanged
+from jiuzhang_cli.multimodal.prompts import PicturePlans, Prompt
+from jiuzhang_cli.runtime.budget import Headroom, Placement
 from jiuzhang_cli.runtime.session import Session
-from jiuzhang_cli.text.capacity import Capacity, PlanSizes, plan_sizes
-from jiuzhang_cli.text.decoding import Decoding
 from jiuzhang_cli.text.generation_config import GenerationConfig
 from jiuzhang_cli.text.prompters.registry import Prompter, prompter_class
 from jiuzhang_cli.text.request import TextRequest
@@ -49,8 +41,8 @@ class TextModel:
         self.generation_config = GenerationConfig.read(source, self.config)
         self._prompter: Prompter | None = None
         # Plans are mostly loaded just after they have been sized, so the last ones are kept.
-        self._last_planned: tuple[TextArchitecture, Capacity] | None = None
-        self._last_plans: list[Plan] = []
+        self._planned: TextArchitecture | None = None
+        self._plans: dict[Sizes, Plan] = {}
 
     @cached_property
     def has_tokenizer(self) -> bool:
@@ -94,12 +86,6 @@ class TextModel:
         """On a GPU or in 16 bits, the count of rows changes a result by enough to change tokens."""
         return self.session.device.is_host and not self.session.options.is_16_bit
 
-    @cached_property
-    def can_rewind(self) -> bool:
-        """Whether its caches will be able to go back to an earlier token."""
-        caches = self.architecture.plan(Sizes(tokens=1, positions=1)).having("cache")
-        return all(STATE_KINDS[pond.state_kind].can_rewind for pond in caches)
-
     def prompt(self, request: TextRequest, seed: int = 0) -> Prompt:
         """The `seed` is for a model that draws random numbers as it encodes a picture."""
         if request.ids is not None:
@@ -127,63 +113,33 @@ class TextModel:
         variables = request.template_arg or {}
         return self.chat_template.encode(tokenizer, request.chat, variables, request.tools or None, context)
 
-    def fit(self, capacity: Capacity) -> Placement | None:
-        """The fastest way to hold plans of this capacity, or None if no way fits."""
-        return self.session.weights.fit(self.source, self._parts(self.architecture, capacity))
+    def fit(self, sizes: Sizes) -> Placement | None:
+        """Find the fastest way to hold a plan of these sizes, going by the config, or give None if no way fits."""
+        return self.session.weights.fit(self.source, self._parts(self.architecture, sizes))
 
-    def load(self, capacity: Capacity, advice: str = MEMORY_ADVICE) -> Decoding:
-        """Plans of this capacity, with their weights and empty caches. `advice` says what to do if they do not fit."""
-        parts = self._parts(self._stored_architecture(capacity, advice), capacity)
-        weights = self.session.weights.load(self.source, parts, advice)[-1]
-        scheduler = self.session.scheduler
-        caches = Caches(is_sparse=capacity.any_prompt or capacity.has_long_answer)
-        sizes = self._plan_sizes(capacity)
-        plans = dict(zip(sizes.every, parts[-1].plans, strict=True))
+    def headroom(self, sizes: Sizes) -> Headroom:
+        return self.session.weights.headroom(self.source, self._parts(self.architecture, sizes)[-1])
 
-        def load_stage(size: Sizes) -> Stage:
-            return scheduler.load(plans[size], weights, caches)
+    def parts(self, sizes: Sizes, pictures: PicturePlans | None, advice: str) -> list[Part]:
+        """List the parts of any pictures' encoders, and last the decoder's, with a plan for each length of picture.
 
-        def on_first_use(size: Sizes | None) -> Callable[[], Stage] | None:
-            return None if size is None else cache(partial(load_stage, size))
-
-        stages = [load_stage(size) for size in sizes.main]
-        # A trace takes what memory rises by while kernels are linked for their code, so nothing may run beside that.
-        if self.session.device.threads > 1 and scheduler.observer is None:
-            touch_ahead(stages[0].plan, stages[0].storage)
-        return Decoding(
-            scheduler,
-            stages=stages,
-            draft_stage=None if self.session.dry else on_first_use(sizes.draft),
-            spliced_stages={size.tokens: load_stage(size) for size in sizes.spliced},
-            score_stage=on_first_use(sizes.score),
-        )
-
-    def encoded(self, pictures: Pictures, capacity: Capacity) -> Sequence[SpliceInputs]:
-        """Runs the pictures' encoders, within a budget that also counts the decoder's plans of this capacity."""
-        from jiuzhang_cli.multimodal.runner import Runner
-
-        runner = Runner(self.source, self.session)
-        parts = self._parts(self._stored_architecture(capacity), capacity._replace(pictures=pictures.plans))
-        runner.arrange(parts, unchanged, MEMORY_ADVICE, may_keep=False)
-        return pictures.encode(runner)
-
-    def _stored_architecture(self, capacity: Capacity, advice: str = MEMORY_ADVICE) -> TextArchitecture:
-        """The files have the last word on whether the output matrix is tied to the embedding."""
+        This may download the weights, since the files have the last word on whether the head is tied to the embedding.
+        `advice` says what to do if the parts do not fit.
+        """
         is_local = is_at_hand(self.source, TEXT)
-        if self.session.options.random_weights or (self.session.dry and not is_local):
-            return self.architecture
-        if not is_local:
-            self.session.weights.check(self.source, self._parts(self.architecture, capacity), advice)
-        return self.architecture.for_tensors(self.session.weights.store.stored_names(self.source, TEXT))
+        architecture = self.architecture
+        if not (self.session.options.random_weights or (self.session.dry and not is_local)):
+            if not is_local:
+                self.session.weights.check(self.source, self._parts(architecture, sizes, pictures), advice)
+            architecture = architecture.for_tensors(self.session.weights.store.stored_names(self.source, TEXT))
+        return self._parts(architecture, sizes, pictures)
 
-    def _parts(self, architecture: TextArchitecture, capacity: Capacity) -> list[Part]:
-        """Those of any pictures' encoders, and last the decoder's."""
+    def _parts(self, architecture: TextArchitecture, sizes: Sizes, pictures: PicturePlans | None = None) -> list[Part]:
+        lengths = sorted(pictures.splice_lengths) if pictures else []
+        spliced = [sizes._replace(tokens=length, is_spliced=True) for length in lengths]
+        earlier = self._plans if architecture == self._planned else {}
+        self._plans = {size: earlier.get(size) or architecture.plan(size) for size in [sizes, *spliced]}
+        self._planned = architecture
         storage = architecture.storage
-        if self._last_planned != (architecture, capacity):
-            self._last_plans = [architecture.plan(size) for size in self._plan_sizes(capacity).every]
-            self._last_planned = (architecture, capacity)
-        encoders = capacity.pictures.parts if capacity.pictures else ()
-        return [*encoders, Part(TEXT, self._last_plans, storage.unread, storage.plan_name, storage.transposed)]
-
-    def _plan_sizes(self, capacity: Capacity) -> PlanSizes:
-        return plan_sizes(capacity, self.session.backend.kernel_change_tokens)
+        decoder = Part(TEXT, list(self._plans.values()), storage.unread, storage.plan_name, storage.transposed)
+        return [*(pictures.parts if pictures else ()), decoder]

@@ -12,14 +12,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jiuzhang_cli.checkpoints.tokenizers.long_text import ids_in_pieces, opening_ids
+from jiuzhang_cli.declared import Declared, option
 from jiuzhang_cli.errors import ModelError, UsageError
-from jiuzhang_cli.text.capacity import Capacity
+from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.text.decoding import Decoding
 from jiuzhang_cli.text.logprobs import divergence, token_logprob
 from jiuzhang_cli.text.model import TextModel
-from jiuzhang_cli.text.windows import Windows
 
 LARGEST_EXPONENT = 709  # that a float64 can hold
 MEMORY_ADVICE = "Lower `window`, or try a smaller model."
+# A run holds a row of logits for each of its tokens.
+CHUNK_TOKENS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windows(Declared):
+    """How a text that is too long to read at once is cut up."""
+
+    window: int | None = option("Tokens read at once. Default: the model's context.", "N", least=4)
+    overlap: int | None = option("Tokens that a window shares with the last. Default: a quarter.", "N", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,12 +137,16 @@ class Scoring:
             yield window
 
     def _logits(self, model: TextModel) -> Iterator[np.ndarray]:
-        """Those that predict each scored token. Each is good until the next is taken."""
-        decoding = model.load(Capacity(1, min(self.window, len(self.ids)), scores=True), MEMORY_ADVICE)
+        """Yield the logits that predict each scored token. Each row is good until the next is taken."""
+        positions = min(self.window, len(self.ids))
+        chunk = min(positions, CHUNK_TOKENS)
+        decoding = Decoding(model, Sizes(chunk, positions, logit_tokens=chunk), MEMORY_ADVICE)
         for window in self._windows():
             ids = [*self.opening, *self.ids[window.start : window.end]]
             scored = window.end - window.first_scored
-            yield from decoding.logits_at(ids, range(len(ids) - scored - 1, len(ids) - 1))
+            sequence = decoding.pool.open()
+            yield from decoding.read(sequence, ids[:-1], wanted=scored)
+            decoding.pool.close(sequence)
 
 
 def _text_ids(model: TextModel, text: str) -> "array[int]":

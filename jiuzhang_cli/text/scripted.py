@@ -7,8 +7,10 @@ from itertools import islice
 from jiuzhang_cli.multimodal.prompts import Prompt, Script
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.engine import TextEngine
+from jiuzhang_cli.text.events import Token
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.request import TextRequest
+from jiuzhang_cli.text.sizing import lone_sizes
 
 # A dry run has no real token to follow a script with. It sizes the longest answer, and traces a prefill and a decode.
 DRY_STEPS = 2
@@ -23,9 +25,10 @@ def write(
     )
     is_dry = model.session.dry
     answer = replace(begin_answer(model, request), pictures=prompt.pictures, script=None if is_dry else script)
-    engine = TextEngine(model, model.source.name, exact_sizes=True)
+    engine = TextEngine(model, model.source.name, lone_sizes(answer), bookmarks=False)
     ticket = engine.enqueue(answer)
-    for _ in islice(engine.pieces(ticket), DRY_STEPS if is_dry else None):
+    tokens = (event for event in engine.events(ticket) if isinstance(event, Token))
+    for _ in islice(tokens, DRY_STEPS if is_dry else None):
         on_token()
-    if ticket.error:
-        raise ticket.error
+    if ticket.is_finished:
+        ticket.result()

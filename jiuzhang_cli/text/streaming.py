@@ -3,18 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
+from jiuzhang_cli.text.thinking import Parts, Thinking, possible_start
 
 HALF_A_CHARACTER = "\ufffd"
 # A token's text can depend on what precedes it (a leading space does), so a few earlier ones are decoded with it.
 CONTEXT_TOKENS = 4
 # Decoded text never holds a surrogate, so those can stand for control tokens.
 FIRST_SURROGATE = 0xD800
-
-
-def possible_start(text: str, marks: Sequence[str]) -> int:
-    """Where the text's end begins to spell one of the marks, or else the text's length."""
-    starts = (at for at in range(len(text)) if any(mark.startswith(text[at:]) for mark in marks))
-    return next(starts, len(text))
 
 
 class Detokeniser:
@@ -52,40 +47,40 @@ class StopFilter:
         self.held = ""
         self.stopped = False
 
-    def add(self, text: str) -> str:
+    def add(self, text: str, is_last: bool) -> str:
         text = self.held + text
         found = [text.index(stop) for stop in self.stops if stop in text]
         if found:
             self.stopped = True
             self.held = ""
             return text[: min(found)]
-        cut = possible_start(text, self.stops)
+        cut = len(text) if is_last else possible_start(text, self.stops)
         self.held = text[cut:]
         return text[:cut]
-
-    def flush(self) -> str:
-        return self.held
 
 
 class TextStream:
     """The text of one answer, up to its first stop string.
 
-    Control tokens have no text, but a stop string may spell one. Such a token passes through the filter as a
-    stand-in character, which is removed on the way out.
+    A stop string binds the answer and not the reasoning before it, unless it spells a mark or a control token.
+    Control tokens have no text, so one that a stop string spells passes through the filter as a stand-in character.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer | None, continued: Sequence[int], stops: Sequence[str], marks: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer | None,
+        continued: Sequence[int],
+        stops: Sequence[str],
+        thinking: Thinking | None = None,
     ) -> None:
-        """`continued` are the tokens of the text that the answer goes on from.
-
-        A control token that starts one of the `marks` keeps its spelling.
-        """
+        """`continued` are the tokens of the text that the answer goes on from."""
+        marks = thinking.marks if thinking else ()
         controls = tokenizer.control_ids if tokenizer else frozenset()
         decode = tokenizer.decode if tokenizer else lambda ids, skip_special_tokens=True: ""
+        self.thinking = thinking
         self.detokeniser = Detokeniser(decode, [token for token in continued if token not in controls])
         self.stand_ins: dict[int, str] = {}
-        self.spellings: dict[int, str] = {}
+        self.spellings: dict[int, str] = {}  # of the control tokens that start a mark, which keep theirs
         respelled = list(stops)
         may_be_spelled = controls if stops or marks else ()  # some models have thousands, so they are not always read
         for token in may_be_spelled:
@@ -95,25 +90,29 @@ class TextStream:
             elif spelling and any(spelling in stop for stop in stops):
                 self.stand_ins[token] = chr(FIRST_SURROGATE + len(self.stand_ins))
                 respelled = [stop.replace(spelling, self.stand_ins[token]) for stop in respelled]
-        self.filter = StopFilter(list({*stops, *respelled}))
+        plain = [stop for stop in stops if marks and stop in respelled and not any(mark in stop for mark in marks)]
+        self.whole_filter = StopFilter(list({*stops, *respelled} - {*plain}))
+        self.answer_filter = StopFilter(plain)
         self.removals = dict.fromkeys(map(ord, self.stand_ins.values()))
 
     @property
     def stopped(self) -> bool:
-        return self.filter.stopped
+        return self.whole_filter.stopped or self.answer_filter.stopped
 
-    def add(self, token: int) -> str:
-        """The text that has become certain, which may be none."""
-        text = self.detokeniser.add(token) + self.stand_ins.get(token, "") + self.spellings.get(token, "")
-        return self.filter.add(text).translate(self.removals)
+    def add(self, token: int | None, is_last: bool) -> Parts:
+        """Give the text that has become certain, which may be none. An end token is given as None."""
+        text = ""
+        if token is not None:
+            text = self.detokeniser.add(token) + self.stand_ins.get(token, "") + self.spellings.get(token, "")
+        if is_last:
+            text += self.detokeniser.flush()
+        text = self.whole_filter.add(text, is_last).translate(self.removals)
+        if self.thinking is None:
+            return Parts(answer=text)
+        is_last |= self.whole_filter.stopped
+        parts = self.thinking.add(text, is_last)
+        return parts._replace(answer=self.answer_filter.add(parts.answer, is_last))
 
     def text_of(self, token: int) -> str:
-        """What the token reads as by itself. Nothing is added."""
+        """Give what the token reads as by itself. Nothing is added."""
         return self.detokeniser.decode([token])
-
-    def flush(self) -> str:
-        """What was still held back when the answer ended."""
-        if self.stopped:
-            return ""
-        text = self.filter.add(self.detokeniser.flush()) + self.filter.flush()
-        return text.translate(self.removals)

@@ -1,8 +1,7 @@
 """Telling a thinking model's reasoning from its answer, as the text is written."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
-
-from jiuzhang_cli.text.streaming import possible_start
 
 # The whitespace that a model may write before an answer that a schema or a choice constrains.
 MOST_BLANK_TOKENS = 2
@@ -27,14 +26,28 @@ def marks_in(template: str) -> Marks | None:
     return next((marks for marks in KNOWN_MARKS if marks.opening in template or marks.closing in template), None)
 
 
+def possible_start(text: str, marks: Sequence[str]) -> int:
+    """Find where the text's end begins to spell one of the marks, or else give the text's length."""
+    starts = (at for at in range(len(text)) if any(mark.startswith(text[at:]) for mark in marks))
+    return next(starts, len(text))
+
+
+class Parts(NamedTuple):
+    """Some text whose part has become known."""
+
+    reasoning: str = ""
+    marked: str = ""  # the reasoning as it was written, with its marks and the whitespace beside them
+    answer: str = ""
+
+
 class Thinking:
     """Splits one answer. Neither the marks nor the whitespace beside them belong to either part.
 
-    `reasoning_pieces` and `answer_pieces` each have an entry for every call of `add`.
+    `opening_token` is the added token that the opening mark starts with, if it starts with one.
+    If it `continues` reasoning that the prompt has begun, its first whitespace is part of that.
     """
 
-    def __init__(self, marks: Marks, opening_token: int | None, end_of_prompt: str) -> None:
-        """`opening_token` is the added token that the opening mark starts with, if it starts with one."""
+    def __init__(self, marks: Marks, opening_token: int | None, end_of_prompt: str, continues: bool = False) -> None:
         self.marks = marks
         self.opening_token = opening_token
         self.phase: Literal["undecided", "reasoning", "after reasoning", "answer"] = "undecided"
@@ -42,10 +55,8 @@ class Thinking:
             self.phase = "reasoning"
         elif end_of_prompt.rstrip().endswith(marks.closing):  # the template has switched thinking off
             self.phase = "answer"
-        self.reasoning_pieces: list[str] = []
-        self.answer_pieces: list[str] = []
         self._held = ""  # text whose part is not yet known
-        self._has_reasoned = False
+        self._has_reasoned = continues
         self._blank_tokens = 0
 
     @property
@@ -59,26 +70,26 @@ class Thinking:
             return token == self.opening_token
         return self.phase == "after reasoning" and text.isspace() and self._blank_tokens < MOST_BLANK_TOKENS
 
-    def add(self, text: str, is_last: bool) -> str:
-        """Gives what the text adds to the answer."""
+    def add(self, text: str, is_last: bool) -> Parts:
         self._held += text
+        unsorted = self._held
         if self.phase == "after reasoning":
             self._blank_tokens += 1
         if self.phase == "undecided":
             self._decide(is_last)
-        self.reasoning_pieces.append(self._take_reasoning(is_last) if self.phase == "reasoning" else "")
+        reasoning = self._take_reasoning(is_last) if self.phase == "reasoning" else ""
         if self.phase == "after reasoning" and self._held.strip():
             self._held = self._held.lstrip()
             self.phase = "answer"
-        answer = ""
-        if self.phase == "answer":
-            answer = self._held
-            self._held = ""
-        self.answer_pieces.append(answer)
-        return answer
+        marked = unsorted.removesuffix(self._held)
+        if self.phase != "answer":
+            return Parts(reasoning, unsorted if is_last else marked)
+        answer = self._held
+        self._held = ""
+        return Parts(reasoning, marked, answer)
 
     def start_answer(self) -> None:
-        """All that follows is the answer, whatever it looks like."""
+        """Take all that follows as the answer, whatever it looks like."""
         if self.phase != "answer":
             self.phase = "answer"
             self._held = ""

@@ -36,13 +36,16 @@ def test_a_window_equals_the_dense_mask(monkeypatch):
     monkeypatch.setattr(machines, "MASK_ROWS", 4)
     for case in cases("cached_attention", 100):
         q, keys, values, rows = case.reads
-        (slot, length), window = rows[0].tolist(), case.attributes["window"] or 1000
-        gaps = torch.arange(length - q.shape[1], length)[:, None] - torch.arange(length)
-        places = torch.arange(length) % keys.shape[2]  # in a ring, only those in the window are right
-        heads = machines.split_heads(q[:1], keys.shape[3]), keys[None, slot, :, places], values[None, slot, :, places]
-        expected = F.scaled_dot_product_attention(*heads, (gaps >= 0) & (gaps < window), enable_gqa=True)
+        *pages, start, end = rows[0].tolist()
+        positions = torch.arange(end)
+        gaps = positions[start:, None] - positions
+        seen = (gaps >= 0) & (gaps < (case.attributes["window"] or 1000))
+        places = torch.tensor(pages)[positions // 64 % len(pages)], slice(None), positions % 64
+        held = [cache[places].transpose(0, 1)[None].nan_to_num() for cache in (keys, values)]
+        queries = machines.split_heads(q[:, : end - start], keys.shape[3])
+        expected = F.scaled_dot_product_attention(queries, *held, seen, enable_gqa=True).transpose(1, 2).flatten(2)
         torch.testing.assert_close(
-            machines.cached_attention(*case.reads, **case.attributes)[:1], expected.transpose(1, 2).flatten(2)
+            machines.cached_attention(*case.reads, **case.attributes)[:, : end - start], expected
         )
 
 
@@ -50,7 +53,7 @@ def test_a_window_equals_the_dense_mask(monkeypatch):
 def test_a_layouts_window_is_the_one_that_the_engine_applies(length, window, first):
     """Equal scores, and values that are one-hot by position, make the machine give back its own mask."""
     keys, values = torch.zeros(1, 1, length, length), torch.eye(length)[None, None]
-    shares = machines.cached_attention(keys[0], keys, values, torch.tensor([[0, length]]), window=window)
+    shares = machines.cached_attention(keys[0], keys, values, torch.tensor([[0, 0, length]]), window=window)
     applied, layout = (shares[0] > 0).numpy(), Layout.causal(length, window)
     assert (layout.rows(first % length, length) == applied[first % length :]).all()
     assert layout.allowed_cells == applied.sum()

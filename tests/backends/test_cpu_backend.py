@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -16,15 +17,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import jiuzhang_cli
 from jiuzhang_cli.backends.cpu import cache, program
 from jiuzhang_cli.backends.cpu.backend import CpuBackend
 from jiuzhang_cli.backends.cpu.cache import Routine
 from jiuzhang_cli.backends.cpu.team import OwnTeam, TorchTeam
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.errors import RunError
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import LoneSequence
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.runtime.session import Session
-from jiuzhang_cli.text.capacity import Capacity
 from jiuzhang_cli.text.model import TextModel
 from tests.helpers import checkpoints
 from tests.helpers.cases import Draw
@@ -32,12 +34,13 @@ from tests.helpers.processes import JZ, PIPES
 
 
 def loaded(folder, prompt_tokens, positions, **options):
-    return TextModel(Source("model", folder), Session(Options(**options))).load(Capacity(prompt_tokens, positions))
+    return LoneSequence(TextModel(Source("model", folder), Session(Options(**options))), prompt_tokens, positions)
 
 
 def some_logits(decoding, prompt_tokens):
-    first = decoding.prefill(range(10, 10 + prompt_tokens)).tolist()
-    return [first, *(decoding.advance(token)[0].tolist() for token in range(40))]
+    decoding.rewind(0)
+    first = decoding.feed([*range(10, 10 + prompt_tokens)]).tolist()
+    return [first, *(decoding.advance(token).tolist() for token in range(40))]
 
 
 def run_python(code, *arguments, **environment):
@@ -71,7 +74,7 @@ def test_a_model_of_any_sizes_runs_as_on_the_reference_backend(tmp_path, seed):
 
     def logits(**options):
         decoding = loaded(tmp_path, length, length + 1, random_weights=True, **options)
-        return [decoding.prefill([n % config["vocab_size"] for n in range(length)]).copy(), decoding.advance(0)[0]]
+        return [decoding.feed([n % config["vocab_size"] for n in range(length)]).copy(), decoding.advance(0)]
 
     np.testing.assert_allclose(logits(threads=1 + seed % 3), logits(backend="reference"), rtol=0, atol=1e-4)
 
@@ -80,21 +83,20 @@ def test_a_model_of_any_sizes_runs_as_on_the_reference_backend(tmp_path, seed):
 def test_a_long_prompt_gives_the_same_bits_wherever_it_is_cut(tmp_path, family):
     decoding = loaded(checkpoints.llama(tmp_path, **checkpoints.FAMILIES[family]), 250, 250)
     prompt = range(7, 257)
-    whole = decoding.prefill(prompt).copy()
-    for known in (3, 50, 95, 170, 248):
-        assert np.array_equal(decoding.prefill(prompt, known=known), whole)
+    whole = decoding.feed([*prompt]).copy()
+    for known in (3, 50, 95, 170, 249):
+        decoding.rewind(known)
+        assert np.array_equal(decoding.feed([*prompt][known:]), whole)
 
 
 EVERY_FAMILY = """
 import sys
 import jiuzhang_cli as jz
-from jiuzhang_cli.text.capacity import Capacity
 for folder in sys.argv[1:]:
     for quant in ("none", "q4"):
         model = jz.load(folder, quant=quant)
         for length in (3, 600):
             assert len(model.generate(ids=[9] * length, max_tokens=3, ignore_eos=True).token_ids) == 3
-        assert len(model.text.load(Capacity(1, 2, slots=16)).advance(9)) == 16
 print(sorted({"torch", "numba"} & sys.modules.keys()))
 """
 
@@ -108,8 +110,8 @@ def test_no_text_family_imports_torch_or_numba(tmp_path):
 
 def test_a_decode_step_is_one_call_and_allocates_nothing(llama):
     decoding = loaded(llama, 1, 200)
-    assert [len(binding.launches) for binding in decoding.stage.bindings.values()] == [1]
     decoding.advance(5)
+    assert [len(binding.launches) for binding in decoding.decoding.stage.bindings.values()] == [1]
     tracemalloc.start()
     for token in range(150):
         decoding.advance(token)
@@ -173,18 +175,18 @@ def test_a_forked_process_carries_on_and_both_exit_cleanly(llama):
 
 
 def test_an_interrupted_run_leaves_the_team_usable(llama):
-    decoding = loaded(llama, 200, 250, threads=2)
-    expected = some_logits(decoding, 200)
+    model = jiuzhang_cli.load(llama, threads=2)
+    expected = model.generate(ids=[*range(200)], max_tokens=40, logprobs=1).logprobs
     usual = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     try:
         for _ in range(10):
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)
                 while True:
-                    decoding.prefill(range(200))
+                    model.generate(ids=random.choices(range(200), k=200), max_tokens=1)
     finally:
         signal.signal(signal.SIGVTALRM, usual)
-    assert some_logits(decoding, 200) == expected
+    assert model.generate(ids=[*range(200)], max_tokens=40, logprobs=1).logprobs == expected
 
 
 def cut_short(content):

@@ -18,9 +18,9 @@ from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import (
     qwen_image_pipeline,
     stable_diffusion_pipeline,
 )
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import LoneSequence
 from jiuzhang_cli.runtime.devices import find_device
 from jiuzhang_cli.runtime.session import Session
-from jiuzhang_cli.text.capacity import Capacity
 from tests.helpers import (
     checkpoints,
     gemma_checkpoints,
@@ -132,8 +132,8 @@ def test_text_in_16_bits_errs_no_more_than_transformers(device, tmp_path, kind, 
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).to(device)
         return model(torch.tensor([ids], device=device)).logits[0, 19:].detach().float().cpu().numpy()
 
-    decoding = load(folder, device=device, dtype=dtype).text.load(Capacity(20, 60))
-    ours = [decoding.prefill(ids[:20]).copy(), *(decoding.advance(token)[0].copy() for token in ids[20:])]
+    decoding = LoneSequence(load(folder, device=device, dtype=dtype).text, 20, 60)
+    ours = [decoding.feed(ids[:20]).copy(), *(decoding.advance(token).copy() for token in ids[20:])]
     assert 0 < np.linalg.norm(ours - (exact := theirs("float32"))) <= np.linalg.norm(theirs(dtype) - exact)
 
 

@@ -111,7 +111,8 @@ def test_a_decode_step_is_the_same_calls_within_a_bucket(jz, gpu, tmp_path, kind
     model = checkpoints.llama(tmp_path, **checkpoints.FAMILIES[kind])
     assert jz("gen-text", "-m", model, "--ids", "7," * 510, "-n", 5, "--ignore-eos").code == 0
     first, second, next_bucket, after = gpu.runs["decode"]
-    assert first == second != next_bucket == after and gpu.runs["prefill"]
+    has_only_windows = kind == "mistral"
+    assert first == second and next_bucket == after and (second == after) == has_only_windows and gpu.runs["prefill"]
 
 
 @pytest.mark.parametrize(("lacks", "dtype"), [((), "bfloat16"), (("bfloat16",), "float32")])
@@ -134,8 +135,8 @@ def test_a_recurrent_state_needs_no_value_on_the_host(jz, gpu, tmp_path):
 def test_a_batch_with_long_prompts(jz, gpu, tmp_path, options):
     model = checkpoints.llama(tmp_path, hidden_size=128, num_attention_heads=4, num_hidden_layers=1)
     rows = b"a\n" + b"b" * 530 + b"\n" + b"b" * 540
-    assert jz("gen-text", "-m", model, "--batch", "-", "-n", 3, "--ignore-eos", *options, stdin=rows).code == 0
-    assert gpu.runs["decode"][-1] == gpu.runs["decode"][-2]
+    assert jz("gen-text", "-m", model, "--batch", "-", "-n", 6, "--ignore-eos", *options, stdin=rows).code == 0
+    assert gpu.runs["decode"][0] == gpu.runs["decode"][1]
 
 
 @pytest.mark.parametrize(
@@ -235,13 +236,14 @@ def test_a_bucket_holds_its_length_and_little_more(length):
 @pytest.mark.parametrize("name", ["cached_attention", "update_cache"])
 def test_the_fixed_shape_kernels_agree_with_their_machines(name):
     for case in cases(name, 40):
-        reads = [tensor.nan_to_num(7) if tensor.ndim == 4 else tensor for tensor in case.reads]
+        reads = list(case.reads)
         tokens = int(name == "update_cache")
-        reads[tokens] = reads[tokens][:, -1:].contiguous()
+        reads[tokens] = reads[tokens][:, : len(reads[-1])].clone(memory_format=torch.contiguous_format)
+        reads[-1][:, -2] = reads[-1][:, -1] - 1
         expected = MACHINES[name].compute(*(tensor.clone() for tensor in reads), **case.attributes)
         tensors = {str(index): tensor for index, tensor in enumerate(reads)}
         step = Step("compute", name, tuple(tensors), "out", tuple(case.attributes.items()))
-        tensors["out"] = reads[0] if tokens else torch.empty_like(expected)
+        tensors["out"] = reads[0] if tokens else torch.empty(expected.shape)
         buffers = {name: Buffer.of(tensor) for name, tensor in tensors.items()}
         kernels.launch(step, buffers, {step.reads[-1]: reads[-1].numpy()}, "float32")()
-        torch.testing.assert_close(tensors["out"], expected, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(tensors["out"], expected, rtol=1e-4, atol=1e-5, equal_nan=bool(tokens))

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
@@ -13,18 +14,18 @@ from jiuzhang_cli.backends.cpu.backend import COMPILED_KERNELS, TORCH_KERNELS
 from jiuzhang_cli.backends.cpu.cache import Routine
 from jiuzhang_cli.backends.cpu.compiled.arguments import PACKED_FORMATS, Format
 from jiuzhang_cli.backends.cpu.kernels import attention, products, strassen, with_torch
-from jiuzhang_cli.backends.cpu.kernels.attention import NarrowCachedAttention, UnmaskedAttention, WideCachedAttention
+from jiuzhang_cli.backends.cpu.kernels.attention import PagedAttention, UnmaskedAttention, UpdateCache
 from jiuzhang_cli.backends.cpu.kernels.convolution import Winograd
 from jiuzhang_cli.backends.cpu.kernels.experts import MixtureOfExperts
 from jiuzhang_cli.backends.cpu.kernels.norms import RmsNorm
-from jiuzhang_cli.backends.cpu.kernels.products import IntegerProduct, NarrowProduct, WideProduct
+from jiuzhang_cli.backends.cpu.kernels.products import IntegerProduct, NarrowProduct, OrderedProduct, WideProduct
 from jiuzhang_cli.backends.cpu.kernels.rowwise import Elementwise, Embedding
 from jiuzhang_cli.backends.cpu.kernels.strassen import StrassenProduct
 from jiuzhang_cli.backends.cpu.loader import load
 from jiuzhang_cli.machines.blocks import OWN_BLOCKS
 from jiuzhang_cli.machines.packing import matrix_size
 from tests.helpers.cases import CASES, Case, Draw, cases
-from tests.helpers.kernel_trials import Trial, assert_agrees, fenced
+from tests.helpers.kernel_trials import Trial, assert_agrees, fenced, turned
 
 # One reads only the formats of files, which test_blocks.py makes. The other takes only a denoiser's large products.
 TRIED_APART = (products.UnpackingProduct, StrassenProduct)
@@ -38,11 +39,11 @@ def compiled_together():
     own = [Format[name] for name in OWN_BLOCKS]
     formats = {
         "rowwise.embedding experts.multiply_narrow": plain + own,
-        "narrow_product.multiply wide_product.multiply experts.multiply_wide": plain,
+        "narrow_product.multiply wide_product.multiply ordered_product.multiply experts.multiply_wide": plain,
         "winograd.multiply winograd.transform_input quantiser.pack": plain,
         "integer_product.multiply": own,
-        "narrow_attention.attend wide_attention.attend rowwise.update_cache": [Format.float32],
-        "wide_product.block_rows strassen.combine_rows patches.gather": [None],
+        "paged_attention.attend wide_attention.attend paged_attention.update_cache": [Format.float32],
+        "wide_product.block_rows ordered_product.turn_rows strassen.combine_rows patches.gather": [None],
         "strassen.multiply": [Format.bfloat16],
         "experts.choose experts.group experts.gather experts.activate experts.combine": [None],
         "recurrence.short_convolution": plain,
@@ -73,14 +74,14 @@ def test_compiled_kernel(kernel, machine, monkeypatch):
     assert ran >= (8 if kernel in (Winograd, UnmaskedAttention, Elementwise) else 15)
 
 
-@pytest.mark.parametrize("kernel", [NarrowProduct, WideProduct])
+@pytest.mark.parametrize("kernel", [NarrowProduct, OrderedProduct, WideProduct])
 @pytest.mark.parametrize("seed", range(6))
 def test_compiled_products_across_blocks(kernel, seed):
     d = Draw(seed)
     d.weight_type = torch.bfloat16
     gate, up = d.matrix(530, 300), d.matrix(530, 300)
     trial = Trial("gated_linear", Case([d.floats(1, 301 + seed, matrix_size(gate)[1]), gate, up]))
-    assert_agrees(trial.run(IntegerProduct, kernel, threads=3, long=kernel is WideProduct), trial.expected)
+    assert_agrees(trial.run(IntegerProduct, kernel, threads=3), trial.expected)
 
 
 def product_case(d, machine, rows, width, outputs):
@@ -162,19 +163,28 @@ def test_compiled_attention_across_blocks(queries, keys, width, monkeypatch):
 @pytest.mark.parametrize(
     ("window", "width"), [(None, 256), (None, 512), (50, 300), (1, 8), (31, 20), (96, 64), (130, 8), (299, 8)]
 )
-def test_compiled_prefill_attention_is_the_same_wherever_the_prompt_is_cut(window, width):
+def test_compiled_attention_is_the_same_wherever_the_text_is_cut(window, width):
     d = Draw(0)
-    q = 2 * d.floats(1, 400, 2 * width)
-    keys, values = d.floats(2, 1, 1, 410, width)
+    q = 2 * d.floats(1, 400, 3 * width)
+    keys, values = d.floats(2, 7, 1, 64, width)
 
-    def attended(start, end):
-        case = Case([q[:, start:end], keys, values, torch.tensor([[0, end]])], {"window": window})
-        trial = Trial("cached_attention", case)
-        assert_agrees(trial.run(WideCachedAttention), trial.expected)
+    def attended(*cuts):
+        """Each piece is a row of one run."""
+        rows = torch.tensor([[3, 1, 0, 6, 5, 4, 2, start, end] for start, end in pairwise(cuts)])
+        trial = Trial("cached_attention", Case([q[:, cuts[0] : cuts[-1]], keys, values, rows], {"window": window}))
+        assert_agrees(trial.run(PagedAttention), trial.expected)
         return trial.out.torch()
 
-    pieces = [attended(start, end) for start, end in [(0, 2), (2, 97), (97, 101), (101, 390), (390, 400)]]
+    pieces = [attended(0, 1), attended(1, 2, 97, 98, 101), attended(101, 390), attended(*range(390, 401))]
     assert torch.equal(torch.cat(pieces, dim=1), attended(0, 400))
+
+
+def test_compiled_keys_are_appended_to_turned_pages():
+    for case in cases("update_cache", 20):
+        cache, *others = case.reads
+        expected = Trial("update_cache", case).expected
+        found = Trial("update_cache", Case([turned(cache), *others])).run(UpdateCache)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("machine", sorted(CASES))
@@ -204,7 +214,11 @@ def test_a_small_denoisers_products(machine):
 @pytest.mark.parametrize("poisoned", range(5))
 def test_attention_of_a_small_image_to_its_prefix(poisoned):
     d = Draw(poisoned)
-    reads = [*d.floats(3, 2, 9, 3 * 7), *d.floats(2, 3, 3, 11, 7), torch.tensor([[2, 11], [0, 1 + poisoned]])]
+    reads = [
+        *d.floats(3, 2, 9, 3 * 7),
+        *d.floats(2, 3, 3, 11, 7),
+        torch.tensor([[2, 11, 11], [0, 1 + poisoned, 1 + poisoned]]),
+    ]
     trial = Trial("prefixed_attention", Case(reads))
     assert_agrees(trial.run(with_torch.SmallPrefixedAttention), trial.expected)
     trial.reads[poisoned].torch().view(-1)[0] = torch.nan
@@ -224,7 +238,7 @@ def test_compiled_widening_is_exact_for_every_16_bit_value(dtype):
         (NarrowProduct, "linear", 0),
         (NarrowProduct, "gated_linear", 0),
         (RmsNorm, "rms_norm", 0),
-        (NarrowCachedAttention, "cached_attention", 0),
+        (PagedAttention, "cached_attention", 0),
         (MixtureOfExperts, "mixture_of_experts", 0),
         (MixtureOfExperts, "mixture_of_experts", 1),
     ],
@@ -245,8 +259,10 @@ def test_compiled_embedding_does_not_follow_a_stray_id():
 
 def test_compiled_experts_on_wide_products():
     for index, case in enumerate(cases("mixture_of_experts", 40)):
-        trial = Trial("mixture_of_experts", case)
-        assert_agrees(trial.run(MixtureOfExperts, threads=1 + index % 3, long=True), trial.expected, trial.tolerance)
+        trial = Trial("mixture_of_experts", case, "denoise")
+        if trial.is_packed:
+            continue
+        assert_agrees(trial.run(MixtureOfExperts, threads=1 + index % 3), trial.expected, trial.tolerance)
 
 
 def test_compiled_experts_that_no_token_chose_are_not_read():
@@ -264,17 +280,17 @@ def test_compiled_experts_that_no_token_chose_are_not_read():
     assert skipped
 
 
-@pytest.mark.parametrize(("last", "long"), [(1, False), (2, True)])
-def test_compiled_experts_give_a_token_the_same_bits_whatever_its_neighbours(last, long):
+@pytest.mark.parametrize("last", [1, 2])
+def test_compiled_experts_give_a_token_the_same_bits_whatever_its_neighbours(last):
     for case in cases("mixture_of_experts", 12):
         x, scores, *weights = case.reads
-        together = Trial("mixture_of_experts", case).run(MixtureOfExperts, long=long)
+        together = Trial("mixture_of_experts", case).run(MixtureOfExperts)
         alone = Trial("mixture_of_experts", Case([x[:, -last:], scores[:, -last:], *weights], case.attributes))
-        assert torch.equal(alone.run(MixtureOfExperts, threads=1, long=long), together[:, -last:])
+        assert torch.equal(alone.run(MixtureOfExperts, threads=1), together[:, -last:])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kernel", [NarrowProduct, WideProduct, with_torch.PlainProduct])
+@pytest.mark.parametrize("kernel", [NarrowProduct, OrderedProduct, WideProduct, with_torch.PlainProduct])
 def test_weights_need_not_be_aligned(dtype, kernel):
     trial = Trial("linear", Case([Draw(0).floats(1, 3, 37), Draw(1).floats(21, 37).to(dtype)]))
     trial.reads[1] = fenced(trial.reads[1], shift=1)
@@ -282,12 +298,15 @@ def test_weights_need_not_be_aligned(dtype, kernel):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_compiled_row_is_the_same_whatever_its_neighbours_or_the_threads(dtype):
-    x = Draw(0).floats(55, 1, 300)
-    weight = Draw(1).floats(2501, 300).to(dtype)
-    together = Trial("linear", Case([x, weight])).run(NarrowProduct, threads=3)
-    for rows in (slice(0, 1), slice(1, 3), slice(3, 7), slice(50, 55)):
-        assert torch.equal(Trial("linear", Case([x[rows], weight])).run(NarrowProduct, threads=1), together[rows])
+@pytest.mark.parametrize(("width", "outputs"), [(300, 2501), (1024, 33), (2601, 70)])
+def test_compiled_row_is_the_same_whatever_its_neighbours_or_the_threads(dtype, width, outputs):
+    x = Draw(0).floats(1, 301, width)
+    weights = Draw(1).floats(2, outputs, width).to(dtype)
+    together = Trial("gated_linear", Case([x, *weights])).run(OrderedProduct, threads=3)
+    for rows in (slice(0, 1), slice(1, 3), slice(3, 7), slice(50, 55), slice(256, 301)):
+        for kernel in (NarrowProduct, OrderedProduct):
+            alone = Trial("gated_linear", Case([x[:, rows], *weights])).run(kernel, threads=1)
+            assert torch.equal(alone, together[:, rows])
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the other targets are x86 processors")

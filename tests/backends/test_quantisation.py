@@ -6,14 +6,18 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from jiuzhang_cli import TextRequest
 from jiuzhang_cli.backends.cpu.compiled.sizes import converts_float16
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import LoneSequence
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.runtime.session import Session
-from jiuzhang_cli.text.capacity import Capacity
+from jiuzhang_cli.text.engine import TextEngine
 from jiuzhang_cli.text.model import TextModel
+from jiuzhang_cli.text.sizing import shared_sizes
 from tests.helpers import checkpoints
+from tests.helpers.engines import finished, lone_ticket
 
 
 def text_model(folder, **options):
@@ -31,8 +35,8 @@ def packable(tmp_path_factory):
 @pytest.mark.parametrize("length", [3, 70])
 def test_the_backends_agree_on_a_quantised_model_which_stays_near_the_original(packable, scheme, least, most, length):
     def logits(**options):
-        decoding = text_model(packable, **options).load(Capacity(length, length + 1))
-        return np.stack([decoding.prefill(range(length)).copy(), decoding.advance(5)[0]])
+        decoding = LoneSequence(text_model(packable, **options), length, length + 1)
+        return np.stack([decoding.feed([*range(length)]).copy(), decoding.advance(5)])
 
     tuned = logits(quant=scheme)
     plain = logits(quant=scheme, backend="reference")  # which rounds no input
@@ -62,16 +66,9 @@ def test_quantising_is_refused_where_it_does_nothing_and_hides_no_nan(jz, llama,
 @pytest.mark.parametrize("scheme", ["none", "q8", "q4"])
 def test_sixteen_prompts_together_are_each_exactly_as_alone(packable, scheme):
     model = text_model(packable, quant=scheme)
-    prompts = [range(n, 6 * n + 1) for n in range(16)]
-
-    def decoded(group):
-        decoding = model.load(Capacity(max(map(len, group)), 90, slots=len(group)))
-        tokens = [int(decoding.prefill(prompt, slot).argmax()) for slot, prompt in enumerate(group)]
-        for _ in range(5):
-            tokens = decoding.advance(tokens).argmax(1)
-        return decoding.advance(tokens).copy()
-
-    assert np.array_equal(decoded(prompts), np.concatenate([decoded([prompt]) for prompt in prompts]))
+    requests = [TextRequest(ids=[*range(n, 6 * n + 1)], max_tokens=7, ignore_eos=True, logprobs=5) for n in range(16)]
+    together = finished(TextEngine(model, "model", shared_sizes(model, 16)), *requests)
+    assert [result.logprobs for result in together] == [lone_ticket(model, each).result().logprobs for each in requests]
 
 
 @pytest.mark.parametrize("model", ["sticker", "sd"])
@@ -92,6 +89,6 @@ def test_an_image_model_in_8_bits_is_smaller_and_draws_nearly_the_same(jz, sd, m
 @pytest.mark.skipif(not converts_float16(target_processor().features), reason="the processor has no float16")
 def test_only_a_quantised_model_has_a_narrow_cache(packable):
     def cache_bytes(**options):
-        return text_model(packable, **options).load(Capacity(3, 8)).caches.nbytes
+        return LoneSequence(text_model(packable, **options), 3, 8).decoding.caches.nbytes
 
     assert cache_bytes() == 2 * cache_bytes(quant="q8") == cache_bytes(quant="q8", backend="reference")

@@ -4,14 +4,13 @@ import pytest
 import torch
 
 from jiuzhang_cli.backends.cpu.compiled.sizes import converts_float16
-from jiuzhang_cli.backends.cpu.kernels.attention import NarrowCachedAttention, WideCachedAttention
-from jiuzhang_cli.backends.cpu.kernels.rowwise import UpdateCache
+from jiuzhang_cli.backends.cpu.kernels.attention import PagedAttention, UpdateCache
 from jiuzhang_cli.backends.cpu.packer import Packer
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.engine.buffers import Buffer, spec_of
 from jiuzhang_cli.machines.packing import packed_spec, widened
 from tests.helpers.cases import Case, Draw
-from tests.helpers.kernel_trials import Trial, assert_agrees
+from tests.helpers.kernel_trials import Trial, assert_agrees, turned
 
 
 def round_trip(matrix, scheme):
@@ -40,10 +39,10 @@ def test_compiled_packing_keeps_zeros_constants_and_faults(scheme):
 @pytest.mark.parametrize("head_width", [20, 72])
 def test_keys_and_values_in_float16_are_attended_to_as_they_are(head_width):
     d = Draw(0)
-    cache = d.floats(1, 2, 150, head_width).half()
-    rows = torch.tensor([[0, 140]])
-    update = Trial("update_cache", Case([cache, d.floats(1, 9, 2 * head_width), rows]))
-    assert torch.equal(update.run(UpdateCache), update.expected)
+    cache = d.floats(3, 2, 64, head_width).half()
+    rows = torch.tensor([[2, 0, 1, 121, 130]])
+    for stored in (cache, turned(cache)):
+        update = Trial("update_cache", Case([stored, d.floats(1, 9, 2 * head_width), rows]))
+        assert torch.equal(update.run(UpdateCache), update.expected)
     trial = Trial("cached_attention", Case([d.floats(1, 9, 6 * head_width), cache, cache.flip(1), rows]))
-    for kernel in (NarrowCachedAttention, WideCachedAttention):
-        assert_agrees(trial.run(kernel), trial.expected)
+    assert_agrees(trial.run(PagedAttention), trial.expected)

@@ -66,14 +66,15 @@ def test_each_row_is_to_the_last_bit_what_it_is_alone(jz, tmp_path, dtype):
 def test_rows_decode_together_on_one_load_and_a_prefix_is_computed_once(batch, monkeypatch):
     runs, run, loads, load = [], Scheduler.run, [], Scheduler.load
     monkeypatch.setattr(
-        Scheduler, "run", lambda s, stage, **i: runs.append((stage.name, *i["ids"].shape)) or run(s, stage, **i)
+        Scheduler, "run", lambda s, stage, **i: runs.append((i["ids"].size, len(i["rows"]))) or run(s, stage, **i)
     )
     monkeypatch.setattr(Scheduler, "load", lambda s, plan, *more: loads.append(plan) or load(s, plan, *more))
     rows = [{"ids": [9] * 100 + [20 + n, 3, 4], "max_tokens": 20 if n == 0 else 3} for n in range(40)]
     order = [json.loads(line)["index"] for line in batch(write_rows(rows), "--ignore-eos").text.splitlines()]
-    assert sum(tokens for stage, _, tokens in runs if stage == "prefill") == 100 + 40 * 3 and len(loads) == 3
-    decodes = [count for stage, count, _ in runs if stage == "decode"]
-    assert max(decodes) == 16 and len(decodes) == 19 and order[-1] == 0
+    # A page is shared once it is full or its row has ended, so the first few rows each read the prefix's last one.
+    own_tokens = 40 * 3 + 19 + 39 * 2
+    assert 100 <= sum(tokens for tokens, _ in runs) - own_tokens <= 100 + 3 * 36 and len(loads) == 1
+    assert max(rows for _, rows in runs) == 4 and len(runs) == 42 and order.index(0) > 10
 
 
 def test_a_row_takes_any_option_of_a_request(jz, batch, llama):
@@ -153,7 +154,7 @@ def test_a_tight_budget_takes_fewer_slots_and_fails_only_the_row_that_cannot_fit
     monkeypatch.setattr(Device, "used_bytes", lambda _: 0)
     monkeypatch.setattr(Device, "reserve_bytes", 0)
     tight = results(batch(rows, "--seed", 1, "--max-memory", "0.9MB").stdout)
-    assert "needs" in tight.pop(1)["error"] and answers(tight) == answers([free[0], *free[2:]])
+    assert "memory" in tight.pop(1)["error"] and answers(tight) == answers([free[0], *free[2:]])
     batch(rows, "--max-memory", "1kB").refuses(4, "needs")
 
 
@@ -281,7 +282,7 @@ def test_a_bad_command_line_is_not_blamed_on_json_rows_unless_one_mends_it(jz, b
 
 def test_a_batch_with_no_results_yet_starts_anew_under_other_options(batch):
     command = [write_rows([{"prompt": "a"}]), "-o", "out.jsonl", "--resume"]
-    batch(*command, "--max-memory", "1kB").refuses(4, "Lower -n")
+    batch(*command, "--max-memory", "1kB").refuses(4, "smaller model")
     assert batch(*command, "-n", 1).code == 0
 
 

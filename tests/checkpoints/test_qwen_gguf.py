@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.runtime.options import Options
-from jiuzhang_cli.text.capacity import Capacity
 from tests.helpers import checkpoints, gguf_files, qwen_checkpoints
+from tests.helpers.engines import logits_after_each
 from tests.helpers.gguf_files import Type
 from tests.helpers.qwen_checkpoints import KINDS, PREPROCESSOR, assert_agrees, expected_prompt, noise_picture, oracle
 
@@ -201,7 +201,7 @@ def test_in_a_quantised_mixture_only_near_ties_change_experts(folders, tmp_path)
                 on_scores(event.step.write, scores)
 
         model = Model(str(file), Options(backend=backend), observer=watch)
-        rows = model.text.load(Capacity(1, len(ids), scores=True)).logits_at(ids, range(len(ids)))
+        rows = logits_after_each(model.text, ids)
         return torch.stack([torch.tensor(row) for row in rows]).log_softmax(-1)
 
     rounded = logprobs("tuned", record_route)

@@ -58,11 +58,11 @@ def test_a_turn_reads_neither_the_earlier_questions_nor_their_answers(own_llama)
     conversation.engine.submit = lambda request: tickets.append(submit(request)) or tickets[-1]
     for question in ("Why?", "And then? " * 30):
         conversation.ask(question, lambda text: None)
-    first, second = (ticket.result for ticket in tickets)
+    first, second = (ticket.result() for ticket in tickets)
     assert second.shared_tokens == len(first.prompt_ids) + 8
     fresh = model.generate(ids=second.prompt_ids, max_tokens=9, logprobs=1)
     assert second.token_ids == fresh.token_ids
-    assert second.token_logprobs == pytest.approx(fresh.token_logprobs, abs=1e-4)
+    assert second.token_logprobs == fresh.token_logprobs
 
 
 def test_mistakes_cost_no_file(jz, llama):

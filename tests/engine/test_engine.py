@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-import jiuzhang_cli
-from jiuzhang_cli import system
 from jiuzhang_cli.backends.gpu.self_check import trials
 from jiuzhang_cli.backends.passes.rewrites import rewritten
 from jiuzhang_cli.backends.reference.backend import ReferenceBackend
@@ -21,11 +19,11 @@ from jiuzhang_cli.engine.machine import MACHINES, Machine
 from jiuzhang_cli.engine.memory import lay_out_in_blocks, lifetimes
 from jiuzhang_cli.engine.plan import Plan, PlanError, Spec
 from jiuzhang_cli.engine.scheduler import Scheduler
+from jiuzhang_cli.engine.states import kept_states
 from jiuzhang_cli.engine.verifier import verify
 from jiuzhang_cli.engine.weights import Residency
+from jiuzhang_cli.machines.caches import by_row
 from jiuzhang_cli.machines.packing import packed_spec
-from jiuzhang_cli.text.capacity import Capacity
-from tests.helpers import checkpoints
 from tests.helpers.cases import cases
 
 WITHOUT_TORCH = """
@@ -158,8 +156,9 @@ class TestTraits:
 
 
 def add_tokens(state, new, rows):
-    for tokens, (slot, _) in zip(new, rows.tolist(), strict=True):
-        state[slot] += tokens.sum(0)
+    for row, (tokens,) in by_row(rows, new):
+        for page, taken in kept_states(row).items():
+            state[page] = state[int(row.pages[0])] + tokens[:taken].sum(0)
     return state
 
 
@@ -169,76 +168,63 @@ class TestKindsOfState:
     @pytest.fixture
     def sums(self, monkeypatch):
         update = Machine("add_tokens", add_tokens, lambda state, new, rows: state, action="update_cache")
-        read = Machine("read_sum", lambda state, rows: state[rows[:, 0]], lambda s, rows: Spec((rows.shape[0], 2)))
+        read = Machine("read_sum", lambda state, rows: state[rows[:, 2]], lambda s, rows: Spec((rows.shape[0], 2)))
         for machine in (update, read):
             monkeypatch.setitem(MACHINES, machine.name, machine)
-        builder = Builder("demo", "text", slots=2, tokens=3, positions=50)
+        builder = Builder("demo", "text", tokens=3)
         x = builder.input("x", 1, "tokens", 2)
-        rows = builder.input("rows", 1, 2, dtype="int64")
-        call("update_cache", builder.cache(builder.root.keys, 1, 2), x, rows)
-        state = call("add_tokens", builder.state(builder.root.sum, "recurrent", 2), x, rows)
-        plan = builder.finish(y=call("read_sum", state, rows))
+        keys = builder.state(builder.root.keys, "appended", 2, 1, 50, 2)
+        call("update_cache", keys, x, builder.input("rows", 1, 3, dtype="int64"))
+        state_rows = builder.input("state_rows", 1, 5, dtype="int64")
+        state = call("add_tokens", builder.state(builder.root.sum, "recurrent", 4, 2), x, state_rows)
+        plan = builder.finish(y=call("read_sum", state, state_rows))
         scheduler = Scheduler(ReferenceBackend())
         stage = scheduler.load(plan, weights_for(plan))
 
-        def feed(slot, length, *tokens):
+        def feed(states, start, *tokens):
             x = np.array(tokens, np.float32)[None, :, None].repeat(2, axis=2)
-            return scheduler.run(stage, x=x, rows=np.array([[slot, length]]))["y"].numpy()[0, 0]
+            span = [start, start + len(tokens)]
+            outputs = scheduler.run(stage, x=x, rows=np.array([[0, *span]]), state_rows=np.array([[*states, *span]]))
+            return outputs["y"].numpy()[0, 0]
 
         return feed, stage.caches
 
-    def test_a_recurrent_state_forks_whole_and_empties(self, sums):
+    def test_a_sequence_goes_on_from_any_state_that_was_kept(self, sums):
         feed, caches = sums
-        assert caches.can_fork and not caches.can_rewind
-        assert feed(0, 3, 1, 2, 3) == 6
-        caches.share(0, 1, 3)
-        assert (feed(1, 4, 10), feed(0, 4, 20)) == (16, 26)
+        assert feed([0, 1, 2], 0, 1, 2, 3) == 6
+        assert (feed([2, 2, 2], 3, 10), feed([1, 3, 3], 2, 20)) == (16, 23)
         keys = caches.states["keys"]
-        assert [part[0, 0, :, 0].tolist() for part in keys.filled(keys.buffer.numpy())] == [
-            [1, 2, 3, 20],
-            [1, 2, 3, 10],
-        ]
-        caches.empty(1)
-        assert feed(1, 1, 5) == 5
-        assert (caches.states["sum"].level, caches.states["keys"].level) == (4, 10)
+        assert [part[0, 0, :, 0].tolist() for part in keys.pages.filled(keys.buffer.numpy())] == [[1, 2, 20]]
+        assert (caches.states["sum"].level, keys.level) == (6, 6)
 
-    def test_a_recurrent_state_is_never_rewound_and_a_refusal_changes_nothing(self, sums):
+    @pytest.mark.parametrize(
+        ("states", "start", "message"),
+        [([1, 1, 1], 2, "dry"), ([1, 1, 1], 0, "dry"), ([1, 0, 0], 3, "overwrite"), ([1, 1, 2], 3, "overwrite")],
+    )
+    def test_a_state_is_never_rewound_or_spoiled_and_a_refusal_changes_nothing(self, sums, states, start, message):
         feed, caches = sums
-        feed(0, 3, 1, 2, 3)
-        with pytest.raises(PlanError, match="pond sum, which cannot be rewound"):
-            feed(0, 2, 9)
-        with pytest.raises(PlanError, match="pond sum is past position 2"):
-            caches.share(0, 1, 2)
-        assert [state.lengths for state in caches.states.values()] == [[3, 0], [3, 0]]
+        feed([0, 1, 1], 0, 1, 2, 3)
+        with pytest.raises(PlanError, match=f"pond sum.*{message}"):
+            feed(states, start, 9, 9)
+        assert [cache.pages.ends for cache in caches.states.values()] == [{0: 3}, {1: 3}]
 
 
 class TestWeightCache:
     def test_two_models_keep_their_own_weights_in_one_scheduler(self):
         scheduler = Scheduler(ReferenceBackend())
-        plans = {"large": product_plan(64), "draft": product_plan(32)}
+        plans = {0: product_plan(64), 1: product_plan(32)}
         weights = {model: weights_for(plan) for model, plan in plans.items()}
 
         def held(model):
-            scheduler.weight_cache.arrange(Residency(), [plans[model]], model)
+            scheduler.weight_caches[model].arrange(Residency("staged"), [plans[model]])
             return scheduler.load(plans[model], weights[model], model=model).storage["weight"]
 
         first = {model: held(model) for model in plans}
         assert all(held(model) is first[model] for model in plans)
-        assert scheduler.weight_cache.nbytes == 4 * 16 * (64 + 32)
+        assert [cache.nbytes for cache in scheduler.weight_caches.values()] == [4 * 16 * 64, 4 * 16 * 32]
 
     def test_other_weights_for_the_same_part_replace_those_held(self):
         scheduler = Scheduler(ReferenceBackend())
         plan = product_plan()
         first, second = (scheduler.load(plan, weights_for(plan)).storage["weight"] for _ in range(2))
-        assert first is not second and scheduler.weight_cache.nbytes == first.nbytes
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the kernel's own figure for resident memory is read")
-def test_caches_with_room_to_spare_take_memory_only_for_their_tokens(own_llama):
-    checkpoints.edit_json(own_llama / "config.json", max_position_embeddings=1 << 16)
-    decoding = jiuzhang_cli.load(own_llama).text.load(Capacity(8, 1 << 15, slots=16, any_prompt=True))
-    decoding.prefill([5, 6, 7])
-    before = system.resident_bytes()
-    for slot in range(1, 16):
-        decoding.prefill([5, 6, 7], slot)
-    assert decoding.caches.nbytes > 200_000_000 and system.resident_bytes() - before < 10_000_000
+        assert first is not second and scheduler.weight_caches[0].nbytes == first.nbytes

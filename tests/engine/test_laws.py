@@ -46,10 +46,12 @@ def loaded(plan, backend=BACKENDS[0], **options):
     return scheduler, scheduler.load(plan, RandomWeights(plan.domain, manifest([plan]))), events
 
 
-def decode(scheduler, stage, tokens, rows):
-    rows = torch.tensor(rows)
-    positions = (rows[:, 1:] - tokens + torch.arange(tokens))[..., None]
-    return scheduler.run(stage, ids=positions[..., 0] % 50, positions=positions, rows=rows)["logits"].torch().clone()
+def decode(scheduler, stage, *rows):
+    """Each row is a page, a start and an end. It gives the logits after each row."""
+    positions = torch.tensor([[position for *_, start, end in rows for position in range(start, end)]])
+    wanted = torch.tensor([end - start for *_, start, end in rows]).cumsum(0) - 1
+    inputs = {"ids": positions % 50, "positions": positions[..., None], "wanted": wanted, "rows": torch.tensor(rows)}
+    return scheduler.run(stage, **inputs)["logits"].torch()[0].clone()
 
 
 class TestPondIsolation:
@@ -105,7 +107,7 @@ class TestExplicitLogistics:
         plan = backend.lower(DECODER.plan(Sizes(3, 8)))
         copy = Plan.from_json(plan.to_json())
         assert copy == plan
-        first, second = (decode(*loaded(p)[:2], 3, [[0, 3]]) for p in (plan, copy))
+        first, second = (decode(*loaded(p)[:2], [0, 0, 3]) for p in (plan, copy))
         assert torch.equal(first, second)
         assert {step["action"] for step in json.loads(plan.to_json())["steps"]} == {"compute", "copy", "update_cache"}
 
@@ -160,29 +162,30 @@ class TestWaterLevel:
     @pytest.mark.parametrize("backend", BACKENDS)
     @pytest.mark.parametrize(
         ("rows", "message"),
-        [([[0, 5]], "capacity"), ([[2, 2]], "capacity"), ([[-1, 2]], "capacity"), ([[0, 4]], "dry"), ([[0, 1]], "dry")]
-        + [([[1, 2], [1, 2]], "two rows")],
+        [([[0, 63, 65]], "capacity"), ([[2, 0, 2]], "capacity"), ([[-1, 0, 2]], "capacity"), ([[0, 2, 4]], "dry")]
+        + [([[0, -1, 1]], "its rows have"), ([[0, 0, 2], [1, 0, 0]], "its rows have")]
+        + [([[1, 0, 2], [1, 0, 2]], "two rows")],
     )
     def test_cache_rows_are_checked_before_any_compute(self, backend, rows, message):
-        scheduler, stage, events = loaded(DECODER.plan(Sizes(2, 4, rows=2)), backend)
+        scheduler, stage, events = loaded(DECODER.plan(Sizes(4, 4, rows=2, logit_tokens=2, pages=2)), backend)
         with pytest.raises(PlanError, match=f"step model.layers.0.self_attn.key_cache.*{message}"):
-            decode(scheduler, stage, 2, rows)
+            decode(scheduler, stage, *rows)
         assert not events
 
     @pytest.mark.parametrize("dry", [False, True])
     def test_a_cache_level_is_the_sum_of_its_rows(self, dry):
-        scheduler, stage, events = loaded(DECODER.plan(Sizes(4, 9, rows=2)), dry=dry)
-        for tokens, rows in [(4, [[1, 4]]), (2, [[0, 2]]), (1, [[0, 3], [1, 5]]), (1, [[1, 1]])]:
-            decode(scheduler, stage, tokens, rows)
+        scheduler, stage, events = loaded(DECODER.plan(Sizes(4, 9, rows=2, logit_tokens=2, pages=2)), dry=dry)
+        for rows in [[[1, 0, 4]], [[0, 0, 2]], [[0, 2, 3], [1, 4, 5]], [[1, 0, 1]]]:
+            decode(scheduler, stage, *rows)
         levels = [event.level for event in events if event.step.write == "model.layers.1.self_attn.value_cache"]
         assert levels == [8 * positions for positions in (4, 6, 8, 4)]
 
     def test_a_plan_is_sized_from_a_config_alone(self):
         sizes = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
         sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
-        plans = [Decoder.read(Config(sizes, "test")).plan(Sizes(32, 100))]
+        plans = [Decoder.read(Config(sizes, "test")).plan(Sizes(32, 128))]
         assert shared_bytes(plans, "weight") == 2 * 8_030_261_248  # Llama 3 8B's published parameter count
-        assert shared_bytes(plans, "cache") == 32 * 2 * 8 * 128 * 100 * 4
+        assert shared_bytes(plans, "cache") == 32 * 2 * 8 * 128 * 128 * 4
 
 
 class TestStatelessMachines:
@@ -210,10 +213,10 @@ class TestMatrixDriven:
 
     @pytest.mark.parametrize("backend", BACKENDS)
     def test_ragged_rows_decode_as_they_do_alone(self, backend):
-        scheduler, stage, _ = loaded(DECODER.plan(Sizes(5, 9, rows=2)), backend)
-        decode(scheduler, stage, 5, [[0, 5]]), decode(scheduler, stage, 2, [[1, 2]])
-        alone = torch.cat([decode(scheduler, stage, 1, [row]) for row in ([1, 3], [0, 6])])
-        torch.testing.assert_close(decode(scheduler, stage, 1, [[1, 3], [0, 6]]), alone)
+        scheduler, stage, _ = loaded(DECODER.plan(Sizes(5, 9, rows=2, logit_tokens=2, pages=2)), backend)
+        decode(scheduler, stage, [0, 0, 5]), decode(scheduler, stage, [1, 0, 2])
+        alone = torch.cat([decode(scheduler, stage, row) for row in ([1, 2, 5], [0, 5, 6])])
+        torch.testing.assert_close(decode(scheduler, stage, [1, 2, 5], [0, 5, 6]), alone)
 
     def test_hoisted_steps_rerun_whenever_a_steady_input_changes(self):
         builder = Builder("demo", "unet")
@@ -238,7 +241,7 @@ class TestMatrixDriven:
                 backend, lambda e, seen=seen: seen.update({e.step.write: e.buffers[e.step.write].torch().clone()})
             )
             stage = scheduler.load(plan, RandomWeights("text", manifest([plan])))
-            decode(scheduler, stage, 3, [[0, 3]])
+            decode(scheduler, stage, [0, 0, 3])
             traces.append(seen)
         reference, tuned = traces
         assert {name for step in stage.plan.steps for name in step.replaces or [step.write]} == set(reference)

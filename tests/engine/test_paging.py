@@ -8,8 +8,8 @@ import jiuzhang_cli
 from jiuzhang_cli.engine import paging
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import LoneSequence
 from jiuzhang_cli.system import resident_bytes
-from jiuzhang_cli.text.capacity import Capacity
 from tests.helpers import checkpoints
 
 
@@ -33,7 +33,7 @@ def test_stretches_stay_within_neighbouring_buffers():
 def test_a_table_that_is_only_looked_up_in_stays_on_disk(tmp_path):
     matrix_bytes = 2 * 200_000 * 72
     text = jiuzhang_cli.load(checkpoints.llama(tmp_path, vocab_size=200_000, tie_word_embeddings=False), threads=1).text
-    stage = text.load(Capacity(1, 2)).stage
+    stage = LoneSequence(text, 1, 2).decoding.stage
     before = resident_bytes()
     paging.touch_ahead(stage.plan, stage.storage)
     for thread in threading.enumerate():

@@ -2,12 +2,14 @@
 
 import random
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 
 from jiuzhang_cli.backends.cpu.packer import Packer
 from jiuzhang_cli.engine.buffers import Buffer, spec_of
 from jiuzhang_cli.engine.machine import MACHINES
+from jiuzhang_cli.engine.states import PAGE_TOKENS, first_seen, page_span
 from jiuzhang_cli.machines.packing import matrix_size, packed_spec
 
 WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -51,17 +53,27 @@ class Draw(random.Random):
     def broadcasting(self, x):
         return self.floats(*(self.choice([1, size]) for size in x.shape))
 
-    def cache(self):
-        """Queries, new keys, a cache with NaN past each row's length, and the rows."""
-        batch, tokens, heads, width = self.size(3), self.size(9), self.size(3), self.size(40)
-        positions = tokens + self.size(150)
-        rows = [[slot, self.randint(tokens, positions)] for slot in self.sample(range(batch + 1), batch)]
-        caches = [torch.full((batch + 1, heads, positions, width), torch.nan) for _ in range(2)]
-        for cache in caches:
-            for slot, length in rows:
-                cache[slot, :, :length] = self.floats(heads, length, width)
-        q, new = self.floats(batch, tokens, heads * self.size(7) * width), self.floats(batch, tokens, heads * width)
-        return 2 * q, new, caches, torch.tensor(rows)
+    def cache(self, window=None):
+        """Queries, new keys, paged caches with NaN wherever no query may look, and the rows."""
+        heads, width = self.size(3), self.size(80)
+        counts = [self.choice([1, self.size(9), self.size(90)]) for _ in range(self.size(3))]
+        starts = [self.choice([0, self.size(250)]) for _ in counts]
+        spans = [
+            page_span(first_seen(start, window), start + count, PAGE_TOKENS)
+            for start, count in zip(starts, counts, strict=True)
+        ]
+        columns = max(map(len, spans))
+        unused = self.sample(range(columns * len(spans) + 1), columns * len(spans) + 1)
+        caches = torch.full((2, len(unused), heads, PAGE_TOKENS, width), torch.nan)
+        rows = torch.zeros(len(spans), columns + 2, dtype=torch.int64)
+        for row, span, start, count in zip(rows, spans, starts, counts, strict=True):
+            row[-2:] = torch.tensor([start, start + count])
+            for index in span:
+                page = row[index % columns] = unused.pop()
+                filled = min(start + count - index * PAGE_TOKENS, PAGE_TOKENS)
+                caches[:, page, :, :filled] = self.floats(2, heads, filled, width)
+        q, new = self.floats(1, sum(counts), heads * self.size(7) * width), self.floats(1, sum(counts), heads * width)
+        return 2 * q, new, list(caches), rows
 
     def segments(self, length):
         cuts = sorted({0, length, *(self.randint(0, length) for _ in range(5))})
@@ -277,27 +289,37 @@ def grid_sample(d):
 
 
 def update_cache(d):
-    _, new, (cache, _), rows = d.cache()
-    rows[:, 1] += d.choice([0, d.size(400)])  # so that a ring wraps
+    _, new, (cache, _), rows = d.cache(d.choice([None, d.size(80)]))
     return Case([cache, new, rows])
 
 
-def cached_attention(d, may_wrap=True):
-    q, _, caches, rows = d.cache()
-    if may_wrap and d.random() < 0.4:
-        rows[:, 1] += d.size(400)
-        window = d.randint(1, caches[0].shape[2] - q.shape[1] + 1)
-        return Case([q, *(d.floats(*cache.shape) for cache in caches), rows], {"window": window})
-    return Case([q, *caches, rows], {"window": d.choice([None, d.size(80)])})
+def cached_attention(d):
+    window = d.choice([None, d.size(150)])
+    q, _, caches, rows = d.cache(window)
+    return Case([q, *caches, rows], {"window": window})
 
 
 def cached_image_attention(d):
-    return Case(cached_attention(d, may_wrap=False).reads)
+    q, _, caches, rows = d.cache()
+    return Case([q, *caches, rows])
 
 
 def prefixed_attention(d):
-    q, new, caches, rows = d.cache()
-    return Case([q, new, d.floats(*new.shape), *caches, rows], {"text": d.randrange(q.shape[1])})
+    batch, tokens, heads, width, positions = d.size(3), d.size(9), d.size(3), d.size(40), d.size(150)
+    lengths = [d.randint(1, positions) for _ in range(batch)]
+    rows = [[slot, length, length] for slot, length in zip(d.sample(range(batch + 1), batch), lengths, strict=True)]
+    caches = torch.full((2, batch + 1, heads, positions, width), torch.nan)
+    for slot, length, _ in rows:
+        caches[:, slot, :, :length] = d.floats(2, heads, length, width)
+    q = 2 * d.floats(batch, tokens, heads * d.size(7) * width)
+    return Case(
+        [q, *d.floats(2, batch, tokens, heads * width), *caches, torch.tensor(rows)], {"text": d.randrange(tokens)}
+    )
+
+
+def take_tokens(d):
+    x = d.floats(1, d.size(), d.size())
+    return Case([x, torch.tensor(d.choices(range(x.shape[1]), k=d.size(9)))])
 
 
 def attention(d):
@@ -331,10 +353,18 @@ def sigmoid_gate(d):
     return Case([x, d.choice([1, 100]) * d.floats(*x.shape[:2], d.choice([1, x.shape[2]]))])
 
 
-def recurrent_state(d, x, *slot_shape):
-    """A state with one more slot than `x` has rows, and the rows."""
-    slots = d.sample(range(len(x) + 1), len(x))
-    return d.floats(len(x) + 1, *slot_shape), torch.tensor([[slot, 99] for slot in slots])
+def recurrent_state(d, x, *page_shape):
+    """A state, and rows that share out the tokens. Each works in place, or keeps a state after its last few."""
+    tokens = x.shape[0] * x.shape[1]
+    cuts = sorted({0, tokens, *d.sample(range(tokens), min(d.size(3), tokens))})
+    kept = d.size(4)
+    unused = d.sample(range(1, len(cuts) * (kept + 1)), (len(cuts) - 1) * (kept + 1))
+    rows = []
+    for start, end in pairwise(cuts):
+        source, *targets = (unused.pop() for _ in range(kept + 1))
+        targets = d.choice([[source] * kept, targets[:1] * kept, targets, [targets[0], *targets[:-1]]])
+        rows.append([source, *targets, 9, 9 + end - start])
+    return d.floats(len(cuts) * (kept + 1), *page_shape), torch.tensor(rows)
 
 
 def keep_recent(d):

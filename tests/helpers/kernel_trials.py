@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from jiuzhang_cli.backends.cpu.backend import CpuBackend, choose
-from jiuzhang_cli.backends.cpu.kernels.attention import WideCachedAttention
 from jiuzhang_cli.backends.cpu.kernels.kernel import Operands
-from jiuzhang_cli.backends.cpu.kernels.products import WideProduct
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.machine import MACHINES
-from jiuzhang_cli.engine.plan import Plan, Pond, Step
+from jiuzhang_cli.engine.plan import TURNED, Plan, Pond, Step, Traits
+from jiuzhang_cli.models import layers
 from tests.helpers.cases import Case
 
+TRAITS = {"text": layers.DECODER, "denoise": layers.DENOISER_STEP}
 BACKENDS = {threads: CpuBackend(threads, print) for threads in (1, 2, 3)}
 
 
@@ -27,6 +27,12 @@ def fenced(values, shift=0):
     copy = memory[pages - source.nbytes - shift : pages - shift]
     copy[:] = source.owner
     return Buffer(source.spec, copy)
+
+
+def turned(cache):
+    """The same keys, laid out as the CPU's attention reads them."""
+    stored = Buffer.of(cache.mT)
+    return stored.view(stored.spec._replace(shape=tuple(cache.shape), format=TURNED))
 
 
 def in_whole_steps(x):
@@ -43,13 +49,15 @@ def in_whole_steps(x):
 
 
 class Trial:
-    """One step on fenced buffers, with its machine's result. A text plan is `long` or short."""
+    """One step on fenced buffers, with its machine's result."""
 
     def __init__(self, machine, case, stage="text"):
         self.stage = stage
         self.is_packed = any(Buffer.of(read).spec.is_packed for read in case.reads)
         if self.is_packed and machine != "embedding":
             case = Case([in_whole_steps(case.reads[0]), *case.reads[1:]], case.attributes)
+        if machine == "cached_attention":
+            case = Case([case.reads[0], turned(case.reads[1]), *case.reads[2:]], case.attributes)
         self.reads = [fenced(read) for read in case.reads]
         copies = [fenced(read).operand() for read in case.reads]
         self.expected = MACHINES[machine].compute(*copies, **case.attributes)
@@ -58,20 +66,21 @@ class Trial:
         names = tuple(map(str, range(len(self.reads))))
         self.step = Step(MACHINES[machine].action, machine, names, "out", tuple(case.attributes.items()))
 
-    def operands(self, threads, long):
+    def operands(self, threads):
         specs = [read.spec for read in self.reads]
-        capacities = list(specs)
-        if len(specs[0].shape) == 3:
-            rows, _, width = specs[0].shape
-            capacities[0] = specs[0]._replace(shape=(rows, 1000 if long else 1, width))
-        ponds = [Pond(name, "input", spec) for name, spec in zip(self.step.reads, capacities, strict=True)]
-        plan = Plan(self.stage, "text", (*ponds, Pond("out", "output", self.out.spec)), (self.step,))
-        return Operands(plan, self.step, self.out.spec, tuple(specs), threads, is_text=self.stage == "text")
+        ponds = [Pond(name, "input", spec) for name, spec in zip(self.step.reads, specs, strict=True)]
+        plan = Plan(
+            self.stage,
+            "text",
+            (*ponds, Pond("out", "output", self.out.spec)),
+            (self.step,),
+            TRAITS.get(self.stage, Traits()),
+        )
+        return Operands(plan, self.step, self.out.spec, tuple(specs), threads)
 
-    def run(self, *candidates, threads=2, long=False):
+    def run(self, *candidates, threads=2):
         """Gives the result, or None if the one candidate declines. What it finds in its scratch must not matter."""
-        long = long or candidates[0] in (WideProduct, WideCachedAttention)
-        kernel = choose(candidates, self.operands(threads, long))
+        kernel = choose(candidates, self.operands(threads))
         if len(candidates) == 1 and type(kernel) is not candidates[0]:
             return None
         backend = BACKENDS[threads]

@@ -26,14 +26,15 @@ from jiuzhang_cli.multimodal.hunyuan_image.resizing import covering, patch_grid,
 from jiuzhang_cli.multimodal.hunyuan_image.system_prompts import string_constant
 from jiuzhang_cli.multimodal.hunyuan_image.template import ReferenceShape
 from jiuzhang_cli.multimodal.noise import rounded_to_bfloat16
-from jiuzhang_cli.multimodal.prompts import Splice
 from jiuzhang_cli.multimodal.runner import Runner
 from jiuzhang_cli.runtime.loading import unchanged
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.text.beginning import begin_answer
+from jiuzhang_cli.text.engine import TextEngine
 from jiuzhang_cli.text.request import TextRequest
-from jiuzhang_cli.text.slots import exact_capacity, resume_point, token_keys
+from jiuzhang_cli.text.sizing import lone_sizes, shared_sizes
 from tests.helpers import checkpoints, hunyuan_checkpoints
+from tests.helpers.engines import finished, lone_ticket
 
 both_backends = pytest.mark.parametrize("backend", ["reference", "tuned"])
 SMALLEST = "128x384"
@@ -251,23 +252,25 @@ def test_a_shared_prefix_with_pictures_is_exact(checkpoint):
     picture = speckled(30, 90)
     asked = {"system": "Be brief.", "max_tokens": 3, "temperature": 0, "logprobs": 3, "image": picture, "seed": 1}
     model.generate("What is it?", **asked)
-    splices = model.text.prompt(TextRequest(prompt="a", **asked), 1).pictures.splices
+    _, block = model.text.prompt(TextRequest(prompt="a", **asked), 1).pictures.splices
     for changes, holds_picture in [({}, True), ({"seed": 2}, False), ({"image": speckled(30, 90, seed=1)}, False)]:
         later = model.generate("What colour is it?", **asked | changes)
-        assert later.shared_tokens > splices[-1].end if holds_picture else 0 < later.shared_tokens < splices[0].start
+        assert later.shared_tokens > block.end if holds_picture else 0 < later.shared_tokens <= block.start
         assert later.logprobs == load(checkpoint.folder).generate("What colour is it?", **asked | changes).logprobs
 
 
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 3)), max_size=3), st.integers(0, 20))
-def test_a_prefill_never_resumes_inside_a_splice_or_one_token_before(runs, shared):
-    splices = []
-    for text, tokens in runs:
-        start = text + (splices[-1].end if splices else 0)
-        splices.append(Splice(start, np.zeros((tokens, 2)), 0, "picture"))
-    known = resume_point(shared, splices)
-    assert known <= shared and (known == 0 or not any(s.start - 1 <= known < s.end for s in splices))
-    others = [splice._replace(content="another") for splice in splices]
-    assert (token_keys([5] * 20, splices) == token_keys([5] * 20, others)) == (not splices)
+def test_a_prompt_never_resumes_inside_a_picture(checkpoint):
+    model = load(checkpoint.folder).text
+    engine = TextEngine(model, "model", shared_sizes(model, 2))
+    request = TextRequest(prompt="a", image=speckled(9, 9), max_tokens=2, logprobs=2, seed=1)
+    expected = lone_ticket(model, request)
+    _, block = expected.answer.splices
+    finished(engine, request)
+    (shelf,) = engine.decoding.pool.shelves.values()
+    shelf._unlabel(max(shelf.labels, key=lambda page: shelf.levels.ends[page] * (shelf.levels.ends[page] < block.end)))
+    (again,) = finished(engine, request)
+    assert again.shared_tokens <= len(again.prompt_ids) - len(block.positions)
+    assert again.logprobs == expected.result().logprobs
 
 
 def test_text_goes_on_from_the_position_that_a_picture_ends_at(checkpoint):
@@ -275,19 +278,16 @@ def test_text_goes_on_from_the_position_that_a_picture_ends_at(checkpoint):
     fed = []
 
     def observe(event):
-        if event.index == 0:
+        if event.index == 0 and "ids" in event.buffers:
             fed.append(event.buffers["positions"].numpy()[0, :, 0].tolist())
 
     model = Model(str(checkpoint.folder), Options(), observer=observe).text
-    answer = begin_answer(model, TextRequest(prompt="a", image=speckled(9, 9), max_tokens=2))
+    answer = begin_answer(model, TextRequest(prompt="a", image=speckled(9, 9), max_tokens=2, ignore_eos=True))
     timestep, block = answer.pictures.splices
-    encoded = [
-        {"spliced": np.zeros((1, tokens, 64), np.float32), "is_text": np.ones((1, tokens, 1), np.float32)}
-        for tokens in (1, block.end - block.start)
-    ]
-    decoding = model.load(exact_capacity(answer))
-    decoding.prefill(answer.prompt_ids, splices=[timestep, block._replace(next_position=50)], encoded=encoded)
-    decoding.advance(0)
+    answer.pictures = answer.pictures._replace(splices=[timestep, block._replace(next_position=50)])
+    engine = TextEngine(model, "model", lone_sizes(answer))
+    engine.enqueue(answer)
+    finished(engine)
     assert fed[-2] + fed[-1] == list(range(50, 51 + len(answer.prompt_ids) - block.end))
 
 

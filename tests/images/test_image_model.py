@@ -109,7 +109,7 @@ def test_stages_are_kept_only_where_they_are_wanted_and_fit(qwen, live_stages, s
     assert not live_stages
     tight = load(qwen, max_memory="4MB")
     assert (drawn(tight) == drawn(load(qwen))).all()
-    assert not [stage for stage in live_stages if stage.stream.weight_cache is tight.session.scheduler.weight_cache]
+    assert not [stage for stage in live_stages if stage.stream.weight_cache is tight.session.weights.cache]
 
 
 def test_a_drawing_still_draws_after_another_request(qwen):

@@ -30,7 +30,7 @@ EDIT = ["gen-image", "a red apple", "--image", "a.png", "--image-size", 64, "--s
     ("family", "backend"), [("llama", "tuned"), ("llama", "reference"), ("qwen2, window", "tuned"), ("gpt2", "tuned")]
 )
 def test_text_weights_equal_transformers_eager_ones(jz, tmp_path, monkeypatch, family, backend):
-    monkeypatch.setattr("jiuzhang_cli.text.capacity.PREFILL_CHUNK", 32)
+    monkeypatch.setattr("jiuzhang_cli.text.sizing.CHUNK_TOKENS", 32)
     monkeypatch.setattr(weights, "SLAB_SCORES", 2000)
     model = checkpoints.llama(tmp_path / "model", **checkpoints.FAMILIES[family])
     run = ["gen-text", "--raw", "ab " * 20, "-m", model, "-n", 70, "--ignore-eos", "--backend", backend, "--json"]
@@ -132,7 +132,7 @@ def test_the_weights_mix_the_values_as_each_machine_does(machine, options):
     q = torch.randn(1, 6, 16)
     k, v = torch.randn(2, 1, 6, 8)
     keys, values = torch.randn(2, 2, 2, 12, 4)
-    cache = (keys, values, torch.tensor([[1, 9]]))
+    cache = (keys, values, torch.tensor([[1, 9 if machine == "prefixed_attention" else 3, 9]]))
     reads, all_values = {
         "attention": ((q, k, v), split_heads(v, 4)[0]),
         "cached_attention": ((q, *cache), values[1, :, :9]),

@@ -69,7 +69,7 @@ def test_a_dry_run_with_no_weights_has_the_real_runs_steps_and_levels(jz, reques
 def test_the_text_sample(jz):
     arguments = ["gen-text", "-m", SAMPLES / "jiuzhang-text", "--ids", ",".join(map(str, range(32))), "-n", 3]
     text = jz("trace", "--dry-run", "--log", "log.jsonl", *arguments).text
-    assert all(word in text for word in ("[1, 32, 4096]", "[1, 1, 32128]", "24 caches", "33792/34816", "tokens 35"))
+    assert all(word in text for word in ("[1, 32, 4096]", "[1, 1, 32128]", "24 caches", "33792/65536", "tokens 35"))
     levels = {}
     for written in (record["writes"][0] for record in records("log.jsonl") if record["action"] == "update_cache"):
         levels.setdefault(written["pond"], []).append(written["level"])

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,10 +10,10 @@ from PIL import Image
 
 import jiuzhang_cli
 from jiuzhang_cli.checkpoints.weights import manifest
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import LoneSequence
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.registry import text_architecture
 from jiuzhang_cli.models.text import Sizes
-from jiuzhang_cli.text.capacity import Capacity
 from tests.helpers import checkpoints, qwen_checkpoints
 from tests.helpers.checkpoints import VISION_IDS, edit_json, edit_weights
 from tests.helpers.imports import HEAVY, modules_after
@@ -155,28 +154,8 @@ class TestRecurrentState:
         for ids in prompts:
             assert results[len(ids)]["logprobs"] == answer_to(jz, folder, ids).json["logprobs"]
 
-    def test_no_drafts_are_checked(self, jz, hybrid):
-        repetitive = ["-m", hybrid, "--ids", ",".join(["9,8,7"] * 9), "-n", 60, "--ignore-eos", "--json"]
-        assert (
-            jz("gen-text", *repetitive).json["token_ids"]
-            == jz("gen-text", *repetitive, "--no-lookahead").json["token_ids"]
-        )
-
-    def test_what_is_tried_leaves_no_trace(self, hybrid):
-        decoding = jiuzhang_cli.load(hybrid).text.load(Capacity(20, 40))
-        decoding.prefill(some_ids(20))
-        with decoding.trying(0):
-            decoding.advance(11)
-            decoding.advance(12)
-        after_trying = decoding.advance(13).copy()
-        decoding.prefill(some_ids(20))
-        assert np.array_equal(after_trying, decoding.advance(13))
-
-    def test_a_prompt_cache_is_refused(self, jz, hybrid):
-        answer_to(jz, hybrid, some_ids(70), "--prompt-cache", "cache").refuses(2, "--prompt-cache")
-
     def test_it_stays_in_float32_when_the_rest_does_not(self, hybrid):
-        states = jiuzhang_cli.load(hybrid, dtype="bfloat16").text.load(Capacity(4, 8)).caches.states.values()
+        states = LoneSequence(jiuzhang_cli.load(hybrid, dtype="bfloat16").text, 4, 8).decoding.caches.states.values()
         assert {(state.pond.state_kind, state.pond.dtype) for state in states} == {
             ("recurrent", "float32"),
             ("appended", "bfloat16"),

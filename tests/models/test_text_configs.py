@@ -207,7 +207,7 @@ def test_a_plan_gives_logits_for_as_many_last_tokens_as_asked(kind):
     architecture = text_architecture(Config({"model_type": kind, "num_hidden_layers": 1}, "config.json"))
     for count in (1, 3):
         (logits,) = architecture.plan(Sizes(8, 8, rows=2, logit_tokens=count)).having("output")
-        assert logits.shape == (2, count, architecture.vocabulary)
+        assert logits.shape == (1, count, architecture.vocabulary)
 
 
 def last_bits_apart(ours, theirs):

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 
 import jiuzhang_cli as api
 from jiuzhang_cli.engine.scheduler import Scheduler
-from jiuzhang_cli.text.capacity import Capacity
-from jiuzhang_cli.text.engine import TextEngine
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import LoneSequence
 from tests.helpers import checkpoints
+from tests.helpers.engines import logits_after_each
 
 LONG = list(range(10, 110))
 
@@ -111,25 +111,7 @@ def test_streams_interleave_and_a_dropped_one_frees_its_slot(model):
     next(model.stream("a", ignore_eos=True))
     model.stream("b", ignore_eos=True)
     model.generate("c", max_tokens=1)
-    assert model._engine.is_idle
-
-
-def test_the_engine_takes_a_late_request_and_cancels_one(model):
-    def request(prompt):
-        return api.TextRequest(prompt=prompt, max_tokens=8, ignore_eos=True)
-
-    engine = TextEngine(model.text, "llama", most_slots=2)
-    first = engine.submit(request("a"))
-    engine.step()
-    engine.step()
-    late, last = engine.submit(request("b")), engine.submit(request("c"))
-    assert [delta.ticket for delta in engine.step()] == [late]
-    assert [delta.ticket for delta in engine.step()] == [first, late]
-    engine.cancel(first)
-    while not engine.is_idle:
-        engine.step()
-    assert first.result is None and len(first.answer.token_ids) == 3
-    assert [late.result.token_ids, last.result.token_ids] == [model.generate(request(p)).token_ids for p in "bc"]
+    assert not model._engine.tickets
 
 
 def test_weights_overwritten_under_a_loaded_model_are_noticed(own_llama):
@@ -142,12 +124,10 @@ def test_weights_overwritten_under_a_loaded_model_are_noticed(own_llama):
         model.generate("hi", max_tokens=1)
 
 
-def test_logits_at_chosen_positions_are_those_of_each_prefix(model):
+def test_logits_after_each_token_are_those_of_each_prefix(model):
     positions = [0, 3, 4, 5, 40, 99]
-    decoding = model.text.load(Capacity(len(LONG), len(LONG), scores=True))
-    found = [logits.copy() for logits in decoding.logits_at(LONG, positions)]
-    expected = [model.text.load(Capacity(at + 1, at + 1)).prefill(LONG[: at + 1]) for at in positions]
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    expected = [LoneSequence(model.text, at + 1, at + 1).feed(LONG[: at + 1]) for at in positions]
+    assert np.array_equal(logits_after_each(model.text, LONG)[positions], expected)
 
 
 @pytest.mark.parametrize("arguments", [[None], ["sticker", {"threads": 1}]], ids=str)

@@ -232,7 +232,7 @@ def test_a_fork_works_between_calls_and_is_refused_with_the_mend_during_one(llam
 def test_a_gpu_and_streamed_weights_do_not_survive_a_fork(monkeypatch, is_on_gpu, mend):
     model = api.load("sticker")
     model.session.device.is_host = not is_on_gpu
-    model.session.scheduler.weight_cache.residency = Residency("resident" if is_on_gpu else "streamed")
+    model.session.weights.cache.residency = Residency("resident" if is_on_gpu else "streamed")
     monkeypatch.setattr(os, "getpid", lambda: -1)
     with pytest.raises(api.UsageError, match=mend):
         model.draw("a red apple")

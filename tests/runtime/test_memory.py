@@ -14,6 +14,7 @@ from jiuzhang_cli import system
 from jiuzhang_cli.backends.passes.bands import in_bands
 from jiuzhang_cli.backends.reference.backend import ReferenceBackend
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
+from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weights import RandomWeights, manifest
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.machine import MACHINES
@@ -22,6 +23,11 @@ from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.machines import attention, convolutions, products
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.qwen_image.vae import Vae
+from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.runtime.options import Options
+from jiuzhang_cli.runtime.session import Session
+from jiuzhang_cli.text.decoding import Decoding
+from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.units import parse_bytes
 from tests.helpers import checkpoints
 from tests.helpers.budgets import least, tightest
@@ -185,3 +191,20 @@ def test_a_large_input_picture_keeps_to_the_budget(request, tmp_path, kind, opti
     with pytest.raises(AssertionError, match="large.png needs 400 MB"):
         measured(*command, "700MB")
     assert measured(*command, "800MB").peak_bytes <= 800e6
+
+
+def test_two_models_share_one_budget_and_keep_their_own_weights(llama, small_scale):
+    def loaded(session):
+        return Decoding(TextModel(Source("model", llama), session), Sizes(4, 4)).stage
+
+    roomy = Session(Options())
+    stages = [loaded(roomy), loaded(roomy.for_another_model(Options()))]
+    one, same = roomy.weights.budget.claims
+    assert one == same and [stage.stream.weight_cache.nbytes > 0 for stage in stages] == [True, True]
+    first = Session(Options(max_memory=one * 7 // 4))
+    second = Session(Options(), beside=first)
+    assert [loaded(session).stream.weight_cache.residency.way for session in (first, second)] == [
+        "resident",
+        "streamed",
+    ]
+    assert sum(first.weights.budget.claims) <= first.options.max_memory

@@ -97,7 +97,7 @@ def test_a_chat_is_the_commands_answer_whole_or_streamed(jz, client, folder, opt
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [choice.finish_reason]
     counts = (len(expected["prompt_ids"]), len(expected["token_ids"]))
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == counts
-    assert last.usage.prompt_tokens_details.cached_tokens == counts[0] - 2
+    assert last.usage.prompt_tokens_details.cached_tokens == counts[0] - 1
 
 
 def test_completions_echo_and_score_their_prompts(client, model):
@@ -290,3 +290,10 @@ def test_health_is_503_once_the_weights_have_been_written_to(own_llama):
         (own_llama / "model.safetensors").touch()
         response = sent(client, path="/health").getresponse()
         assert response.status == 503 and b"safetensors" not in response.read()
+
+
+def test_the_logprobs_that_a_reply_may_hold_are_bounded(client):
+    call = {"model": "pond", "echo": True, "logprobs": 20, "max_tokens": 0}
+    with pytest.raises(openai.APIStatusError, match="413.*logprobs"):
+        client.completions.create(prompt=[[5] * 3000] * 10, **call)
+    assert len(client.completions.create(prompt=[5] * 20, **call).choices[0].logprobs.tokens) == 20

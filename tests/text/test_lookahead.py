@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import jiuzhang_cli
-from jiuzhang_cli.text.capacity import Capacity
+from jiuzhang_cli.inspection.benchmarks.contenders.ours import LoneSequence
 from jiuzhang_cli.text.lookahead import Drafter
 from tests.helpers import checkpoints
+from tests.helpers.engines import logits_after_each
 
 
 def drafts_along(prompt, answer):
@@ -41,16 +42,15 @@ def test_guesses_that_mostly_miss_are_rarely_checked():
     ("family", "quant"),
     [*((family, "none") for family in checkpoints.FAMILIES), ("llama", "q8"), ("llama", "q4")],
 )
-def test_a_drafts_logits_have_the_bits_of_single_steps(tmp_path, family, quant):
+def test_several_tokens_in_one_run_have_the_bits_of_single_steps(tmp_path, family, quant):
     sizes = {} if quant == "none" else {"hidden_size": 192}
     folder = checkpoints.llama(tmp_path / "model", **checkpoints.FAMILIES[family], **sizes)
-    decoding = jiuzhang_cli.load(folder, quant=quant).text.load(Capacity(20, 40, checks_drafts=True))
-    tokens = [5, 9, 2, 7, 7, 1, 3, 8]
-    decoding.prefill(range(20))
-    alone = np.stack([decoding.advance(token)[0].copy() for token in tokens])
-    for count in (8, 4, 2):
-        decoding.lengths[0] = 20
-        assert np.array_equal(decoding.look_ahead(tokens[:count], 0), alone[:count])
+    model = jiuzhang_cli.load(folder, quant=quant).text
+    tokens = random.Random(0).choices(range(200), k=70)
+    one_by_one = LoneSequence(model, 1, len(tokens))
+    alone = np.stack([one_by_one.advance(token).copy() for token in tokens])
+    for count in (70, 8, 4, 2):
+        assert np.array_equal(logits_after_each(model, tokens[:count]), alone[:count])
 
 
 @pytest.mark.parametrize("backend", ["tuned", "reference"])

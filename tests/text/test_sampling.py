@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from jiuzhang_cli import TextRequest, load
+from jiuzhang_cli import load
 from jiuzhang_cli.errors import RunError
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.generation_config import GenerationConfig
 from jiuzhang_cli.text.sampling import Sampler, Sampling
 from jiuzhang_cli.text.streaming import Detokeniser, StopFilter
@@ -54,10 +53,10 @@ def test_draws_follow_the_distribution():
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_a_bad_logit_is_never_a_token(llama, bad, temperature):
-    answer = begin_answer(load(llama).text, TextRequest(ids=[1], temperature=temperature))
-    with pytest.raises(RunError):
-        answer.extend(np.array([1, bad, 2], dtype=np.float32))
+def test_a_bad_logit_is_never_a_token(llama, monkeypatch, bad, temperature):
+    monkeypatch.setattr("jiuzhang_cli.text.decoding.Decoding.run", lambda *_: np.array([[1, bad, 2]], np.float32))
+    with pytest.raises(RunError, match="NaN"):
+        load(llama).generate(ids=[1], temperature=temperature, max_tokens=1)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +91,6 @@ def test_streaming_gives_whole_characters_and_loses_none(tokenizer, text, prompt
 def test_a_stop_string_is_neither_missed_nor_partly_printed(pieces, stop):
     stops, printed = StopFilter([stop]), ""
     for piece in pieces:
-        printed += "" if stops.stopped else stops.add(piece)
-    assert printed + stops.flush() == "".join(pieces).partition(stop)[0]
+        printed += "" if stops.stopped else stops.add(piece, is_last=False)
+    assert printed + stops.add("", is_last=True) == "".join(pieces).partition(stop)[0]
     assert stops.stopped == (stop in "".join(pieces))

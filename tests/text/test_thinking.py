@@ -64,6 +64,16 @@ def test_a_schema_or_a_choice_binds_only_the_answer(jz, thinker, binding):
     jz(*command, "-n", 3).refuses(4, "reasoning", "-n")
 
 
+@pytest.mark.parametrize(
+    ("stop", "text", "answer"),
+    [("y", "<think>xy</think> z", "z"), (" ", "<think>xy</think> z", "z"), ("z", "<think>xy</think> ", "")]
+    + [("</think>", "<think>xy", "")],
+)
+def test_a_stop_binds_the_answer_unless_it_spells_a_mark(jz, thinker, stop, text, answer):
+    found = jz("gen-text", "Why?", "-m", thinker, "--stop", stop, "--json").json
+    assert (found["text"], found["reasoning"], found["answer"]) == (text, "xy", answer)
+
+
 def test_a_model_that_does_not_think(jz, llama):
     assert "reasoning" not in jz("gen-text", "Why?", "-m", llama, "-n", 2, "--json").json
     jz("gen-text", "Why?", "-m", llama, "--hide-reasoning").refuses(2, "--hide-reasoning")
@@ -73,7 +83,8 @@ def test_a_model_that_does_not_think(jz, llama):
 def test_the_split_is_the_same_however_the_text_comes(marks, reasoning, answer, size, thinks):
     text = f"{marks.opening}{reasoning}{marks.closing}{answer}" if thinks else answer
     thinking = Thinking(marks, None, "")
-    for start in range(0, len(text), size):
-        thinking.add(text[start : start + size], is_last=start + size >= len(text))
-    found = "".join(thinking.reasoning_pieces), "".join(thinking.answer_pieces)
+    starts = range(0, len(text), size)
+    parts = [thinking.add(text[start : start + size], is_last=start + size >= len(text)) for start in starts]
+    assert "".join(part.marked + part.answer for part in parts) == text
+    found = "".join(part.reasoning for part in parts), "".join(part.answer for part in parts)
     assert found == ((reasoning.strip(), answer.lstrip()) if thinks else ("", answer))

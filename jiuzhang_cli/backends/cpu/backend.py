@@ -5,7 +5,7 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
-from jiuzhang_cli.backends.cpu.compiled.sizes import NARROW_ROWS, converts_float16
+from jiuzhang_cli.backends.cpu.compiled.sizes import converts_float16
 from jiuzhang_cli.backends.cpu.kernels import (
     attention,
     convolution,
@@ -27,7 +27,7 @@ from jiuzhang_cli.backends.passes.fusion import fuse
 from jiuzhang_cli.backends.passes.rewrites import drop_unread, hoist, rewritten, share_rows, widen_vectors
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.machine import MACHINES
-from jiuzhang_cli.engine.plan import Attributes, Plan, Spec, Step
+from jiuzhang_cli.engine.plan import TURNED, Attributes, Plan, Spec, Step
 from jiuzhang_cli.engine.scheduler import Bind, Launch
 
 # Compiling kernels takes seconds the first time. A plan earns that back if it decodes text, or is this heavy.
@@ -37,11 +37,12 @@ HEAVY_FLOPS = 2e10
 COMPILED_KERNELS: tuple[type[Kernel], ...] = (
     products.IntegerProduct,
     products.NarrowProduct,
+    products.OrderedProduct,
     strassen.StrassenProduct,
     products.WideProduct,
     products.UnpackingProduct,
-    attention.WideCachedAttention,
-    attention.NarrowCachedAttention,
+    attention.PagedAttention,
+    attention.UpdateCache,
     attention.UnmaskedAttention,
     experts.MixtureOfExperts,
     convolution.Winograd,
@@ -57,7 +58,7 @@ COMPILED_KERNELS: tuple[type[Kernel], ...] = (
     rowwise.Embedding,
     rowwise.Sinusoids,
     rowwise.Rope,
-    rowwise.UpdateCache,
+    rowwise.TakeTokens,
     rowwise.Take,
     rowwise.Elementwise,
     scaling.Scaling,
@@ -74,10 +75,6 @@ TORCH_KERNELS: tuple[type[Kernel], ...] = (
 )
 # For a plan that would not earn back compiling. Integer products stay, so that `quant` means one thing.
 LIGHT_KERNELS: tuple[type[Kernel], ...] = (products.IntegerProduct, *TORCH_KERNELS)
-
-
-def decodes_text(plan: Plan) -> bool:
-    return any(step.machine in ("cached_attention", "cached_image_attention") for step in plan.steps)
 
 
 def total_flops(plan: Plan, specs: Mapping[str, Spec]) -> int:
@@ -98,11 +95,17 @@ def narrow_caches(plan: Plan) -> Plan:
 
     With a long context, they are as many bytes to read for each token as the weights.
     """
-    if plan.stage != "text" or not any(pond.spec.is_packed for pond in plan.having("weight")):
+    if not plan.traits.by_token or not any(pond.spec.is_packed for pond in plan.having("weight")):
         return plan
     attended = {name for step in plan.steps if MACHINES[step.machine].kind == "attention" for name in step.reads}
     caches = [pond.name for pond in plan.having("cache") if pond.name in attended]
     return plan.with_dtypes(dict.fromkeys(caches, "float16")) if converts_float16(target_processor().features) else plan
+
+
+def turn_keys(plan: Plan) -> Plan:
+    """Lay each page of a text model's keys out as [channel, position], which is how attention multiplies them."""
+    keys = {step.reads[1] for step in plan.steps if step.machine in ("cached_attention", "cached_image_attention")}
+    return plan.with_specs({name: plan.specs[name]._replace(format=TURNED) for name in keys})
 
 
 def choose(candidates: Iterable[type[Kernel]], operands: Operands) -> Kernel:
@@ -114,8 +117,6 @@ def choose(candidates: Iterable[type[Kernel]], operands: Operands) -> Kernel:
 
 class CpuBackend:
     """Its threads and its workspace are its own, so two backends can run at once."""
-
-    kernel_change_tokens: tuple[int, ...] = (NARROW_ROWS,)
 
     def __init__(self, threads: int, note: Callable[[str], None]) -> None:
         self.threads = threads
@@ -131,12 +132,11 @@ class CpuBackend:
         return TorchTeam(self.threads) if openmp_parallel() else self.own_team
 
     def lower(self, plan: Plan) -> Plan:
-        return rewritten(plan, drop_unread, share_rows, fuse, widen_vectors, narrow_caches, hoist)
+        return rewritten(plan, drop_unread, share_rows, fuse, widen_vectors, narrow_caches, turn_keys, hoist)
 
     def kernels(self, plan: Plan, steps: Iterable[Step], specs: Mapping[str, Spec]) -> dict[Step, Kernel]:
         """Steps that differ only in their ponds' names, as a model's layers do, share one kernel."""
-        is_text = decodes_text(plan)
-        is_compiled = is_text or total_flops(plan, specs) >= HEAVY_FLOPS
+        is_compiled = plan.traits.by_token or total_flops(plan, specs) >= HEAVY_FLOPS
         candidates = COMPILED_KERNELS + TORCH_KERNELS if is_compiled else LIGHT_KERNELS
         shared: dict[object, Kernel] = {}
         kernels = {}
@@ -145,7 +145,7 @@ class CpuBackend:
             sort = (step.machine, step.attributes, reads, plan.specs[step.reads[0]])
             kernel = shared.get(sort)
             if kernel is None:
-                operands = Operands(plan, step, specs[step.write], reads, self.threads, is_text)
+                operands = Operands(plan, step, specs[step.write], reads, self.threads)
                 kernel = shared[sort] = choose(candidates, operands)
             kernels[step] = kernel
         return kernels

@@ -13,6 +13,7 @@ from jiuzhang_cli.backends.cpu import compiled
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.children import PYTHON, child_environment
+from jiuzhang_cli.engine.states import PAGE_TOKENS
 from jiuzhang_cli.errors import RunError
 from jiuzhang_cli.machines import blocks, packing
 
@@ -42,7 +43,7 @@ def cache_key() -> str:
     """Covers all that changes the machine code, and nothing about where this package is installed."""
     import llvmlite
 
-    settings = repr((sys.platform, target_processor(), llvmlite.__version__))
+    settings = repr((sys.platform, target_processor(), llvmlite.__version__, PAGE_TOKENS))
     paths = [*sorted(Path(compiled.__file__).parent.glob("*.py")), Path(blocks.__file__), Path(packing.__file__)]
     sources = [path.read_bytes() for path in paths]
     return source_hash(b"".join([settings.encode(), *sources])).hex()

@@ -19,8 +19,6 @@ from jiuzhang_cli.machines.attention import SLAB_SCORES, head_width_of
 class GpuBackend:
     """`arithmetic` has, by domain, the type that products and attention work in."""
 
-    kernel_change_tokens: tuple[int, ...] = ()
-
     def __init__(self, arithmetic: Mapping[str, str], fuses_attention: bool = True) -> None:
         self.arithmetic = arithmetic
         self.fuses_attention = fuses_attention

@@ -3,6 +3,7 @@
 The one exception is a mixture of experts on many tokens, which waits to learn how many chose each expert.
 """
 
+import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -26,9 +27,9 @@ def launch(step: Step, buffers: Mapping[str, Buffer], rows: Mapping[str, np.ndar
     """The call that runs a step: a kernel of this file where one suits it, and otherwise its plain compute."""
     out = buffers[step.write]
     reads = [buffers[name] for name in step.reads]
-    if step.machine == "update_cache" and reads[1].shape[1] == 1:
+    if step.machine == "update_cache" and _has_a_token_a_row(reads[1], reads[-1]):
         return partial(append_token, *_tensors(*reads))
-    if step.machine == "cached_attention" and out.shape[1] == 1:
+    if step.machine == "cached_attention" and _has_a_token_a_row(out, reads[-1]):
         return partial(decode_attention, *_tensors(out, *reads), host_rows=rows[step.reads[-1]], **step.options)
     if step.machine == "linear" and all(weight.dtype == out.dtype for weight in reads[1:]):
         return partial(product, *_tensors(out, *reads))
@@ -36,6 +37,10 @@ def launch(step: Step, buffers: Mapping[str, Buffer], rows: Mapping[str, np.ndar
     if step.machine == "mixture_of_experts" and can_pick_on_device(reads, step.options["top"]):
         machine = machine._replace(compute=picked_experts)
     return _converting_launch(machine, step, buffers, rows, arithmetic)
+
+
+def _has_a_token_a_row(x: Buffer, rows: Buffer) -> bool:
+    return x.shape[0] * x.shape[1] == rows.shape[0]
 
 
 def _tensors(*buffers: Buffer) -> list[Tensor]:
@@ -50,9 +55,10 @@ def bucket(length: int) -> int:
 
 
 def append_token(cache: Tensor, new: Tensor, rows: Tensor) -> None:
-    slots, lengths = rows.unbind(1)
-    _, heads, places, _ = cache.shape
-    cache[slots, :, (lengths - 1) % places] = new.view(len(new), heads, -1).to(cache.dtype)
+    _, heads, size, head_width = cache.shape
+    positions = rows[:, -2]
+    pages = rows.gather(1, positions[:, None] // size % (rows.shape[1] - 2))[:, 0]
+    cache[pages, :, positions % size] = new.view(-1, heads, head_width).to(cache.dtype)
 
 
 def decode_attention(
@@ -65,24 +71,21 @@ def decode_attention(
     host_rows: np.ndarray,
     window: int | None = None,
 ) -> None:
-    """Attention for one token a row. Queries go to their slots, so that no history is gathered."""
-    slot_count, key_heads, places, head_width = keys.shape
-    slots, lengths = rows.unbind(1)
-    positions = bucket(int(host_rows[:, 1].max()))
-    keys = keys[:, :, :positions]
-    values = values[:, :, :positions]
+    """Attend for one token a row. Torch has no attention over pages, so each row's newest positions are gathered."""
+    _, key_heads, size, head_width = keys.shape
+    longest = int(host_rows[:, -1].max())
+    ages = torch.arange(min(bucket(longest), window or sys.maxsize), device=q.device)
+    newest = rows[:, -2, None]
+    # A short row repeats its first position, since any other place may hold a NaN, which a mask would not hide.
+    positions = (newest - ages).clamp(min=0)
+    pages = rows.gather(1, positions // size % (rows.shape[1] - 2))
+    seen_keys, seen_values = (cache[pages, :, positions % size].transpose(1, 2) for cache in (keys, values))
     # The queries that share a key head lie along that head's query axis.
-    q = q.view(len(q), key_heads, -1, head_width).to(keys.dtype)
-    queries = q.new_zeros(slot_count, *q.shape[1:]).index_copy_(0, slots, q)
-    # An idle slot sees one key, since a softmax over none is not defined.
-    slot_lengths = lengths.new_ones(slot_count).index_copy_(0, slots, lengths)
-    # How many tokens ago each place was written. In a ring, the places after the newest hold the oldest.
-    ages = (slot_lengths[:, None] - 1 - torch.arange(keys.shape[2], device=q.device)) % places
-    seen = ages < slot_lengths.clamp(max=window or places)[:, None]
-    mixed = F.scaled_dot_product_attention(queries, keys, values, seen[:, None, None])
+    queries = q.view(len(rows), key_heads, -1, head_width).to(keys.dtype)
+    mixed = F.scaled_dot_product_attention(queries, seen_keys, seen_values, (ages <= newest)[:, None, None])
     # As in the plain machine, a row of NaN scores must not pass for a masked one.
-    mixed = mixed + 0 * queries + 0 * keys[:, :, :1]
-    out.copy_(mixed.index_select(0, slots).view_as(out))
+    mixed = mixed + 0 * queries + 0 * seen_keys[:, :, :1]
+    out.copy_(mixed.reshape(out.shape))
 
 
 def product(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:

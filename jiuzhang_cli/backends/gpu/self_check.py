@@ -6,7 +6,7 @@ A fault in a driver, or in Torch's support for it, can give wrong numbers and no
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.pieces import WHOLE, Piece
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.engine.scheduler import Scheduler
+from jiuzhang_cli.engine.states import FIRST_STATE, PAGE_TOKENS
 from jiuzhang_cli.machines.blocks import OWN_BLOCKS
 from jiuzhang_cli.machines.packing import TILE_ROWS, packed_spec
 
@@ -25,6 +26,7 @@ DOMAIN = "self_check"
 WIDTH = 64
 HEAD_WIDTH = 16
 KEY_HEADS = 2
+PAGES = 3
 # The largest error that is allowed in each type, as a share of the largest value. Rounding alone stays well below.
 TOLERANCES = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 6e-2}
 
@@ -69,7 +71,8 @@ def trials() -> Iterator[Trial]:
     yield _convolutions()
     yield _decoding("cached decoding", _cached_attention)
     yield _decoding("a sliding window", partial(_cached_attention, window=3))
-    yield _decoding("attention to a cached prefix", _image_attention)
+    yield _decoding("attention to a cached picture", partial(_cached_attention, machine="cached_image_attention"))
+    yield _prefixed()
     yield _decoding("a recurrent state", _delta_net)
 
 
@@ -168,7 +171,6 @@ class _Tokens(NamedTuple):
 
     x: Value
     angles: Value  # for RoPE
-    rows: Value  # for each row, its slot and its length there
 
 
 def _projections(w: Scope, tokens: _Tokens) -> tuple[Value, Value, Value]:
@@ -178,57 +180,69 @@ def _projections(w: Scope, tokens: _Tokens) -> tuple[Value, Value, Value]:
     return q, k, _linear(w.v, tokens.x, KEY_HEADS * HEAD_WIDTH)
 
 
-def _appended(at: Scope, new: Value, rows: Value) -> Value:
-    return call("update_cache", new.builder.cache(at, KEY_HEADS, HEAD_WIDTH), new, rows)
+def _appended(at: Scope, new: Value, rows: Value, positions: int = PAGE_TOKENS) -> Value:
+    return call("update_cache", new.builder.state(at, "appended", PAGES, KEY_HEADS, positions, HEAD_WIDTH), new, rows)
 
 
-def _cached_attention(w: Scope, tokens: _Tokens, window: int | None = None) -> Value:
+def _cached_attention(w: Scope, tokens: _Tokens, machine: str = "cached_attention", **options: Any) -> Value:
     q, k, v = _projections(w, tokens)
-    keys = _appended(w.keys, k, tokens.rows)
-    values = _appended(w.values, v, tokens.rows)
-    return call("cached_attention", q, keys, values, tokens.rows, window=window)
-
-
-def _image_attention(w: Scope, tokens: _Tokens) -> Value:
-    """The new tokens as a picture that is cached, and as one that is being denoised."""
-    q, k, v = _projections(w, tokens)
-    keys = _appended(w.keys, k, tokens.rows)
-    values = _appended(w.values, v, tokens.rows)
-    cached = call("cached_image_attention", q, keys, values, tokens.rows)
-    return call("concat", cached, call("prefixed_attention", q, k, v, keys, values, tokens.rows), axis=-1)
+    rows = q.builder.input("rows", "rows", 3, dtype="int64")
+    return call(machine, q, _appended(w.keys, k, rows), _appended(w.values, v, rows), rows, **options)
 
 
 def _delta_net(w: Scope, tokens: _Tokens) -> Value:
-    x, _, rows = tokens
+    x = tokens.x
+    rows = x.builder.input("state_rows", "rows", 4, dtype="int64")
     taps = 4
     projected = _linear(w.qkv, x, 3 * KEY_HEADS * HEAD_WIDTH)
-    recent = x.builder.state(w.recent, "recurrent", taps - 1, projected.width)
+    recent = x.builder.state(w.recent, "recurrent", PAGES, taps - 1, projected.width)
     qkv = call("short_convolution", recent, projected, w.taps(taps, 1, projected.width), rows)
     call("keep_recent", recent, projected, rows)
 
     strengths = _linear(w.strengths, x, KEY_HEADS)
     log_decays = call("log_decay", _linear(w.decays, x, KEY_HEADS), w.log_rates(KEY_HEADS), w.decay_bias(KEY_HEADS))
-    state = x.builder.state(w.state, "recurrent", KEY_HEADS, HEAD_WIDTH, HEAD_WIDTH)
+    state = x.builder.state(w.state, "recurrent", PAGES, KEY_HEADS, HEAD_WIDTH, HEAD_WIDTH)
     results = call("delta_rule", state, qkv, log_decays, strengths, rows, tiled=False)
     call("update_delta_state", state, qkv, log_decays, results, rows, tiled=False)
     return results
 
 
 def _decoding(name: str, layer: Callable[[Scope, _Tokens], Value]) -> Trial:
-    """Prompts of different lengths go into two slots, and then both decode together."""
+    """Read prompts of different lengths into two sequences, and then decode both together."""
     vocabulary = 32
-    builder = Builder(name, DOMAIN, rows=2, tokens=9, slots=2, positions=16)
+    builder = Builder(name, DOMAIN, rows=2, tokens=9)
     w = builder.root.layer
-    rows = builder.input("rows", "rows", 2, dtype="int64")
-    ids = builder.input("ids", "rows", "tokens", dtype="int64")
-    positions = builder.input("positions", "rows", "tokens", 1, dtype="int64")
+    ids = builder.input("ids", 1, "tokens", dtype="int64")
+    positions = builder.input("positions", 1, "tokens", 1, dtype="int64")
     frequencies = tuple(0.5**pair for pair in range(HEAD_WIDTH // 2))
     angles = call("sinusoids", positions, frequencies=frequencies, axes=(0,) * len(frequencies))
     x = call("layer_norm", call("embedding", ids, w.embedding(vocabulary, WIDTH)), eps=1e-5)
-    plan = builder.finish(y=_linear(w.head, layer(w, _Tokens(x, angles, rows))))
+    plan = builder.finish(y=_linear(w.head, layer(w, _Tokens(x, angles))))
 
-    def run(tokens: int, *slots_and_lengths: tuple[int, int]) -> Inputs:
-        places = np.array([range(length - tokens, length) for _, length in slots_and_lengths])
-        return {"rows": np.array(slots_and_lengths), "ids": 7 * places % vocabulary, "positions": places[..., None]}
+    def run(*rows: tuple[int, int, int]) -> Inputs:
+        """Make the inputs for rows that are each a page, a start and an end."""
+        places = np.array([[place for _, start, end in rows for place in range(start, end)]])
+        inputs = {"ids": 7 * places % vocabulary, "positions": places[..., None]}
+        if "rows" in plan.pond:
+            return inputs | {"rows": np.array(rows)}
+        states = [(page if start else FIRST_STATE, page, start, end) for page, start, end in rows]
+        return inputs | {"state_rows": np.array(states)}
 
-    return Trial(plan, [run(9, (0, 9)), run(4, (1, 4)), run(1, (1, 5), (0, 10)), run(1, (1, 6), (0, 11))])
+    return Trial(plan, [run((1, 0, 9)), run((2, 0, 4)), run((2, 4, 5), (1, 9, 10)), run((2, 5, 6), (1, 10, 11))])
+
+
+def _prefixed() -> Trial:
+    """Cache a prefix, and attend to it from a picture that is being denoised."""
+    builder = Builder("attention to a cached prefix", DOMAIN)
+    w = builder.root.layer
+    prefix, picture = (builder.input(name, 1, 9, WIDTH) for name in ("prefix", "picture"))
+    keys, values, own_keys, own_values = (
+        _linear(w[name], x, KEY_HEADS * HEAD_WIDTH) for x in (prefix, picture) for name in ("k", "v")
+    )
+    rows, prefix_rows = (builder.input(name, 1, 3, dtype="int64") for name in ("rows", "prefix_rows"))
+    caches = _appended(w.keys, keys, rows, positions=9), _appended(w.values, values, rows, positions=9)
+    mixed = call("prefixed_attention", picture, own_keys, own_values, *caches, prefix_rows)
+    inputs = {name: _drawn(name, 1, 9, WIDTH) for name in ("prefix", "picture")}
+    return Trial(
+        builder.finish(y=mixed), [inputs | {"rows": np.array([[0, 0, 9]]), "prefix_rows": np.array([[0, 9, 9]])}]
+    )

@@ -23,7 +23,6 @@ class BandingBackend:
         self.largest_ponds = largest_ponds or {}
         self.binder = backend.binder
         self.spare_bytes = backend.spare_bytes
-        self.kernel_change_tokens = backend.kernel_change_tokens
 
     def lower(self, plan: Plan) -> Plan:
         size = self.largest_ponds.get(plan.domain)

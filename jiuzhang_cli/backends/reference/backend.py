@@ -13,8 +13,6 @@ from jiuzhang_cli.machines.products import widening_bytes
 
 
 class ReferenceBackend:
-    kernel_change_tokens: tuple[int, ...] = ()
-
     def lower(self, plan: Plan) -> Plan:
         return plan
 
@@ -55,14 +53,17 @@ def plain_spare_bytes(plan: Plan, step: Step, widens: bool = True) -> int:
     reads = [plan.pond[name] for name in step.reads]
     if machine.temporaries:
         return machine.temporaries(out.spec, *(pond.spec for pond in reads), **step.options)
-    activations = [_working_bytes(pond) for pond in reads if pond.role != "weight"]
+    activations = [_working_bytes(pond, reads[-1]) for pond in reads if pond.role != "weight"]
     weights = [pond.spec for pond in reads if pond.role == "weight" and (widens or pond.spec.is_packed)]
-    largest = max([_working_bytes(out), *activations])
+    largest = max([4 * out.capacity, *activations])
     widened = max(map(widening_bytes, weights), default=0)
     heads_apart = sum(activations) if machine.kind == "attention" else 0
-    return _working_bytes(out) + 2 * largest + widened + heads_apart
+    return 4 * out.capacity + 2 * largest + widened + heads_apart
 
 
-def _working_bytes(pond: Pond) -> int:
-    """Its size in float32. A cache is worked on one slot at a time."""
-    return 4 * pond.capacity // (pond.shape[0] if pond.role == "cache" else 1)
+def _working_bytes(pond: Pond, table: Pond) -> int:
+    """Give a pond's size in float32. A cache is worked on one row of its `table` at a time."""
+    if pond.role != "cache":
+        return 4 * pond.capacity
+    pages = min(pond.shape[0], table.shape[1] - 2)
+    return 4 * pond.capacity // pond.shape[0] * pages

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import SubFigure
 
 TARGET = "target"
-DENOISER_STAGES = ("prefix", "denoise")
 
 
 class PictureSubject:
@@ -46,7 +45,7 @@ class PictureSubject:
 
     def start(self, event: Event) -> Plan | None:
         """Only at the denoiser's first step is the sequence known, as a model may first reason or choose a size."""
-        if event.stage.name not in DENOISER_STAGES:
+        if not event.stage.plan.traits.denoises:
             return None
         self.layout = self.drawing.layout
         prompt = self.drawing.prompt_keys
@@ -60,7 +59,7 @@ class PictureSubject:
         references = [Word(name, keys.tolist()) for name, keys in self.segments.items() if name.startswith("img")]
         self.sources = [*words, *references]
         self.shares = Shares(self.segments)
-        return next(plan for plan in self.drawing.plans if plan.stage == "denoise")
+        return next(plan for plan in self.drawing.plans if plan.traits.denoises and plan.traits.in_loop)
 
     def is_labelled(self, plan: Plan, step: Step) -> bool:
         queries, keys = (plan.pond[name] for name in step.reads[:2])
@@ -76,11 +75,10 @@ class PictureSubject:
     def follows(self, event: Event) -> bool:
         """Where guidance branches run one after the other, the prompt's is the first."""
         stage = event.stage
-        if stage.name == "sampler":
+        if not stage.plan.traits.denoises:  # such as the sampler, after which the first branch runs again
             self.first_runs.clear()
             return False
-        is_first_run = self.first_runs.setdefault(stage.name, event.iteration) == event.iteration
-        return is_first_run and stage.name in DENOISER_STAGES
+        return self.first_runs.setdefault(stage.name, event.iteration) == event.iteration
 
     def add(self, layer: str, attention: Attention, start: int, weights: np.ndarray) -> None:
         segments = self.segments if self.layout else {TARGET: np.arange(attention.query_count)}

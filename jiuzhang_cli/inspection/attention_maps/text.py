@@ -68,7 +68,7 @@ class TextSubject:
         return self.answer.positions, self.answer.positions
 
     def follows(self, event: Event) -> bool:
-        return event.stage.plan.stage == "text"
+        return event.stage.plan.traits.by_token
 
     def add(self, layer: str, attention: Attention, start: int, weights: np.ndarray) -> None:
         self.heat_map.add(start, weights)

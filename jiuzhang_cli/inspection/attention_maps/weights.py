@@ -10,8 +10,10 @@ from torch import Tensor
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.attention.rule import Segment, filled
 from jiuzhang_cli.engine.scheduler import Event
+from jiuzhang_cli.engine.states import first_seen, rows_of
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.machines.attention import Segments, split_heads
+from jiuzhang_cli.machines.caches import history
 
 # Queries are taken in slabs that have about this many scores, so memory does not follow the square of the length.
 SLAB_SCORES = 1 << 22
@@ -67,10 +69,11 @@ def _first_row(x: Tensor, head_width: int) -> Tensor:
     return split_heads(x[:1], head_width)[0]
 
 
-def _history(cache: Tensor, rows: Tensor) -> Tensor:
-    """A key for each position. Those that a ring has overwritten are wrong, but lie outside the window."""
-    slot, length = rows[0].tolist()
-    return cache[slot][:, torch.arange(length, device=cache.device) % cache.shape[2]]
+def _history(cache: Tensor, rows: Tensor, window: int | None = None) -> Tensor:
+    """Give a key for each position of the first row. Those that lie outside every query's window are zeros."""
+    row = rows_of(rows.cpu())[0]
+    first = first_seen(row.start, window)
+    return torch.nn.functional.pad(history(cache, row, first)[0], (0, 0, first, 0))
 
 
 def _uncached(q: Tensor, k: Tensor, v: Tensor, *, head_width: int, segments: Segments) -> Attention:
@@ -80,8 +83,8 @@ def _uncached(q: Tensor, k: Tensor, v: Tensor, *, head_width: int, segments: Seg
 
 
 def _cached(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, *, window: int | None = None) -> Attention:
-    history = _history(keys, rows)
-    return Attention(_first_row(q, keys.shape[3]), history, Layout.causal(history.shape[1], window))
+    seen = _history(keys, rows, window)
+    return Attention(_first_row(q, keys.shape[3]), seen, Layout.causal(seen.shape[1], window))
 
 
 def _cached_image(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Attention:

@@ -28,7 +28,7 @@ def our_product(kernel: type[Kernel], threads: int, out: Tensor, x: Tensor, weig
     step = Step("compute", "linear", ("x", "weight"), "out")
     plan = Plan("limits", "text", tuple(Pond(name, "scratch", held.spec) for name, held in buffers.items()), (step,))
     reads = (plan.specs["x"], plan.specs["weight"])
-    operands = Operands(plan, step, plan.specs["out"], reads, threads, is_text=True)
+    operands = Operands(plan, step, plan.specs["out"], reads, threads)
     backend = CpuBackend(threads, note=lambda message: None)
     (launch,) = backend.launches({step: kernel(operands)}, [step], buffers, stepwise=True)
     return launch

@@ -12,6 +12,7 @@ from jiuzhang_cli.checkpoints.gguf.source import GgufSource
 from jiuzhang_cli.checkpoints.sources.single_file import SingleFile
 from jiuzhang_cli.declared import options_of
 from jiuzhang_cli.engine.scheduler import Event
+from jiuzhang_cli.engine.states import rows_of
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.images.prompt_syntax import AS_WORDS, is_weighted
 from jiuzhang_cli.images.request import ImageRequest
@@ -92,8 +93,9 @@ class Against:
         if isinstance(self.work, Answer) and event.index == 0 and "ids" in event.buffers:
             ids = event.buffers["ids"].numpy()[0].tolist()
             if not self.text.runs:
-                _, length = event.buffers["rows"].numpy()[0].tolist()
-                self.text.cached.extend(self.work.prompt_ids[: length - len(ids)])
+                table = next(step.reads[-1] for step in event.stage.plan.steps if step.action == "update_cache")
+                start = rows_of(event.buffers[table].numpy())[0].start
+                self.text.cached.extend(self.work.prompt_ids[:start])
             self.text.runs.append(ids)
 
     def compare(self, results: Sequence[Any]) -> None:

@@ -10,8 +10,8 @@ from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.inspection.masks.report import ModelFacts
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.models.text import Sizes
-from jiuzhang_cli.text.capacity import PREFILL_CHUNK
 from jiuzhang_cli.text.request import TextRequest
+from jiuzhang_cli.text.sizing import CHUNK_TOKENS
 
 
 def request_layout(model: Model, request: ImageRequest, layer: int | None) -> tuple[Layout, ModelFacts]:
@@ -32,7 +32,7 @@ def request_layout(model: Model, request: ImageRequest, layer: int | None) -> tu
 def _text_layout(model: Model, request: TextRequest, layer: int | None) -> tuple[Layout, ModelFacts]:
     """The windows are read from the plan's own steps, so they are those that the engine applies."""
     length = len(model.text.prompt_ids(request))
-    plan = model.text.architecture.plan(Sizes(tokens=1, positions=length, longest_run=PREFILL_CHUNK))
+    plan = model.text.architecture.plan(Sizes(tokens=min(length, CHUNK_TOKENS), positions=length))
     windows = [step.options.get("window") for step in plan.steps if step.machine == "cached_attention"]
     if layer is not None and any(pond.state_kind == "recurrent" for pond in plan.ponds):
         raise UsageError(f"`layer` cannot take effect: the layers of {model.name} that attend all have one mask.")

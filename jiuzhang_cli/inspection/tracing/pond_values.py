@@ -44,7 +44,7 @@ def _filled(event: Event, name: str, values_of: Callable[[Buffer], Any], join: C
     if name in stage.stream.ponds:
         return values_of(stage.stream.fetch(pond))
     if pond.role == "cache":
-        state = stage.caches.states[name]
-        return join(state.filled(values_of(state.buffer)), state.joining_axis)
+        _, buffer, pages = stage.caches.states[name]
+        return join(pages.filled(values_of(buffer)), pages.joining_axis)
     values = values_of(event.buffers[name])
     return join([values] * pond.copies, 0) if pond.copies > 1 else values

@@ -44,7 +44,7 @@ def stage_memory(stage: Stage) -> StageMemory:
 
 
 def filled_spec(event: Event, name: str) -> Spec:
-    """A pond's spec in this run. A cache counts for its slots in use."""
+    """A pond's spec in this run. A cache counts for its pages in use."""
     if event.stage.plan.pond[name].role == "cache":
         return event.stage.caches.states[name].filled_spec()
     return event.buffers[name].spec
@@ -67,7 +67,7 @@ class Recorder:
     def __init__(self, listeners: Sequence[Listener], stats: bool) -> None:
         self.listeners = listeners
         self.stats = stats
-        self.weights: dict[tuple[str, str], int] = {}  # the size of each that any stage has read
+        self.weights: dict[object, int] = {}  # the size of each that any stage has read
         self.weight_bytes = 0
         self.held_bytes = 0  # of the weights that are in memory now
         self.cache_bytes = 0
@@ -139,18 +139,19 @@ class Recorder:
         if pond.copies > 1:
             written["copies"] = pond.copies
         if pond.window:
-            ring = event.stage.caches.states[pond.name]
-            written["dropped"] = sum(map(ring.dropped, range(pond.shape[0])))
+            written["dropped"] = event.stage.caches.states[pond.name].pages.dropped
         return written
 
     def _count_memory(self, stage: Stage) -> None:
         plan = stage.plan
         if stage not in self._stages:
             self._stages[stage] = stage_memory(stage)
-            self.weights |= {(plan.domain, pond.name): pond.spec.nbytes for pond in plan.having("weight")}
+            model = id(stage.stream.weight_cache)
+            self.weights |= {(model, plan.domain, pond.name): pond.spec.nbytes for pond in plan.having("weight")}
             self.weight_bytes = sum(self.weights.values())
         self.cache_bytes = sum(caches.nbytes for caches in {alive.caches for alive in self._stages})
-        self.held_bytes = stage.stream.weight_cache.nbytes + self._stages[stage].streaming_bytes
+        weight_caches = {alive.stream.weight_cache for alive in self._stages}
+        self.held_bytes = sum(cache.nbytes for cache in weight_caches) + self._stages[stage].streaming_bytes
         arenas = sum(memory.arena_bytes for memory in self._stages.values())
         self.reserved_bytes = self.held_bytes + self.cache_bytes + arenas
 

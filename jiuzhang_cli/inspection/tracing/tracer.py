@@ -108,7 +108,7 @@ class Tracer:
         if self.estimator:
             weights = self.model.session.weights
             self.summary.estimate = self.estimator.estimate(
-                self.model.session.options, weights.budget, not weights.shortfall
+                self.model.session.options, weights.budget.total, not weights.shortfall
             )
         self.files.close()
         return self.summary
@@ -153,7 +153,7 @@ class Tracer:
         return {
             "weight_bytes": self.recorder.weight_bytes,
             "cache_bytes": self.recorder.most_cache_bytes,
-            "residency": self.model.session.scheduler.weight_cache.residency.way,
+            "residency": self.model.session.weights.cache.residency.way,
             "measured_bytes": None if self.options.dry_run else self._measured_bytes(),
         }
 

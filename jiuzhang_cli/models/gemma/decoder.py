@@ -27,7 +27,7 @@ from jiuzhang_cli.models.layers import (
 )
 from jiuzhang_cli.models.rotary import Rotary
 from jiuzhang_cli.models.storage import HEAD, Storage, resolve_tying
-from jiuzhang_cli.models.text import Sizes, last_tokens, text_plan
+from jiuzhang_cli.models.text import CacheRows, Sizes, text_plan, wanted_tokens
 
 # Where a multimodal checkpoint has its decoder. Gemma 3 was published with the first spelling.
 NESTED = re.compile(r"^(language_model\.model|model\.language_model|language_model)\.")
@@ -109,14 +109,15 @@ class Gemma:
         # The other layers leave nothing for later tokens, so they run only on the tokens whose logits are wanted.
         @cache
         def last(value: Value) -> Value:
-            return call("take", value, axis=1, start=-sizes.logit_tokens, end=None)
+            return call("take_tokens", value, inputs.wanted, at=plan.root[value.path]["take"])
 
-        x = last_tokens(w, x, sizes.logit_tokens)
+        x = wanted_tokens(w, x, inputs)
+        wanted_rows = inputs.cache_rows.for_wanted_tokens()
         for layer in range(self.first_sharing_layer, len(self.layers)):
             own_input = last(own_inputs[layer]) if own_inputs else None
             turns = angles[self.layers[layer]]
             turns = turns._replace(queries=last(turns.queries))
-            x = block(w.layers[layer], x, own_input, turns, inputs.cache_rows, caches, self, layer)
+            x = block(w.layers[layer], x, own_input, turns, wanted_rows, caches, self, layer)
 
         head = (w.embed_tokens if self.tied else plan.root.lm_head).weight(self.vocabulary, self.width)
         logits = call("linear", norm(w.norm, x, self), head, at=plan.root.lm_head)
@@ -152,7 +153,7 @@ def block(
     x: Value,
     own_input: Value | None,
     angles: Angles,
-    cache_rows: Value,
+    cache_rows: CacheRows,
     caches: dict[str, Cache],
     c: Gemma,
     layer: int,
@@ -162,7 +163,8 @@ def block(
     normed = norm(w.input_layernorm, x, c)
     if layer < c.first_sharing_layer:
         caches[heads.kind] = keys_and_values(w.self_attn, normed, angles.keys, cache_rows, heads, c)
-    attended = attention(w.self_attn, normed, angles.queries, caches[heads.kind], heads, c)
+    cache = caches[heads.kind]._replace(rows=cache_rows.keys(heads.window).rows)
+    attended = attention(w.self_attn, normed, angles.queries, cache, heads, c)
     x = x + norm(w.post_attention_layernorm, attended, c)
 
     fed = mlp(w.mlp, norm(w.pre_feedforward_layernorm, x, c), c.inners[layer])
@@ -176,13 +178,13 @@ def block(
     return x * w.layer_scalar(1) if c.scales_layers else x
 
 
-def keys_and_values(w: Scope, x: Value, angles: Value, cache_rows: Value, heads: Heads, c: Gemma) -> Cache:
+def keys_and_values(w: Scope, x: Value, angles: Value, cache_rows: CacheRows, heads: Heads, c: Gemma) -> Cache:
     k = linear(w.k_proj, x, heads.kv_heads * heads.width, c.bias)
     v = linear(w.v_proj, x, k.width, c.bias) if heads.has_value_matrix else k
     k = call("rope", norm(w.k_norm, k, c, heads.width), angles, pairing="halves")
     if c.norms_values:
         v = call("bare_rms_norm", v, at=w.v_norm, width=heads.width, eps=c.eps)
-    return appended(kv_cache(w, cache_rows, heads.kv_heads, heads.width, heads.window), k, v)
+    return appended(kv_cache(w, cache_rows.keys(heads.window), heads.kv_heads, heads.width), k, v)
 
 
 def attention(w: Scope, x: Value, angles: Value, cached: Cache, heads: Heads, c: Gemma) -> Value:

@@ -17,9 +17,17 @@ from jiuzhang_cli.models.experts import ExpertStorage
 from jiuzhang_cli.models.families import hunyuan_moe
 from jiuzhang_cli.models.hunyuan_image.latents import embed_time, to_tokens, to_velocity
 from jiuzhang_cli.models.hunyuan_image.tensors import LAYERS, TEXT_HEAD, all_but
-from jiuzhang_cli.models.layers import embedding, for_each_branch, linear, rms_norm
+from jiuzhang_cli.models.layers import (
+    DENOISER_PREFIX,
+    DENOISER_STEP,
+    embedding,
+    for_each_branch,
+    linear,
+    rms_norm,
+    slot_table,
+)
 from jiuzhang_cli.models.storage import Storage
-from jiuzhang_cli.models.text import Sizes, last_tokens, spliced, text_plan
+from jiuzhang_cli.models.text import Sizes, spliced, text_plan, wanted_tokens
 
 POSITION_AXES = 2  # y and x
 # The publisher's code never reads these keys, which come from the config of its text models.
@@ -85,34 +93,34 @@ class Backbone:
             x = spliced(w.model, x)
         attend = CachedImage(inputs.cache_rows) if sizes.is_spliced else Cached(inputs.cache_rows)
         x = layers(w.model, x, inputs.positions, attend, c)
-        x = rms_norm(w.model.ln_f, last_tokens(w.model, x, sizes.logit_tokens), c.eps)
+        x = rms_norm(w.model.ln_f, wanted_tokens(w.model, x, inputs), c.eps)
         return plan.finish(logits=linear(w.lm_head, x, c.vocabulary))
 
     def prefix_plan(self, tokens: int, pictures: tuple[Segment, ...], slots: int) -> Plan:
         """Fills one of the cache's `slots`. It has no output."""
         c = self.decoder
-        plan = Builder("prefix", "text", c.dtype, slots=slots, positions=tokens)
+        plan = Builder("prefix", "text", c.dtype, traits=DENOISER_PREFIX._replace(has_language_weights=True))
         w = plan.root
-        rows = plan.input("rows", 1, 2, dtype="int64")
+        table = slot_table(plan, 1, slots, tokens)
         x = embedding(w.model.wte, plan.input("ids", 1, tokens, dtype="int64"), c.vocabulary, c.width)
         if pictures:
             x = spliced(w.model, x)
         positions = plan.input("positions", 1, tokens, POSITION_AXES, dtype="int64")
-        layers(w.model, x, positions, Segmented(pictures, rows), c)
+        layers(w.model, x, positions, Segmented(pictures, table), c)
         return plan.finish()
 
     def step_plan(self, shape: LatentShape, prefix_tokens: int, slots: int) -> Plan:
         """The velocities of latents of this shape, after each slot's prefix. Each leading token is an input."""
         c = self.decoder
-        plan = Builder("denoise", "text", c.dtype, slots=slots, positions=prefix_tokens)
+        plan = Builder("denoise", "text", c.dtype, traits=DENOISER_STEP._replace(has_language_weights=True))
         w = plan.root
-        rows = plan.input("rows", slots, 2, dtype="int64")
+        table = slot_table(plan, slots, slots, prefix_tokens)
         numbers = {token: plan.input(token, 1, 1, 1) for token in self.leading_tokens}
         leading = [embed_time(w[embedder], numbers[token], c.width) for token, embedder in self.leading_tokens.items()]
         picture = to_tokens(w, plan.input("latents", 1, *shape), numbers["timestep"], self.patch_inner, c.width)
         x = for_each_branch(call("concat", *leading, picture, at=w.model.sequence, axis=1), slots)
         positions = plan.input("positions", slots, x.shape[1], POSITION_AXES, dtype="int64")
-        x = layers(w.model, x, positions, Prefixed(rows, text=len(leading)), c)
+        x = layers(w.model, x, positions, Prefixed(table, text=len(leading)), c)
         x = call("take", x, at=w.model.target, axis=1, start=len(leading), end=None)
         return plan.finish(velocity=to_velocity(w, x, numbers["timestep"], self.patch_inner, shape))
 

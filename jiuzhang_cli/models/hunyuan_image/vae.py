@@ -9,7 +9,7 @@ from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import Config, stored_dtype
-from jiuzhang_cli.models.layers import silu, split, times
+from jiuzhang_cli.models.layers import VAE, silu, split, times
 from jiuzhang_cli.models.picture_layers import RGB, FoldOrder, GroupNorm, folded, unfolded
 
 SCALE = 16  # image pixels along one side of a latent pixel
@@ -49,7 +49,7 @@ class Vae:
 
     def encode_plan(self, height: int, width: int) -> Plan:
         """From pixels in [-1, 1] to a draw from the posterior."""
-        plan = Builder("vae_encode", "vae", self.dtype)
+        plan = Builder("vae_encode", "vae", self.dtype, traits=VAE)
         w = plan.root.vae.encoder
         image = plan.input("image", 1, height, width, RGB)
         x = conv(w.conv_in, call("concat", *[image] * FRAMES[0], axis=1), self.widths[0], FRAMES[0])
@@ -66,7 +66,7 @@ class Vae:
 
     def decode_plan(self, height: int, width: int) -> Plan:
         """From latents of this height and width to the last frame's pixels, in about [-1, 1]."""
-        plan = Builder("vae_decode", "vae", self.dtype)
+        plan = Builder("vae_decode", "vae", self.dtype, traits=VAE)
         w = plan.root.vae.decoder
         widths = self.widths[::-1]
         frame_counts = FRAMES[::-1]

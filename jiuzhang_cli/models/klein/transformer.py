@@ -12,7 +12,7 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import LARGEST_SIZE, MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
 from jiuzhang_cli.models.flow_layers import TIME_WIDTH, embed_time, read_axis_widths, scaled_norm
-from jiuzhang_cli.models.layers import linear, one_plus, rms_norm, silu, split
+from jiuzhang_cli.models.layers import DENOISER_STEP, linear, one_plus, rms_norm, silu, split
 from jiuzhang_cli.models.rotary import axial_rotary
 
 POSITION_AXES = 4  # which reference, row, column, and place in the text
@@ -80,7 +80,7 @@ class Transformer:
 
     def plan(self, text_tokens: int, tokens: int, reference_tokens: int) -> Plan:
         """The velocities of a picture of this many `tokens`."""
-        plan = Builder("denoise", "transformer", self.dtype)
+        plan = Builder("denoise", "transformer", self.dtype, traits=DENOISER_STEP)
         w = plan.root
         time = embed_time(w.time_guidance_embed, plan.input("time", 1, 1), self.width)
         for_text = modulate(w.double_stream_modulation_txt, time, sublayers=2)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan, Shape
 from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.layers import VAE
 from jiuzhang_cli.models.picture_layers import RGB, FoldOrder, folded, unfolded
 from jiuzhang_cli.models.stable_diffusion.vae import Vae, decode, encode
 
@@ -54,14 +55,14 @@ class FoldedVae:
 
     def encode_plan(self, height: int, width: int) -> Plan:
         """From pixels in [-1, 1] to the posterior's mean."""
-        plan = Builder("vae_encode", "vae")
+        plan = Builder("vae_encode", "vae", traits=VAE)
         moments = encode(plan.root, plan.input("image", 1, height, width, RGB), self.encoder)
         mean = call("take", moments, axis=-1, start=0, end=self.encoder.channels)
         return plan.finish(latents=self._standardise(plan.root.bn, folded(mean, FOLD, FOLD_ORDER), inverse=False))
 
     def decode_plan(self, height: int, width: int) -> Plan:
         """From tokens in a grid of this height and width to pixels in about [-1, 1]."""
-        plan = Builder("vae_decode", "vae")
+        plan = Builder("vae_decode", "vae", traits=VAE)
         x = self._standardise(plan.root.bn, plan.input("latents", 1, height, width, self.channels), inverse=True)
         return plan.finish(image=decode(plan.root, unfolded(x, FOLD, FOLD_ORDER), self.decoder))
 

@@ -13,12 +13,15 @@ from jiuzhang_cli.models.attention_rules import AttentionRule, Prefixed, Segment
 from jiuzhang_cli.models.config import MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
 from jiuzhang_cli.models.flow_layers import embed_time, read_axis_widths, scaled_norm
 from jiuzhang_cli.models.layers import (
+    DENOISER_PREFIX,
+    DENOISER_STEP,
     for_each_branch,
     gated_mlp,
     linear,
     one_plus,
     plain_mlp,
     rms_norm,
+    slot_table,
     split,
     tanh_gelu,
 )
@@ -77,9 +80,9 @@ class Transformer:
         A plan for text alone also runs any shorter text.
         """
         lengths = {"text": prefix.text_tokens, "tokens": len(prefix)}
-        plan = Builder("prefix", "transformer", self.dtype, slots=slots, positions=positions, **lengths)
+        plan = Builder("prefix", "transformer", self.dtype, traits=DENOISER_PREFIX, **lengths)
         w = plan.root
-        attend = Segmented(prefix.images, plan.input("rows", 1, 2, dtype="int64"))
+        attend = Segmented(prefix.images, slot_table(plan, 1, slots, positions))
         x = self._embed_prefix(plan, prefix, "text")
         time = embed_time(w.time_text_embed, plan.input("time", 1, 1), self.width)
         modulation = modulate(w, time, self)
@@ -88,9 +91,9 @@ class Transformer:
 
     def step_plan(self, tokens: int, slots: int, positions: int) -> Plan:
         """The velocities of a target of this many tokens, after each slot's prefix."""
-        plan = Builder("denoise", "transformer", self.dtype, slots=slots, positions=positions)
+        plan = Builder("denoise", "transformer", self.dtype, traits=DENOISER_STEP)
         w = plan.root
-        attend = Prefixed(plan.input("rows", slots, 2, dtype="int64"))
+        attend = Prefixed(slot_table(plan, slots, slots, positions))
         x = linear(w.img_in, plan.input("latents", 1, tokens, self.channels), self.width)
         x = for_each_branch(x, slots)
         time = embed_time(w.time_text_embed, plan.input("time", 1, 1), self.width)
@@ -100,7 +103,7 @@ class Transformer:
 
     def whole_plan(self, prefix: TokenSequence, target: Grid) -> Plan:
         """`time` has a row for the prefix and a row for the target, and `is_target` picks one for each token."""
-        plan = Builder("denoise", "transformer", self.dtype)
+        plan = Builder("denoise", "transformer", self.dtype, traits=DENOISER_STEP)
         w = plan.root
         whole = prefix.then(target)
         is_target = plan.input("is_target", 1, len(whole), dtype="int64")

@@ -7,7 +7,7 @@ from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.layers import conv, silu, split, upsample
+from jiuzhang_cli.models.layers import VAE, conv, silu, split, upsample
 from jiuzhang_cli.models.picture_layers import FoldOrder, folded, resnet, unfolded, vae_middle
 
 SCALE = 16  # image pixels along one side of a latent pixel
@@ -62,7 +62,7 @@ class Vae:
 
     def encode_plan(self, height: int, width: int) -> Plan:
         """From pixels in [-1, 1] to the posterior's mean, normalised."""
-        plan = Builder("vae_encode", "vae")
+        plan = Builder("vae_encode", "vae", traits=VAE)
         w = plan.root.encoder
         x = plan.input("image", 1, height, width, RGBA)
         if self.patch > 1:
@@ -80,7 +80,7 @@ class Vae:
 
     def decode_plan(self, height: int, width: int) -> Plan:
         """From latents of this height and width to pixels in about [-1, 1]."""
-        plan = Builder("vae_decode", "vae")
+        plan = Builder("vae_decode", "vae", traits=VAE)
         w = plan.root.decoder
         widths = self.decoder_widths[::-1]
         x = call("affine", plan.input("latents", 1, height, width, self.channels), scale=self.std, shift=self.mean)

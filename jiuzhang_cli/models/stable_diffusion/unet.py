@@ -8,6 +8,7 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import Config, stored_dtype
 from jiuzhang_cli.models.layers import (
+    DENOISER_STEP,
     conv,
     for_each_branch,
     layer_norm,
@@ -80,7 +81,7 @@ class Unet:
 
         `prompt_widths` has the width of each text encoder's features.
         """
-        plan = Builder("denoise", "unet", self.dtype)
+        plan = Builder("denoise", "unet", self.dtype, traits=DENOISER_STEP)
         w = plan.root
         first_channels = self.resolutions[0].channels
         context = plan.input("context", branches, tokens, prompt_widths[0], steady=True)

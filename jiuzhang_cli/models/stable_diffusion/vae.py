@@ -7,7 +7,7 @@ from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.layers import conv, linear, silu, times, upsample
+from jiuzhang_cli.models.layers import VAE, conv, linear, silu, times, upsample
 from jiuzhang_cli.models.picture_layers import RGB, GroupNorm, resnet, vae_middle
 
 MOST_BLOCKS = 8
@@ -52,7 +52,7 @@ class Vae:
 
         Inpainting also needs the draw with no noise, which is then the output `clean`.
         """
-        plan = Builder("vae_encode", "vae")
+        plan = Builder("vae_encode", "vae", traits=VAE)
         moments = encode(plan.root, plan.input("image", 1, height, width, RGB), self)
         shape = (1, height // self.scale, width // self.scale, self.channels)
         x = call("gaussian", moments, plan.input("draw", *shape))
@@ -62,7 +62,7 @@ class Vae:
 
     def decode_plan(self, height: int, width: int) -> Plan:
         """From latents of this height and width to pixels in about [-1, 1]."""
-        plan = Builder("vae_decode", "vae")
+        plan = Builder("vae_decode", "vae", traits=VAE)
         latents = plan.input("latents", 1, height, width, self.channels)
         x = times(latents, 1 / self.scaling)
         return plan.finish(image=decode(plan.root, x, self))

@@ -13,8 +13,9 @@ from jiuzhang_cli.server.bodies import read_body, unless_client_leaves
 from jiuzhang_cli.server.job import Job
 from jiuzhang_cli.server.refusals import error_body, json_response, stream_event
 from jiuzhang_cli.server.text_worker import TextWorker
+from jiuzhang_cli.text.events import Event
 from jiuzhang_cli.text.openai.calls import read_call, switch
-from jiuzhang_cli.text.openai.replies import Progress, Reply
+from jiuzhang_cli.text.openai.replies import Reply
 
 
 class EventStream(StreamingResponse):
@@ -49,7 +50,7 @@ async def complete(worker: TextWorker, request: Request) -> Response:
         worker.remove(job)
         raise
     worker.remove(job)
-    return json_response(reply.whole(job.tickets))
+    return json_response(reply.whole([ticket.events for ticket in job.tickets]))
 
 
 def _wants_usage(body: dict[str, Any], streams: bool) -> bool:
@@ -61,10 +62,10 @@ def _wants_usage(body: dict[str, Any], streams: bool) -> bool:
     return switch(settings, "include_usage")
 
 
-async def _events(job: Job, reply: Reply, news: list[tuple[int, Progress]], wants_usage: bool) -> AsyncIterator[str]:
+async def _events(job: Job, reply: Reply, news: list[tuple[int, list[Event]]], wants_usage: bool) -> AsyncIterator[str]:
     while True:
-        for index, progress in news:
-            yield stream_event(reply.chunk(index, job.tickets[index].answer, progress))
+        for index, events in news:
+            yield stream_event(reply.chunk(index, events))
         if job.is_all_taken:
             break
         try:
@@ -73,5 +74,5 @@ async def _events(job: Job, reply: Reply, news: list[tuple[int, Progress]], want
             yield stream_event(error_body(error))
             return
     if wants_usage:
-        yield stream_event(reply.usage_chunk(job.tickets))
+        yield stream_event(reply.usage_chunk())
     yield "data: [DONE]\n\n"

@@ -3,26 +3,17 @@
 import time
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import uuid4
 
 from jiuzhang_cli.checkpoints.tokenizers.long_text import opening_ids
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
-from jiuzhang_cli.text.answer import Answer
-from jiuzhang_cli.text.engine import Ticket
+from jiuzhang_cli.text.events import Event, Finished, Reasoning, Started, Text, TextResult, Token, joined, shown_text
 from jiuzhang_cli.text.openai.calls import Call
 from jiuzhang_cli.text.streaming import HALF_A_CHARACTER, Detokeniser
 
 Json = dict[str, Any]
 FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
-
-
-class Progress(NamedTuple):
-    """A part of one answer. It counts the answer's tokens, which another thread may be adding to."""
-
-    start: int
-    end: int
-    is_last: bool
 
 
 class Offsets:
@@ -51,54 +42,62 @@ class Reply:
             "model": model,
         }
         self._offsets: dict[int, Offsets] = {}  # of each prompt's answer
+        self._results: list[TextResult] = []  # of the answers that have been given whole
 
-    def whole(self, tickets: Sequence[Ticket]) -> Json:
-        choices = [
-            self._choice(index, ticket.answer, Progress(0, len(ticket.answer.token_ids), True), "message")
-            for index, ticket in enumerate(tickets)
-        ]
+    def whole(self, answers: Sequence[Sequence[Event]]) -> Json:
+        """Reply with all the events of each prompt's answer."""
+        choices = [self._choice(index, events, "message") for index, events in enumerate(answers)]
         kind = "chat.completion" if self.call.is_chat else "text_completion"
-        return self.heading | {"object": kind, "choices": choices, "usage": self._usage(tickets)}
+        return self.heading | {"object": kind, "choices": choices, "usage": self._usage()}
 
-    def chunk(self, index: int, answer: Answer, progress: Progress) -> Json:
-        return self._chunk_heading() | {"choices": [self._choice(index, answer, progress, "delta")]}
+    def chunk(self, index: int, events: Sequence[Event]) -> Json:
+        """Reply with the next events of one prompt's answer."""
+        return self._chunk_heading() | {"choices": [self._choice(index, events, "delta")]}
 
-    def usage_chunk(self, tickets: Sequence[Ticket]) -> Json:
-        return self._chunk_heading() | {"choices": [], "usage": self._usage(tickets)}
+    def usage_chunk(self) -> Json:
+        return self._chunk_heading() | {"choices": [], "usage": self._usage()}
 
     def _chunk_heading(self) -> Json:
         return self.heading | {"object": "chat.completion.chunk" if self.call.is_chat else "text_completion"}
 
-    def _usage(self, tickets: Sequence[Ticket]) -> Json:
-        prompt = sum(len(ticket.answer.prompt_ids) for ticket in tickets)
-        written = 0 if self.call.only_prompt else sum(len(ticket.answer.token_ids) for ticket in tickets)
+    def _usage(self) -> Json:
+        prompt = sum(len(result.prompt_ids) for result in self._results)
+        written = 0 if self.call.only_prompt else sum(len(result.token_ids) for result in self._results)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
             "total_tokens": prompt + written,
-            "prompt_tokens_details": {"cached_tokens": sum(ticket.shared_tokens for ticket in tickets)},
+            "prompt_tokens_details": {"cached_tokens": sum(result.shared_tokens for result in self._results)},
         }
 
-    def _choice(self, index: int, answer: Answer, progress: Progress, message_key: str) -> Json:
-        tokens = slice(0, 0) if self.call.only_prompt else slice(progress.start, progress.end)
+    def _choice(self, index: int, events: Sequence[Event], message_key: str) -> Json:
+        started = events[0] if isinstance(events[0], Started) else None
         choice: Json = {"index": index, "finish_reason": None}
-        if progress.is_last:
-            choice["finish_reason"] = "length" if self.call.only_prompt else FINISH_REASONS[str(answer.finish_reason)]
-        if progress.is_last and answer.choices:
-            choice["choices"] = answer.choices.as_json()
+        if isinstance(events[-1], Finished):
+            choice |= self._ending(events[-1].result)
+        if self.call.only_prompt:
+            events = ()
+        tokens = [event for event in events if isinstance(event, Token)]
         if self.call.is_chat:
-            role = {} if progress.start else {"role": "assistant"}  # clients join a stream's roles as they do its text
-            message = role | _contents(answer, tokens)
-            return choice | {message_key: message, "logprobs": self._chat_logprobs(answer, tokens)}
-        echoes = self.call.echo and progress.start == 0
+            message = {"role": "assistant"} if started else {}  # clients join a stream's roles as they do its text
+            message["content"] = joined(events, Text)
+            if reasoning := joined(events, Reasoning):
+                message["reasoning_content"] = reasoning
+            return choice | {message_key: message, "logprobs": self._chat_logprobs(tokens)}
         echo = ""
-        if echoes:
-            echo = self.call.options[index].get("prompt") or self.tokenizer.decode(answer.prompt_ids, False)
-        text = echo + "".join(answer.pieces[tokens])
-        logprobs = self._completion_logprobs(index, answer, tokens, echo if echoes else None)
-        return choice | {"text": text, "logprobs": logprobs}
+        if started and self.call.echo:
+            echo = self.call.options[index].get("prompt") or self.tokenizer.decode(started.prompt_ids, False)
+        if started:
+            self._offsets[index] = Offsets(Detokeniser(self.tokenizer.decode, started.prompt_ids), len(echo))
+        logprobs = self._completion_logprobs(index, tokens, started if self.call.echo else None)
+        return choice | {"text": echo + shown_text(events), "logprobs": logprobs}
 
-    def _chat_logprobs(self, answer: Answer, tokens: slice) -> Json | None:
+    def _ending(self, result: TextResult) -> Json:
+        self._results.append(result)
+        ending: Json = {"finish_reason": "length" if self.call.only_prompt else FINISH_REASONS[result.finish_reason]}
+        return ending | {"choices": result.choices} if result.choices else ending
+
+    def _chat_logprobs(self, tokens: Sequence[Token]) -> Json | None:
         if self.call.top_logprobs is None:
             return None
 
@@ -106,31 +105,31 @@ class Reply:
             text = self._spelling(token)
             return {"token": text, "logprob": logprob, "bytes": None if HALF_A_CHARACTER in text else [*text.encode()]}
 
-        rows = zip(answer.token_ids[tokens], answer.token_logprobs[tokens], answer.logprobs[tokens], strict=True)
         content = [
             entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in best[: self.call.top_logprobs]]}
-            for token, logprob, best in rows
+            for token, logprob, best in tokens
         ]
         return {"content": content}
 
-    def _completion_logprobs(self, index: int, answer: Answer, tokens: slice, echo: str | None) -> Json | None:
-        """`echo` is the prompt's text, if that comes before these tokens."""
+    def _completion_logprobs(self, index: int, tokens: list[Token], echoed: Started | None) -> Json | None:
+        """List these tokens, after those of the prompt if that is `echoed`."""
         if self.call.top_logprobs is None:
             return None
-        ids = answer.token_ids[tokens]
-        logprobs: list[Any] = answer.token_logprobs[tokens]
-        likeliest: list[Any] = answer.logprobs[tokens]
-        if index not in self._offsets:
-            self._offsets[index] = Offsets(Detokeniser(self.tokenizer.decode, answer.prompt_ids), len(echo or ""))
-        offsets = self._offsets[index].of(ids)
-        if echo is not None:  # nothing predicts the first token
-            ids = answer.prompt_ids + ids
-            offsets = self._prompt_offsets(index, answer.prompt_ids) + offsets
-            logprobs = [None, *answer.prompt_token_logprobs, *logprobs]
-            likeliest = [None, *answer.prompt_logprobs, *likeliest]
-        spellings = [self._spelling(token) for token in ids]
-        top = [pairs and self._by_spelling(pairs[: self.call.top_logprobs]) for pairs in likeliest]
-        return {"tokens": spellings, "token_logprobs": logprobs, "top_logprobs": top, "text_offset": offsets}
+        offsets = self._offsets[index].of([token.id for token in tokens])
+        spellings: list[str] = []
+        unscored: list[Any] = []
+        if echoed:  # nothing predicts the first token
+            offsets = self._prompt_offsets(index, echoed.prompt_ids) + offsets
+            spellings = [self._spelling(echoed.prompt_ids[0])]
+            unscored = [None]
+            tokens = echoed.scores + tokens
+        return {
+            "tokens": spellings + [self._spelling(token.id) for token in tokens],
+            "token_logprobs": unscored + [token.logprob for token in tokens],
+            "top_logprobs": unscored
+            + [self._by_spelling(token.likeliest[: self.call.top_logprobs]) for token in tokens],
+            "text_offset": offsets,
+        }
 
     def _prompt_offsets(self, index: int, ids: Sequence[int]) -> list[int]:
         """A prompt that was given as text is echoed without the BOS that its ids start with."""
@@ -154,12 +153,3 @@ class Reply:
     def _any_word(self) -> tuple[list[int], str]:
         ids = self.tokenizer.encode("a", add_special_tokens=False)
         return ids, self.tokenizer.decode(ids)
-
-
-def _contents(answer: Answer, tokens: slice) -> Json:
-    thinking = answer.thinking
-    if thinking is None:
-        return {"content": "".join(answer.pieces[tokens])}
-    message = {"content": "".join(thinking.answer_pieces[tokens])}
-    reasoning = "" if answer.hides_reasoning else "".join(thinking.reasoning_pieces[tokens])
-    return message | {"reasoning_content": reasoning} if reasoning else message

@@ -1,7 +1,7 @@
 """The arguments of every routine. A kernel fills them in by name, and the routine reads them by name.
 
 Each is one 64-bit word. An `Address` of 0 means that the operand is absent. The routines trust these numbers: the
-level rules have checked the shapes, and the scheduler checks slots and lengths.
+level rules have checked the shapes, and the scheduler checks the tables of pages.
 """
 
 from enum import IntEnum
@@ -69,6 +69,13 @@ class BlockRows(NamedTuple):
     rotated: int  # if set, each so many columns are rotated first, as the matrix's were
 
 
+class TurnRows(NamedTuple):
+    out: Address  # [stretch, tile of rows, lane, vector, row]
+    x: Address
+    rows: int
+    width: int
+
+
 class QuarterRows(NamedTuple):
     out: Address  # [row block, factor, depth block, row, depth]
     x: Address
@@ -87,32 +94,43 @@ class Pack(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """With `slots`, the keys and values are caches and attention is causal. Otherwise they are shaped as `q` is."""
-
     format: Format  # of the keys and values
     out: Address
     q: Address  # [row, query, head, channel]
-    keys: Address
+    keys: Address  # [row, key, head, channel]
     values: Address
-    slots: Address  # a slot and a length for each row
     queries: int  # in a row
-    positions: int  # the keys in a row, or the room in a cache
+    positions: int  # the keys in a row
     heads: int
+    head_width: int
+    query_block: int  # in a work item
+
+
+class PagedAttention(NamedTuple):
+    format: Format  # of the keys and values
+    out: Address
+    q: Address  # [token, head, channel]
+    keys: Address  # [page, key head, channel, position]
+    values: Address  # [page, key head, position, channel]
+    rows: Address  # each sequence's pages, start and end
+    columns: int  # of the rows
+    key_heads: int
     group: int  # query heads for each key head
     head_width: int
-    query_block: int  # in a work item of the wide routine
     window: int  # the most keys that a query sees
+    block_tokens: int  # in a work item
+    blocks: int  # that the longest row can have
 
 
 class UpdateCache(NamedTuple):
     format: Format  # of the cache
-    cache: Address  # [slot, head, position, channel]
+    cache: Address
     new: Address
-    slots: Address  # a slot and a length for each row
-    tokens: int  # in a row
+    rows: Address
+    columns: int  # of the rows
     heads: int
-    positions: int
     head_width: int
+    is_turned: int  # whether a page lies as the keys of `PagedAttention` do
 
 
 class Embedding(NamedTuple):
@@ -169,11 +187,11 @@ class ShortConvolution(NamedTuple):
     out: Address
     x: Address
     taps: Address  # [tap, channel]
-    recent: Address  # [slot, token, channel]
-    slots: Address  # a slot and a length for each row
-    tokens: int  # in a row
+    recent: Address  # [page, token, channel]
+    rows: Address
+    columns: int  # of the rows
     channels: int
-    kept: int  # recent tokens in a slot
+    kept: int  # recent tokens in a page
 
 
 class LogDecay(NamedTuple):
@@ -185,13 +203,13 @@ class LogDecay(NamedTuple):
 
 
 class DeltaRule(NamedTuple):
-    results: Address  # [row, token, (outputs, corrections), head, channel]
-    state: Address  # [slot, head, key channel, value channel]
+    results: Address  # [token, (outputs, corrections), head, channel]
+    state: Address  # [page, head, key channel, value channel]
     qkv: Address
     log_decays: Address
     strengths: Address
-    slots: Address  # a slot and a length for each row
-    tokens: int  # in a row
+    rows: Address
+    columns: int  # of the rows
     channels: int  # of `qkv`
     heads: int
     key_heads: int

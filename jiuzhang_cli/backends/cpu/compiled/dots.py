@@ -1,4 +1,12 @@
-"""The inner loop of decoding: dot products of a few float32 rows with stored rows, which stream from memory once."""
+"""The inner loop of decoding: dot products of a few float32 rows with stored rows, which stream from memory once.
+
+Every product of a text model adds in the order that is natural here, so a token has the same bits in a prompt as alone:
+
+1. A row is cut into equal stretches.
+2. In a stretch, each lane of a vector adds up its own columns, from first to last.
+3. The upper half of the lanes is added to the lower half, again and again, until one total is left.
+4. The stretches' totals are added to zero, from first to last.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +16,7 @@ from numba.core import cgutils
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format
 from jiuzhang_cli.backends.cpu.compiled.language import (
+    F32,
     FORMAT,
     I32,
     I64,
@@ -17,6 +26,8 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     Value,
     ceil_divide,
     compiled,
+    even_stretch,
+    pointer,
     primitive,
     smaller,
 )
@@ -32,7 +43,8 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     emit_get,
     emit_load,
     emit_prefetch,
-    emit_put,
+    put,
+    splat,
 )
 
 # A tile keeps REGISTER_ROWS x REGISTER_COLUMNS sums in registers, of which AVX-512 has twice as many.
@@ -59,10 +71,11 @@ def emit_four_totals(builder: Builder, sums: list[Value]) -> Value:
 
 
 def emit_totals(builder: Builder, out: Value, sums: list[list[Value]]) -> None:
-    """Writes out[row, column] from a tile's variables."""
+    """Add the totals of a tile's variables to out[row, column]."""
     for row, row_sums in enumerate(sums):
         totals = emit_four_totals(builder, [builder.load(slot) for slot in row_sums])
-        emit_put(builder, out, I64(row * OUTPUT_BLOCK), totals)
+        target = builder.bitcast(pointer(builder, out, F32, I64(row * OUTPUT_BLOCK)), totals.type.as_pointer())
+        builder.store(builder.fadd(builder.load(target, typ=totals.type, align=4), totals), target, align=4)
 
 
 def emit_vector_loop(builder: Builder, length: Value, body: Callable[[Value, Value], None]) -> None:
@@ -81,13 +94,13 @@ def emit_row_starts(builder: Builder, address: Value, wanted: int, count: Value,
 
 
 def tile(rows: int, far_apart: bool = False) -> Any:
-    """A primitive for out[row, column], with `rows` rows of `x` and REGISTER_COLUMNS stored rows, `gap` rows apart.
+    """Make a primitive that adds to out[row, column] the products of one stretch, `length` long from `first` on.
 
-    Every sum adds in the same order whatever `rows` is, so a row's result does not depend on its neighbours.
+    It takes `rows` rows of `x`, and REGISTER_COLUMNS stored rows that are `gap` rows apart.
     If the stored rows are `far_apart`, each is a stream with its own prefetch.
     """
 
-    @primitive(VOID, FORMAT, *[INT] * 7)
+    @primitive(VOID, FORMAT, *[INT] * 9)
     def emit(
         builder: Builder,
         format: Format,
@@ -98,11 +111,16 @@ def tile(rows: int, far_apart: bool = False) -> Any:
         stored_count: Value,
         width: Value,
         gap: Value,
+        first: Value,
+        length: Value,
     ) -> None:
         size = ELEMENT_BYTES[format]
         row_bytes = builder.mul(width, I64(size))
-        x_rows = emit_row_starts(builder, x, rows, row_count, builder.mul(width, I64(4)))
-        stored_rows = emit_row_starts(builder, stored, REGISTER_COLUMNS, stored_count, builder.mul(row_bytes, gap))
+        x_stretch = builder.add(x, builder.mul(first, I64(4)))
+        stored_stretch = builder.add(stored, builder.mul(first, I64(size)))
+        x_rows = emit_row_starts(builder, x_stretch, rows, row_count, builder.mul(width, I64(4)))
+        stored_stride = builder.mul(row_bytes, gap)
+        stored_rows = emit_row_starts(builder, stored_stretch, REGISTER_COLUMNS, stored_count, stored_stride)
         sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in stored_rows] for _ in x_rows]
         next_tile = builder.add(stored, builder.mul(row_bytes, I64(REGISTER_COLUMNS)))
 
@@ -112,7 +130,7 @@ def tile(rows: int, far_apart: bool = False) -> Any:
                 for start in stored_rows:
                     emit_prefetch(builder, builder.add(start, offset), level=1)
             else:
-                reached = builder.add(next_tile, builder.mul(index, I64(REGISTER_COLUMNS * size)))
+                reached = builder.add(next_tile, builder.mul(builder.add(first, index), I64(REGISTER_COLUMNS * size)))
                 for line in range(0, LANES * REGISTER_COLUMNS * size, 64):
                     emit_prefetch(builder, builder.add(reached, I64(PREFETCH_BYTES + line)), level=1)
 
@@ -124,7 +142,7 @@ def tile(rows: int, far_apart: bool = False) -> Any:
                 for column, slot in zip(columns, row_sums, strict=True):
                     builder.store(emit_fma(builder, values, column, builder.load(slot)), slot)
 
-        emit_vector_loop(builder, width, accumulate)
+        emit_vector_loop(builder, length, accumulate)
         emit_totals(builder, out, sums)
 
     return emit
@@ -137,26 +155,41 @@ four_sums = stack_floats(REGISTER_COLUMNS)
 
 
 @compiled
+def clear_rows(out: int, rows: int) -> None:
+    for index in range(0, rows * OUTPUT_BLOCK, LANES):
+        put(out, index, splat(0.0))
+
+
+@compiled
 def dots(format: Format, out: int, x: int, rows: int, stored: int, count: int, width: int) -> None:
-    """out[row, column] for up to OUTPUT_BLOCK stored rows. `out` needs room for whole tiles."""
+    """Write out[row, column] for up to OUTPUT_BLOCK stored rows. `out` needs room for whole tiles."""
+    stretch = even_stretch(width)
+    clear_rows(out, rows + REGISTER_ROWS)
     for column in range(0, count, REGISTER_COLUMNS):
         columns = stored + column * width * element_bytes(format)
         for row in range(0, rows, REGISTER_ROWS):
             target = out + 4 * (row * OUTPUT_BLOCK + column)
             source = x + 4 * row * width
-            if rows - row == 1:
-                one_row(format, target, source, 1, columns, count - column, width, 1)
-            else:
-                several_rows(format, target, source, rows - row, columns, count - column, width, 1)
+            for first in range(0, width, stretch):
+                length = min(stretch, width - first)
+                if rows - row == 1:
+                    one_row(format, target, source, 1, columns, count - column, width, 1, first, length)
+                else:
+                    several_rows(format, target, source, rows - row, columns, count - column, width, 1, first, length)
 
 
 @compiled
 def streamed_dots(format: Format, out: int, x: int, stored: int, count: int, width: int) -> None:
-    """One row with `count` stored ones, read as four distant streams: a core draws more bandwidth that way."""
+    """Multiply one row by `count` stored ones, read as four distant streams: a core draws more bandwidth that way."""
+    stretch = even_stretch(width)
     gap = ceil_divide(count, REGISTER_COLUMNS)
     sums = four_sums()
     for row in range(gap):
         streams = ceil_divide(count - row, gap)
-        four_streams(format, sums, x, 1, stored + row * width * element_bytes(format), streams, width, gap)
+        columns = stored + row * width * element_bytes(format)
+        for stream in range(REGISTER_COLUMNS):
+            write(sums, stream, 0.0)
+        for first in range(0, width, stretch):
+            four_streams(format, sums, x, 1, columns, streams, width, gap, first, min(stretch, width - first))
         for stream in range(streams):
             write(out, row + stream * gap, read(sums, stream))

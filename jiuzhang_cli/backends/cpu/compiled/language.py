@@ -139,4 +139,5 @@ def smaller(builder: Builder, a: Value, b: Value) -> Value:
 
 
 ceil_divide = inlined(sizes.ceil_divide)
+even_stretch = inlined(sizes.even_stretch)
 as_float32 = primitive(FormatType(Format.float32))(lambda builder: I64(Format.float32.value))

@@ -21,7 +21,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     pointer,
     primitive,
 )
-from jiuzhang_cli.backends.cpu.compiled.sizes import PANEL
+from jiuzhang_cli.backends.cpu.compiled.sizes import PANEL, tile_rows
 from jiuzhang_cli.backends.cpu.compiled.vectors import (
     ELEMENT_BYTES,
     FLOATS,
@@ -40,48 +40,68 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
 )
 
 # A tile's rows have two vectors each: the most that fit in the registers, and two smaller counts for the remainder.
-MOST_ROWS, FEWER_ROWS, FEWEST_ROWS = (12, 8, 4) if LANES == 16 else (6, 4, 2)
+MOST_ROWS = tile_rows(LANES)
+FEWER_ROWS = 2 * MOST_ROWS // 3
+FEWEST_ROWS = MOST_ROWS // 3
 # Steps of depth in one turn of a tile's loop. A processor predicts the end of a shorter loop better.
 UNROLLED = 4
 # After each run of this many rows, some rows of the next panel's weights are fetched.
 ROW_RUN = 12
 
+Tile = dict[int, Value]  # the variable of each vector of sums, by its index in out[row, PANEL]
+
+
+def emit_tile_loop(
+    builder: Builder, sums: Tile, left: Value, right: Value, depth: Value, row_stride: int, step: int, lookahead: int
+) -> None:
+    """Add left[row, depth] @ right[depth, two vectors] to the sums. left[row, k] is at row * row_stride + k * step."""
+    rows = len(sums) // 2
+    step_bytes = 4 * max(rows, step)
+
+    def fetch_ahead(k: Value) -> None:
+        """Ask for the rows at the pace that they are consumed."""
+        reached = builder.add(left, builder.mul(k, I64(step_bytes)))
+        for line in range(0, step_bytes * UNROLLED, 64):
+            emit_prefetch(builder, builder.add(reached, I64(lookahead + line)))
+
+    def accumulate(k: Value) -> None:
+        right_row = builder.mul(k, I64(PANEL))
+        vectors = {lane: emit_get(builder, right, builder.add(right_row, I64(lane))) for lane in (0, LANES)}
+        for row in range(rows):
+            index = builder.add(builder.mul(k, I64(step)), I64(row * row_stride))
+            factor = emit_splat(builder, builder.load(pointer(builder, left, F32, index), typ=F32))
+            for lane, vector in vectors.items():
+                slot = sums[row * PANEL + lane]
+                builder.store(emit_fma(builder, factor, vector, builder.load(slot)), slot)
+
+    in_whole_turns = builder.and_(depth, I64(-UNROLLED))
+    with cgutils.for_range_slice(builder, I64(0), in_whole_turns, I64(UNROLLED)) as (k, _):
+        if lookahead:
+            fetch_ahead(k)
+        for offset in range(UNROLLED):
+            accumulate(builder.add(k, I64(offset)))
+    with cgutils.for_range_slice(builder, in_whole_turns, depth, I64(1)) as (k, _):
+        accumulate(k)
+
+
+def emit_tile(builder: Builder, rows: int, start: Value = None) -> Tile:
+    """Make a tile's variables, from the sums at `start` or else from zero."""
+    indexes = [row * PANEL + lane for row in range(rows) for lane in (0, LANES)]
+    values = [FLOATS(None) if start is None else emit_get(builder, start, I64(index)) for index in indexes]
+    return {index: cgutils.alloca_once_value(builder, value) for index, value in zip(indexes, values, strict=True)}
+
+
+def emit_put_tile(builder: Builder, out: Value, sums: Tile) -> None:
+    for index, slot in sums.items():
+        emit_put(builder, out, I64(index), builder.load(slot))
+
 
 def register_tile(rows: int, row_stride: int, step: int, adds: bool, lookahead: int) -> Any:
     @primitive(VOID, INT, INT, INT, INT)
     def emit(builder: Builder, out: Value, left: Value, right: Value, depth: Value) -> None:
-        indexes = {(row, lane): I64(row * PANEL + lane) for row in range(rows) for lane in (0, LANES)}
-        sums = {
-            place: cgutils.alloca_once_value(builder, emit_get(builder, out, index) if adds else FLOATS(None))
-            for place, index in indexes.items()
-        }
-
-        def fetch_ahead(k: Value) -> None:
-            """At the pace that the rows are consumed."""
-            reached = builder.add(left, builder.mul(k, I64(4 * rows)))
-            for line in range(0, 4 * rows * UNROLLED, 64):
-                emit_prefetch(builder, builder.add(reached, I64(lookahead + line)))
-
-        def accumulate(k: Value) -> None:
-            right_row = builder.mul(k, I64(PANEL))
-            vectors = {lane: emit_get(builder, right, builder.add(right_row, I64(lane))) for lane in (0, LANES)}
-            for row in range(rows):
-                index = builder.add(builder.mul(k, I64(step)), I64(row * row_stride))
-                factor = emit_splat(builder, builder.load(pointer(builder, left, F32, index), typ=F32))
-                for lane, vector in vectors.items():
-                    slot = sums[row, lane]
-                    builder.store(emit_fma(builder, factor, vector, builder.load(slot)), slot)
-
-        in_whole_turns = builder.and_(depth, I64(-UNROLLED))
-        with cgutils.for_range_slice(builder, I64(0), in_whole_turns, I64(UNROLLED)) as (k, _):
-            if lookahead:
-                fetch_ahead(k)
-            for offset in range(UNROLLED):
-                accumulate(builder.add(k, I64(offset)))
-        with cgutils.for_range_slice(builder, in_whole_turns, depth, I64(1)) as (k, _):
-            accumulate(k)
-        for place, index in indexes.items():
-            emit_put(builder, out, index, builder.load(sums[place]))
+        sums = emit_tile(builder, rows, out if adds else None)
+        emit_tile_loop(builder, sums, left, right, depth, row_stride, step, lookahead)
+        emit_put_tile(builder, out, sums)
 
     return emit
 
@@ -135,52 +155,65 @@ def emit_transposed(builder: Builder, vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-@primitive(VOID, *[INT] * 4)
-def transpose_two_squares(builder: Builder, out: Value, source: Value, stride: Value, rows: Value) -> None:
-    """For bfloat16. Each pair of neighbours is moved as one word and widened afterwards, which halves the shuffles."""
-    starts = emit_row_starts(builder, source, LANES, rows, builder.mul(stride, I64(2)))
-    words = [builder.bitcast(emit_get(builder, start, I64(0)), INTS) for start in starts]
-    for pair, vector in enumerate(emit_transposed(builder, words)):
-        first = builder.shl(vector, ints(16))
-        second = builder.and_(vector, ints(-1 << 16))
-        emit_put(builder, out, I64(2 * pair * PANEL), builder.bitcast(first, FLOATS))
-        emit_put(builder, out, I64((2 * pair + 1) * PANEL), builder.bitcast(second, FLOATS))
-
-
 is_bfloat16 = format_constant({Format.bfloat16: 1})
 
 
-@primitive(VOID, FORMAT, *[INT] * 5)
-def transpose_square(
-    builder: Builder, format: Format, out: Value, source: Value, stride: Value, rows: Value, columns: Value
-) -> None:
-    """Rows past `rows` repeat the last, and columns past `columns` are zero, so nothing outside is read."""
-    starts = emit_row_starts(builder, source, LANES, rows, builder.mul(stride, I64(ELEMENT_BYTES[format])))
-    slots = [cgutils.alloca_once(builder, FLOATS) for _ in starts]
+def transposer(vectors: int, lane_stride: int, vector_stride: int) -> Any:
+    """Make a function that turns stored rows, so that each of their columns becomes so many `vectors`.
 
-    def load_rows(count: Value) -> None:
-        for start, slot in zip(starts, slots, strict=True):
-            builder.store(emit_load(builder, format, start, I64(0), count), slot)
+    A column that was in lane `l` of its row's vector `v` goes to float l * lane_stride + v * vector_stride.
+    """
 
-    with builder.if_else(builder.icmp_signed(">=", columns, I64(LANES)), likely=True) as (whole, partial):
-        with whole:
-            load_rows(None)
-        with partial:
-            load_rows(columns)
-    vectors = emit_transposed(builder, [builder.load(slot) for slot in slots])
-    for column, vector in enumerate(vectors):
-        emit_put(builder, out, I64(column * PANEL), vector)
+    def place(column: int) -> Value:
+        return I64(column % LANES * lane_stride + column // LANES * vector_stride)
+
+    @primitive(VOID, *[INT] * 4)
+    def two_squares(builder: Builder, out: Value, source: Value, stride: Value, rows: Value) -> None:
+        """Turn bfloat16 values. Two neighbours move as one word and are widened later, which halves the shuffles."""
+        starts = emit_row_starts(builder, source, LANES, rows, builder.mul(stride, I64(2)))
+        words = [builder.bitcast(emit_get(builder, start, I64(0)), INTS) for start in starts]
+        for pair, vector in enumerate(emit_transposed(builder, words)):
+            first = builder.shl(vector, ints(16))
+            second = builder.and_(vector, ints(-1 << 16))
+            emit_put(builder, out, place(2 * pair), builder.bitcast(first, FLOATS))
+            emit_put(builder, out, place(2 * pair + 1), builder.bitcast(second, FLOATS))
+
+    @primitive(VOID, FORMAT, *[INT] * 5)
+    def square(
+        builder: Builder, format: Format, out: Value, source: Value, stride: Value, rows: Value, columns: Value
+    ) -> None:
+        """Turn one square. Rows past `rows` repeat the last, and columns past `columns` are zero."""
+        starts = emit_row_starts(builder, source, LANES, rows, builder.mul(stride, I64(ELEMENT_BYTES[format])))
+        slots = [cgutils.alloca_once(builder, FLOATS) for _ in starts]
+
+        def load_rows(count: Value) -> None:
+            for start, slot in zip(starts, slots, strict=True):
+                builder.store(emit_load(builder, format, start, I64(0), count), slot)
+
+        with builder.if_else(builder.icmp_signed(">=", columns, I64(LANES)), likely=True) as (whole, partial):
+            with whole:
+                load_rows(None)
+            with partial:
+                load_rows(columns)
+        for column, vector in enumerate(emit_transposed(builder, [builder.load(slot) for slot in slots])):
+            emit_put(builder, out, place(column), vector)
+
+    @compiled
+    def transpose(format: Format, out: int, source: int, first: int, stride: int, rows: int, columns: int) -> None:
+        """Turn the rows from element `first` on. `out` needs room for the columns rounded up to whole vectors."""
+        in_pairs = columns - columns % (2 * LANES) if is_bfloat16(format) else 0
+        for lane in range(0, vectors * LANES, LANES):
+            row = min(lane, rows - 1)
+            for column in range(0, in_pairs, 2 * LANES):
+                corner = source + 2 * (first + row * stride + column)
+                two_squares(out + 4 * (column // LANES * vector_stride + lane), corner, stride, rows - row)
+            for column in range(in_pairs, columns, LANES):
+                corner = source + element_bytes(format) * (first + row * stride + column)
+                target = out + 4 * (column // LANES * vector_stride + lane)
+                square(format, target, corner, stride, rows - row, columns - column)
+
+    return transpose
 
 
-@compiled
-def transpose_panel(format: Format, out: int, source: int, first: int, stride: int, rows: int, columns: int) -> None:
-    """Up to PANEL stored rows, from element `first`, become the columns of out[columns rounded up to LANES, PANEL]."""
-    in_pairs = columns - columns % (2 * LANES) if is_bfloat16(format) else 0
-    for lane in range(0, PANEL, LANES):
-        row = min(lane, rows - 1)
-        for column in range(0, in_pairs, 2 * LANES):
-            corner = source + 2 * (first + row * stride + column)
-            transpose_two_squares(out + 4 * (column * PANEL + lane), corner, stride, rows - row)
-        for column in range(in_pairs, columns, LANES):
-            corner = source + element_bytes(format) * (first + row * stride + column)
-            transpose_square(format, out + 4 * (column * PANEL + lane), corner, stride, rows - row, columns - column)
+# Up to PANEL stored rows become the columns of out[column, PANEL].
+transpose_panel = transposer(PANEL // LANES, lane_stride=PANEL, vector_stride=LANES * PANEL)

@@ -5,7 +5,8 @@ import math
 from jiuzhang_cli.backends.cpu.compiled.activations import exp, silu, times_sigmoid
 from jiuzhang_cli.backends.cpu.compiled.arguments import DeltaRule, LogDecay, ShortConvolution
 from jiuzhang_cli.backends.cpu.compiled.language import compiled, inlined
-from jiuzhang_cli.backends.cpu.compiled.scalars import read, read_int, write
+from jiuzhang_cli.backends.cpu.compiled.scalars import read, write
+from jiuzhang_cli.backends.cpu.compiled.tables import Row, read_row, state_after
 from jiuzhang_cli.backends.cpu.compiled.vectors import (
     LANES,
     copy_floats,
@@ -33,18 +34,22 @@ CACHE_LINE = 64
 
 
 @inlined
-def token_at(a: ShortConvolution, row: int, token: int) -> int:
-    """The address of a token's channels. One before the row's first is among the recent ones in its slot."""
+def token_at(a: ShortConvolution, row: Row, token: int) -> int:
+    """Give the address of a token's channels. One before the row's first is among the recent ones in its state."""
     if token >= 0:
-        return a.x + 4 * (row * a.tokens + token) * a.channels
-    slot: int = read_int(a.slots, 2 * row)
-    return a.recent + 4 * ((slot + 1) * a.kept + token) * a.channels
+        return a.x + 4 * (row.first_token + token) * a.channels
+    return a.recent + 4 * ((state_after(row, -1) + 1) * a.kept + token) * a.channels
 
 
 def short_convolution(start: int, end: int, a: ShortConvolution, scratch: int) -> None:
+    """Convolve items that are each a token."""
+    number = 0
+    row = read_row(a.rows, a.columns, number)
     for item in range(start, end):
-        row = item // a.tokens
-        first_token = item % a.tokens - a.kept
+        while item >= row.first_token + row.tokens:
+            number += 1
+            row = read_row(a.rows, a.columns, number)
+        first_token = item - row.first_token - a.kept
         for lane in range(0, a.channels, LANES):
             left = a.channels - lane
             sums = splat(0.0)
@@ -55,9 +60,15 @@ def short_convolution(start: int, end: int, a: ShortConvolution, scratch: int) -
 
 
 def keep_recent(start: int, end: int, a: ShortConvolution, scratch: int) -> None:
-    for row in range(start, end):
-        for token in range(-a.kept, 0):
-            copy_floats(token_at(a, row, token), token_at(a, row, token + a.tokens), a.channels)
+    """Write the states of items that are each a row."""
+    for number in range(start, end):
+        row = read_row(a.rows, a.columns, number)
+        for token in range(row.tokens):
+            page = state_after(row, token)
+            if token + 1 == row.tokens or page != state_after(row, token + 1):
+                for place in range(a.kept):
+                    target = a.recent + 4 * (page * a.kept + place) * a.channels
+                    copy_floats(target, token_at(a, row, token + 1 - a.kept + place), a.channels)
 
 
 def log_decay(start: int, end: int, a: LogDecay, scratch: int) -> None:
@@ -69,9 +80,8 @@ def log_decay(start: int, end: int, a: LogDecay, scratch: int) -> None:
 
 
 @inlined
-def state_of(a: DeltaRule, row: int, head: int) -> int:
-    slot: int = read_int(a.slots, 2 * row)
-    return a.state + 4 * (slot * a.heads + head) * a.key_width * a.value_width
+def state_at(a: DeltaRule, page: int, head: int) -> int:
+    return a.state + 4 * (page * a.heads + head) * a.key_width * a.value_width
 
 
 @inlined
@@ -97,7 +107,7 @@ def dot(first: int, second: int, width: int) -> float:
 
 
 @compiled
-def follow_strip(a: DeltaRule, row: int, head: int, column: int, strip: int) -> None:
+def follow_strip(a: DeltaRule, row: Row, head: int, column: int, strip: int) -> None:
     """Takes `strip`, a copy of some columns of a head's state, through the row's tokens, and writes their results.
 
     One pass over the strip applies the token before, and multiplies by this token's key and query. Each name that
@@ -110,8 +120,8 @@ def follow_strip(a: DeltaRule, row: int, head: int, column: int, strip: int) -> 
     ahead = 4 * TOKENS_AHEAD * a.channels
     decay = splat(1.0)
     correction0 = correction1 = splat(0.0)
-    key_before = key_of(a, row * a.tokens, head)
-    for token in range(row * a.tokens, (row + 1) * a.tokens):
+    key_before = key_of(a, row.first_token, head)
+    for token in range(row.first_token, row.first_token + row.tokens):
         key = key_of(a, token, head)
         query = key + to_query
         value = a.qkv + 4 * ((token + 1) * a.channels - value_channels + channel)
@@ -151,9 +161,9 @@ def follow_strip(a: DeltaRule, row: int, head: int, column: int, strip: int) -> 
 def delta_rule(start: int, end: int, a: DeltaRule, scratch: int) -> None:
     """An item is one head of one row."""
     for item in range(start, end):
-        row = item // a.heads
+        row = read_row(a.rows, a.columns, item // a.heads)
         head = item % a.heads
-        state = state_of(a, row, head)
+        state = state_at(a, state_after(row, -1), head)
         prefetch_floats(state, a.key_width * a.value_width)
         for column in range(0, a.value_width, STRIP):
             for index in range(a.key_width):
@@ -166,11 +176,12 @@ def delta_rule(start: int, end: int, a: DeltaRule, scratch: int) -> None:
 def update_delta_state(start: int, end: int, a: DeltaRule, scratch: int) -> None:
     """An item is one head of one row."""
     for item in range(start, end):
-        row = item // a.heads
+        row = read_row(a.rows, a.columns, item // a.heads)
         head = item % a.heads
-        state = state_of(a, row, head)
         for first in range(0, a.key_width, UPDATED_ROWS):
-            for token in range(row * a.tokens, (row + 1) * a.tokens):
+            for token in range(row.first_token, row.first_token + row.tokens):
+                before = state_at(a, state_after(row, token - row.first_token - 1), head)
+                after = state_at(a, state_after(row, token - row.first_token), head)
                 key = key_of(a, token, head)
                 corrections = a.results + 4 * ((2 * token + 1) * a.heads + head) * a.value_width
                 prefetch_floats(key + 4 * (TOKENS_AHEAD * a.channels + first), UPDATED_ROWS)
@@ -181,5 +192,5 @@ def update_delta_state(start: int, end: int, a: DeltaRule, scratch: int) -> None
                     correction = load(corrections, lane, left)
                     for index in range(first, min(first + UPDATED_ROWS, a.key_width)):
                         place = index * a.value_width + lane
-                        decayed = decay * load(state, place, left)
-                        store(state, place, left, fma(splat(read(key, index)), correction, decayed))
+                        decayed = decay * load(before, place, left)
+                        store(after, place, left, fma(splat(read(key, index)), correction, decayed))

@@ -17,7 +17,6 @@ from jiuzhang_cli.backends.cpu.compiled.arguments import (
     Gate,
     Rope,
     Sinusoids,
-    UpdateCache,
 )
 from jiuzhang_cli.backends.cpu.compiled.language import by_format
 from jiuzhang_cli.backends.cpu.compiled.scalars import read, read_int, write
@@ -31,7 +30,6 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     load_stored,
     splat,
     store,
-    store_as,
 )
 from jiuzhang_cli.machines.packing import TILE_ROWS
 
@@ -80,19 +78,6 @@ def rope(start: int, end: int, a: Rope, scratch: int) -> None:
                 second = load(a.x, index + half, left)
                 store(a.out, index, left, first * cos - second * sin)
                 store(a.out, index + half, left, first * sin + second * cos)
-
-
-def update_cache(start: int, end: int, a: UpdateCache, scratch: int) -> None:
-    for token in range(start, end):
-        row = token // a.tokens
-        slot = read_int(a.slots, 2 * row)
-        position = (read_int(a.slots, 2 * row + 1) - a.tokens + token % a.tokens) % a.positions  # a ring wraps
-        for head in range(a.heads):
-            target = ((slot * a.heads + head) * a.positions + position) * a.head_width
-            source = (token * a.heads + head) * a.head_width
-            for lane in range(0, a.head_width, LANES):
-                left = a.head_width - lane
-                store_as(a.format, a.cache, target + lane, left, load(a.new, source + lane, left))
 
 
 def widen_plain_row(format: Format, out: int, table: int, row: int, width: int, scratch: int) -> None:

@@ -2,9 +2,23 @@
 
 from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils
 
-from jiuzhang_cli.backends.cpu.compiled.language import F32, FLOAT, I64, INT, VOID, Builder, Value, pointer, primitive
+from jiuzhang_cli.backends.cpu.compiled.arguments import Format
+from jiuzhang_cli.backends.cpu.compiled.language import (
+    F32,
+    FLOAT,
+    FORMAT,
+    I16,
+    I64,
+    INT,
+    VOID,
+    Builder,
+    Value,
+    pointer,
+    primitive,
+)
 
 
 @primitive(INT, INT, INT)
@@ -25,6 +39,14 @@ def read(builder: Builder, address: Value, index: Value) -> Value:
 @primitive(VOID, INT, INT, FLOAT)
 def write(builder: Builder, address: Value, index: Value, value: Value) -> None:
     builder.store(value, pointer(builder, address, F32, index))
+
+
+@primitive(VOID, FORMAT, INT, INT, FLOAT)
+def write_as(builder: Builder, format: Format, address: Value, index: Value, value: Value) -> None:
+    """Write in float32, or in float16 on a processor that converts to it."""
+    if format == Format.float16:
+        value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
+    builder.store(value, pointer(builder, address, value.type, index))
 
 
 def stack_floats(count: int) -> Any:

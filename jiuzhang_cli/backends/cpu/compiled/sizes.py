@@ -19,13 +19,15 @@ TEAM_WORDS = 64
 # A narrow product's work item is this many outputs. It takes its rows this many at a time.
 OUTPUT_BLOCK = 16
 NARROW_ROWS = 48
+# A text model's product adds up at most this many columns at a time. `dots.py` gives the order of its sums.
+LONGEST_STRETCH = 1024
 
 # An integer product takes at most this many rows at a time. It keeps at least one, rounded, in its scratch.
 INTEGER_ROWS = 96
 WIDEST_INTEGER_ROW = SCRATCH_BYTES // 2
 
-# Narrow attention's work item is this many query heads of one key head.
-HEAD_BLOCK = 4
+# A work item of paged attention has at most this many lines, each one head of one query.
+MOST_LINES = 192
 
 # Wide routines compute this many columns at a time: outputs in a product or convolution, queries in attention.
 PANEL = 32
@@ -70,6 +72,26 @@ def even_row_block(rows: int, most: int) -> int:
     """The size of the fewest equal blocks of up to `most` rows. Panel products take rows in fours."""
     blocks = ceil_divide(rows, most)
     return 4 * ceil_divide(rows, 4 * blocks)
+
+
+def even_stretch(width: int) -> int:
+    """Give the length of the fewest equal stretches that cover a row, in whole vectors of any processor."""
+    stretches = -(-width // LONGEST_STRETCH)
+    return 32 * -(-width // (32 * stretches))
+
+
+def vector_lanes(features: str) -> int:
+    return 16 if "+avx512f" in features.split(",") else 8
+
+
+def tile_rows(lanes: int) -> int:
+    """Count the rows of two vectors each that fit in the registers, beside their operands."""
+    return 3 * lanes // 4
+
+
+def line_floats(width: int) -> int:
+    """Round a line up to whole vectors of any processor."""
+    return width + -width % 16
 
 
 def query_panel_bytes(head_width: int) -> int:

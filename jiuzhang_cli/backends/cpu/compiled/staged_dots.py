@@ -13,6 +13,7 @@ from jiuzhang_cli.backends.cpu.compiled.dots import (
     PREFETCH_BYTES,
     REGISTER_COLUMNS,
     REGISTER_ROWS,
+    clear_rows,
     emit_row_starts,
     emit_totals,
     emit_vector_loop,
@@ -26,6 +27,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     Value,
     ceil_divide,
     compiled,
+    even_stretch,
     primitive,
 )
 from jiuzhang_cli.backends.cpu.compiled.sizes import OUTPUT_BLOCK
@@ -43,13 +45,10 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
 
 # With no widening to do, a tile has registers for half as many rows again.
 TALL_ROWS = REGISTER_ROWS * 3 // 2
-LONGEST_STRETCH = 768
-# The scratch holds the widened stretch [vector, column, lane], and then unfinished sums [row, column, lane].
-UNFINISHED_AT = 4 * REGISTER_COLUMNS * LONGEST_STRETCH
-UNFINISHED_ROW_BYTES = 4 * REGISTER_COLUMNS * LANES
 
 
 def emit_staged_index(builder: Builder, index: Value, column: int) -> Value:
+    """Give a vector's place in the widened stretch, which lies as [vector, column, lane]."""
     return builder.add(builder.mul(index, I64(REGISTER_COLUMNS)), I64(column * LANES))
 
 
@@ -69,30 +68,25 @@ def stage(
 
 
 def tile(rows: int) -> Any:
-    """A primitive that multiplies `rows` rows of `x` by the staged stretch, which is `length` long from `first` on.
+    """Make a primitive that adds to out[row, column] the products of `rows` rows of `x` with the staged stretch.
 
-    Between stretches the sums wait in `unfinished`. After the last, their totals go to out[row, column].
     Memory is fetched from `ahead` on, at a `pace` of so many bytes for each vector.
     """
 
-    @primitive(VOID, *[INT] * 10)
+    @primitive(VOID, *[INT] * 8)
     def emit(
         builder: Builder,
         out: Value,
-        unfinished: Value,
         x: Value,
         row_count: Value,
         width: Value,
         staged: Value,
-        first: Value,
         length: Value,
         ahead: Value,
         pace: Value,
     ) -> None:
-        stretch = builder.add(x, builder.mul(first, I64(4)))
-        x_rows = emit_row_starts(builder, stretch, rows, row_count, builder.mul(width, I64(4)))
+        x_rows = emit_row_starts(builder, x, rows, row_count, builder.mul(width, I64(4)))
         sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(REGISTER_COLUMNS)] for _ in x_rows]
-        slots = [slot for row_sums in sums for slot in row_sums]
         fetched = cgutils.alloca_once_value(builder, ahead)
 
         def accumulate(index: Value, lanes: Value) -> None:
@@ -105,16 +99,8 @@ def tile(rows: int) -> Any:
                     slot = row_sums[column]
                     builder.store(emit_fma(builder, values, weights, builder.load(slot)), slot)
 
-        with builder.if_then(builder.icmp_signed(">", first, I64(0))):
-            for place, slot in enumerate(slots):
-                builder.store(emit_get(builder, unfinished, I64(place * LANES)), slot)
         emit_vector_loop(builder, length, accumulate)
-        with builder.if_else(builder.icmp_signed("<", builder.add(first, length), width)) as (more_follow, is_last):
-            with more_follow:
-                for place, slot in enumerate(slots):
-                    emit_put(builder, unfinished, I64(place * LANES), builder.load(slot))
-            with is_last:
-                emit_totals(builder, out, sums)
+        emit_totals(builder, out, sums)
 
     return emit
 
@@ -125,9 +111,10 @@ short_tile = tile(REGISTER_ROWS)
 
 @compiled
 def staged_dots(format: Format, out: int, x: int, rows: int, stored: int, count: int, width: int, scratch: int) -> None:
-    """out[row, column] for up to OUTPUT_BLOCK stored rows. `out` needs room for whole tiles."""
+    """Write out[row, column] for up to OUTPUT_BLOCK stored rows. `out` needs room for whole tiles."""
     size = element_bytes(format)
-    stretch = LANES * ceil_divide(width, LANES * ceil_divide(width, LONGEST_STRETCH))
+    stretch = even_stretch(width)
+    clear_rows(out, rows + TALL_ROWS)
     # Between them, the tiles of one stretch fetch as much as that stretch has.
     pace = ceil_divide(REGISTER_COLUMNS * LANES * size, ceil_divide(rows, TALL_ROWS))
     for column in range(0, count, REGISTER_COLUMNS):
@@ -138,10 +125,9 @@ def staged_dots(format: Format, out: int, x: int, rows: int, stored: int, count:
             ahead = columns + REGISTER_COLUMNS * (width + first) * size + PREFETCH_BYTES
             for row in range(0, rows, TALL_ROWS):
                 target = out + 4 * (row * OUTPUT_BLOCK + column)
-                unfinished = scratch + UNFINISHED_AT + row * UNFINISHED_ROW_BYTES
-                source = x + 4 * row * width
+                source = x + 4 * (row * width + first)
                 if rows - row > REGISTER_ROWS:
-                    tall_tile(target, unfinished, source, rows - row, width, scratch, first, length, ahead, pace)
+                    tall_tile(target, source, rows - row, width, scratch, length, ahead, pace)
                 else:
-                    short_tile(target, unfinished, source, rows - row, width, scratch, first, length, ahead, pace)
+                    short_tile(target, source, rows - row, width, scratch, length, ahead, pace)
                 ahead += pace * length // LANES

@@ -30,12 +30,12 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     primitive,
     smaller,
 )
-from jiuzhang_cli.backends.cpu.compiled.sizes import converts_float16
+from jiuzhang_cli.backends.cpu.compiled.sizes import converts_float16, vector_lanes
 
 Vector = Any  # LANES floats, inside a routine
 
 FEATURES = numba.config.CPU_FEATURES.split(",")
-LANES = 16 if "+avx512f" in FEATURES else 8
+LANES = vector_lanes(numba.config.CPU_FEATURES)
 CONVERTS_FLOAT16 = converts_float16(numba.config.CPU_FEATURES)
 
 FLOATS = ir.VectorType(F32, LANES)

@@ -1,7 +1,6 @@
-"""Attention for many queries: unmasked, or causal over a cache.
+"""Attention in which many queries see every key.
 
 Queries lie along the vector lanes, so the running softmax needs no sum across lanes and a 40-wide head wastes none.
-Blocks of keys start at fixed positions, so a query's result does not depend on where its prompt was cut.
 """
 
 import math
@@ -23,7 +22,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     primitive,
 )
 from jiuzhang_cli.backends.cpu.compiled.panels import clear_sums, panel_product, transpose_panel
-from jiuzhang_cli.backends.cpu.compiled.scalars import read, read_int
+from jiuzhang_cli.backends.cpu.compiled.scalars import read
 from jiuzhang_cli.backends.cpu.compiled.sizes import (
     HEAD_PART,
     PANEL,
@@ -53,7 +52,6 @@ KEY_BLOCK = 96
 KEY_STRIDE = HEAD_PART + SKEW
 # A block of keys or values lies as [part of the head, key, channel].
 PART_BYTES = 4 * KEY_BLOCK * KEY_STRIDE
-# A window may hide a whole block from a query. Its peak must then stay finite, as infinity less infinity is NaN.
 LOWEST_PEAK = -3e38
 
 # Each panel of queries has, in floats: its softmax's peaks and totals, itself [channel, query], and its output.
@@ -116,22 +114,14 @@ def update_softmax(panel: int, scores: int, keys: int, head_width: int) -> None:
 
 
 @compiled
-def attend_panel(panel: int, scratch: int, keys: int, own_key: int, window: int, head_width: int) -> None:
-    """Adds the block of keys in the scratch. Query `n` sees the `window` keys that end with key `own_key + n`."""
-    keys = min(keys, own_key + PANEL)
-    if keys <= 0 or keys <= own_key - window + 1:
-        return
+def attend_panel(panel: int, scratch: int, keys: int, head_width: int) -> None:
+    """Add the block of keys that is in the scratch."""
     scores = scratch + SCORES_AT
     queries = panel + 4 * QUERIES_AT
     score(scores, scratch + KEYS_AT, queries, keys, min(head_width, HEAD_PART))
     if head_width > HEAD_PART:
         later_channels = queries + 4 * HEAD_PART * PANEL
         score_more(scores, scratch + KEYS_AT + PART_BYTES, later_channels, keys, head_width - HEAD_PART)
-    for key in range(max(own_key + 1, 0), keys):  # too new for the first queries
-        fill(scores + 4 * key * PANEL, key - own_key, splat(-math.inf))
-    for key in range(min(own_key + PANEL - window, keys)):  # too old for the last queries
-        first_query = max(key - own_key + window, 0)
-        fill(scores + 4 * (key * PANEL + first_query), PANEL - first_query, splat(-math.inf))
     update_softmax(panel, scores, keys, head_width)
     for channel in range(0, head_width, HEAD_PART):
         mixed = panel + 4 * (mixed_at(head_width) + channel * PANEL)
@@ -141,10 +131,10 @@ def attend_panel(panel: int, scratch: int, keys: int, own_key: int, window: int,
 
 @compiled
 def copy_keys(format: Format, a: Attention, scratch: int, history: int, first: int, count: int, stride: int) -> None:
-    """Brings a block of keys, scaled, and their values into the scratch. A ring may wrap within the block."""
+    """Bring a block of keys, scaled, and their values into the scratch."""
     scale = splat(1 / (LN_2 * math.sqrt(a.head_width)))  # so that a weight is 2 to the power of a score
     for key in range(count):
-        start = history + (first + key) % a.positions * stride
+        start = history + (first + key) * stride
         for lane in range(0, a.head_width, LANES):
             source = start + lane
             target = (lane // HEAD_PART * KEY_BLOCK + key) * KEY_STRIDE + lane % HEAD_PART
@@ -187,18 +177,7 @@ def attend(start: int, end: int, a: Attention, scratch: int) -> None:
         row = item // blocks // a.heads
         queries = min(a.query_block, a.queries - first_query)
         corner = (row * a.queries + first_query) * width + head * a.head_width
-        if a.slots:
-            history = (read_int(a.slots, 2 * row) * a.heads + head) // a.group * a.positions * a.head_width
-            key_stride = a.head_width
-            position = read_int(a.slots, 2 * row + 1) - a.queries + first_query
-            keys_end = position + queries
-            window = a.window
-        else:  # as if the queries came after every key, with a window that reaches the first
-            history = row * a.positions * width + head * a.head_width
-            key_stride = width
-            position = a.positions
-            keys_end = a.positions
-            window = a.positions + a.query_block
+        history = row * a.positions * width + head * a.head_width
 
         for query in range(0, queries, PANEL):
             panel = panel_at(scratch, query, a.head_width)
@@ -210,15 +189,14 @@ def attend(start: int, end: int, a: Attention, scratch: int) -> None:
             fill(panel + 4 * TOTALS_AT, PANEL, splat(0.0))
 
         fetched_each_panel = ceil_divide(KEY_BLOCK, ceil_divide(queries, PANEL))
-        keys_start = max(position - window + 1, 0) // KEY_BLOCK * KEY_BLOCK
-        for first_key in range(keys_start, keys_end, KEY_BLOCK):
-            keys = min(KEY_BLOCK, keys_end - first_key)
-            copy_keys(a.format, a, scratch, history, first_key, keys, key_stride)
+        for first_key in range(0, a.positions, KEY_BLOCK):
+            keys = min(KEY_BLOCK, a.positions - first_key)
+            copy_keys(a.format, a, scratch, history, first_key, keys, width)
             for query in range(0, queries, PANEL):
                 fetched = first_key + KEY_BLOCK + query // PANEL * fetched_each_panel
-                fetch_keys(a, history, fetched, min(fetched + fetched_each_panel, keys_end), key_stride)
+                fetch_keys(a, history, fetched, min(fetched + fetched_each_panel, a.positions), width)
                 panel = panel_at(scratch, query, a.head_width)
-                attend_panel(panel, scratch, keys, position + query - first_key, window, a.head_width)
+                attend_panel(panel, scratch, keys, a.head_width)
 
         for query in range(0, queries, PANEL):
             panel = panel_at(scratch, query, a.head_width)

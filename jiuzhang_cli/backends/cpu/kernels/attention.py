@@ -4,30 +4,29 @@ from collections.abc import Sequence
 from math import prod
 
 from jiuzhang_cli.backends.cpu.cache import Routine
-from jiuzhang_cli.backends.cpu.compiled.arguments import Attention
+from jiuzhang_cli.backends.cpu.compiled import arguments
 from jiuzhang_cli.backends.cpu.compiled.sizes import (
-    HEAD_BLOCK,
+    MOST_LINES,
     PANEL,
     QUERY_PANELS_BYTES,
     WIDEST_HEAD,
     ceil_divide,
     query_panel_bytes,
 )
-from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Work, are_float32, format_of, is_cache_type
+from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Work, are_float32, format_of, is_cache_type
 from jiuzhang_cli.backends.cpu.kernels.products import is_torch_narrow
 from jiuzhang_cli.backends.cpu.program import HEAVY, Op
 from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.plan import TURNED, Spec
+from jiuzhang_cli.engine.states import PAGE_TOKENS
 
-NARROW = "narrow_attention.attend"
-WIDE = "wide_attention.attend"
-
-# Narrow attention's work grows with the cache, which a binding cannot know. This much is always shared finely.
-NARROW_WORK = 1 << 24
 # Without a mask, Torch's own kernel is at full speed on heads wider than this.
 WIDEST_UNMASKED_HEAD = 160
-# Later queries see more keys, so causal attention is shared out in smaller blocks than would fit.
-CAUSAL_QUERY_BLOCK = 8 * PANEL
 ITEMS_FOR_EACH_THREAD = 4
+# The queries and outputs of a work item of paged attention have up to this many floats each, to stay in the cache.
+MOST_LINE_FLOATS = 24 << 10
+# A thread's scratch has room for this many, which one token's may need.
+WIDEST_GROUP = 96 << 10
 
 
 def most_queries(head_width: int) -> int:
@@ -35,57 +34,71 @@ def most_queries(head_width: int) -> int:
     return PANEL * (QUERY_PANELS_BYTES // query_panel_bytes(head_width))
 
 
-class CachedAttention(Kernel):
-    machines = ("cached_attention",)
+def is_paged(cache: Spec) -> bool:
+    return is_cache_type(cache) and cache.shape[2] == PAGE_TOKENS
 
-    def __init__(self, operands: Operands) -> None:
-        super().__init__(operands)
-        q, keys, _, _ = operands.reads
-        self.rows, self.queries, width = q.shape
-        _, self.key_heads, self.positions, self.head_width = keys.shape
-        self.format = format_of(keys)
-        self.heads = width // self.head_width
-        self.group = self.heads // self.key_heads
-        self.query_block = min(CAUSAL_QUERY_BLOCK, most_queries(self.head_width))
+
+class UpdateCache(Kernel):
+    machines = ("update_cache",)
+
+    def accepts(self) -> bool:
+        cache, new, _ = self.operands.reads
+        return are_float32(new) and is_paged(cache)
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        _, new, rows = reads
+        _, heads, _, head_width = out.shape
+        is_turned = out.spec.format == TURNED
+        update = arguments.UpdateCache(
+            format=format_of(out.spec),
+            cache=out.address,
+            new=new.address,
+            rows=rows.address,
+            columns=rows.shape[1],
+            heads=heads,
+            head_width=head_width,
+            is_turned=is_turned,
+        )
+        work = new.nbytes * (16 if is_turned else 1)  # a turned value is written by itself
+        return [Op(Routine("paged_attention.update_cache", update.format), update, rows.shape[0] * heads, work)]
+
+
+class PagedAttention(Kernel):
+    machines = ("cached_attention",)
 
     def accepts(self) -> bool:
         q, keys, values, _ = self.operands.reads
-        return are_float32(q) and keys.dtype == values.dtype and is_cache_type(keys)
+        group_width = q.shape[-1] // keys.shape[1]
+        fits_scratch = group_width // keys.shape[3] <= MOST_LINES and group_width <= WIDEST_GROUP
+        are_readable = is_paged(keys) and keys.format == TURNED and values == Spec(keys.shape, keys.dtype)
+        return are_float32(q) and are_readable and fits_scratch
 
-    def arguments(self, out: Buffer, reads: Sequence[Buffer]) -> Attention:
-        q, keys, values, slots = reads
-        return Attention(
-            format=self.format,
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        q, keys, values, rows = reads
+        _, key_heads, _, head_width = keys.shape
+        row_count, columns = rows.shape
+        group = q.shape[-1] // (key_heads * head_width)
+        longest_row = prod(q.shape[:2]) - (row_count - 1)
+        most_tokens = max(min(MOST_LINES, MOST_LINE_FLOATS // head_width) // group, 1)
+        blocks = ceil_divide(longest_row, most_tokens)
+        attention = arguments.PagedAttention(
+            format=format_of(keys.spec),
             out=out.address,
             q=q.address,
             keys=keys.address,
             values=values.address,
-            slots=slots.address,
-            queries=self.queries,
-            positions=self.positions,
-            heads=self.heads,
-            group=self.group,
-            head_width=self.head_width,
-            query_block=self.query_block,
-            window=min(self.options.get("window") or self.positions, self.positions),
+            rows=rows.address,
+            columns=columns,
+            key_heads=key_heads,
+            group=group,
+            head_width=head_width,
+            window=min(self.options.get("window") or columns * PAGE_TOKENS, columns * PAGE_TOKENS),
+            block_tokens=most_tokens,
+            blocks=blocks,
         )
-
-
-class NarrowCachedAttention(CachedAttention):
-    """Takes each new token by itself."""
-
-    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
-        items = self.rows * self.queries * self.key_heads * ceil_divide(self.group, HEAD_BLOCK)
-        return [Op(Routine(NARROW, self.format), self.arguments(out, reads), items, NARROW_WORK)]
-
-
-class WideCachedAttention(CachedAttention):
-    def accepts(self) -> bool:
-        return super().accepts() and self.operands.has_many_rows and self.head_width <= WIDEST_HEAD
-
-    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
-        items = self.rows * self.heads * ceil_divide(self.queries, self.query_block)
-        return [Op(Routine(WIDE, self.format), self.arguments(out, reads), items, HEAVY)]
+        return [
+            Op(Routine("paged_attention.attend", attention.format), attention, row_count * blocks * key_heads, HEAVY)
+        ]
 
 
 class UnmaskedAttention(Kernel):
@@ -106,20 +119,17 @@ class UnmaskedAttention(Kernel):
         all_heads = q.level // (queries * head_width)
         blocks_to_busy_the_threads = ceil_divide(ITEMS_FOR_EACH_THREAD * self.operands.threads, all_heads)
         blocks = max(ceil_divide(queries, most_queries(head_width)), blocks_to_busy_the_threads)
-        arguments = Attention(
+        attention = arguments.Attention(
             format=format_of(keys.spec),
             out=out.address,
             q=q.address,
             keys=keys.address,
             values=values.address,
-            slots=0,
             queries=queries,
             positions=positions,
             heads=q.shape[-1] // head_width,
-            group=1,
             head_width=head_width,
             query_block=PANEL * ceil_divide(queries, PANEL * blocks),
-            window=positions,
         )
-        items = all_heads * ceil_divide(queries, arguments.query_block)
-        return [Op(Routine(WIDE, arguments.format), arguments, items, HEAVY)]
+        items = all_heads * ceil_divide(queries, attention.query_block)
+        return [Op(Routine("wide_attention.attend", attention.format), attention, items, HEAVY)]

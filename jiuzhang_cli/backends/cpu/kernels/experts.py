@@ -32,7 +32,7 @@ MOST_EXPERTS = SCRATCH_BYTES // 16
 
 
 class MixtureOfExperts(Kernel):
-    """All the experts of a step run on the same kind of product, so a token's result does not depend on the others."""
+    """Groups the tokens by the experts that they chose, and takes each group through its expert."""
 
     machines = ("mixture_of_experts",)
 
@@ -104,8 +104,8 @@ class MixtureOfExperts(Kernel):
         ]
 
     def _is_wide(self, matrix: Spec) -> bool:
-        """A quantised matrix has one routine for any count of rows."""
-        return self.operands.has_many_rows and not matrix.is_packed
+        """Say whether wide products suit. Text and quantised matrices have one routine for any count of rows."""
+        return self.operands.has_many_rows and not (matrix.is_packed or self.operands.plan.traits.by_token)
 
     def _addresses(self, matrices: Sequence[Buffer]) -> np.ndarray:
         """Of every expert's matrices, as [matrix of a set, expert]."""

@@ -25,19 +25,15 @@ class Operands(NamedTuple):
     out: Spec
     reads: tuple[Spec, ...]
     threads: int
-    is_text: bool  # whether the plan is a text decoder's
+
+    @property
+    def is_denoising_step(self) -> bool:
+        return self.plan.traits.denoises and self.plan.traits.in_loop
 
     @property
     def has_many_rows(self) -> bool:
-        """Whether the step is bound by arithmetic and not by memory, and so suits a wide kernel.
-
-        Wide and narrow kernels round differently. So for text the answer goes by the pond's capacity, and depends
-        neither on where a prompt is cut nor on how many sequences decode together.
-        """
+        """Say whether the step is bound by arithmetic and not by memory, and so suits a wide kernel."""
         x = self.reads[0]
-        if self.is_text and len(x.shape) == 3:
-            most_tokens = self.plan.specs[self.step.reads[0]].shape[1]
-            return most_tokens > NARROW_ROWS and x.shape[1] > 1
         return x.level > NARROW_ROWS * x.shape[-1]
 
 

@@ -5,18 +5,23 @@ from functools import cache, cached_property
 from typing import ClassVar
 
 from jiuzhang_cli.backends.cpu.cache import Routine
-from jiuzhang_cli.backends.cpu.compiled.arguments import BlockRows, Format, Product
+from jiuzhang_cli.backends.cpu.compiled.arguments import BlockRows, Format, Product, TurnRows
 from jiuzhang_cli.backends.cpu.compiled.sizes import (
     DEPTH_BLOCK,
     INTEGER_ROWS,
+    LONGEST_STRETCH,
     OUTPUT_BLOCK,
     PANEL,
     PANELS_AT_ONCE,
     ROW_BLOCK,
     SCRATCH_BYTES,
+    SKEW,
     WIDEST_INTEGER_ROW,
     ceil_divide,
     even_row_block,
+    even_stretch,
+    tile_rows,
+    vector_lanes,
 )
 from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Work, are_float32, format_of, has_format
 from jiuzhang_cli.backends.cpu.processor import target_processor
@@ -130,7 +135,7 @@ class IntegerProduct(CompiledProduct):
 
     def accepts(self) -> bool:
         """Text is always rounded, as in llama.cpp. A picture model has tiles only if `quant` asked for rounding."""
-        may_round = self.operands.is_text or not lies_in_rows(self.weight)
+        may_round = self.operands.plan.traits.by_token or not lies_in_rows(self.weight)
         return may_round and super().accepts() and narrow_routine_reads(self.weight)
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
@@ -176,9 +181,8 @@ class WideProduct(CompiledProduct):
         self.regions = Regions(blocked=Spec((row_blocks, depth_blocks, self.row_block, DEPTH_BLOCK)))
 
     def accepts(self) -> bool:
-        """Text never goes to Torch, whose sums vary with the count of rows."""
         suits_torch = self.rows > MOST_ROWS or self.weight.dtype == "float32"
-        return super().accepts() and (self.operands.is_text or not suits_torch or is_torch_narrow())
+        return super().accepts() and (not suits_torch or is_torch_narrow())
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         whole = self.arguments(out, reads)
@@ -195,6 +199,39 @@ class WideProduct(CompiledProduct):
             ops.append(Op(Routine("wide_product.block_rows"), blocking, rows, 4 * rows * self.width))
             ops.append(Op(self.routine, product, items, HEAVY))
         return ops
+
+
+class OrderedProduct(CompiledProduct):
+    """Multiplies many rows of a text model, to the very bits that a narrow product gives."""
+
+    routine_path = "ordered_product.multiply"
+
+    def __init__(self, operands: Operands) -> None:
+        super().__init__(operands)
+        lanes = vector_lanes(target_processor().features)
+        self.tile_rows = tile_rows(lanes)
+        self.tiles = ceil_divide(self.rows, self.tile_rows)
+        self.row_blocks = ceil_divide(self.rows, ROW_BLOCK)
+        self.panels = ceil_divide(self.outputs, PANEL)
+        most_panels = PANELS_AT_ONCE // (2 if self.is_gated else 1)
+        self.panel_block = self.even_panel_block(self.row_blocks, self.panels, most_panels)
+        stretches = ceil_divide(self.width, even_stretch(self.width))
+        self.regions = Regions(turned=Spec((stretches, self.tiles, lanes, LONGEST_STRETCH + SKEW)))
+
+    def accepts(self) -> bool:
+        return self.operands.plan.traits.by_token and super().accepts()
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        whole = self.arguments(out, reads)
+        turned = self.regions.addresses(workspace)["turned"]
+        turning = TurnRows(out=turned, x=whole.x, rows=self.rows, width=self.width)
+        row_block = self.tile_rows * ceil_divide(self.tiles, self.row_blocks)
+        product = whole._replace(x=turned, row_block=row_block, panel_block=self.panel_block)
+        items = ceil_divide(self.rows, row_block) * ceil_divide(self.panels, self.panel_block)
+        return [
+            Op(Routine("ordered_product.turn_rows"), turning, self.tiles, 4 * self.rows * self.width),
+            Op(self.routine, product, items, HEAVY),
+        ]
 
 
 class UnpackingProduct(WideProduct):

@@ -18,21 +18,21 @@ class ShortConvolution(Kernel):
         return are_float32(*self.operands.reads[:2])
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
-        recent, x, *taps, slots = reads
-        rows, tokens, channels = x.shape
+        recent, x, *taps, rows = reads
+        channels = x.shape[2]
         convolution = arguments.ShortConvolution(
             format=format_of(taps[0].spec if taps else x.spec),
             out=out.address,
             x=x.address,
             taps=taps[0].address if taps else 0,
             recent=recent.address,
-            slots=slots.address,
-            tokens=tokens,
+            rows=rows.address,
+            columns=rows.shape[1],
             channels=channels,
             kept=recent.shape[1],
         )
         routine = Routine(f"recurrence.{self.machine}", convolution.format)
-        return [Op(routine, convolution, rows * tokens if taps else rows, 4 * x.nbytes)]
+        return [Op(routine, convolution, x.level // channels if taps else rows.shape[0], 4 * x.nbytes)]
 
 
 class LogDecay(Float32Kernel):
@@ -53,9 +53,9 @@ class DeltaRule(Kernel):
         return are_float32(*self.operands.reads[:-1]) and self.operands.reads[0].shape[2] <= WIDEST_DELTA_KEY
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
-        state, qkv, log_decays, strengths_or_results, slots = reads
+        state, qkv, log_decays, strengths_or_results, rows = reads
         is_update = self.machine == "update_delta_state"
-        rows, tokens, channels = qkv.shape
+        channels = qkv.shape[2]
         sizes = DeltaHeads.of(state.shape, channels)
         rule = arguments.DeltaRule(
             results=(strengths_or_results if is_update else out).address,
@@ -63,11 +63,11 @@ class DeltaRule(Kernel):
             qkv=qkv.address,
             log_decays=log_decays.address,
             strengths=0 if is_update else strengths_or_results.address,
-            slots=slots.address,
-            tokens=tokens,
+            rows=rows.address,
+            columns=rows.shape[1],
             channels=channels,
             is_tiled=self.options["tiled"],
             **sizes._asdict(),
         )
-        work = rows * tokens * state.nbytes // state.shape[0]
-        return [Op(Routine(f"recurrence.{self.machine}"), rule, rows * sizes.heads, work)]
+        work = qkv.level // channels * state.nbytes // state.shape[0]
+        return [Op(Routine(f"recurrence.{self.machine}"), rule, rows.shape[0] * sizes.heads, work)]

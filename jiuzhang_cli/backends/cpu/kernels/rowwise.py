@@ -15,10 +15,10 @@ from jiuzhang_cli.backends.cpu.kernels.kernel import (
     are_float32,
     format_of,
     has_format,
-    is_cache_type,
 )
 from jiuzhang_cli.backends.cpu.program import Op
 from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.machines.blocks import SCALED_BLOCKS
 from jiuzhang_cli.machines.packing import matrix_size
 
@@ -32,6 +32,19 @@ OPERATIONS = {
 }
 
 
+def lookup(out: Buffer, ids: Buffer, table: Buffer) -> Work:
+    vocabulary, width = matrix_size(table.spec)
+    embedding = arguments.Embedding(
+        format=format_of(table.spec),
+        out=out.address,
+        ids=ids.address,
+        table=table.address,
+        vocabulary=vocabulary,
+        width=width,
+    )
+    return [Op(Routine("rowwise.embedding", embedding.format), embedding, ids.level, out.nbytes)]
+
+
 class Embedding(Kernel):
     machines = ("embedding",)
 
@@ -40,17 +53,7 @@ class Embedding(Kernel):
         return has_format(table) and table.format not in SCALED_BLOCKS
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
-        ids, table = reads
-        vocabulary, width = matrix_size(table.spec)
-        embedding = arguments.Embedding(
-            format=format_of(table.spec),
-            out=out.address,
-            ids=ids.address,
-            table=table.address,
-            vocabulary=vocabulary,
-            width=width,
-        )
-        return [Op(Routine("rowwise.embedding", embedding.format), embedding, ids.level, out.nbytes)]
+        return lookup(out, *reads)
 
 
 class Sinusoids(Kernel):
@@ -108,28 +111,17 @@ class SigmoidGate(Float32Kernel):
         return [Op(Routine("rowwise.sigmoid_gate"), gate, self.level // gate.width, 4 * self.level)]
 
 
-class UpdateCache(Kernel):
-    machines = ("update_cache",)
+class TakeTokens(Kernel):
+    """Looks the tokens up as if they were a table of embeddings."""
+
+    machines = ("take_tokens",)
 
     def accepts(self) -> bool:
-        cache, new, _ = self.operands.reads
-        return are_float32(new) and is_cache_type(cache)
+        return are_float32(self.operands.reads[0])
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
-        _, new, slots = reads
-        _, heads, positions, head_width = out.shape
-        rows, tokens, width = new.shape
-        update = arguments.UpdateCache(
-            format=format_of(out.spec),
-            cache=out.address,
-            new=new.address,
-            slots=slots.address,
-            tokens=tokens,
-            heads=heads,
-            positions=positions,
-            head_width=head_width,
-        )
-        return [Op(Routine("rowwise.update_cache", update.format), update, rows * tokens, 4 * rows * tokens * width)]
+        x, indexes = reads
+        return lookup(out, indexes, x.view(Spec(x.shape[1:])))
 
 
 class Take(Float32Kernel):

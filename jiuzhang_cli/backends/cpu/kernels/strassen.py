@@ -44,7 +44,7 @@ class StrassenProduct(CompiledProduct):
 
     def accepts(self) -> bool:
         """A row's rounding depends on its partner's values. So only a denoiser's are paired, and never a text's."""
-        if self.operands.plan.stage != "denoise":
+        if not self.operands.is_denoising_step:
             return False
         is_large = self.rows >= FEWEST_ROWS and min(self.width, self.outputs) >= SHORTEST_SIDE
         has_whole_quarters = self.rows % 2 == 0 and self.width % PANEL == 0 and self.outputs % (2 * PANEL) == 0

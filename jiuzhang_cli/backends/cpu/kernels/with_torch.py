@@ -153,7 +153,7 @@ class RepeatedProduct(products.ProductKernel):
         return 4 * sum(pond.capacity for pond in self.operands.plan.having("weight"))
 
     def accepts(self) -> bool:
-        is_repeated = self.operands.plan.stage == "denoise" and self.operands.has_many_rows
+        is_repeated = self.operands.is_denoising_step and self.operands.has_many_rows
         is_exact = are_float32(self.specs["x"], self.specs.get("bias"))
         return HAS_ONEDNN and is_repeated and is_exact and self.kept_bytes <= MOST_KEPT_BYTES and super().accepts()
 
@@ -321,7 +321,7 @@ class SmallPrefixedAttention(Kernel):
         by_row = list(zip(*(split_heads(x, self.head_width) for x in (out.torch(), *own)), strict=True))
 
         def attend() -> None:
-            for (mixed, q, k, v), (slot, length) in zip(by_row, rows.tolist(), strict=True):
+            for (mixed, q, k, v), (slot, _, length) in zip(by_row, rows.tolist(), strict=True):
                 all_keys = torch.cat([keys[slot, :, :length], k], dim=1).mul_(self.head_width**-0.5)
                 all_values = torch.cat([values[slot, :, :length], v], dim=1)
                 mixed.copy_(torch.bmm(torch.bmm(q, all_keys.mT).softmax(-1), all_values))

@@ -36,17 +36,17 @@ class CachedPrefix:
         self.guidance = float(rounded_to_bfloat16(np.array([TRAINING_TIMESTEPS * guidance], np.float32))[0])
         length = len(branches.prefixes[0])
         slots = len(branches.prefixes)
-        self.rows = np.array([(slot, length) for slot in range(slots)], np.int64)
+        self.rows = np.array([(slot, length, length) for slot in range(slots)], np.int64)
         self.positions = runner.copy(branches.positions[None, length:].repeat(slots, axis=0))
         spliced = _spliced_inputs(runner, branches.pictures, length) if branches.pictures else {}
+        runner.caches.empty()
         with runner.phase("prefix"):
             for slot, ids in enumerate(branches.prefixes):
-                runner.caches.empty(slot)
                 runner.run(
                     branches.prefix_plan,
                     ids=np.array([ids], np.int64),
                     positions=branches.positions[None, :length],
-                    rows=self.rows[slot : slot + 1],
+                    rows=np.array([(slot, 0, length)], np.int64),
                     **spliced,
                 )
 

@@ -34,14 +34,14 @@ class CachedPrefix:
         """Fills the caches."""
         *prefix_plans, self.step_plan = plans
         self.runner = runner
-        self.slots_and_lengths = np.array([(slot, len(prefix)) for slot, prefix in enumerate(prefixes)], np.int64)
+        self.rows = np.array([(slot, len(prefix), len(prefix)) for slot, prefix in enumerate(prefixes)], np.int64)
+        runner.caches.empty()
         for slot, prefix in enumerate(prefixes):
-            runner.caches.empty(slot)
             runner.run(
                 prefix_plans[slot],
                 positions=prefix.positions(centred=True),
                 time=np.zeros((1, 1), np.float32),
-                rows=self.slots_and_lengths[slot : slot + 1],
+                rows=np.array([(slot, 0, len(prefix))], np.int64),
                 **conditions[slot],
             )
         positions = [prefix.then(target).positions(centred=True)[:, len(prefix) :] for prefix in prefixes]
@@ -60,9 +60,7 @@ class CachedPrefix:
 
     def predict(self, latents: Array, timestep: float) -> Buffer:
         time = np.array([[timestep]], np.float32)
-        outputs = self.runner.run(
-            self.step_plan, latents=latents, time=time, positions=self.positions, rows=self.slots_and_lengths
-        )
+        outputs = self.runner.run(self.step_plan, latents=latents, time=time, positions=self.positions, rows=self.rows)
         return outputs["velocity"]
 
 

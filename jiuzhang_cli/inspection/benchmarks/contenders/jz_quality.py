@@ -9,7 +9,6 @@ from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender
 from jiuzhang_cli.inspection.benchmarks.quality import divergence, keep_reference
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
-from jiuzhang_cli.text.capacity import Capacity
 from jiuzhang_cli.text.model import TextModel
 
 QUALITY_TOKENS = 512
@@ -25,15 +24,16 @@ class Quality(Contender):
         model = ours.open_model(workload, note).text
         exact = _exact_model(workload, model, note)
         count = min(QUALITY_TOKENS, model.architecture.context, exact.architecture.context)
-        self.decoding = model.load(Capacity(1, count))
+        self.text = ours.LoneSequence(model, 1, count)
+        self.decoding = self.text.decoding
         self.workload = ours.settled_for_text(replace(workload, vocabulary=model.architecture.vocabulary), model)
         self.conditions = ours.text_conditions(model, self.decoding)
 
         ids = model.tokenizer.encode(TEXT)[:count] if model.has_tokenizer else self.workload.token_ids(count)
-        keep_reference(workload, ids, exact.load(Capacity(1, count)).advance)
+        keep_reference(workload, ids, ours.LoneSequence(exact, 1, count).advance)
 
     def measure(self) -> Figures:
-        return divergence(self.workload, self.decoding.advance) | {"weights": [ours.weight_megabytes(self.decoding)]}
+        return divergence(self.workload, self.text.advance) | {"weights": [ours.weight_megabytes(self.decoding)]}
 
 
 def _exact_model(workload: Workload, model: TextModel, note: Note) -> TextModel:

@@ -5,13 +5,15 @@ from time import perf_counter
 
 import numpy as np
 
+from jiuzhang_cli.engine.states import PAGE_TOKENS
 from jiuzhang_cli.errors import Note, UsageError
 from jiuzhang_cli.inspection.benchmarks.contenders import ours
 from jiuzhang_cli.inspection.benchmarks.contenders.contender import BatchContender, Contender, TextContender
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.work import Work, WorkCounter
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_SIZE, Workload, milliseconds
-from jiuzhang_cli.text.capacity import Capacity
+from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.text.decoding import Decoding, Feed
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.sampling import Sampler, Sampling
 
@@ -25,8 +27,9 @@ class SinglePrompt(TextContender):
         super().__init__(workload, note)
         model = ours.open_model(workload, note).text
         workload = _fitted_to(model, workload)
-        self.decoding = model.load(_capacity(workload))
-        workload = replace(workload, can_rewind=self.decoding.caches.can_rewind)
+        self.text = _lone_sequence(model, workload)
+        self.decoding = self.text.decoding
+        workload = replace(workload, can_rewind=not self.text.pool.has_states)
         self.greedy = Sampler(Sampling(), 0, ())
         self.workload = ours.settled_for_text(workload, model)
         self.device = model.session.device
@@ -34,17 +37,13 @@ class SinglePrompt(TextContender):
         self.work = _counted_work(self.workload)
 
     def cached_tokens(self) -> int:
-        return int(self.decoding.lengths[0])
+        return len(self.text.ids)
 
     def rewind(self, length: int) -> None:
-        if length:
-            self.decoding.lengths.fill(length)
-        else:
-            self.decoding.empty(0)
+        self.text.rewind(length)
 
     def feed(self, ids: list[int]) -> None:
-        logits = self.decoding.advance(ids)[0] if len(ids) == 1 else self.decoding.prefill(ids)
-        self.greedy.choose(logits)
+        self.greedy.choose(self.text.feed(ids))
 
     def measure(self) -> Figures:
         figures = super().measure()
@@ -57,7 +56,7 @@ class SinglePrompt(TextContender):
         times = []
         token = 0
         for _ in range(min(SAMPLED_TOKENS, self.workload.decode_tokens)):
-            logits = self.decoding.advance(token)[0]
+            logits = self.text.advance(token)
             times.append(milliseconds(sampler.choose, logits))
             token = int(logits.argmax())
         return times
@@ -77,18 +76,18 @@ def _fitted_to(model: TextModel, workload: Workload) -> Workload:
     )
 
 
-def _capacity(workload: Workload) -> Capacity:
+def _lone_sequence(model: TextModel, workload: Workload) -> ours.LoneSequence:
     positions = max(workload.prefill_tokens, workload.context + workload.decode_tokens)
-    return Capacity(workload.prefill_tokens, positions)
+    return ours.LoneSequence(model, workload.prefill_tokens, positions)
 
 
 def _counted_work(workload: Workload) -> dict[str, Work]:
     counter = WorkCounter()
-    decoding = ours.open_counted(workload, counter).text.load(_capacity(workload))
-    decoding.prefill(workload.token_ids(workload.context or workload.prefill_tokens))
+    text = _lone_sequence(ours.open_counted(workload, counter).text, workload)
+    text.feed(workload.token_ids(workload.context or workload.prefill_tokens))
     if not workload.context:
-        decoding.empty(0)
-    decoding.advance(0)
+        text = _lone_sequence(text.decoding.model, workload)
+    text.advance(0)
     return {"prefill": counter.of("prefill", workload.prefill_tokens), "decode": counter.of("decode")}
 
 
@@ -100,19 +99,27 @@ class ColdStart(Contender):
     def measure(self) -> Figures:
         prompt = self.workload.token_ids(min(SHORT_PROMPT_TOKENS, self.workload.prefill_tokens))
         start = perf_counter()
-        decoding = ours.open_model(self.workload, self.note).text.load(Capacity(len(prompt), len(prompt)))
+        text = ours.LoneSequence(ours.open_model(self.workload, self.note).text, len(prompt), len(prompt))
         load = 1000 * (perf_counter() - start)
-        return {"load": [load], "first token": [milliseconds(decoding.prefill, prompt)]}
+        return {"load": [load], "first token": [milliseconds(text.feed, prompt)]}
 
 
 class ManyPrompts(BatchContender):
     def __init__(self, workload: Workload, note: Note) -> None:
         super().__init__(workload, note)
-        self.decoding = ours.open_model(workload, note).text.load(Capacity(1, workload.decode_tokens, BATCH_SIZE))
+        pages = BATCH_SIZE * -(-workload.decode_tokens // PAGE_TOKENS)
+        sizes = Sizes(BATCH_SIZE, workload.decode_tokens, BATCH_SIZE, BATCH_SIZE, pages, BATCH_SIZE, BATCH_SIZE)
+        self.decoding = Decoding(ours.open_model(workload, note).text, sizes)
+        self.sequences = [self.decoding.pool.open() for _ in range(BATCH_SIZE)]
 
     def empty(self) -> None:
-        for slot in range(BATCH_SIZE):
-            self.decoding.empty(slot)
+        for sequence in self.sequences:
+            self.decoding.pool.close(sequence)
+        self.sequences = [self.decoding.pool.open() for _ in range(BATCH_SIZE)]
 
     def advance(self, tokens: list[int], position: int) -> np.ndarray:
-        return self.decoding.advance(tokens)
+        feeds = [Feed(sequence, [token]) for sequence, token in zip(self.sequences, tokens, strict=True)]
+        logits = self.decoding.run(feeds, "decode")
+        for feed in feeds:
+            self.decoding.pool.advance(feed.sequence, feed.ids)
+        return logits

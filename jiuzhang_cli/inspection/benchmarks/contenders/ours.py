@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from jiuzhang_cli.checkpoints.gguf.source import GgufSource
 from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.engine.device import Device
@@ -14,6 +16,7 @@ from jiuzhang_cli.model import Model
 from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.text.decoding import Decoding
 from jiuzhang_cli.text.model import TextModel
+from jiuzhang_cli.text.sizing import CHUNK_TOKENS
 
 
 def open_model(workload: Workload, note: Note) -> Model:
@@ -23,6 +26,35 @@ def open_model(workload: Workload, note: Note) -> Model:
 def open_counted(workload: Workload, counter: WorkCounter) -> Model:
     """The model for a dry run, whose work the counter adds up."""
     return Model(workload.model, workload.options, observer=counter, dry=True)
+
+
+class LoneSequence:
+    """One sequence that is fed by hand, on a plan that reads up to `prompt_tokens` at once."""
+
+    def __init__(self, model: TextModel, prompt_tokens: int, positions: int) -> None:
+        self.decoding = Decoding(model, Sizes(min(prompt_tokens, CHUNK_TOKENS), positions))
+        self.pool = self.decoding.pool
+        self.sequence = self.pool.open()
+        self.ids: list[int] = []
+
+    def feed(self, ids: list[int], name: str = "prefill") -> np.ndarray:
+        """Append the ids, and give the logits after the last."""
+        self.ids += ids
+        (logits,) = self.decoding.read(self.sequence, ids, name=name)
+        return logits
+
+    def advance(self, token: int) -> np.ndarray:
+        return self.feed([token], "decode")
+
+    def rewind(self, length: int) -> None:
+        """Go back to the first tokens. Any that the pool no longer holds are read again."""
+        kept = self.ids[:length]
+        self.pool.close(self.sequence)
+        self.sequence = self.pool.open()
+        self.pool.catch_up(self.sequence, kept)
+        self.ids = kept[: self.sequence.length]
+        if len(self.ids) < length:
+            self.feed(kept[len(self.ids) :])
 
 
 def settled(workload: Workload, device: Device, **fields: Any) -> Workload:

@@ -1,0 +1,81 @@
+"""What the engine says of a request as it goes, and the finished answer. Every client is a view of these."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from jiuzhang_cli.errors import JzError
+
+FinishReason = Literal["eos", "stop", "length", "context"]
+
+
+@dataclass(frozen=True)
+class TextResult:
+    """Its fields are those of `jz gen-text --json`."""
+
+    model: str
+    prompt_ids: list[int]
+    text: str
+    token_ids: list[int]  # a final EOS included
+    finish_reason: FinishReason
+    reasoning: str | None  # a thinking model's, unless it is hidden
+    answer: str | None  # what a thinking model wrote after its reasoning
+    choices: list[dict[str, Any]] | None  # each with `text` and `probability`
+    logprobs: list[list[tuple[int, float]]] | None  # for each token, the likeliest that could have come there
+    token_logprobs: list[float] | None
+    seed: int
+    timings: dict[str, float]  # in seconds
+    shared_tokens: int  # of the prompt, which were already in the cache
+    random_weights: bool
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+class Token(NamedTuple):
+    """A token has been chosen. Any text that it makes certain follows."""
+
+    id: int
+    logprob: float = 0.0  # these two only if the request asks for `logprobs`
+    likeliest: list[tuple[int, float]] = []
+
+
+class Started(NamedTuple):
+    """The prompt has been read."""
+
+    prompt_ids: list[int]
+    scores: list[Token]  # for each of those but the first, if the prompt is scored
+
+
+class Text(NamedTuple):
+    """More of the answer proper."""
+
+    text: str
+
+
+class Reasoning(NamedTuple):
+    """More of what a thinking model writes before its answer."""
+
+    text: str
+    marked: str  # the same with its marks and spacing, unless the answer is to be shown alone
+
+
+class Finished(NamedTuple):
+    result: TextResult
+
+
+class Failed(NamedTuple):
+    error: JzError
+
+
+Event = Started | Token | Text | Reasoning | Finished | Failed
+
+
+def shown_text(events: Iterable[Event]) -> str:
+    """Join what a reader sees of these events: the answer, after any reasoning in its marks."""
+    texts = (event for event in events if isinstance(event, Text | Reasoning))
+    return "".join(event.text if isinstance(event, Text) else event.marked for event in texts)
+
+
+def joined(events: Iterable[Event], kind: type[Text | Reasoning]) -> str:
+    return "".join(event.text for event in events if isinstance(event, kind))
