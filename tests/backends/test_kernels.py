@@ -303,7 +303,7 @@ def test_compiled_row_is_the_same_whatever_its_neighbours_or_the_threads(dtype, 
     x = Draw(0).floats(1, 301, width)
     weights = Draw(1).floats(2, outputs, width).to(dtype)
     together = Trial("gated_linear", Case([x, *weights])).run(OrderedProduct, threads=3)
-    for rows in (slice(0, 1), slice(1, 3), slice(3, 7), slice(50, 55), slice(256, 301)):
+    for rows in (*(slice(7 * count, 8 * count) for count in range(1, 8)), slice(253, 301)):
         for kernel in (NarrowProduct, OrderedProduct):
             alone = Trial("gated_linear", Case([x[:, rows], *weights])).run(kernel, threads=1)
             assert torch.equal(alone, together[:, rows])

@@ -9,7 +9,7 @@ Every product of a text model adds in the order that is natural here, so a token
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -47,12 +47,15 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     splat,
 )
 
-# A tile keeps REGISTER_ROWS x REGISTER_COLUMNS sums in registers, of which AVX-512 has twice as many.
-REGISTER_ROWS = 4 if LANES == 16 else 2
+# A tile keeps up to REGISTER_ROWS x REGISTER_COLUMNS sums in registers, of which AVX-512 has twice as many.
+REGISTER_ROWS = 6 if LANES == 16 else 3
 REGISTER_COLUMNS = 4
-# Hardware prefetch stops at every page, so the stream is requested at least this far ahead.
-PREFETCH_BYTES = 4096
+LINE_BYTES = 64
+# Hardware prefetch stops at every page, so each stream is requested this far ahead.
 STREAM_PREFETCH_BYTES = 2048
+# Up to so many rows take up to so many outputs at a time, so that their streams of weights are long.
+STREAMED_ROWS = 3
+STREAMED_OUTPUTS = 1024
 
 
 def emit_four_totals(builder: Builder, sums: list[Value]) -> Value:
@@ -93,65 +96,72 @@ def emit_row_starts(builder: Builder, address: Value, wanted: int, count: Value,
     return [builder.add(address, builder.mul(smaller(builder, I64(row), last), stride)) for row in range(wanted)]
 
 
-def tile(rows: int, far_apart: bool = False) -> Any:
-    """Make a primitive that adds to out[row, column] the products of one stretch, `length` long from `first` on.
+class Stretch(NamedTuple):
+    """The operands of a tile: `length` columns of some rows of `x`, and of up to REGISTER_COLUMNS stored rows."""
 
-    It takes `rows` rows of `x`, and REGISTER_COLUMNS stored rows that are `gap` rows apart.
-    If the stored rows are `far_apart`, each is a stream with its own prefetch.
-    """
+    x: Value
+    width: Value  # of a row of `x`
+    stored: Value
+    count: Value  # of stored rows
+    stride: Value  # bytes from one of them to the next
+    length: Value
+    ahead: Value  # where to start fetching, in rows that are as far apart
+    pace: Value  # bytes by which fetching moves on for each line that is read, unless the rows are streamed
 
-    @primitive(VOID, FORMAT, *[INT] * 9)
-    def emit(
-        builder: Builder,
-        format: Format,
-        out: Value,
-        x: Value,
-        row_count: Value,
-        stored: Value,
-        stored_count: Value,
-        width: Value,
-        gap: Value,
-        first: Value,
-        length: Value,
-    ) -> None:
-        size = ELEMENT_BYTES[format]
-        row_bytes = builder.mul(width, I64(size))
-        x_stretch = builder.add(x, builder.mul(first, I64(4)))
-        stored_stretch = builder.add(stored, builder.mul(first, I64(size)))
-        x_rows = emit_row_starts(builder, x_stretch, rows, row_count, builder.mul(width, I64(4)))
-        stored_stride = builder.mul(row_bytes, gap)
-        stored_rows = emit_row_starts(builder, stored_stretch, REGISTER_COLUMNS, stored_count, stored_stride)
-        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in stored_rows] for _ in x_rows]
-        next_tile = builder.add(stored, builder.mul(row_bytes, I64(REGISTER_COLUMNS)))
 
-        def fetch_ahead(index: Value) -> None:
-            if far_apart:
-                offset = builder.add(builder.mul(index, I64(size)), I64(STREAM_PREFETCH_BYTES))
-                for start in stored_rows:
-                    emit_prefetch(builder, builder.add(start, offset), level=1)
-            else:
-                reached = builder.add(next_tile, builder.mul(builder.add(first, index), I64(REGISTER_COLUMNS * size)))
-                for line in range(0, LANES * REGISTER_COLUMNS * size, 64):
-                    emit_prefetch(builder, builder.add(reached, I64(PREFETCH_BYTES + line)), level=1)
+def emit_tile(builder: Builder, format: Format, out: Value, rows: int, a: Stretch, is_streamed: bool) -> None:
+    """Add the products of so many rows to out[row, column]."""
+    size = ELEMENT_BYTES[format]
+    x_rows = [builder.add(a.x, builder.mul(a.width, I64(4 * row))) for row in range(rows)]
+    stored_rows = emit_row_starts(builder, a.stored, REGISTER_COLUMNS, a.count, a.stride)
+    sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in stored_rows] for _ in x_rows]
+    starts = [builder.add(a.ahead, builder.mul(a.stride, I64(column))) for column in range(REGISTER_COLUMNS)]
+    queue = [cgutils.alloca_once_value(builder, start) for start in starts]
 
-        def accumulate(index: Value, lanes: Value) -> None:
-            fetch_ahead(index)
-            columns = [emit_load(builder, format, start, index, lanes) for start in stored_rows]
-            for start, row_sums in zip(x_rows, sums, strict=True):
-                values = emit_get(builder, start, index, lanes)
-                for column, slot in zip(columns, row_sums, strict=True):
-                    builder.store(emit_fma(builder, values, column, builder.load(slot)), slot)
+    def fetch_every_stream(index: Value) -> None:
+        """Ask for each line several times, since a core that is busy with memory drops some requests."""
+        for start in starts:
+            emit_prefetch(builder, builder.add(start, builder.mul(index, I64(size))), level=1)
 
-        emit_vector_loop(builder, length, accumulate)
-        emit_totals(builder, out, sums)
+    def fetch_in_turn() -> None:
+        """Ask for only as many lines as are read, which leaves more time for arithmetic."""
+        for _ in range(REGISTER_COLUMNS * LANES * size // LINE_BYTES):
+            first, *others = [builder.load(slot) for slot in queue]
+            emit_prefetch(builder, first, level=1)
+            for slot, address in zip(queue, [*others, builder.add(first, a.pace)], strict=True):
+                builder.store(address, slot)
+
+    def accumulate(index: Value, lanes: Value) -> None:
+        if is_streamed:
+            fetch_every_stream(index)
+        else:
+            fetch_in_turn()
+        row_values = [emit_get(builder, start, index, lanes) for start in x_rows]
+        for column, start in enumerate(stored_rows):
+            weights = emit_load(builder, format, start, index, lanes)
+            for values, row_sums in zip(row_values, sums, strict=True):
+                slot = row_sums[column]
+                builder.store(emit_fma(builder, values, weights, builder.load(slot)), slot)
+
+    emit_vector_loop(builder, a.length, accumulate)
+    emit_totals(builder, out, sums)
+
+
+def tiles(most_rows: int, is_streamed: bool) -> Any:
+    """Make a primitive with a tile for each count of rows, so that no arithmetic is wasted."""
+
+    @primitive(VOID, FORMAT, INT, INT, *[INT] * len(Stretch._fields))
+    def emit(builder: Builder, format: Format, out: Value, rows: Value, *stretch: Value) -> None:
+        for count in range(1, most_rows + 1):
+            with builder.if_then(builder.icmp_signed("==", rows, I64(count))):
+                emit_tile(builder, format, out, count, Stretch(*stretch), is_streamed)
 
     return emit
 
 
-one_row = tile(1)
-several_rows = tile(REGISTER_ROWS)
-four_streams = tile(1, far_apart=True)
-four_sums = stack_floats(REGISTER_COLUMNS)
+add_rows = tiles(REGISTER_ROWS, is_streamed=False)
+add_streamed_rows = tiles(STREAMED_ROWS, is_streamed=True)
+room_for_tile = stack_floats(STREAMED_ROWS * OUTPUT_BLOCK)
 
 
 @compiled
@@ -162,34 +172,50 @@ def clear_rows(out: int, rows: int) -> None:
 
 @compiled
 def dots(format: Format, out: int, x: int, rows: int, stored: int, count: int, width: int) -> None:
-    """Write out[row, column] for up to OUTPUT_BLOCK stored rows. `out` needs room for whole tiles."""
+    """Write out[row, column] for up to OUTPUT_BLOCK stored rows.
+
+    A stretch of a few rows of `x` stays in the first level of cache while it meets all the stored rows. Between them,
+    the groups of rows fetch the stretch that comes next.
+    """
+    size = element_bytes(format)
+    stride = size * width
     stretch = even_stretch(width)
-    clear_rows(out, rows + REGISTER_ROWS)
-    for column in range(0, count, REGISTER_COLUMNS):
-        columns = stored + column * width * element_bytes(format)
-        for row in range(0, rows, REGISTER_ROWS):
-            target = out + 4 * (row * OUTPUT_BLOCK + column)
-            source = x + 4 * row * width
-            for first in range(0, width, stretch):
-                length = min(stretch, width - first)
-                if rows - row == 1:
-                    one_row(format, target, source, 1, columns, count - column, width, 1, first, length)
-                else:
-                    several_rows(format, target, source, rows - row, columns, count - column, width, 1, first, length)
+    groups = ceil_divide(rows, REGISTER_ROWS)
+    pace = ceil_divide(LINE_BYTES, groups)
+    clear_rows(out, rows)
+    for first in range(0, width, stretch):
+        length = min(stretch, width - first)
+        upcoming = size * stretch if first + stretch < width else OUTPUT_BLOCK * stride - size * first
+        for group in range(groups):
+            row = rows * group // groups
+            height = rows * (group + 1) // groups - row
+            source = x + 4 * (row * width + first)
+            for column in range(0, count, REGISTER_COLUMNS):
+                target = out + 4 * (row * OUTPUT_BLOCK + column)
+                columns = stored + column * stride + size * first
+                ahead = columns + upcoming + size * length * group // groups
+                if groups == 1:  # then the very next tile is fetched, which is still in the first level when it is read
+                    is_last = column + REGISTER_COLUMNS == OUTPUT_BLOCK
+                    ahead = ahead - column * stride if is_last else columns + REGISTER_COLUMNS * stride
+                add_rows(format, target, height, source, width, columns, count - column, stride, length, ahead, pace)
 
 
 @compiled
-def streamed_dots(format: Format, out: int, x: int, stored: int, count: int, width: int) -> None:
-    """Multiply one row by `count` stored ones, read as four distant streams: a core draws more bandwidth that way."""
+def streamed_dots(format: Format, out: int, x: int, rows: int, stored: int, count: int, width: int) -> None:
+    """Write out[row, STREAMED_OUTPUTS]. Stored rows are read as four distant streams, for more bandwidth."""
+    size = element_bytes(format)
     stretch = even_stretch(width)
     gap = ceil_divide(count, REGISTER_COLUMNS)
-    sums = four_sums()
-    for row in range(gap):
-        streams = ceil_divide(count - row, gap)
-        columns = stored + row * width * element_bytes(format)
-        for stream in range(REGISTER_COLUMNS):
-            write(sums, stream, 0.0)
+    stride = gap * width * size
+    sums = room_for_tile()
+    for output in range(gap):
+        streams = ceil_divide(count - output, gap)
+        clear_rows(sums, rows)
         for first in range(0, width, stretch):
-            four_streams(format, sums, x, 1, columns, streams, width, gap, first, min(stretch, width - first))
-        for stream in range(streams):
-            write(out, row + stream * gap, read(sums, stream))
+            length = min(stretch, width - first)
+            columns = stored + size * (output * width + first)
+            ahead = columns + STREAM_PREFETCH_BYTES
+            add_streamed_rows(format, sums, rows, x + 4 * first, width, columns, streams, stride, length, ahead, 0)
+        for row in range(rows):
+            for stream in range(streams):
+                write(out, row * STREAMED_OUTPUTS + output + stream * gap, read(sums, row * OUTPUT_BLOCK + stream))

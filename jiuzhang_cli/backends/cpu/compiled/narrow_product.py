@@ -2,26 +2,21 @@
 
 from jiuzhang_cli.backends.cpu.compiled import integer_product
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format, Product
-from jiuzhang_cli.backends.cpu.compiled.dots import dots, streamed_dots
+from jiuzhang_cli.backends.cpu.compiled.dots import STREAMED_OUTPUTS, STREAMED_ROWS, dots, streamed_dots
 from jiuzhang_cli.backends.cpu.compiled.epilogue import write_outputs
 from jiuzhang_cli.backends.cpu.compiled.language import by_format, compiled
 from jiuzhang_cli.backends.cpu.compiled.scalars import stack_floats
 from jiuzhang_cli.backends.cpu.compiled.sizes import NARROW_ROWS, OUTPUT_BLOCK
-from jiuzhang_cli.backends.cpu.compiled.staged_dots import TALL_ROWS, staged_dots
 from jiuzhang_cli.backends.cpu.compiled.vectors import element_bytes
 
-# A lone row takes this many outputs at a time, so that its streams of weights are long.
-STREAMED_OUTPUTS = 1024
-# With this many rows, widening the weights once for all of them pays.
-FEWEST_STAGED_ROWS = 5
-
-block_of_sums = stack_floats(max((NARROW_ROWS + TALL_ROWS) * OUTPUT_BLOCK, STREAMED_OUTPUTS))
+block_of_sums = stack_floats(max(NARROW_ROWS * OUTPUT_BLOCK, STREAMED_ROWS * STREAMED_OUTPUTS))
 
 
 def multiply_plain(format: Format, a: Product, first_output: int, last_output: int, scratch: int) -> None:
     sums = block_of_sums()
     up_sums = block_of_sums()
-    outputs_at_once = STREAMED_OUTPUTS if a.rows == 1 else OUTPUT_BLOCK
+    is_streamed = a.rows <= STREAMED_ROWS
+    outputs_at_once = STREAMED_OUTPUTS if is_streamed else OUTPUT_BLOCK
     for first_row in range(0, a.rows, NARROW_ROWS):
         rows = min(NARROW_ROWS, a.rows - first_row)
         x = a.x + 4 * first_row * a.width
@@ -30,13 +25,11 @@ def multiply_plain(format: Format, a: Product, first_output: int, last_output: i
             for is_up in range(2 if a.up else 1):
                 target = up_sums if is_up else sums
                 stored = (a.up if is_up else a.weight) + output * a.width * element_bytes(format)
-                if a.rows == 1:
-                    streamed_dots(format, target, x, stored, count, a.width)
-                elif rows < FEWEST_STAGED_ROWS:
-                    dots(format, target, x, rows, stored, count, a.width)
+                if is_streamed:
+                    streamed_dots(format, target, x, rows, stored, count, a.width)
                 else:
-                    staged_dots(format, target, x, rows, stored, count, a.width, scratch)
-            write_outputs(a, sums, up_sums, OUTPUT_BLOCK, first_row, rows, output, count)
+                    dots(format, target, x, rows, stored, count, a.width)
+            write_outputs(a, sums, up_sums, outputs_at_once, first_row, rows, output, count)
 
 
 multiply_outputs = by_format(multiply_plain, integer_product.multiply_outputs)

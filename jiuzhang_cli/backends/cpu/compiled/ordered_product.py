@@ -26,6 +26,7 @@ from jiuzhang_cli.backends.cpu.compiled.panels import (
     FEWER_ROWS,
     FEWEST_ROWS,
     MOST_ROWS,
+    NEAR_BYTES,
     Tile,
     clear_sums,
     emit_put_tile,
@@ -38,7 +39,7 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import LONGEST_STRETCH, PANEL, PAN
 from jiuzhang_cli.backends.cpu.compiled.vectors import LANES, element_bytes, emit_get, prefetch
 
 HALVINGS = LANES.bit_length() - 1
-# Lanes are taken so that the two halves of every sum follow each other: 0, 8, 4, 12 and so on.
+# Lanes are stored and taken so that the two halves of every sum follow each other: 0, 8, 4, 12 and so on.
 LANE_ORDER = tuple(int(f"{turn:0{HALVINGS}b}"[::-1], 2) for turn in range(LANES))
 # How many waiting sums each of them completes.
 MERGES = tuple((turn ^ (turn + 1)).bit_length() - 1 for turn in range(LANES))
@@ -52,8 +53,8 @@ WAITING_BYTES = 4 * MOST_ROWS * PANEL
 SUMS_BYTES = 4 * ROW_BLOCK * PANEL
 WEIGHTS_AT = PANELS_AT_ONCE * SUMS_BYTES
 
-turn_tile = transposer(1, ROWS_STRIDE, vector_stride=LANES)
-turn_panel = transposer(PANEL // LANES, WEIGHTS_STRIDE, vector_stride=PANEL)
+turn_tile = transposer(1, ROWS_STRIDE, vector_stride=LANES, order=LANE_ORDER)
+turn_panel = transposer(PANEL // LANES, WEIGHTS_STRIDE, vector_stride=PANEL, order=LANE_ORDER)
 room_for_waiting = stack_floats(HALVINGS * WAITING_BYTES // 4)
 
 
@@ -88,7 +89,7 @@ def lane_tile(rows: int) -> Any:
             return builder.add(waiting, builder.mul(level, I64(WAITING_BYTES)))
 
         sums = emit_tile(builder, rows)
-        emit_tile_loop(builder, sums, left, right, depth, row_stride=1, step=LANES, lookahead=TILE_BYTES)
+        emit_tile_loop(builder, sums, left, right, depth, row_stride=1, step=LANES, lookahead=NEAR_BYTES)
         is_whole = builder.icmp_signed("==", merges, I64(HALVINGS))
         with cgutils.for_range(builder, builder.add(merges, builder.zext(is_whole, I64))) as loop:
             is_last = builder.icmp_signed("==", loop.index, I64(HALVINGS))
@@ -119,10 +120,10 @@ def multiply_panel(
             for fetched in range(tile * fetched_rows, min((tile + 1) * fetched_rows, PANEL)):
                 for offset in range(turn * fetched_bytes, (turn + 1) * fetched_bytes, 64):
                     prefetch(upcoming + size * fetched * width + offset)
-            left = x + tile * TILE_BYTES + 4 * LANE_ORDER[turn] * ROWS_STRIDE
+            left = x + tile * TILE_BYTES + 4 * turn * ROWS_STRIDE
             for column in range(0, PANEL, 2 * LANES):
                 out = sums + 4 * (row * PANEL + column)
-                right = weights + 4 * (LANE_ORDER[turn] * WEIGHTS_STRIDE + column)
+                right = weights + 4 * (turn * WEIGHTS_STRIDE + column)
                 if rows - row > FEWER_ROWS:
                     most_rows(out, waiting + 4 * column, MERGES[turn], left, right, depth)
                 elif rows - row > FEWEST_ROWS:

@@ -1,5 +1,6 @@
 """Small matrix products that run at the processor's peak, on operands laid out for them in the cache."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from numba.core import cgutils
@@ -45,6 +46,8 @@ FEWER_ROWS = 2 * MOST_ROWS // 3
 FEWEST_ROWS = MOST_ROWS // 3
 # Steps of depth in one turn of a tile's loop. A processor predicts the end of a shorter loop better.
 UNROLLED = 4
+# Rows that are fetched no further ahead than this go to the first level of cache, and others to the second.
+NEAR_BYTES = 2048
 # After each run of this many rows, some rows of the next panel's weights are fetched.
 ROW_RUN = 12
 
@@ -62,7 +65,9 @@ def emit_tile_loop(
         """Ask for the rows at the pace that they are consumed."""
         reached = builder.add(left, builder.mul(k, I64(step_bytes)))
         for line in range(0, step_bytes * UNROLLED, 64):
-            emit_prefetch(builder, builder.add(reached, I64(lookahead + line)))
+            emit_prefetch(
+                builder, builder.add(reached, I64(lookahead + line)), level=1 if lookahead <= NEAR_BYTES else 2
+            )
 
     def accumulate(k: Value) -> None:
         right_row = builder.mul(k, I64(PANEL))
@@ -158,14 +163,14 @@ def emit_transposed(builder: Builder, vectors: list[Value]) -> list[Value]:
 is_bfloat16 = format_constant({Format.bfloat16: 1})
 
 
-def transposer(vectors: int, lane_stride: int, vector_stride: int) -> Any:
+def transposer(vectors: int, lane_stride: int, vector_stride: int, order: Sequence[int] = range(LANES)) -> Any:
     """Make a function that turns stored rows, so that each of their columns becomes so many `vectors`.
 
-    A column that was in lane `l` of its row's vector `v` goes to float l * lane_stride + v * vector_stride.
+    A column that was in lane `order[l]` of its row's vector `v` goes to float l * lane_stride + v * vector_stride.
     """
 
     def place(column: int) -> Value:
-        return I64(column % LANES * lane_stride + column // LANES * vector_stride)
+        return I64(order.index(column % LANES) * lane_stride + column // LANES * vector_stride)
 
     @primitive(VOID, *[INT] * 4)
     def two_squares(builder: Builder, out: Value, source: Value, stride: Value, rows: Value) -> None:
