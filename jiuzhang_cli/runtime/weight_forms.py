@@ -15,6 +15,10 @@ from jiuzhang_cli.errors import Note
 from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
 from jiuzhang_cli.runtime.options import Options
 
+# Copying a file's matrices into tiles costs about as much as tiles save on so many tokens. It is fewer where fresh
+# memory is cheap, and several times more in some virtual machines.
+TOKENS_THAT_REPAY_TILES = 32
+
 
 class WeightForms:
     def __init__(self, options: Options, device: Device, note: Note) -> None:
@@ -22,6 +26,11 @@ class WeightForms:
         self.device = device
         self.note = note
         self._packed: dict[str, QuantisedWeights] = {}  # by domain
+        self._is_brief = False
+
+    def expect_only(self, tokens: int) -> None:
+        """Prepare for a model that writes at most so many tokens in all. For a few, matrices stay in their file."""
+        self._is_brief = tokens < TOKENS_THAT_REPAY_TILES
 
     def arithmetic(self, part: Part, weights: Weights) -> str:
         """By default float32 on a CPU, and on a GPU the type that most of the part is stored in."""
@@ -34,7 +43,8 @@ class WeightForms:
 
     def packed_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
         """The weights that are packed as they are loaded: for `quant`, and into the tiles that CPU kernels read."""
-        tiled = self._tiled_specs(part, weights) if part.traits.has_language_weights else {}
+        is_tiled = part.traits.has_language_weights and not self._is_brief
+        tiled = self._tiled_specs(part, weights) if is_tiled else {}
         return {**self.quant_specs(part, weights), **tiled}
 
     def _tiled_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:

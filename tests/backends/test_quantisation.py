@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from jiuzhang_cli import TextRequest
 from jiuzhang_cli.backends.cpu.compiled.sizes import converts_float16
+from jiuzhang_cli.backends.cpu.packer import Packer
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.inspection.benchmarks.contenders.ours import LoneSequence
@@ -16,7 +17,7 @@ from jiuzhang_cli.runtime.session import Session
 from jiuzhang_cli.text.engine import TextEngine
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.sizing import shared_sizes
-from tests.helpers import checkpoints
+from tests.helpers import checkpoints, gguf_files
 from tests.helpers.engines import finished, lone_ticket
 
 
@@ -92,3 +93,18 @@ def test_only_a_quantised_model_has_a_narrow_cache(packable):
         return LoneSequence(text_model(packable, **options), 3, 8).decoding.caches.nbytes
 
     assert cache_bytes() == 2 * cache_bytes(quant="q8") == cache_bytes(quant="q8", backend="reference")
+
+
+def test_a_short_answer_copies_no_matrix_and_begins_just_as_a_long_one_does(jz, packable, tmp_path, monkeypatch):
+    file = gguf_files.convert(packable, tmp_path / "model.gguf", gguf_files.Type.Q8_0)
+    packed = []
+    pack = Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda *arguments: packed.append(arguments) or pack(*arguments))
+
+    def first_tokens(count):
+        options = ["--raw", "--ignore-eos", "--seed", 1, "--logprobs", 3, "--json"]
+        return jz("gen-text", "hi", "-m", file, "-n", count, *options).json["logprobs"][:31]
+
+    short = first_tokens(31)
+    assert len(short) == 31 and not packed
+    assert first_tokens(32) == short and packed
