@@ -94,7 +94,7 @@ class Model:
 
     def check(self) -> None:
         """Raises if the checkpoint's configs are damaged or unsupported."""
-        _ = self.text if self.source.is_text_model() else self.pictures
+        _ = self.text.draft if self.source.is_text_model() else self.pictures
 
     def check_unchanged(self) -> None:
         """Raise ModelError if a weight file has been written to, after which no request can be served.
@@ -103,6 +103,9 @@ class Model:
         """
         self.source.check_unchanged()
         self.session.weights.store.check_unchanged()
+        if "text" in vars(self) and (draft := vars(self.text).get("draft")):  # only one that is already open
+            draft.source.check_unchanged()
+            draft.session.weights.store.check_unchanged()
 
     @contextmanager
     def unchanged_weights(self) -> Iterator[None]:

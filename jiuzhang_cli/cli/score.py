@@ -52,7 +52,7 @@ app = typer.Typer(add_completion=False)
 @app.command("score", cls=Command, epilog=EXAMPLES)
 @flags("own", ScoreFlags)
 @flags("windows", Windows)
-@flags("options", Options, without=["config"])
+@flags("options", Options, without=["config", "draft"])
 def command(
     *,
     file: Annotated[str, typer.Argument(metavar="FILE", hidden=True)] = "-",

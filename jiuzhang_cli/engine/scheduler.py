@@ -53,7 +53,8 @@ class Binding(NamedTuple):
 class Stage:
     """A lowered plan with its memory. Dropping it releases the arena."""
 
-    def __init__(self, plan: Plan, storage: dict[str, Buffer], caches: Caches, stream: Stream) -> None:
+    def __init__(self, plan: Plan, storage: dict[str, Buffer], caches: Caches, stream: Stream, model: int) -> None:
+        self.model = model  # 0 for the first model on its scheduler's budget
         self.name = plan.stage  # what an observer calls its runs
         self.plan = plan
         self.storage = storage  # every pond, at its full capacity
@@ -110,7 +111,7 @@ class Scheduler:
         storage |= self._arena(plan)
         allocate = self._allocate_sparse if caches.is_sparse else self._allocate
         storage |= {pond.name: caches.buffer(pond, allocate) for pond in plan.having("cache")}
-        return Stage(plan, storage, caches, stream)
+        return Stage(plan, storage, caches, stream, model)
 
     def _allocate(self, spec: Spec) -> Buffer:
         return Buffer(spec) if self.dry else self.device.allocate(spec)

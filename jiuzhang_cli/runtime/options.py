@@ -31,6 +31,9 @@ class Options(Declared):
     threads: int | None = option("Default: the cores this process may use.", "N", least=1, most=1024)
     backend: Literal["tuned", "reference"] = option("reference runs each step in plain Torch.", default="tuned")
     quant: Literal["none", "q8", "q4"] = option("Weights in 8 bits, or for text 4: smaller, and lossy.", default="none")
+    draft: str = option(
+        "A small model that guesses ahead: faster, with the same answer.", "MODEL|auto|none", default="auto"
+    )
     max_memory: int | None = option("Stay within this, such as 8GiB. Default: what is free.", "SIZE", read=parse_bytes)
 
     def check(self) -> None:

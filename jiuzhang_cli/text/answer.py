@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jiuzhang_cli.errors import CutShort, RunError
+from jiuzhang_cli.errors import CutShort, RunError, UsageError
 from jiuzhang_cli.multimodal.prompts import Pictures, Script, Splice
 from jiuzhang_cli.text.choices import Choices
 from jiuzhang_cli.text.events import (
@@ -22,8 +22,7 @@ from jiuzhang_cli.text.events import (
 )
 from jiuzhang_cli.text.generation_config import Bans
 from jiuzhang_cli.text.logprobs import with_likeliest
-from jiuzhang_cli.text.lookahead import Drafter
-from jiuzhang_cli.text.sampling import Sampler
+from jiuzhang_cli.text.sampling import Sampler, relative_weights
 from jiuzhang_cli.text.streaming import TextStream
 from jiuzhang_cli.text.thinking import Parts, Thinking
 
@@ -44,7 +43,7 @@ class Answer:
     stream: TextStream
     guard: "SchemaGuard | None"
     logprob_count: int
-    drafter: Drafter | None
+    looks_ahead: bool
     pictures: Pictures | None = None  # in the prompt
     script: Script | None = None
     choices: Choices | None = None
@@ -78,11 +77,11 @@ class Answer:
         """Say whether a schema or a list of choices limits what follows any reasoning."""
         return bool(self.guard or self.choices)
 
-    def draft(self, most: int) -> list[int]:
-        """Guess at the next tokens. The step that checks them gives one token more than it has guesses."""
-        if self.drafter is None or (self.choices and self.choices.unweighed):
-            return []
-        return self.drafter.draft(min(most, self.most_tokens - len(self.token_ids) - 1))
+    @property
+    def most_guesses(self) -> int:
+        """Count the guesses that could be of use. The step that checks them gives one token more."""
+        is_choosing = self.choices and (self.choices.unweighed or self.is_answering)
+        return self.most_tokens - len(self.token_ids) - 1 if self.looks_ahead and not is_choosing else 0
 
     def take(self, logits: np.ndarray) -> None:
         """Use the finite logits that were wanted, and add what comes of them to the `events`."""
@@ -93,16 +92,16 @@ class Answer:
         if not self.events:
             self.events.append(Started(self.prompt_ids, self._prompt_scores))
         token = self.script.dictated(logits) if self.script else self._token_before_constrained_answer(logits)
-        if token is None and self.choices and self._is_answering:
+        if token is None and self.choices and self.is_answering:
             self._weigh(self.choices, logits)
         else:
             self._extend(self.sampler.choose(logits, self._allowed(len(logits))) if token is None else token, logits)
 
-    def result(self, model: str, timings: dict[str, float], shared_tokens: int, random_weights: bool) -> TextResult:
+    def result(self, **of_the_run: Any) -> TextResult:
+        """Make the result. The keywords are its fields that only the engine knows."""
         assert self.finish_reason
         scored = [event for event in self.events if isinstance(event, Token)] if self.logprob_count else []
         return TextResult(
-            model=model,
             prompt_ids=self.prompt_ids,
             text=shown_text(self.events),
             token_ids=self.token_ids,
@@ -113,9 +112,7 @@ class Answer:
             logprobs=[token.likeliest for token in scored] or None,
             token_logprobs=[token.logprob for token in scored] or None,
             seed=self.sampler.seed,
-            timings=timings,
-            shared_tokens=shared_tokens,
-            random_weights=random_weights,
+            **of_the_run,
         )
 
     def _scored(self, token: int, logits: np.ndarray) -> Token:
@@ -125,8 +122,6 @@ class Answer:
         self.ids.append(token)
         self.token_ids.append(token)
         self.events.append(self._scored(token, logits))
-        if self.drafter:
-            self.drafter.add(token)
         self.finish_reason = self._ending_at(token)
         self._say(self.stream.add(None if token in self.eos_ids else token, is_last=self.finish_reason is not None))
         if self.stream.stopped:
@@ -151,12 +146,12 @@ class Answer:
             self.wanted = len(self.prompt_ids) + len(self.token_ids)
 
     @property
-    def _is_answering(self) -> bool:
+    def is_answering(self) -> bool:
         return self.thinking is None or self.thinking.phase == "answer"
 
     def _token_before_constrained_answer(self, logits: np.ndarray) -> int | None:
         """A thinking model may open its reasoning, or leave a space after it, if that is what it finds likeliest."""
-        if not (self.is_constrained and self.thinking) or self.thinking.is_reasoning or self._is_answering:
+        if not (self.is_constrained and self.thinking) or self.thinking.is_reasoning or self.is_answering:
             return None
         likeliest = int(logits.argmax())
         if self.thinking.may_put_off_answer(likeliest, self.stream.text_of(likeliest)):
@@ -173,9 +168,9 @@ class Answer:
 
     def _allowed(self, vocabulary: int) -> np.ndarray | None:
         """Says of each token whether it may come next. None allows them all."""
-        allowed = self.guard.allowed() if self.guard and self._is_answering else None
+        allowed = self.guard.allowed() if self.guard and self.is_answering else None
         banned = list(self.bans.banned(self.prompt_ids, self.token_ids, self.eos_ids)) if self.bans else []
-        if self.is_constrained and not self._is_answering:  # the answer is still to come
+        if self.is_constrained and not self.is_answering:  # the answer is still to come
             banned += self.eos_ids
         if banned:
             allowed = np.ones(vocabulary, bool) if allowed is None else allowed
@@ -188,7 +183,7 @@ class Answer:
         """Tell any schema or script of the token, and give the reason if the answer ends with it."""
         if token in self.eos_ids:
             return "eos"
-        steering = self.guard if self.guard and self._is_answering else self.script
+        steering = self.guard if self.guard and self.is_answering else self.script
         if steering:
             steering.take(token)
         if steering and steering.is_complete:
@@ -203,9 +198,42 @@ class Answer:
 
     def _check_whole(self) -> None:
         count = len(self.token_ids)
-        if self.is_constrained and not self._is_answering:
+        if self.is_constrained and not self.is_answering:
             raise CutShort(f"The reasoning was cut short at {count} tokens, before any answer. {self._advice}.")
         if self.is_constrained and self.finish_reason in ("length", "context"):
             raise CutShort(f"The JSON was cut short at {count} tokens. {self._advice}, or bound the schema's lengths.")
         if self.guard:
             self.guard.validator.check(joined(self.events, Text))
+
+
+class Foresight:
+    """Picks tokens from a drafter's logits as the answer would pick from its own, with the same random numbers."""
+
+    def __init__(self, answer: Answer) -> None:
+        self.eos_ids = answer.eos_ids
+        self.sampler = answer.sampler.copy()
+        self.guard = answer.guard.copy() if answer.guard and answer.is_answering else None
+        self.has_ended = False
+
+    def choose(self, logits: np.ndarray) -> tuple[int, float] | None:
+        """Give the next token and the drafter's confidence in it, or None if the answer would have ended.
+
+        The logits may be those of only the vocabulary's first tokens.
+        """
+        if self.has_ended:
+            return None
+        self.sampler.seen = {token for token in self.sampler.seen if token < len(logits)}
+        try:
+            allowed = self.guard.allowed()[: len(logits)] if self.guard else None
+            if allowed is not None:
+                logits = np.where(allowed, logits, -np.inf)
+                if not allowed.any():
+                    return None
+            token = self.sampler.choose(logits)
+            if self.guard and token not in self.eos_ids:
+                self.guard.take(token)
+        except UsageError:  # the schema fails on this guess, which the answer may never come to
+            return None
+        self.has_ended = token in self.eos_ids or bool(self.guard and self.guard.is_complete)
+        weights = relative_weights(logits, self.sampler.settings.temperature or 1)
+        return token, float(weights[token] / weights.sum())

@@ -5,7 +5,7 @@ from jiuzhang_cli.declared import chosen_seed, options_of
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.choices import Choices
-from jiuzhang_cli.text.lookahead import SHORTEST_ANSWER, Drafter
+from jiuzhang_cli.text.lookahead import SHORTEST_ANSWER
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.request import DEFAULT_MAX_TOKENS, TextRequest
 from jiuzhang_cli.text.sampling import Sampler, Sampling
@@ -55,7 +55,7 @@ def begin_answer(
         stream=stream,
         guard=None if is_dry else guard,
         logprob_count=request.logprobs or 0,
-        drafter=Drafter(prompt) if looks_ahead else None,
+        looks_ahead=looks_ahead and not is_dry,
         pictures=pictures,
         choices=None if is_dry else choices,
         thinking=thinking,

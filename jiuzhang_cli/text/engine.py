@@ -19,8 +19,10 @@ from jiuzhang_cli.multimodal.prompts import Pictures, Splice, SpliceInputs
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.decoding import Decoding, Feed
+from jiuzhang_cli.text.drafting import Lookahead
 from jiuzhang_cli.text.events import Event, Failed, Finished, TextResult
 from jiuzhang_cli.text.logprobs import check_finite
+from jiuzhang_cli.text.lookahead import DRAFT_ROWS, Drafter, draft
 from jiuzhang_cli.text.model import MEMORY_ADVICE, TextModel
 from jiuzhang_cli.text.pages import Growth, PagedSequence
 from jiuzhang_cli.text.request import TextRequest
@@ -46,7 +48,10 @@ class Ticket:
     turn: int = 0  # its place in the rotation of prompts
     encoded: Sequence[SpliceInputs] = ()  # its pictures, until they have been read
     is_changing: bool = False  # whether its answer is in the middle of taking a token
+    drafters: list[Drafter] = field(default_factory=list)  # made when it first looks ahead
     shared_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
     times: dict[str, float] = field(default_factory=dict)  # when each stage began
 
     @property
@@ -96,7 +101,7 @@ class TextEngine:
         self.usual_sizes = sizes
         self.bookmarks = bookmarks
         self.pace = pace
-        self.decoding = _decoding(model, sizes)
+        self.decoding, self.lookahead = _prepared(model, sizes)
         self.tickets: list[Ticket] = []  # the unfinished ones, oldest first
         self._turns = count()
         self._is_mid_step = False
@@ -158,11 +163,13 @@ class TextEngine:
         """
         for ticket in self.tickets:
             ticket.is_running = False
+            ticket.drafters = []
             if ticket.is_changing and ticket.begin_again and not (ticket.is_cancelled or ticket.is_finished):
                 ticket.answer = ticket.begin_again()
                 ticket.is_changing = False
         if self.decoding.is_loaded:
             self.decoding.pool.forget_holders()
+            self.lookahead.forget_holders()
 
     def _drop_ended(self) -> None:
         ended = [ticket for ticket in self.tickets if ticket.is_finished or ticket.is_cancelled]
@@ -173,6 +180,8 @@ class TextEngine:
     def _leave_pool(self, ticket: Ticket) -> None:
         if ticket.is_running:
             self.decoding.pool.close(ticket.sequence)
+        while ticket.drafters:
+            ticket.drafters.pop().close()
         ticket.is_running = False
 
     def _fail(self, ticket: Ticket, error: JzError) -> None:
@@ -190,6 +199,8 @@ class TextEngine:
             if not self.decoding.is_loaded and not self._encode(ticket):  # first, as both may not fit together
                 continue
             pool = self.decoding.pool
+            if ticket.answer.looks_ahead:
+                self.lookahead.load()
             if len(ticket.answer.ids) > self.sizes.positions:
                 self._fail(
                     ticket, Shortfall(f"There is memory for only {self.sizes.positions:,} tokens. {MEMORY_ADVICE}")
@@ -215,7 +226,7 @@ class TextEngine:
         if self.running:
             return sizes == self.sizes == self.usual_sizes
         if sizes != self.sizes:
-            self.decoding = _decoding(self.model, sizes if self.model.fit(sizes) else self.usual_sizes)
+            self.decoding, self.lookahead = _prepared(self.model, sizes if self.model.fit(sizes) else self.usual_sizes)
         return True
 
     def _encode(self, ticket: Ticket) -> bool:
@@ -245,21 +256,24 @@ class TextEngine:
         feeds = {ticket: _feed(ticket, 1) for ticket in self.tickets if _is_decoding(ticket) and ticket is not reader}
         if reader:
             feeds[reader] = self._chunk(reader, len(feeds))
-        elif len(feeds) == 1:  # several answers already share each pass over the weights
-            feeds = {ticket: self._with_draft(ticket, feed) for ticket, feed in feeds.items()}
         self._make_room(feeds)
         if not feeds:
             return
+        drafting = 0.0 if reader in feeds else self._add_guesses(feeds)
         chunk = feeds[reader].ids if reader in feeds else ()
         name = "prefill" if chunk else "lookahead" if any(feed.guesses for feed in feeds.values()) else "decode"
         start = perf_counter()
         logits = self.decoding.run(list(feeds.values()), name)
-        if self.pace:
-            self.pace.note(len(chunk), perf_counter() - start)
+        seconds = perf_counter() - start
         first = 0
+        gained = 0
         for ticket, feed in feeds.items():
-            self._take(ticket, feed, logits[first : first + feed.wanted])
+            gained += self._take(ticket, feed, logits[first : first + feed.wanted])
             first += feed.wanted
+        if self.pace:
+            self.pace.note(len(chunk), seconds)
+        if not chunk:
+            self.lookahead.costs.note_pass(len(logits), seconds, gained, drafting)
 
     def _catch_up(self, ticket: Ticket) -> None:
         """Skip what the pool holds of the request. Prompts that start alike thus share the reading of their start."""
@@ -286,11 +300,24 @@ class TextEngine:
         ]
         return _feed(ticket, min(end for end in ends if end > start) - start)
 
-    def _with_draft(self, ticket: Ticket, feed: Feed) -> Feed:
-        most = min(self.sizes.positions - len(ticket.answer.ids), self.sizes.logit_tokens - 1)
-        guesses = ticket.answer.draft(most)
-        drafted = feed._replace(ids=[*feed.ids, *guesses], wanted=1 + len(guesses), guesses=len(guesses))
-        return drafted if guesses and self.decoding.pool.has_room([drafted.growth]) else feed
+    def _add_guesses(self, feeds: dict[Ticket, Feed]) -> float:
+        """Add the guesses that pay to each answer's feed, and give what making them cost."""
+        cost = 0.0
+        for ticket, feed in feeds.items():
+            answer = ticket.answer
+            rows = sum(len(each.ids) for each in feeds.values())
+            room = min(self.sizes.positions - len(answer.ids), min(self.sizes.logit_tokens, self.sizes.tokens) - rows)
+            most = min(answer.most_guesses, DRAFT_ROWS - 1, room)
+            if most <= 0:
+                continue
+            ticket.drafters = ticket.drafters or self.lookahead.drafters_for(answer)
+            guesses, own_cost = draft(ticket.drafters, self.lookahead.costs, rows, most)
+            cost += own_cost
+            if guesses:
+                feeds[ticket] = feed._replace(ids=[*feed.ids, *guesses], wanted=1 + len(guesses), guesses=len(guesses))
+                if not self.decoding.pool.has_room([each.growth for each in feeds.values()]):
+                    feeds[ticket] = feed
+        return cost
 
     def _make_room(self, feeds: dict[Ticket, Feed]) -> None:
         """Send the youngest requests back to wait, until the rest have room. They are read again to the same bits."""
@@ -307,8 +334,8 @@ class TextEngine:
             logits = self.decoding.run_splice(feeds[ticket], pictures.plans, splice.positions, ticket.encoded[index])
             self._take(ticket, feeds[ticket], logits)
 
-    def _take(self, ticket: Ticket, feed: Feed, logits: np.ndarray) -> None:
-        """Hand a feed's logits to its answer, for as long as the answer goes on as the feed did."""
+    def _take(self, ticket: Ticket, feed: Feed, logits: np.ndarray) -> int:
+        """Hand a feed's logits to its answer for as long as that goes on as the feed did, and count the tokens kept."""
         answer = ticket.answer
         start = feed.sequence.length
         read = start + len(feed.ids) - len(logits)
@@ -323,11 +350,14 @@ class TextEngine:
                 if not goes_on or answer.ids[read : read + 1] != feed.ids[read - start : read - start + 1]:
                     break
             self.decoding.pool.advance(feed.sequence, token_keys(ticket.reading, start, read, answer.splices))
+            ticket.drafted += feed.guesses
+            ticket.accepted += read - start - 1 if feed.guesses else 0
             self._report(ticket)
         except JzError as error:
             ticket.events += answer.events[len(ticket.events) :]
             self._fail(ticket, error)
         ticket.is_changing = False
+        return read - start
 
     def _report(self, ticket: Ticket) -> None:
         answer = ticket.answer
@@ -345,13 +375,20 @@ class TextEngine:
     def _result(self, ticket: Ticket) -> TextResult:
         times = [*ticket.times.values(), perf_counter()]
         timings = {stage: end - start for stage, start, end in zip(ticket.times, times, times[1:], strict=False)}
-        random_weights = self.model.session.options.random_weights
-        return ticket.answer.result(self.name, timings, ticket.shared_tokens, random_weights)
+        return ticket.answer.result(
+            model=self.name,
+            timings=timings,
+            shared_tokens=ticket.shared_tokens,
+            drafted=ticket.drafted,
+            accepted=ticket.accepted,
+            random_weights=self.model.session.options.random_weights,
+        )
 
 
-def _decoding(model: TextModel, sizes: Sizes) -> Decoding:
-    """Prepare a plan. A shared pool is as small as it must be already, so no change to a request helps it to fit."""
-    return Decoding(model, sizes, MEMORY_ADVICE if sizes.pages is None else "Try a smaller model.")
+def _prepared(model: TextModel, sizes: Sizes) -> tuple[Decoding, Lookahead]:
+    """Prepare a plan and its drafters. No change to a request helps a shared pool to fit."""
+    decoding = Decoding(model, sizes, MEMORY_ADVICE if sizes.pages is None else "Try a smaller model.")
+    return decoding, Lookahead(decoding)
 
 
 def token_keys(ids: list[int], start: int, end: int, splices: Sequence[Splice]) -> list[Hashable]:

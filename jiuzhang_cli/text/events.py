@@ -26,6 +26,8 @@ class TextResult:
     seed: int
     timings: dict[str, float]  # in seconds
     shared_tokens: int  # of the prompt, which were already in the cache
+    drafted: int  # tokens that were guessed and checked
+    accepted: int  # those of them that were right
     random_weights: bool
 
     def as_json(self) -> dict[str, Any]:

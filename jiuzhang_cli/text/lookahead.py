@@ -1,50 +1,166 @@
-"""Guessing an answer's next tokens from its own past, so that one pass over the weights can check several.
+"""Guessing an answer's next tokens, so that one pass over the weights can check several: speculative decoding.
 
-The guess is that the text goes on as it did the last time that its final few tokens appeared. Guesses only decide how
-many logits a step computes. Every token is still chosen from its own logits, so they never change the answer.
+Guesses only decide how many logits a step computes. Every token is still chosen from its own logits, so they never
+change the answer. A guess is made, and checked, only while the tokens that it is likely to gain outweigh its time.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
-NGRAM = 3
-# A draft's length, and the hit rate from which it pays. There are few lengths, since each needs a binding of its own.
-DRAFT_LENGTHS = {7: 0.85, 3: 0.7, 1: 0.6}
-DRAFT_ROWS = max(DRAFT_LENGTHS) + 1  # the guesses, after the last token that is certain
-FIRST_HIT_RATE = 0.3
-# The newest guess's share of the hit rate.
-RECENT_WEIGHT = 0.2
-# A shorter answer could not earn back the time that preparing to check drafts takes.
+DRAFT_ROWS = 8  # the last token that is certain, and the guesses after it
+# A shorter answer could not earn back the time that preparing to check guesses takes.
 SHORTEST_ANSWER = 32
 
+NGRAM = 3
+FIRST_HIT_RATE = 0.3
+# The newest guess's share of the lookup's hit rate.
+RECENT_WEIGHT = 0.2
+# Below this hit rate the lookup offers nothing, and from this one on its guess goes before a model's.
+LEAST_HIT_RATE = 0.55
+WINNING_HIT_RATE = 0.8
 
-class Drafter:
-    """Follows one answer. It scores its guess at every token, even while it offers no draft, since that is free."""
+# Until it has been timed, each more row is taken to add this share of a one-row pass.
+USUAL_ROW_SHARE = 0.1
+# A pass's time is the least of its last few, since a first run binds its kernels and any run may be disturbed.
+TIMINGS_KEPT = 5
+# Timings are forgotten after this many passes, as the context grows and the machine's load changes.
+TIMINGS_LAST = 300
+# The share of the engine's rate of tokens that outlives each pass.
+RATE_MEMORY = 0.95
 
-    def __init__(self, prompt: Sequence[int]) -> None:
-        self.tokens = list(prompt)
+
+class Guess(NamedTuple):
+    token: int
+    chance: float  # that it is right, if the guesses before it are
+
+
+class Drafter(Protocol):
+    """Guesses at one answer's next tokens. It reads the answer as that grows, and so learns which were accepted."""
+
+    @property
+    def cost(self) -> float:
+        """Give what making a guess takes, in one-row passes of the main model."""
+
+    def chance(self) -> float:
+        """Catch up with the answer, and give the chance that a guess would now be right."""
+
+    def propose(self) -> Iterator[Guess]:
+        """Yield guesses, each after the one before. Work is done only for those that are taken."""
+
+    def close(self) -> None:
+        """Give back what it holds."""
+
+
+class Lookup:
+    """Guesses that the text goes on as it did the last time that its final few tokens appeared."""
+
+    cost = 0.0
+
+    def __init__(self, ids: Sequence[int], prompt_length: int) -> None:
+        self.ids = ids
+        self.known = prompt_length
         # For each n-gram, the index of the token that last came after it.
-        self.followers = {tuple(prompt[end - NGRAM : end]): end for end in range(NGRAM, len(prompt))}
+        self.followers = {tuple(ids[end - NGRAM : end]): end for end in range(NGRAM, prompt_length)}
         self.source = self.followers.get(self._last_ngram())  # the index of the token that is guessed to come again
         self.hit_rate = FIRST_HIT_RATE
 
-    def add(self, token: int) -> None:
-        is_hit = self.source is not None and self.tokens[self.source] == token
-        if self.source is not None:
-            self.hit_rate += RECENT_WEIGHT * (is_hit - self.hit_rate)
-        self.followers[self._last_ngram()] = len(self.tokens)
-        self.tokens.append(token)
-        if self.source is not None and is_hit:
-            self.source += 1
-        else:
-            self.source = self.followers.get(self._last_ngram())
+    def chance(self) -> float:
+        """Score a guess at every new token, even where none was offered, since that is free."""
+        while self.known < len(self.ids):
+            is_hit = self.source is not None and self.ids[self.source] == self.ids[self.known]
+            if self.source is not None:
+                self.hit_rate += RECENT_WEIGHT * (is_hit - self.hit_rate)
+            self.followers[self._last_ngram()] = self.known
+            self.known += 1
+            self.source = (
+                self.source + 1 if self.source is not None and is_hit else self.followers.get(self._last_ngram())
+            )
+        return self.hit_rate if self.source is not None and self.hit_rate >= LEAST_HIT_RATE else 0.0
 
-    def draft(self, most: int) -> list[int]:
-        """Up to `most` guesses: as many as the hit rate makes worth checking, which is often none."""
-        if self.source is None:
-            return []
-        worthwhile = [length for length, rate in DRAFT_LENGTHS.items() if self.hit_rate >= rate and length <= most]
-        period = len(self.tokens) - self.source  # a copy that reaches the end goes on to repeat itself
-        return [self.tokens[self.source + index % period] for index in range(max(worthwhile, default=0))]
+    def propose(self) -> Iterator[Guess]:
+        while self.source is not None:  # a copy that reaches the end goes on to repeat itself
+            yield from (Guess(self.ids[index], self.hit_rate) for index in range(self.source, self.known))
+
+    def close(self) -> None:
+        self.followers.clear()
 
     def _last_ngram(self) -> tuple[int, ...]:
-        return tuple(self.tokens[-NGRAM:])
+        return tuple(self.ids[max(self.known - NGRAM, 0) : self.known])
+
+
+class Costs:
+    """What a pass takes on this machine, by its count of rows, and how many tokens the engine gets for its time.
+
+    Times are in one-row passes. Unless it `measures`, it goes by the usual costs, so that a run repeats exactly.
+    """
+
+    def __init__(self, measures: bool) -> None:
+        self.measures = measures
+        self._timings: dict[int, deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=TIMINGS_KEPT))
+        self._passes = 0
+        self.one_row_seconds = 0.0
+        self._tokens = 1.0  # of the recent passes, as is the time
+        self._time = 1.0
+
+    @property
+    def rate(self) -> float:
+        return self._tokens / self._time
+
+    def of_pass(self, rows: int) -> float:
+        if rows == 1:
+            return 1.0
+        fewer = self.of_pass(rows - 1)
+        seconds = self._seconds(rows)
+        if not (seconds and self.one_row_seconds):
+            return fewer + USUAL_ROW_SHARE
+        return min(max(seconds / self.one_row_seconds, fewer), fewer + 1)
+
+    def of_row(self, rows: int) -> float:
+        """Give what one more row adds to a pass of so many."""
+        return self.of_pass(rows + 1) - self.of_pass(rows)
+
+    def note_pass(self, rows: int, seconds: float, tokens: int, drafting: float) -> None:
+        """Record a pass that read no prompt, the tokens that it gave, and the cost of making its guesses."""
+        self._passes += 1
+        if self.measures:
+            self._timings[rows].append((self._passes, seconds))
+            fewest = next((count for count in sorted(self._timings) if self._seconds(count)), 0)
+            self.one_row_seconds = fewest and self._seconds(fewest) / (1 + USUAL_ROW_SHARE * (fewest - 1))
+        self._tokens = RATE_MEMORY * self._tokens + tokens
+        self._time = RATE_MEMORY * self._time + self.of_pass(rows) + drafting
+
+    def _seconds(self, rows: int) -> float:
+        """Give the least recent time of a pass, or 0 unless there are two."""
+        recent = [seconds for number, seconds in self._timings.get(rows, ()) if number > self._passes - TIMINGS_LAST]
+        return min(recent) if len(recent) > 1 else 0.0
+
+
+class Draft(NamedTuple):
+    guesses: list[int]
+    cost: float  # of making them
+
+
+def draft(drafters: Sequence[Drafter], costs: Costs, rows: int, most: int) -> Draft:
+    """Make up to `most` guesses for a pass that already has so many rows. The first of the drafters is the lookup.
+
+    A guess gains a token if it and all before it are right. Its time could otherwise gain tokens at the engine's rate.
+    """
+    chances = [drafter.chance() for drafter in drafters]
+    chosen = 0 if chances[0] >= WINNING_HIT_RATE or not chances[-1] else len(drafters) - 1
+    drafter = drafters[chosen]
+    proposals = drafter.propose()
+    guesses: list[int] = []
+    cost = 0.0
+    reach = 1.0  # the chance that all the guesses are right
+    while chances[chosen] and len(guesses) < most:
+        row_cost = costs.of_row(rows + len(guesses))
+        if reach * chances[chosen] <= costs.rate * (drafter.cost + row_cost):
+            break
+        cost += drafter.cost
+        guess = next(proposals, None)
+        if guess is None or reach * guess.chance <= costs.rate * row_cost:
+            break
+        reach *= guess.chance
+        guesses.append(guess.token)
+    return Draft(guesses, cost)

@@ -1,10 +1,13 @@
 """A checkpoint's text side: its tokenizer, its settings and its plans."""
 
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from jiuzhang_cli.checkpoints.parts import Part
-from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.checkpoints.quantised import packed_specs
+from jiuzhang_cli.checkpoints.sources.locate import locate
+from jiuzhang_cli.checkpoints.sources.source import DRAFTS, Alias, Source
 from jiuzhang_cli.checkpoints.tokenizers.chat import ChatTemplate, load_chat_template
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
     from jiuzhang_cli.text.schemas.guard import SchemaCompiler
 
 MEMORY_ADVICE = "Lower `max_tokens`, shorten the prompt, or try a smaller model."
+# Two vocabularies are compared at this many ids. Any other difference costs only guesses.
+COMPARED_IDS = 256
 
 
 class TextModel:
@@ -86,6 +91,10 @@ class TextModel:
         """On a GPU or in 16 bits, the count of rows changes a result by enough to change tokens."""
         return self.session.device.is_host and not self.session.options.is_16_bit
 
+    @cached_property
+    def draft(self) -> "TextModel | None":
+        return _open_draft(self)
+
     def prompt(self, request: TextRequest, seed: int = 0) -> Prompt:
         """The `seed` is for a model that draws random numbers as it encodes a picture."""
         if request.ids is not None:
@@ -143,3 +152,46 @@ class TextModel:
         storage = architecture.storage
         decoder = Part(TEXT, list(self._plans.values()), storage.unread, storage.plan_name, storage.transposed)
         return [*(pictures.parts if pictures else ()), decoder]
+
+
+def _open_draft(model: TextModel) -> TextModel | None:
+    """Open the model that the `draft` option names, or that comes with the main one. No weight is read yet."""
+    options = model.session.options
+    if options.draft == "none":
+        return None
+    if options.draft != "auto":
+        if not model.can_look_ahead:
+            raise UsageError("`draft` cannot take effect on a GPU or in 16 bits, where it could change the answer.")
+        draft = _opened(model, options.draft)
+        _check_vocabulary(model, draft)
+        return draft
+    if model.source.name not in DRAFTS or not model.can_look_ahead or options.random_weights or model.session.dry:
+        return None
+    try:
+        return _opened(model, Alias(DRAFTS[model.source.name]))
+    except ModelError as error:
+        model.session.note(f"Going on without a draft model. {error}")
+        return None
+
+
+def _opened(model: TextModel, name: str) -> TextModel:
+    """Open a draft model in 8 bits where it can be packed, since its rounding cannot reach the answer."""
+    source = locate(name, None, None, model.session.note)
+    plan = TextModel(source, model.session).architecture.plan(Sizes(1, 1))
+    is_quantised = any(spec.is_packed for spec in source.stated_specs().values())
+    quant: Literal["q8", "none"] = "q8" if packed_specs([plan], "q8") and not is_quantised else "none"
+    options = replace(model.session.options, revision=None, variant=None, quant=quant, draft="none")
+    return TextModel(source, model.session.for_another_model(options))
+
+
+def _check_vocabulary(model: TextModel, draft: TextModel) -> None:
+    """Refuse another vocabulary. One that is only padded to another size is the same."""
+    sizes = model.architecture.vocabulary, draft.architecture.vocabulary
+    if model.has_tokenizer and draft.has_tokenizer:
+        ids = [*range(0, min(sizes), max(min(sizes) // COMPARED_IDS, 1))]
+        ours, theirs = (each.tokenizer.decode(ids, skip_special_tokens=True) for each in (model, draft))
+        is_same = ours == theirs and max(sizes) < 1.05 * min(sizes)
+    else:
+        is_same = sizes[0] == sizes[1]
+    if not is_same:
+        raise UsageError(f"`draft` {draft.source.name} has another vocabulary than {model.source.name}.")

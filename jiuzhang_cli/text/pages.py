@@ -42,7 +42,7 @@ def labels_of(keys: Sequence[Hashable]) -> list[Label]:
     return labels
 
 
-def common_length(one: Keys, other: Keys) -> int:
+def common_length(one: Sequence[Hashable], other: Sequence[Hashable]) -> int:
     pairs = enumerate(zip(one, other, strict=False))
     return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
 
@@ -52,6 +52,7 @@ class PagedSequence:
 
     def __init__(self, shelves: Iterable["Shelf"] = ()) -> None:
         self.length = 0
+        self.settled = 0  # the tokens after these are guesses, which may be taken back
         self.labels: list[Label] = []
         self.held: dict[Shelf, Held] = {shelf: {} for shelf in shelves}
         self.bookmarks: set[int] = set()  # the lengths at which its recurrent state is to be kept
@@ -63,6 +64,13 @@ class PagedSequence:
             before, earlier = self.labels[-1]
             self.labels[-1] = Label(before, (*earlier, key))
             self.length += 1
+
+    def cut(self, length: int) -> None:
+        del self.labels[-(-length // PAGE_TOKENS) :]
+        if length % PAGE_TOKENS:
+            before, keys = self.labels[-1]
+            self.labels[-1] = Label(before, keys[: length % PAGE_TOKENS])
+        self.length = length
 
 
 class Growth(NamedTuple):
@@ -115,8 +123,8 @@ class Shelf(ABC):
         """Take the pages that the new tokens need, and give the sequence's row of the table."""
 
     @abstractmethod
-    def settle(self, sequence: PagedSequence, before: int, is_last: bool) -> None:
-        """Label what is worth keeping of a sequence that has grown from `before`, and let go of what it has passed."""
+    def settle(self, sequence: PagedSequence, is_last: bool) -> None:
+        """Label what is worth keeping of a sequence's new tokens, and let go of the pages that it no longer needs."""
 
     def take(self) -> int:
         """Hold a page that may be written, at the cost of the least recently used idle one if need be."""
@@ -235,10 +243,12 @@ class KeyShelf(Shelf):
         """Note a sequence of this many pages. Idle pages take no more memory than the longest sequences could."""
         self.most_kept = max(self.most_kept, (self.most_sequences + 1) * pages)
 
-    def settle(self, sequence: PagedSequence, before: int, is_last: bool) -> None:
+    def settle(self, sequence: PagedSequence, is_last: bool) -> None:
         held = sequence.held[self]
         in_reach = page_span(first_seen(sequence.length, self.levels.window), sequence.length, PAGE_TOKENS)
-        for index in range(before // PAGE_TOKENS, in_reach.stop if is_last else sequence.length // PAGE_TOKENS):
+        for index in range(
+            sequence.settled // PAGE_TOKENS, in_reach.stop if is_last else sequence.length // PAGE_TOKENS
+        ):
             if index in held:
                 held[index] = self.labelled(held[index], sequence.labels[index])
         if len(held) > len(in_reach):
@@ -271,12 +281,12 @@ class StateShelf(Shelf):
         return None if page is None else {length: page}
 
     def lacking(self, growth: Growth) -> int:
-        return 0 if self._is_in_place(growth) else 1 + growth.guesses
+        return 0 if self._is_in_place(growth) else len(self._kept_ends(growth))
 
     def row(self, growth: Growth) -> np.ndarray:
         held = growth.sequence.held[self]
         source = held.get(growth.sequence.length, FIRST_STATE)
-        ends = range(growth.end - growth.guesses, growth.end + 1)
+        ends = self._kept_ends(growth)
         if self._is_in_place(growth):
             held[growth.end] = held.pop(growth.sequence.length)
         else:
@@ -284,12 +294,15 @@ class StateShelf(Shelf):
         targets = [held[max(end, ends.start)] for end in range(ends.stop - (self.columns - 3), ends.stop)]
         return self._row(growth, range(self.columns - 2), [source, *targets])
 
-    def settle(self, sequence: PagedSequence, before: int, is_last: bool) -> None:
+    def settle(self, sequence: PagedSequence, is_last: bool) -> None:
         held = sequence.held[self]
         for length in [length for length in held if length != sequence.length]:
             self.let_go(held.pop(length))
         if held and (is_last or sequence.length in sequence.bookmarks):
             held[sequence.length] = self.labelled(held[sequence.length], sequence.labels[-1])
+
+    def _kept_ends(self, growth: Growth) -> range:
+        return range(max(growth.end - growth.guesses, growth.sequence.length + 1), growth.end + 1)
 
     def _is_in_place(self, growth: Growth) -> bool:
         source = growth.sequence.held[self].get(growth.sequence.length)
@@ -341,15 +354,20 @@ class PagePool:
 
     def advance(self, sequence: PagedSequence, keys: Sequence[Hashable]) -> None:
         """Accept the first tokens of the run that has just ended. The pages of any after them are given back."""
-        before = sequence.length
         sequence.extend(keys)
+        self.settle(sequence, sequence.length)
+
+    def settle(self, sequence: PagedSequence, length: int) -> None:
+        """Make a sequence's first tokens certain, and take back any guesses after them."""
+        sequence.cut(length)
         for shelf in self.shelves.values():
-            shelf.settle(sequence, before, is_last=False)
+            shelf.settle(sequence, is_last=False)
+        sequence.settled = length
 
     def close(self, sequence: PagedSequence) -> None:
         """End a sequence. Its pages stay for later ones, and its last pages are the first to make way."""
         for shelf, held in sequence.held.items():
-            shelf.settle(sequence, sequence.length, is_last=True)
+            shelf.settle(sequence, is_last=True)
             for place in sorted(held, reverse=True):
                 shelf.let_go(held.pop(place))
 
@@ -365,7 +383,7 @@ class PagePool:
                 shelf.let_go(page)
         sequence.held = needed
         sequence.labels = labels
-        sequence.length = length
+        sequence.length = sequence.settled = length
 
 
 def _matched_ends(matches: Iterable[list[dict[int, int]]]) -> Iterator[int]:

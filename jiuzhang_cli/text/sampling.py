@@ -68,6 +68,13 @@ class Sampler:
         self.seen.add(token)
         return token
 
+    def copy(self) -> "Sampler":
+        """Make a sampler that will draw the random numbers that this one is about to."""
+        twin = Sampler(self.settings, self.seed, self.seen if self.settings.repetition_penalty not in (None, 1) else ())
+        if self.settings.temperature:
+            twin._random.bit_generator.state = self._random.bit_generator.state
+        return twin
+
     def penalised(self, logits: np.ndarray) -> np.ndarray:
         penalty = self.settings.repetition_penalty or 1
         if penalty == 1:

@@ -24,8 +24,8 @@ SMALLEST_SIZES = Sizes(tokens=1, positions=1)
 
 def lone_sizes(answer: Answer, keeps_prompt: bool = False) -> Sizes:
     """Size an engine that will write this one answer. With `keeps_prompt`, it forgets no part of the prompt."""
-    logit_tokens = DRAFT_ROWS if answer.drafter or answer.choices else 1
-    spare_states = (DRAFT_ROWS if answer.drafter else bool(answer.choices)) + keeps_prompt * 2 * KEPT_FOR_EACH
+    logit_tokens = DRAFT_ROWS if answer.looks_ahead or answer.choices else 1
+    spare_states = (DRAFT_ROWS if answer.looks_ahead else bool(answer.choices)) + keeps_prompt * 2 * KEPT_FOR_EACH
     return Sizes(
         tokens=max(min(len(answer.prompt_ids), CHUNK_TOKENS), logit_tokens),
         positions=answer.positions,
@@ -61,7 +61,7 @@ def shared_sizes(model: TextModel, answers: int) -> Sizes:
     spare = max(headroom.resident if stays_resident else headroom.streamed // 2, 0)
     kept = min(KEPT_FOR_EACH * least.rows, spare // 4 // max(cost["kept"], 1))
     fitting = 1 + (spare - kept * cost["kept"]) // max(cost["page"], 1)
-    has_neighbour = len(model.session.weights.budget.claims) > 1
+    has_neighbour = model.draft is not None or len(model.session.weights.budget.claims) > 1
     wished = fitting // 2 if has_neighbour else max(fitting // 2, whole)
     pages = min(max(wished, FEWEST_POSITIONS // PAGE_TOKENS), fitting, (least.rows + 1) * whole)
     while True:  # some backends' temporaries grow with the pool too

@@ -5,7 +5,9 @@ import numpy as np
 from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.decoding import Decoding
+from jiuzhang_cli.text.drafting import ModelDrafter
 from jiuzhang_cli.text.engine import TextEngine
+from jiuzhang_cli.text.events import Finished
 from jiuzhang_cli.text.sizing import lone_sizes
 
 
@@ -29,3 +31,30 @@ def lone_ticket(model, request, scores_prompt=False):
     ticket = engine.enqueue(answer)
     list(engine.events(ticket))
     return ticket
+
+
+def said(ticket):
+    """Its events, with the result cut down to what may not depend on other requests."""
+    return [
+        (event.result.text, event.result.finish_reason, event.result.choices) if isinstance(event, Finished) else event
+        for event in ticket.events
+    ]
+
+
+def check_pages(engine):
+    """Check the engine's pool, and that of any draft model."""
+    _check_pool(engine.decoding.pool, [ticket.sequence for ticket in engine.running])
+    if engine.lookahead.model and engine.lookahead.model.decoding.is_loaded:
+        drafters = [drafter for ticket in engine.tickets for drafter in ticket.drafters]
+        sequences = [drafter.sequence for drafter in drafters if isinstance(drafter, ModelDrafter)]
+        _check_pool(engine.lookahead.model.decoding.pool, sequences)
+
+
+def _check_pool(pool, sequences):
+    """Every page is free, idle or held, and held just by the sequences that say so."""
+    for shelf in pool.shelves.values():
+        held = [page for sequence in sequences for page in sequence.held[shelf].values()]
+        assert sorted(shelf.holders.elements()) == sorted(held)
+        assert sorted([*shelf.free, *shelf.idle, *shelf.holders]) == [*range(shelf.first_page, shelf.touched)]
+        assert set(shelf.levels.ends) == {*shelf.idle, *shelf.holders} and shelf.touched <= shelf.levels.count
+        assert set(shelf.labels) == {page for pages in shelf.following.values() for page in pages.values()}

@@ -104,7 +104,11 @@ def test_help_man_page_and_completion_cover_every_option(jz, completions, words)
 
 def test_a_model_completes_as_an_alias_or_else_a_path(completions):
     """With nothing offered, the shell completes a path."""
-    assert completions("gen-text", "-m", "smol") == completions("pull", "smol") == ["smollm2", "smollm2-360m"]
+    assert (
+        completions("gen-text", "-m", "smol")
+        == completions("pull", "smol")
+        == ["smollm2", "smollm2-360m", "smollm2-1.7b"]
+    )
     assert completions("gen-text", "-m", "./") == completions("trace", "--hardware", "") == []
     assert completions("serve", "--image-model", "sti") == ["sticker"]
     assert completions("gen-text", "--quant", "q") == ["q8", "q4"]

@@ -15,7 +15,7 @@ from jiuzhang_cli.text.engine import Pace, TextEngine
 from jiuzhang_cli.text.events import Finished, Started, Token
 from jiuzhang_cli.text.sizing import shared_sizes
 from tests.helpers import checkpoints, qwen_checkpoints
-from tests.helpers.engines import finished, lone_ticket
+from tests.helpers.engines import check_pages, finished, lone_ticket, said
 from tests.helpers.gemma_checkpoints import gemma
 
 ANSWER = {"max_tokens": 3, "ignore_eos": True, "logprobs": 2}
@@ -32,6 +32,7 @@ def models(tmp_path_factory):
         "quantised": jiuzhang_cli.load(plain, quant="q8").text,
         "window": jiuzhang_cli.load(checkpoints.llama(new("window"), **checkpoints.FAMILIES["mistral"])).text,
         "both": jiuzhang_cli.load(windows).text,
+        "drafted": jiuzhang_cli.load(plain, draft=str(plain)).text,
         "recurrent": jiuzhang_cli.load(qwen_checkpoints.qwen(new("hybrid"), "qwen3_5_moe")).text,
     }
 
@@ -44,14 +45,6 @@ def roomy(model, answers=4, **options):
     return TextEngine(model, "model", shared_sizes(model, answers), **options)
 
 
-def said(ticket):
-    """Its events, with the result cut down to what may not depend on other requests."""
-    return [
-        (event.result.text, event.result.finish_reason, event.result.choices) if isinstance(event, Finished) else event
-        for event in ticket.events
-    ]
-
-
 def shared_tokens(engine, *prompts):
     """The prompts run together, and each must have the bits that it has alone."""
     requests = [prompt if isinstance(prompt, TextRequest) else TextRequest(ids=prompt, **ANSWER) for prompt in prompts]
@@ -59,16 +52,6 @@ def shared_tokens(engine, *prompts):
     for request, result in zip(requests, results, strict=True):
         assert result.logprobs == lone_ticket(engine.model, request).result().logprobs
     return [result.shared_tokens for result in results]
-
-
-def check_pages(engine):
-    """Every page is free, idle or held, and held just by the sequences that say so."""
-    for shelf in engine.decoding.pool.shelves.values():
-        held = [page for ticket in engine.running for page in ticket.sequence.held[shelf].values()]
-        assert sorted(shelf.holders.elements()) == sorted(held)
-        assert sorted([*shelf.free, *shelf.idle, *shelf.holders]) == [*range(shelf.first_page, shelf.touched)]
-        assert set(shelf.levels.ends) == {*shelf.idle, *shelf.holders} and shelf.touched <= shelf.levels.count
-        assert set(shelf.labels) == {page for pages in shelf.following.values() for page in pages.values()}
 
 
 def random_request(chance, texts):
@@ -121,7 +104,7 @@ def test_any_schedule_gives_the_bits_of_lone_runs_and_leaks_no_page(models, reck
     assert sent_back or seed
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "drafted"])
 def test_an_interrupt_anywhere_in_a_step_costs_no_other_request_anything(models, reckless, kind):
     engine = roomy(models[kind])
     requests = [TextRequest(ids=ids(length, 1), max_tokens=33, ignore_eos=True, logprobs=1) for length in (3, 70)]

@@ -1,5 +1,6 @@
 """Checking several guessed tokens in one step changes the time, and nothing else."""
 
+import itertools
 import json
 import random
 from pathlib import Path
@@ -9,24 +10,59 @@ import pytest
 
 import jiuzhang_cli
 from jiuzhang_cli.inspection.benchmarks.contenders.ours import LoneSequence
-from jiuzhang_cli.text.lookahead import Drafter
+from jiuzhang_cli.text.lookahead import DRAFT_ROWS, Costs, Guess, Lookup, draft
 from tests.helpers import checkpoints
 from tests.helpers.engines import logits_after_each
 
 
 def drafts_along(prompt, answer):
-    drafter = Drafter(prompt)
+    ids = list(prompt)
+    lookup = Lookup(ids, len(prompt))
     for token in answer:
-        drafter.add(token)
-        yield drafter.draft(100)
+        ids.append(token)
+        yield draft([lookup], Costs(measures=False), 1, DRAFT_ROWS - 1).guesses
+
+
+class Steady:
+    """A drafter that always guesses one token, with the same chance and at the same cost."""
+
+    def __init__(self, token, chance, cost=0):
+        self.guess = Guess(token, chance)
+        self.cost = cost
+
+    def chance(self):
+        return self.guess.chance
+
+    def propose(self):
+        return itertools.repeat(self.guess)
 
 
 def test_drafts_grow_while_a_copy_goes_on_and_stop_when_it_ends():
     prompt = list(range(100))
     drafts = list(drafts_along(prompt, [*range(10, 40), *range(200, 210)]))
-    assert [len(draft) for draft in drafts[:12]] == [0] * 5 + [1] + [3] * 3 + [7] * 3
+    lengths = [len(guesses) for guesses in drafts[:30]]
+    assert lengths == sorted(lengths) and lengths[:4] == [0] * 4
     assert drafts[20] == list(range(31, 38))
     assert not any(drafts[30:])
+
+
+def test_the_lookup_wins_while_it_is_hitting():
+    model = Steady(2, 0.9, cost=0.1)
+    assert draft([Steady(1, 0.85), model], Costs(measures=False), 1, 3).guesses == [1, 1, 1]
+    assert draft([Steady(1, 0.6), model], Costs(measures=False), 1, 3).guesses == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("chance", "cost", "row_seconds", "length"),
+    [(0.8, 0.1, 0, 7), (0.8, 0.1, 0.5, 2), (0.8, 0.1, 1, 0), (0.8, 0.9, 0, 0), (0.4, 0.1, 0, 2), (0.05, 0.1, 0, 0)],
+)
+def test_a_draft_ends_where_a_guess_would_cost_more_than_it_gains(chance, cost, row_seconds, length):
+    costs = Costs(measures=True)
+    for rows in [*range(1, DRAFT_ROWS + 1)] * 2:
+        costs.note_pass(rows, 1 + row_seconds * (rows - 1), tokens=0, drafting=0)
+    for _ in range(200):
+        costs.note_pass(1, 1, tokens=1, drafting=0)
+    assert len(draft([Steady(1, 0), Steady(2, chance, cost)], costs, 1, 7).guesses) == length
 
 
 def test_a_loop_is_drafted_past_the_end_of_the_text():

@@ -23,6 +23,7 @@ BUNDLED = Path(__file__).parents[2] / "assets"
 ALIASES: dict[str, str | Path] = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "sticker": BUNDLED / "sticker",
     "klein": "black-forest-labs/FLUX.2-klein-4B",
     "sd15": "stable-diffusion-v1-5/stable-diffusion-v1-5",
@@ -32,6 +33,8 @@ ALIASES: dict[str, str | Path] = {
     "hunyuan-image": "tencent/HunyuanImage-3.0",
     "hunyuan-image-distil": "tencent/HunyuanImage-3.0-Instruct-Distil",
 }
+# The alias of the small model that guesses ahead for each of these.
+DRAFTS = {"smollm2-1.7b": "smollm2"}
 
 
 class Alias(str):

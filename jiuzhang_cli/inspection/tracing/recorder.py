@@ -146,8 +146,7 @@ class Recorder:
         plan = stage.plan
         if stage not in self._stages:
             self._stages[stage] = stage_memory(stage)
-            model = id(stage.stream.weight_cache)
-            self.weights |= {(model, plan.domain, pond.name): pond.spec.nbytes for pond in plan.having("weight")}
+            self.weights |= {(stage.model, plan.domain, pond.name): pond.spec.nbytes for pond in plan.having("weight")}
             self.weight_bytes = sum(self.weights.values())
         self.cache_bytes = sum(caches.nbytes for caches in {alive.caches for alive in self._stages})
         weight_caches = {alive.stream.weight_cache for alive in self._stages}

@@ -120,7 +120,7 @@ class Tracer:
         """
         options = self.options
         if options.against or options.attention or (options.stats and options.log):
-            answer.drafter = None
+            answer.looks_ahead = False
         if (options.against or options.attention) and answer.choices and answer.choices.longest > 1:
             name = "against" if options.against else "attention"
             raise UsageError(

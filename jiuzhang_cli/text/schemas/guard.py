@@ -108,6 +108,9 @@ class SchemaGuard:
         self._check()
         return np.asarray(biases[: self.vocabulary] != 0)
 
+    def copy(self) -> "SchemaGuard":
+        return SchemaGuard(self.matcher.deep_copy(), self.vocabulary, self.validator)
+
     def take(self, token: int) -> None:
         self.matcher.consume_token(token)
         self._check()

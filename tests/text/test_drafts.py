@@ -1,0 +1,181 @@
+"""Whatever guesses ahead, and however well, every token and log-probability stays the same."""
+
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import jiuzhang_cli
+from jiuzhang_cli import TextRequest
+from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.text import drafting
+from jiuzhang_cli.text.engine import TextEngine
+from jiuzhang_cli.text.lookahead import Guess
+from tests.helpers import checkpoints, qwen_checkpoints
+from tests.helpers.engines import check_pages, finished, lone_ticket, said
+
+KINDS = ["plain", "window", "recurrent"]
+SCHEMA = {"type": "array", "items": {"enum": ["ponds", "freeze", 12.5, None]}, "minItems": 6, "maxItems": 8}
+WAYS = [
+    {},
+    {"temperature": 0.7, "seed": 1},
+    {"temperature": 1.5, "top_k": 5, "repetition_penalty": 1.3, "seed": 2},
+    {"schema": SCHEMA},
+    {"schema": SCHEMA, "temperature": 1, "seed": 3},
+]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    new = tmp_path_factory.mktemp
+    return {
+        "plain": checkpoints.llama(new("plain")),
+        "window": checkpoints.llama(new("window"), **checkpoints.FAMILIES["mistral"]),
+        "recurrent": qwen_checkpoints.qwen(new("hybrid"), "qwen3_5_moe"),
+    }
+
+
+@pytest.fixture
+def faithful(reckless, monkeypatch):
+    """A draft model makes every guess, and is not rounded, so one that drafts for itself is always right."""
+    monkeypatch.setattr("jiuzhang_cli.text.model.packed_specs", lambda *_: {})
+    monkeypatch.setattr("jiuzhang_cli.text.lookahead.WINNING_HIT_RATE", 2)
+
+
+def requests_of_every_way(chance):
+    start = chance.choices(range(20, 60), k=chance.choice([3, 70]))
+    for way in WAYS:
+        prompt = (*start, *chance.choices(range(20, 60), k=chance.choice([1, 50, 140])))
+        length = {"max_tokens": 120} if "schema" in way else {"max_tokens": 70, "ignore_eos": True}
+        yield TextRequest(ids=prompt, logprobs=2, **length, **way)
+
+
+def run_together(model, requests, plain):
+    """Run the requests in a pool that is too small for them all, and compare each with its plain run."""
+    engine = TextEngine(model, "model", Sizes(70, 384, rows=3, logit_tokens=20, pages=9, windows=3, states=24))
+    tickets = [engine.submit(request) for request in requests]
+    while engine.tickets:
+        engine.step()
+        check_pages(engine)
+    assert [*map(said, tickets)] == [*map(said, plain)]
+    return [ticket.result() for ticket in tickets]
+
+
+def plain_runs(model, requests):
+    return [lone_ticket(model, replace(request, no_lookahead=True)) for request in requests]
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "itself", "another"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_drafter_leaves_the_bits_as_they_were_and_leaks_no_page(folders, faithful, kind, drafter):
+    draft = {"lookup": "none", "itself": folders[kind], "another": folders[KINDS[KINDS.index(kind) - 1]]}[drafter]
+    model = jiuzhang_cli.load(folders[kind], draft=str(draft)).text
+    requests = [*requests_of_every_way(random.Random(f"{kind} {drafter}"))]
+    results = run_together(model, requests, plain_runs(model, requests))
+    assert 0 < sum(result.accepted for result in results) <= sum(result.drafted for result in results)
+    if drafter == "itself":  # so it must have drawn the answer's random numbers, and kept to its schema
+        assert all(result.accepted >= result.drafted - 1 > 0 for result in results)  # an ending is not fed back
+    else:
+        assert any(result.accepted < result.drafted for result in results)
+
+
+@pytest.mark.parametrize("right_share", [0, 0.7, 1])
+@pytest.mark.parametrize("kind", KINDS)
+def test_forced_right_and_wrong_guesses_leave_the_bits_as_they_were(folders, reckless, monkeypatch, kind, right_share):
+    chance = random.Random(f"{kind} {right_share}")
+    model = jiuzhang_cli.load(folders[kind]).text
+    requests = [*requests_of_every_way(chance)]
+    plain = plain_runs(model, requests)
+    truths = {(*ticket.answer.prompt_ids,): ticket.answer.ids for ticket in plain}
+
+    class Forced(drafting.Lookup):
+        def chance(self):
+            return 1
+
+        def propose(self):
+            for token in truths[(*self.ids[: self.known],)][len(self.ids) : -1]:
+                yield Guess(token if chance.random() < right_share else token ^ 1, 1)
+
+    monkeypatch.setattr(drafting, "Lookup", Forced)
+    results = run_together(model, requests, plain)
+    share = sum(result.accepted for result in results) / sum(result.drafted for result in results)
+    assert share == right_share if right_share in (0, 1) else 0 < share < right_share
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_draft_model_takes_back_its_wrong_guesses(folders, faithful, monkeypatch, kind):
+    """A model that drafts for itself is wrong only where it is made to be, so long as its cache stays true."""
+    model = jiuzhang_cli.load(folders[kind], draft=str(folders[kind])).text
+    request = TextRequest(ids=(5, 6, 7), max_tokens=150, ignore_eos=True, logprobs=1)
+    (plain,) = plain_runs(model, [request])
+    chance = random.Random(0)
+    first_guesses = []
+
+    class Misled(drafting.Foresight):
+        def __init__(self, answer):
+            super().__init__(answer)
+            self.truth = [plain.answer.ids[len(answer.ids)]]
+
+        def choose(self, logits):
+            token, confidence = super().choose(logits)
+            if self.truth:
+                first_guesses.append(token == self.truth.pop())
+            return token ^ (chance.random() < 0.3), confidence
+
+    monkeypatch.setattr(drafting, "Foresight", Misled)
+    (result,) = run_together(model, [request], [plain])
+    assert 0 < result.accepted < result.drafted
+    assert len(first_guesses) > 20 and all(first_guesses)
+
+
+def test_a_draft_follows_a_text_that_outgrows_the_pool(folders, reckless):
+    model = jiuzhang_cli.load(folders["plain"], draft=str(folders["plain"])).text
+    engine = TextEngine(model, "model", Sizes(64, 128, rows=2, logit_tokens=8, pages=2))
+    for length in (3, 200, 3):
+        request = TextRequest(ids=tuple(range(20, 20 + length)), max_tokens=40, ignore_eos=True, logprobs=1)
+        (result,) = finished(engine, request)
+        assert result.logprobs == plain_runs(model, [request])[0].result().logprobs
+        assert result.accepted > 25
+        check_pages(engine)
+
+
+def test_a_draft_that_cannot_guess_is_soon_left_alone(folders):
+    model = jiuzhang_cli.load(folders["plain"], draft=str(folders["window"]))
+    assert model.generate(ids=[5, 6], max_tokens=300, ignore_eos=True, temperature=5, top_k=2, seed=0).drafted < 40
+
+
+def test_another_vocabulary_is_refused(jz, folders, tmp_path):
+    larger = checkpoints.llama(tmp_path / "larger", vocab_size=400)
+    reordered = checkpoints.llama(tmp_path / "reordered")
+    tokenizer = json.loads((reordered / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (reordered / "tokenizer.json").write_text(json.dumps(tokenizer))
+    for other in (larger, reordered):
+        refusal = jz("gen-text", "Hi", "-m", folders["plain"], "--draft", other)
+        assert refusal.code == 2 and "another vocabulary" in refusal.stderr
+
+
+def test_the_trace_and_the_json_show_drafts(jz, folders, reckless):
+    command = ["gen-text", "--ids", "1,2,3", "-n", 40, "--ignore-eos", "-m", folders["plain"], "--json"]
+    report = jz("trace", "--json", *command, "--draft", folders["plain"], "-o", "answer.json").json
+    assert {"draft", "lookahead"} <= {stage["name"] for stage in report["stages"]}
+    drafted = json.loads(Path("answer.json").read_text())
+    plain = jz(*command, "--draft", folders["plain"], "--no-lookahead").json
+    assert drafted["token_ids"] == plain["token_ids"]
+    assert drafted["drafted"] >= drafted["accepted"] > 25
+    assert plain["drafted"] == plain["accepted"] == 0
+
+
+def test_a_drafts_files_are_guarded_like_the_models(jz, folders, tmp_path):
+    weights = checkpoints.llama(tmp_path / "draft") / "model.safetensors"
+    before = weights.read_bytes()
+    refusal = jz("gen-text", "Hi", "-m", folders["plain"], "--draft", weights.parent, "-o", weights)
+    assert refusal.code == 2 and weights.read_bytes() == before
+    model = jiuzhang_cli.load(folders["plain"], draft=str(weights.parent))
+    model.generate("Hi", max_tokens=40)
+    weights.write_bytes(before[:100])
+    with pytest.raises(jiuzhang_cli.ModelError, match="model.safetensors"):
+        model.generate("Hi", max_tokens=40)
