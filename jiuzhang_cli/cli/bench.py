@@ -31,7 +31,7 @@ TAKEN_BY: dict[str, tuple[str | None, ...]] = {
     **dict.fromkeys(("model", "revision", "variant", "quant"), ("text", "image", "quality")),
     **dict.fromkeys(("random_weights", "backend", "max_memory"), ("text", "image", "quality", BARE)),
     **dict.fromkeys(("size", "steps", "image"), ("image", BARE)),
-    **dict.fromkeys(("context", "decode_tokens"), ("text",)),
+    **dict.fromkeys(("context", "decode_tokens", "draft"), ("text",)),
     "reference": ("quality",),
     "segments": ("attention",),
     "runs": ("text", "image", "attention", BARE),
@@ -67,6 +67,8 @@ def command(
         raise UsageError("A benchmark needs the same work in every run, so `size` cannot be auto.")
     images = list(generating.input_files(ImageRequest, request_keywords))
     refuse_unused(kind, {"model": model} | vars(bench) | vars(request) | vars(options))
+    if bench.context and options.draft not in ("auto", "none"):
+        raise UsageError("`draft` cannot take effect: `context` times only single steps.")
     check_outputs([bench.plot], [bench.baseline, *images])
     console = Console(reporting.quiet)
     generating.note_random_weights(options, console)

@@ -1,6 +1,7 @@
 """jz pull"""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -31,13 +32,20 @@ def command(
 ) -> None:
     """Fetch and check a model, so that later runs need no network.
 
-    MODEL is an alias or a hub id. A local model is only checked. Its folder is printed.
+    MODEL is an alias or a hub id. A local model is only checked. Its folder is printed. An alias's draft model is
+    fetched too.
     """
+    from jiuzhang_cli.checkpoints.sources.source import DRAFTS, Alias
     from jiuzhang_cli.model import Model
     from jiuzhang_cli.pulling import pull_model
 
-    loaded = Model(model, Options.from_keywords(keywords | {"device": "cpu"}), Console(own.quiet).note, dry=True)
-    if own.force:
-        loaded.source.distrust_cache()
-    folder = pull_model(loaded)
+    def pulled(name: str, keywords: dict[str, str]) -> Path:
+        loaded = Model(name, Options.from_keywords(keywords | {"device": "cpu"}), Console(own.quiet).note, dry=True)
+        if own.force:
+            loaded.source.distrust_cache()
+        return pull_model(loaded)
+
+    folder = pulled(model, keywords)
+    if model in DRAFTS:
+        pulled(Alias(DRAFTS[model]), {})
     write(as_json({"model": model, "folder": str(folder)}) if own.json else f"{folder}\n")

@@ -52,6 +52,17 @@ def test_text_beside_a_peer(jz, llama, among_code):
     assert stored["conditions"].keys() == report["conditions"].keys()
 
 
+def test_a_draft_adds_whole_answers_with_it_and_without(jz, llama):
+    command = ["bench", "text", "-m", llama, "--draft", llama, "--runs", 1, "--decode-tokens", 32]
+    report = jz(*command, "--json").json
+    results = by_name(report)
+    assert_is_compared(results, "answer", "jz --no-lookahead")
+    assert results["answer", "jz"]["samples"] == 3 and results["wrong guesses", "jz"]["unit"] == "%"
+    assert report["conditions"]["draft"] == str(llama)
+    for unused in (jz(*command, "--context", 9), jz("bench", "quality", "-m", llama, "--draft", llama)):
+        assert unused.code == 2 and "--draft" in unused.stderr
+
+
 def test_a_peers_batch_is_compared_with_ours():
     workload = Workload(kind="text", model="m.gguf", options=Options(), gguf_file="m.gguf")
     labels = ["jz", *(entry.label for entry in lineups.other_entries(workload, ["llama.cpp"]))]

@@ -9,6 +9,7 @@ import pytest
 
 import jiuzhang_cli
 from jiuzhang_cli import TextRequest
+from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.text import drafting
 from jiuzhang_cli.text.engine import TextEngine
@@ -179,3 +180,26 @@ def test_a_drafts_files_are_guarded_like_the_models(jz, folders, tmp_path):
     weights.write_bytes(before[:100])
     with pytest.raises(jiuzhang_cli.ModelError, match="model.safetensors"):
         model.generate("Hi", max_tokens=40)
+
+
+@pytest.fixture
+def aliases(folders, monkeypatch):
+    monkeypatch.setitem(ALIASES, "smollm2-1.7b", folders["plain"])
+    monkeypatch.setitem(ALIASES, "smollm2", folders["plain"])
+
+
+def test_an_alias_brings_its_draft_unless_told_not_to(jz, aliases, reckless):
+    command = ["gen-text", "--ids", "1,2,3", "-n", 40, "--ignore-eos", "-m", "smollm2-1.7b", "--json"]
+    auto, none = jz(*command).json, jz(*command, "--draft", "none").json
+    assert auto["token_ids"] == none["token_ids"] and auto["accepted"] > 25 > none["accepted"]
+
+
+def test_an_aliass_damaged_draft_costs_an_answer_only_a_note_and_fails_a_pull(jz, aliases, monkeypatch, tmp_path):
+    assert jz("pull", "smollm2-1.7b").code == 0
+    damaged = checkpoints.llama(tmp_path / "damaged")
+    (damaged / "model.safetensors").write_bytes(b"cut short")
+    monkeypatch.setitem(ALIASES, "smollm2", damaged)
+    answered = jz("gen-text", "Hi", "-n", 40, "-m", "smollm2-1.7b")
+    assert answered.code == 0 and "without a draft" in answered.stderr
+    assert jz("pull", "smollm2-1.7b").code == 3
+    assert jz("gen-text", "Hi", "-n", 40, "-m", "smollm2-1.7b", "--draft", damaged).code == 3

@@ -14,6 +14,7 @@ from jiuzhang_cli.inspection.benchmarks.results import OURS
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_SIZE, Workload
 
 TOGETHER = f", {BATCH_SIZE} prompts together"
+UNDRAFTED = f"{OURS} --no-lookahead"
 UNCACHED = f"{OURS} --no-prefix-cache"
 # The type of llama.cpp's that stands beside each of our `quant` settings.
 GGUF_TYPES = {"none": "F16", "q8": "Q8_0", "q4": "Q4_0"}
@@ -93,6 +94,9 @@ def other_entries(workload: Workload, peers: Sequence[str]) -> list[Entry]:
     if workload.kind == "text" and not workload.context:
         entries.append(Entry(OURS, "jz_text:ColdStart"))
         entries.append(Entry(OURS + TOGETHER, "jz_text:ManyPrompts"))
+    if workload.has_draft:
+        entries.append(Entry(OURS, "jz_text:DraftedAnswers"))
+        entries.append(Entry(UNDRAFTED, "jz_text:UndraftedAnswers"))
     if workload.images:
         entries.append(Entry(UNCACHED, "jz_image:UncachedPicture"))
     if workload.kind == "attention":

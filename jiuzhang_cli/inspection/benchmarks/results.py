@@ -17,6 +17,8 @@ SHARE = "%"
 UNITS = {
     "prefill": "ms/token",
     "decode": "ms/token",
+    "answer": "ms/token",
+    "wrong guesses": SHARE,
     "peak memory": "MB",
     "weights": "MB",
     "KL divergence": "nats",

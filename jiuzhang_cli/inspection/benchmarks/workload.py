@@ -21,6 +21,12 @@ COMMAND_TOKENS = 16
 COMMAND_PROMPT_TOKENS = 8
 WARM_UP_STEPS = 2
 TEXT_PROMPT = "Why do ponds freeze from the top?"
+# How well a draft guesses depends on the text, so whole answers to prose, code and sums are timed.
+ANSWER_PROMPTS = (
+    TEXT_PROMPT,
+    "Write a Python function that counts the words in a file.",
+    "A pond holds 1,200 litres and loses 35 a day. When is it half empty? Show your steps.",
+)
 IMAGE_PROMPT = "a red apple"
 DEFAULT_SEGMENTS = "text:32,img0:32x32,img1:32x32,text:32,target:32x32"
 # The lowest ids are usually control tokens.
@@ -66,6 +72,7 @@ class Workload:
     prefill_tokens: int = PREFILL_TOKENS
     decode_tokens: int = DECODE_TOKENS
     has_chat: bool = True
+    has_draft: bool = False
     peer_steps: int = 0  # `steps`, or the model's own
 
     def to_json(self) -> str:

@@ -1,7 +1,8 @@
-"""Our text engine, measured in three processes so that none counts towards another's memory."""
+"""Our text engine, measured in several processes so that none counts towards another's memory."""
 
 from dataclasses import replace
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,17 @@ from jiuzhang_cli.inspection.benchmarks.contenders import ours
 from jiuzhang_cli.inspection.benchmarks.contenders.contender import BatchContender, Contender, TextContender
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.work import Work, WorkCounter
-from jiuzhang_cli.inspection.benchmarks.workload import BATCH_SIZE, Workload, milliseconds
+from jiuzhang_cli.inspection.benchmarks.workload import ANSWER_PROMPTS, BATCH_SIZE, Workload, milliseconds
 from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.decoding import Decoding, Feed
+from jiuzhang_cli.text.engine import TextEngine
+from jiuzhang_cli.text.events import TextResult
+from jiuzhang_cli.text.lookahead import SHORTEST_ANSWER
 from jiuzhang_cli.text.model import TextModel
+from jiuzhang_cli.text.request import TextRequest
 from jiuzhang_cli.text.sampling import Sampler, Sampling
+from jiuzhang_cli.text.sizing import lone_sizes
 
 TYPICAL_SAMPLING = Sampling(temperature=0.8, top_p=0.95, repetition_penalty=1.1)
 SAMPLED_TOKENS = 16
@@ -34,6 +41,8 @@ class SinglePrompt(TextContender):
         self.workload = ours.settled_for_text(workload, model)
         self.device = model.session.device
         self.conditions = ours.text_conditions(model, self.decoding)
+        if self.workload.has_draft and model.draft:
+            self.conditions["draft"] = model.draft.source.name
         self.work = _counted_work(self.workload)
 
     def cached_tokens(self) -> int:
@@ -73,6 +82,7 @@ def _fitted_to(model: TextModel, workload: Workload) -> Workload:
         decode_tokens=min(workload.decode_tokens, room),
         vocabulary=model.architecture.vocabulary,
         has_chat=model.has_tokenizer and model.chat_template is not None,
+        has_draft=not workload.context and model.draft is not None,
     )
 
 
@@ -102,6 +112,46 @@ class ColdStart(Contender):
         text = ours.LoneSequence(ours.open_model(self.workload, self.note).text, len(prompt), len(prompt))
         load = 1000 * (perf_counter() - start)
         return {"load": [load], "first token": [milliseconds(text.feed, prompt)]}
+
+
+class DraftedAnswers(Contender):
+    """Greedy answers to real prompts, since the other figures feed fixed tokens, which leave nothing to guess."""
+
+    counts_memory = False
+    looks_ahead = True
+
+    def __init__(self, workload: Workload, note: Note) -> None:
+        super().__init__(workload, note)
+        self.model = ours.open_model(workload, note).text
+
+    def measure(self) -> Figures:
+        results = [self._answer(prompt) for prompt in ANSWER_PROMPTS]
+        figures = {"answer": [1000 * each.timings["decode"] / max(len(each.token_ids) - 1, 1) for each in results]}
+        if self.looks_ahead:
+            drafted = sum(each.drafted for each in results)
+            figures["wrong guesses"] = [100 * (drafted - sum(each.accepted for each in results)) / max(drafted, 1)]
+        return figures
+
+    def warm_up(self) -> None:
+        self._answer(ANSWER_PROMPTS[0])
+
+    def _answer(self, prompt: str) -> TextResult:
+        """Write an answer as the command does, on an engine that has seen no other."""
+        given: dict[str, Any] = {"ids": self.workload.token_ids(len(prompt.split()))}
+        if self.model.has_tokenizer:
+            given = {"prompt": prompt, "raw": not self.workload.has_chat}
+        length = max(self.workload.decode_tokens, SHORTEST_ANSWER)
+        request = TextRequest(**given, max_tokens=length, temperature=0, no_lookahead=not self.looks_ahead)
+        answer = begin_answer(self.model, request)
+        engine = TextEngine(self.model, self.workload.model, lone_sizes(answer), bookmarks=False)
+        ticket = engine.enqueue(answer)
+        while not ticket.is_finished:
+            engine.step()
+        return ticket.result()
+
+
+class UndraftedAnswers(DraftedAnswers):
+    looks_ahead = False
 
 
 class ManyPrompts(BatchContender):
