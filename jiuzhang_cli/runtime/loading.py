@@ -39,18 +39,27 @@ class Budget:
         self.starting_bytes = device.used_bytes()
         self.started_with_torch = "torch" in sys.modules
         self.claims: list[int] = []  # by model
+        self.equals: list[int] = []  # the models that are owed a share, which a draft model is not
         self.total = options.max_memory or NO_LIMIT
         if not dry or device.limits_dry_runs:  # otherwise it may be sizing for another machine
             sharers = processes if device.is_host else 1  # each process has a GPU to itself
             self.total = min(self.total, self.starting_bytes + device.free_bytes() // sharers)
 
-    def join(self) -> int:
+    def join(self, is_owed_a_share: bool) -> int:
         """Give a number to one more model."""
+        model = len(self.claims)
         self.claims.append(0)
-        return len(self.claims) - 1
+        if is_owed_a_share:
+            self.equals.append(model)
+        return model
 
     def claimed_by_others(self, model: int) -> int:
         return sum(self.claims) - self.claims[model]
+
+    def owed_to_others(self, model: int) -> int:
+        """Count an equal share for each other model that has claimed nothing yet."""
+        waiting = sum(not self.claims[other] for other in self.equals if other != model)
+        return waiting * (self.total - self.starting_bytes) // len(self.equals)
 
 
 class WeightLoader:
@@ -64,6 +73,7 @@ class WeightLoader:
         arithmetic: dict[str, str],
         note: Note,
         budget: Budget,
+        is_owed_a_share: bool = True,
     ) -> None:
         self.options = options
         self.device = scheduler.device
@@ -72,7 +82,7 @@ class WeightLoader:
         self.arithmetic = arithmetic
         self.note = note
         self.budget = budget
-        self.model = budget.join()
+        self.model = budget.join(is_owed_a_share)
         self.cache = scheduler.weight_caches[self.model]
         self.on_cpu = self.device.is_host
         self.store = WeightStore()
@@ -85,6 +95,8 @@ class WeightLoader:
     def room(self, source: Source, parts: Sequence[Part]) -> int:
         """Count the bytes that the budget leaves for these parts' plans and weights."""
         overhead = self.budget.starting_bytes + self.device.reserve_bytes + self.budget.claimed_by_others(self.model)
+        if self.options.max_memory:
+            overhead += self.budget.owed_to_others(self.model)
         if self.options.quant != "none":
             overhead += PACKING_BYTES
         if self.on_cpu and not self.budget.started_with_torch and self._needs_torch(source, parts):
@@ -131,6 +143,9 @@ class WeightLoader:
         """The fastest way to hold the parts. If none fits it raises, except that a dry run keeps the `shortfall`."""
         room = self.room(source, parts)
         placement = choose_placement(sized, self.backend.backend, room)
+        owed = 0 if self.options.max_memory else self.budget.owed_to_others(self.model)
+        if owed and placement.residency.way == "streamed":  # which would fill all the room with weights
+            placement = choose_placement(sized, self.backend.backend, room - owed)
         self.shortfall = None
         if placement.nbytes > room:
             self.shortfall = self._shortfall(self.budget.total - room + placement.nbytes, sized, advice)

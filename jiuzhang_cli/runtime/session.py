@@ -60,7 +60,13 @@ class Session:
         other = copy(self)
         other.options = options
         other.weights = WeightLoader(
-            options, self.backend, self.scheduler, self.arithmetic, self.note, self.weights.budget
+            options,
+            self.backend,
+            self.scheduler,
+            self.arithmetic,
+            self.note,
+            self.weights.budget,
+            is_owed_a_share=False,
         )
         return other
 

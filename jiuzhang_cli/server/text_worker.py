@@ -83,17 +83,21 @@ class TextWorker:
                 self._jobs[ticket] = job
                 if job.scores_prompt:
                     self._count_logprobs(job, len(ticket.answer.prompt_ids) * (ticket.answer.logprob_count + 1))
+                if job.is_cancelled:
+                    return
         except Exception as error:
             self._fail(job, self._explained(error))
 
     def _count_logprobs(self, job: Job, count: int) -> None:
-        """Add to the log-probabilities that a job holds, or raise if there are too many."""
+        """Add to the log-probabilities that a job holds. If there are too many, fail the job that holds most."""
         job.logprobs += count
         self._with_logprobs = {job, *(other for other in self._with_logprobs if not other.is_cancelled)}
         if job.logprobs > MOST_LOGPROBS:
-            raise Refusal(413, f"A reply can hold {MOST_LOGPROBS:,} `logprobs`. Ask for fewer, or for fewer tokens.")
-        if sum(other.logprobs for other in self._with_logprobs) > MOST_LOGPROBS:
-            raise Refusal(429, "Other replies hold too many `logprobs`. Try again soon.")
+            message = f"A reply can hold {MOST_LOGPROBS:,} `logprobs`. Ask for fewer, or for fewer tokens."
+            self._fail(job, Refusal(413, message))
+        elif sum(other.logprobs for other in self._with_logprobs) > MOST_LOGPROBS:
+            largest = max(self._with_logprobs, key=lambda other: other.logprobs)
+            self._fail(largest, Refusal(429, "Unsent replies hold too many `logprobs`. Try again soon."))
 
     def _step(self) -> None:
         for ticket, job in list(self._jobs.items()):
@@ -105,16 +109,10 @@ class TextWorker:
         for ticket, event in news:
             job = self._jobs.pop(ticket) if isinstance(event, Finished | Failed) else self._jobs[ticket]
             if isinstance(event, Token) and event.likeliest:
-                self._hold(job, event)
+                self._count_logprobs(job, len(event.likeliest) + 1)
             if isinstance(event, Finished | Failed) or (job.streams and isinstance(event, Started)):
                 job.wake()
         self._wake_streams_if_due()
-
-    def _hold(self, job: Job, token: Token) -> None:
-        try:
-            self._count_logprobs(job, len(token.likeliest) + 1)
-        except Refusal as error:
-            self._fail(job, error)
 
     def _wake_streams_if_due(self) -> None:
         """Wake the streams that have begun. A lone stream is due at every step."""
@@ -137,7 +135,7 @@ class TextWorker:
         job.wake()
 
     def _fail_all(self, error: JzError) -> None:
-        for ticket, job in self._jobs.items():
-            ticket.cancel()
+        for job in self._jobs.values():
             self._fail(job, error)
         self._jobs.clear()
+        self.engine.cancel_all()  # now, since no step runs again once a weight file has been written to

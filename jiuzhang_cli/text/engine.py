@@ -44,7 +44,7 @@ class Ticket:
     is_cancelled: bool = False
     is_running: bool = False  # if not, it waits for room
     sequence: PagedSequence = field(default_factory=PagedSequence)
-    reading: list[int] = field(default_factory=list)  # the answer's ids, of which its sequence holds the first
+    reading: list[int] = field(default_factory=list)  # the very list of ids that its sequence follows
     turn: int = 0  # its place in the rotation of prompts
     encoded: Sequence[SpliceInputs] = ()  # its pictures, until they have been read
     is_changing: bool = False  # whether its answer is in the middle of taking a token
@@ -147,10 +147,10 @@ class TextEngine:
 
     def events(self, ticket: Ticket) -> Iterator[Event]:
         """Step until the request ends, and yield its events. This suits a caller that has the engine to itself."""
-        while not ticket.is_finished:
+        while ticket in self.tickets:
             yield from (event for own, event in self.step() if own is ticket)
 
-    def close(self) -> None:
+    def cancel_all(self) -> None:
         """Cancel every request. What they have read stays in the pool."""
         for ticket in self.tickets:
             ticket.cancel()
@@ -179,7 +179,8 @@ class TextEngine:
 
     def _leave_pool(self, ticket: Ticket) -> None:
         if ticket.is_running:
-            self.decoding.pool.close(ticket.sequence)
+            answer = ticket.answer
+            self.decoding.pool.close(ticket.sequence, useful=len(answer.prompt_ids) + len(answer.token_ids))
         while ticket.drafters:
             ticket.drafters.pop().close()
         ticket.is_running = False
@@ -194,7 +195,7 @@ class TextEngine:
             if ticket.is_running:
                 continue
             ticket.times.setdefault("load", perf_counter())
-            if not self._size_for(ticket.answer):
+            if not self._switch_pool_for(ticket.answer):
                 return
             if not self.decoding.is_loaded and not self._encode(ticket):  # first, as both may not fit together
                 continue
@@ -219,14 +220,16 @@ class TextEngine:
         ticket.turn = next(self._turns)
         ticket.is_running = True
 
-    def _size_for(self, answer: Answer) -> bool:
+    def _switch_pool_for(self, answer: Answer) -> bool:
         """Change between the usual pool and one for a single long text where need be, or say that it must wait."""
         is_too_long = len(answer.ids) > self.usual_sizes.positions
         sizes = lone_sizes(answer) if is_too_long and not self.pace else self.usual_sizes
         if self.running:
             return sizes == self.sizes == self.usual_sizes
+        if sizes not in (self.sizes, self.usual_sizes) and not self.model.fit(sizes):
+            sizes = self.usual_sizes
         if sizes != self.sizes:
-            self.decoding, self.lookahead = _prepared(self.model, sizes if self.model.fit(sizes) else self.usual_sizes)
+            self.decoding, self.lookahead = _prepared(self.model, sizes)
         return True
 
     def _encode(self, ticket: Ticket) -> bool:
@@ -284,7 +287,7 @@ class TextEngine:
         parting = pool.catch_up(ticket.sequence, keys, [range(splice.start, splice.end) for splice in answer.splices])
         if not ticket.events:
             ticket.shared_tokens = ticket.sequence.length - before + (ticket.shared_tokens if before else 0)
-        if self.bookmarks:
+        if self.bookmarks and self.sizes == self.usual_sizes:  # a pool for one long text has no spare states
             pool.place_bookmarks(ticket.sequence, parting, len(answer.prompt_ids))
 
     def _chunk(self, ticket: Ticket, decoded: int) -> Feed:
@@ -322,7 +325,8 @@ class TextEngine:
     def _make_room(self, feeds: dict[Ticket, Feed]) -> None:
         """Send the youngest requests back to wait, until the rest have room. They are read again to the same bits."""
         while feeds and not self.decoding.pool.has_room([feed.growth for feed in feeds.values()]):
-            youngest = self.running[-1]
+            *older, youngest = self.running
+            assert older, "a request that has the pool to itself would be sent back for ever"
             self._leave_pool(youngest)
             feeds.pop(youngest, None)
 

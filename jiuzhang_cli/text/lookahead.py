@@ -8,7 +8,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-DRAFT_ROWS = 8  # the last token that is certain, and the guesses after it
+from jiuzhang_cli.models.text import MOST_KEPT_STATES
+
+# The last token that is certain, and the guesses after it. A recurrent model keeps a state after each.
+DRAFT_ROWS = MOST_KEPT_STATES
 # A shorter answer could not earn back the time that preparing to check guesses takes.
 SHORTEST_ANSWER = 32
 

@@ -5,7 +5,7 @@ that starts with those tokens can then hold it too. A labelled page that nobody 
 """
 
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
@@ -98,7 +98,7 @@ class Shelf(ABC):
         self.holders = Counter[int]()
         self.labels: dict[int, Label] = {}
         self.following: dict[bytes, dict[Keys, int]] = {}  # the labelled pages, by what comes before them
-        self.idle: dict[int, None] = {}  # those that nobody holds, the least recently used first
+        self.idle = OrderedDict[int, None]()  # those that nobody holds, the least recently used first
         self.free: list[int] = []
         self.touched = self.first_page  # the pages from here on have never been written, and so take no memory
         self.most_kept = self.levels.count  # past this many, an idle page goes before a new one is touched
@@ -123,7 +123,7 @@ class Shelf(ABC):
         """Take the pages that the new tokens need, and give the sequence's row of the table."""
 
     @abstractmethod
-    def settle(self, sequence: PagedSequence, is_last: bool) -> None:
+    def settle(self, sequence: PagedSequence, is_closing: bool) -> None:
         """Label what is worth keeping of a sequence's new tokens, and let go of the pages that it no longer needs."""
 
     def take(self) -> int:
@@ -176,7 +176,7 @@ class Shelf(ABC):
         self.labels = {
             page: Label(before, keys) for before, pages in self.following.items() for keys, page in pages.items()
         }
-        self.idle = dict.fromkeys(page for page in [*self.idle, *self.labels] if page in self.labels)
+        self.idle = OrderedDict.fromkeys(page for page in [*self.idle, *self.labels] if page in self.labels)
         self.free = [page for page in range(self.first_page, self.touched) if page not in self.labels]
         for page in self.free:
             self.levels.ends.pop(page, None)
@@ -243,11 +243,11 @@ class KeyShelf(Shelf):
         """Note a sequence of this many pages. Idle pages take no more memory than the longest sequences could."""
         self.most_kept = max(self.most_kept, (self.most_sequences + 1) * pages)
 
-    def settle(self, sequence: PagedSequence, is_last: bool) -> None:
+    def settle(self, sequence: PagedSequence, is_closing: bool) -> None:
         held = sequence.held[self]
         in_reach = page_span(first_seen(sequence.length, self.levels.window), sequence.length, PAGE_TOKENS)
         for index in range(
-            sequence.settled // PAGE_TOKENS, in_reach.stop if is_last else sequence.length // PAGE_TOKENS
+            sequence.settled // PAGE_TOKENS, in_reach.stop if is_closing else sequence.length // PAGE_TOKENS
         ):
             if index in held:
                 held[index] = self.labelled(held[index], sequence.labels[index])
@@ -294,11 +294,11 @@ class StateShelf(Shelf):
         targets = [held[max(end, ends.start)] for end in range(ends.stop - (self.columns - 3), ends.stop)]
         return self._row(growth, range(self.columns - 2), [source, *targets])
 
-    def settle(self, sequence: PagedSequence, is_last: bool) -> None:
+    def settle(self, sequence: PagedSequence, is_closing: bool) -> None:
         held = sequence.held[self]
         for length in [length for length in held if length != sequence.length]:
             self.let_go(held.pop(length))
-        if held and (is_last or sequence.length in sequence.bookmarks):
+        if held and (is_closing or sequence.length in sequence.bookmarks):
             held[sequence.length] = self.labelled(held[sequence.length], sequence.labels[-1])
 
     def _kept_ends(self, growth: Growth) -> range:
@@ -340,8 +340,7 @@ class PagePool:
         ends = set(_matched_ends(matches.values()))
         stops = {next((stretch.start for stretch in unbroken if end in stretch), end) for end in ends}
         for length in sorted((stop for stop in stops if stop > sequence.length), reverse=True):
-            needed = {shelf: held for shelf in matches if (held := shelf.needed_at(length, matches[shelf])) is not None}
-            if len(needed) == len(matches):
+            if needed := _needed_at(length, matches):
                 self._move(sequence, needed, labels_of(keys[:length]), length)
                 break
         return max(ends, default=0)
@@ -361,15 +360,21 @@ class PagePool:
         """Make a sequence's first tokens certain, and take back any guesses after them."""
         sequence.cut(length)
         for shelf in self.shelves.values():
-            shelf.settle(sequence, is_last=False)
+            shelf.settle(sequence, is_closing=False)
         sequence.settled = length
 
-    def close(self, sequence: PagedSequence) -> None:
-        """End a sequence. Its pages stay for later ones, and its last pages are the first to make way."""
+    def close(self, sequence: PagedSequence, useful: int | None = None) -> None:
+        """End a sequence. Its pages stay for later ones, and its last pages are the first to make way.
+
+        Pages past its first `useful` tokens, as a weighed choice's are, make way before those of any other sequence.
+        """
         for shelf, held in sequence.held.items():
-            shelf.settle(sequence, is_last=True)
+            shelf.settle(sequence, is_closing=True)
             for place in sorted(held, reverse=True):
-                shelf.let_go(held.pop(place))
+                page = held.pop(place)
+                shelf.let_go(page)
+                if useful and page in shelf.idle and min(shelf.levels.ends[page], sequence.length) > useful:
+                    shelf.idle.move_to_end(page, last=False)
 
     def forget_holders(self) -> None:
         for shelf in self.shelves.values():
@@ -384,6 +389,20 @@ class PagePool:
         sequence.held = needed
         sequence.labels = labels
         sequence.length = sequence.settled = length
+
+
+def _needed_at(length: int, matches: dict[Shelf, list[dict[int, int]]]) -> dict[Shelf, Held] | None:
+    """Pick what a sequence of this length must hold, or give None if any page is missing.
+
+    States and windows are asked first, since they lack a page most often, and answer without going through them all.
+    """
+    needed = {}
+    for shelf in sorted(matches, key=lambda shelf: isinstance(shelf, KeyShelf) and not shelf.levels.window):
+        held = shelf.needed_at(length, matches[shelf])
+        if held is None:
+            return None
+        needed[shelf] = held
+    return needed
 
 
 def _matched_ends(matches: Iterable[list[dict[int, int]]]) -> Iterator[int]:

@@ -62,7 +62,7 @@ class PromptCache:
         try:
             yield
         finally:  # an answer that is cut short, as by a closed pipe, has still read its prompt
-            engine.close()
+            engine.cancel_all()
             if entries.has_news():
                 self.model.source.check_unchanged()
                 with self._noting_failure("updated"), self._opened(os.O_RDWR | os.O_CREAT) as file:

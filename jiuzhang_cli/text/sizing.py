@@ -24,7 +24,7 @@ SMALLEST_SIZES = Sizes(tokens=1, positions=1)
 
 def lone_sizes(answer: Answer, keeps_prompt: bool = False) -> Sizes:
     """Size an engine that will write this one answer. With `keeps_prompt`, it forgets no part of the prompt."""
-    logit_tokens = DRAFT_ROWS if answer.looks_ahead or answer.choices else 1
+    logit_tokens = DRAFT_ROWS if answer.looks_ahead or answer.choices or answer.scores_prompt else 1
     spare_states = (DRAFT_ROWS if answer.looks_ahead else bool(answer.choices)) + keeps_prompt * 2 * KEPT_FOR_EACH
     return Sizes(
         tokens=max(min(len(answer.prompt_ids), CHUNK_TOKENS), logit_tokens),
@@ -38,8 +38,8 @@ def lone_sizes(answer: Answer, keeps_prompt: bool = False) -> Sizes:
 def shared_sizes(model: TextModel, answers: int) -> Sizes:
     """Size an engine for any requests, up to so many at once, as generously as the memory budget allows.
 
-    The pool takes half of the spare memory, so that other work finds room too. Unless another model shares the budget,
-    it takes more where one whole context needs that.
+    The pool takes half of the spare memory, so that other work finds room too. It takes more where one whole context
+    needs that, unless another model shares the budget and no room has been set aside for that one.
     """
     context = model.architecture.context
     logit_tokens = min(answers * DRAFT_ROWS, MOST_LOGIT_TOKENS)
@@ -61,7 +61,8 @@ def shared_sizes(model: TextModel, answers: int) -> Sizes:
     spare = max(headroom.resident if stays_resident else headroom.streamed // 2, 0)
     kept = min(KEPT_FOR_EACH * least.rows, spare // 4 // max(cost["kept"], 1))
     fitting = 1 + (spare - kept * cost["kept"]) // max(cost["page"], 1)
-    has_neighbour = model.draft is not None or len(model.session.weights.budget.claims) > 1
+    is_shared = len(model.session.weights.budget.equals) > 1 and not model.session.options.max_memory
+    has_neighbour = model.draft is not None or is_shared
     wished = fitting // 2 if has_neighbour else max(fitting // 2, whole)
     pages = min(max(wished, FEWEST_POSITIONS // PAGE_TOKENS), fitting, (least.rows + 1) * whole)
     while True:  # some backends' temporaries grow with the pool too

@@ -203,8 +203,22 @@ def test_two_models_share_one_budget_and_keep_their_own_weights(llama, small_sca
     assert one == same and [stage.stream.weight_cache.nbytes > 0 for stage in stages] == [True, True]
     first = Session(Options(max_memory=one * 7 // 4))
     second = Session(Options(), beside=first)
-    assert [loaded(session).stream.weight_cache.residency.way for session in (first, second)] == [
-        "resident",
-        "streamed",
-    ]
+    ways = [loaded(session).stream.weight_cache.residency.way for session in (first, second)]
+    assert ways[0] == "streamed"
     assert sum(first.weights.budget.claims) <= first.options.max_memory
+
+
+@pytest.mark.parametrize("is_stated", [True, False])
+def test_the_first_model_to_load_leaves_room_for_the_second(tmp_path, small_scale, monkeypatch, is_stated):
+    llama = checkpoints.llama(tmp_path / "model", hidden_size=192, num_hidden_layers=8)
+
+    def claim(session):
+        _ = Decoding(TextModel(Source("model", llama), session), Sizes(4, 4)).stage
+        return session.weights.budget.claims[session.weights.model]
+
+    total = claim(Session(Options())) * 19 // 20
+    if not is_stated:
+        monkeypatch.setattr(Device, "free_bytes", lambda _: total)
+    first = Session(Options(max_memory=total if is_stated else None))
+    second = Session(first.options, beside=first)
+    assert claim(first) + claim(second) <= total

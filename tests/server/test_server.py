@@ -278,8 +278,8 @@ def test_refusals_at_the_start(jz, folder, monkeypatch):
     jz("serve", "-m", folder, "--host", "0.0.0.0").refuses(2, "--api-key")
     jz("serve", "-m", folder, "--api-key", "").refuses(2, "--api-key")
     too_small = jz("serve", "-m", folder, "--port", 0, "--max-memory", "2MB")
-    too_small.refuses(4, "allows 1", "smaller model")
-    assert "half of --max-memory" in too_small.stderr and "prompt" not in too_small.stderr
+    too_small.refuses(4, "--max-memory allows 2.0 MB", "smaller model")
+    assert "prompt" not in too_small.stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
         jz("serve", "-m", folder, "--port", taken.getsockname()[1]).refuses(2, "--port")
 

@@ -13,6 +13,7 @@ from jiuzhang_cli.text import engine as engine_module
 from jiuzhang_cli.text.conversation import Conversation
 from jiuzhang_cli.text.engine import Pace, TextEngine
 from jiuzhang_cli.text.events import Finished, Started, Token
+from jiuzhang_cli.text.pages import KeyShelf
 from jiuzhang_cli.text.sizing import shared_sizes
 from tests.helpers import checkpoints, qwen_checkpoints
 from tests.helpers.engines import check_pages, finished, lone_ticket, said
@@ -150,7 +151,7 @@ def test_a_generous_limit_waits_for_nobody_and_costs_no_prefix(models):
     engine.step()
     generous = engine.submit(TextRequest(ids=(5, 6), max_tokens=4096, ignore_eos=True))
     assert [ticket for ticket, event in engine.step() if isinstance(event, Token)] == [running, generous]
-    engine.close()
+    engine.cancel_all()
     assert shared_tokens(engine, ids(200, 1)) == [199]
 
 
@@ -204,6 +205,15 @@ def test_the_last_four_prompts_are_kept_although_they_open_alike(models):
     assert [shared_tokens(engine, prompt)[0] for prompt in prompts * 2] == [0, 20, 20, 20, 99, 99, 99, 99]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_choices_cost_no_prefix(models, kind):
+    engine = roomy(models[kind])
+    shared_tokens(engine, ids(200, 1))
+    kept = shared_tokens(engine, ids(200, 1))
+    finished(engine, TextRequest(ids=(5, 6), choice=[f"{n} no" for n in range(60)]))
+    assert shared_tokens(engine, ids(200, 1)) == kept != [0]
+
+
 def test_idle_pages_do_not_pile_up(models):
     engine = roomy(models["plain"], answers=2)
     finished(engine, *(TextRequest(ids=ids(100, seed), max_tokens=1) for seed in range(30)))
@@ -216,6 +226,15 @@ def test_a_recurrent_state_is_kept_near_a_prompts_end_and_where_prompts_part(mod
     first = ids(400, 1)
     prompts = [first, first[:-4] + ids(9, 2), first[:300] + ids(9, 3), first[:130] + ids(9, 4), first[:135] + ids(9, 5)]
     assert [shared_tokens(engine, prompt)[0] for prompt in prompts] == [0, 384, 256, 0, 128]
+
+
+def test_keys_are_not_searched_where_no_state_was_kept(models, monkeypatch):
+    engine = roomy(models["recurrent"])
+    shared_tokens(engine, ids(600, 1))
+    searched = []
+    monkeypatch.setattr(KeyShelf, "needed_at", lambda shelf, length, matches: searched.append(length))
+    pool = engine.decoding.pool
+    assert pool.catch_up(pool.open(), ids(600, 1)[:400]) == 400 and not searched
 
 
 def test_a_prefix_with_a_picture_is_shared_only_with_the_same_picture(models, tmp_path):
@@ -246,6 +265,15 @@ def test_a_text_that_outgrows_the_pool_has_the_memory_to_itself_for_a_while(mode
     assert engine.sizes == engine.usual_sizes
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_short_answer_to_a_prompt_that_outgrows_the_pool_ends(models, kind):
+    engine = TextEngine(models[kind], "model", Sizes(64, 128, rows=3, logit_tokens=3, pages=4, states=4))
+    ticket = engine.submit(TextRequest(ids=ids(200, 1), **ANSWER))
+    for _ in range(10):
+        engine.step()
+    assert ticket.is_finished and ticket.result().finish_reason == "length"
+
+
 def test_where_nobody_may_wait_such_a_text_fails_alone(models):
     engine = TextEngine(models["plain"], "model", Sizes(64, 128, rows=3, logit_tokens=3, pages=2), pace=Pace(1))
     long_prompt, long_answer, short = (
@@ -257,6 +285,15 @@ def test_where_nobody_may_wait_such_a_text_fails_alone(models):
     for ticket in (long_prompt, long_answer):
         with pytest.raises(Shortfall, match="only 128 tokens"):
             ticket.result()
+
+
+def test_a_text_that_fits_no_pool_costs_no_prefix(models, monkeypatch):
+    engine = TextEngine(models["plain"], "model", Sizes(64, 128, rows=3, logit_tokens=3, pages=4))
+    shared_tokens(engine, ids(100, 1))
+    monkeypatch.setattr(engine.model, "fit", lambda sizes: None)
+    with pytest.raises(Shortfall):
+        finished(engine, TextRequest(ids=ids(200, 2), max_tokens=1))
+    assert shared_tokens(engine, ids(100, 1)) == [99]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the kernel's own figure for resident memory is read")

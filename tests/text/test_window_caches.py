@@ -111,11 +111,11 @@ def test_attention_maps_follow_a_window(jz, mistral):
 
 def test_a_trace_shows_the_level_stop_and_agrees_with_one_of_whole_caches(jz, mistral, monkeypatch):
     command = ["gen-text", "-m", mistral, "--ids", TOKENS[:260], "-n", 2]
-    assert jz("trace", "--stats", "--log", "ring.jsonl", *command).code == 0
+    assert jz("trace", "--stats", "--log", "window.jsonl", *command).code == 0
     keys = CacheRows.keys
     monkeypatch.setattr(CacheRows, "keys", lambda rows, window=None: keys(rows))
     assert jz("trace", "--stats", "--log", "whole.jsonl", *command).code == 0
-    records = map(json.loads, Path("ring.jsonl").read_text().splitlines())
+    records = map(json.loads, Path("window.jsonl").read_text().splitlines())
     writes = [write for record in records for write in record.get("writes", ()) if write["role"] == "cache"][::4]
     assert [(write["shape"][2], write["dropped"]) for write in writes] == [
         (64, 0),
@@ -126,4 +126,8 @@ def test_a_trace_shows_the_level_stop_and_agrees_with_one_of_whole_caches(jz, mi
         (133, 128),
     ]
     assert writes[2]["level"] == writes[2]["capacity"]
-    assert jz("trace", "diff", "ring.jsonl", "whole.jsonl", "--json").json["largest_error"] == 0
+    assert jz("trace", "diff", "window.jsonl", "whole.jsonl", "--json").json["largest_error"] == 0
+    shifted = Path("window.jsonl").read_text().replace('"dropped": 128', '"dropped": 127').replace(", 133,", ", 134,")
+    assert ", 134," in shifted
+    Path("shifted.jsonl").write_text(shifted)
+    assert jz("trace", "diff", "window.jsonl", "shifted.jsonl").code == 0

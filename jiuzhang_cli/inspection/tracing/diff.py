@@ -124,11 +124,11 @@ def _earliest(findings: list[Finding], log: TraceLog) -> Finding | None:
 
 
 def _compare_ponds(first: TraceLog, second: TraceLog, options: DiffOptions) -> Iterator[Finding]:
-    """A ring that has dropped tokens is left out if the other cache has not. What was put into both is compared."""
+    """Compare each pond, except a cache that holds another stretch of tokens. What was put into both is compared."""
     unmatched = {step.key: step for step in second.steps}
     for step in first.steps:
         other = unmatched.pop(step.key, None)
-        if other and step.has_wrapped == other.has_wrapped:
+        if other and step.dropped == other.dropped:
             yield compare_pond(step, other.values, options)
 
 

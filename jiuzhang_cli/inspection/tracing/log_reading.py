@@ -82,7 +82,7 @@ class LoggedStep(NamedTuple):
     replaces: tuple[str, ...]
     rows: tuple[Values, ...]  # each row's values, or else the whole pond's
     views: tuple[View, ...]  # only a recording has them
-    has_wrapped: bool = False  # of a ring: whether it has dropped tokens
+    dropped: int = 0  # the tokens that a sliding window's cache no longer holds
 
     @classmethod
     def read(cls, line: StepLine) -> "LoggedStep":
@@ -104,7 +104,7 @@ class LoggedStep(NamedTuple):
             replaces=_all_unshared(line.replaces),
             rows=Values.read_rows(written) if written.rows else (values,),
             views=tuple([view for layout in layouts for view in View.read_all(layout)]),
-            has_wrapped=bool(written.dropped),
+            dropped=written.dropped,
         )
 
     @property

@@ -32,7 +32,6 @@ from jiuzhang_cli.backends.cpu.compiled.scalars import read, write, write_as
 from jiuzhang_cli.backends.cpu.compiled.sizes import MOST_LINES, line_floats
 from jiuzhang_cli.backends.cpu.compiled.tables import Row, page_of, read_row
 from jiuzhang_cli.backends.cpu.compiled.vectors import (
-    ELEMENT_BYTES,
     FLOATS,
     LANES,
     VECTOR,
@@ -76,10 +75,12 @@ padded = inlined(line_floats)
 def tile(lines: int, vectors: int) -> Any:
     """Make a primitive for out[line, lanes] = left[line, depth] @ right[depth, lanes], plus out times any shrinks.
 
-    With a single vector, only the first `lanes` are read. Memory is fetched from `ahead` on, at a `pace` a step.
+    With a single vector, only the first `lanes` are read. Meanwhile the next page is fetched, at a `pace` a step,
+    as four streams, which come faster than one: its keys from `ahead`, its values `apart` from those, and each again
+    `half` a page further on.
     """
 
-    @primitive(VOID, FORMAT, *[INT] * 12)
+    @primitive(VOID, FORMAT, *[INT] * 14)
     def emit(
         builder: Builder,
         format: Format,
@@ -94,6 +95,8 @@ def tile(lines: int, vectors: int) -> Any:
         lanes: Value,
         depth: Value,
         ahead: Value,
+        apart: Value,
+        half: Value,
         pace: Value,
     ) -> None:
         outs = emit_row_starts(builder, out, lines, count, builder.mul(out_stride, I64(4)))
@@ -107,8 +110,9 @@ def tile(lines: int, vectors: int) -> Any:
                     builder.store(builder.fmul(emit_get(builder, start, I64(vector * LANES)), shrink), slot)
         with rolled_loop(builder, depth) as k:
             reached = builder.add(ahead, builder.mul(k, pace))
-            for offset in range(0, ELEMENT_BYTES[format] * vectors * LANES, 64):
-                emit_prefetch(builder, builder.add(reached, I64(offset)))
+            for offset in (I64(0), half):
+                emit_prefetch(builder, builder.add(reached, offset), level=1)
+                emit_prefetch(builder, builder.add(builder.add(reached, apart), offset), level=1)
             first = builder.mul(k, right_stride)
             indexes = [builder.add(first, I64(vector * LANES)) for vector in range(vectors)]
             row = [emit_load(builder, format, right, index, lanes if vectors == 1 else None) for index in indexes]
@@ -142,12 +146,13 @@ def multiply(
     width: int,
     depth: int,
     ahead: int,
-    ahead_bytes: int,
+    apart: int,
+    half: int,
 ) -> None:
-    """Multiply the lines by right[depth, width], and meanwhile fetch the `ahead_bytes` at `ahead`."""
+    """Multiply the lines by right[depth, width], and meanwhile fetch half of each stream that `tile` describes."""
     stride = padded(width)
     size = element_bytes(format)
-    bytes_each_tile = ceil_divide(ahead_bytes, ceil_divide(lines, TILE_LINES))
+    bytes_each_tile = ceil_divide(half // 2, ceil_divide(lines, TILE_LINES))
     for line in range(0, lines, TILE_LINES):
         count = lines - line
         source = left + 4 * line * left_stride
@@ -160,15 +165,15 @@ def multiply(
             target = out + 4 * (line * stride + lane)
             operands = (target, stride, factors, source, left_stride, count, right + size * lane, width, width - lane)
             if vectors == 1:
-                one_vector(format, *operands, depth, ahead, pace)
+                one_vector(format, *operands, depth, ahead, apart, half, pace)
             elif count <= 2:
-                two_lines(format, *operands, depth, ahead, pace)
+                two_lines(format, *operands, depth, ahead, apart, half, pace)
             elif count == 3:
-                three_lines(format, *operands, depth, ahead, pace)
+                three_lines(format, *operands, depth, ahead, apart, half, pace)
             elif count == 4:
-                four_lines(format, *operands, depth, ahead, pace)
+                four_lines(format, *operands, depth, ahead, apart, half, pace)
             else:
-                six_lines(format, *operands, depth, ahead, pace)
+                six_lines(format, *operands, depth, ahead, apart, half, pace)
             ahead += pace * depth
             lane += vectors * LANES
 
@@ -235,6 +240,8 @@ def attend_pages(a: PagedAttention, row: Row, key_head: int, position: int, toke
     width = a.head_width
     stride = padded(width)
     head_bytes = element_bytes(a.format) * PAGE_TOKENS * width
+    half = head_bytes // 2
+    apart = a.values - a.keys
     mixed = scratch + QUERIES_AT + 4 * tokens * a.group * stride
     start = max(position - a.window + 1, 0)
     end = position + tokens
@@ -250,8 +257,9 @@ def attend_pages(a: PagedAttention, row: Row, key_head: int, position: int, toke
         lines = (end_token - first_token) * a.group
         scores = scratch + SCORES_AT + 4 * line * PAGE_TOKENS
         queries = scratch + QUERIES_AT + 4 * line * stride
-        values = a.values + offset
-        multiply(a.format, scores, 0, queries, stride, lines, a.keys + offset, PAGE_TOKENS, width, values, head_bytes)
+        keys = a.keys + offset
+        ahead = a.keys + next_offset
+        multiply(a.format, scores, 0, queries, stride, lines, keys, PAGE_TOKENS, width, ahead, apart, half)
         update_softmax(scratch, first_token, end_token, a.group, position - first_key, a.window)
         multiply(
             a.format,
@@ -260,11 +268,12 @@ def attend_pages(a: PagedAttention, row: Row, key_head: int, position: int, toke
             scores,
             PAGE_TOKENS,
             lines,
-            values,
+            keys + apart,
             width,
             min(end - first_key, PAGE_TOKENS),  # later places may hold anything
-            a.keys + next_offset,
-            head_bytes,
+            ahead + half // 2,
+            apart,
+            half,
         )
 
 
@@ -317,8 +326,9 @@ def update_cache(start: int, end: int, a: UpdateCache, scratch: int) -> None:
             page = a.cache + size * (page_of(row, position) * a.heads + head) * PAGE_TOKENS * width
             place = position % PAGE_TOKENS
             if a.is_turned:
-                for channel in range(width):
-                    prefetch(page + size * (channel * PAGE_TOKENS + place))
+                if position == row.start or place % LANES == 0:  # the others lie in the same lines of memory
+                    for channel in range(width):
+                        prefetch(page + size * (channel * PAGE_TOKENS + place))
                 for channel in range(width):
                     write_as(a.format, page, channel * PAGE_TOKENS + place, read(a.new, source + channel))
             else:

@@ -1,0 +1,45 @@
+"""The thread that steps the server's text engine."""
+
+import asyncio
+
+import pytest
+
+import jiuzhang_cli
+from jiuzhang_cli.errors import ModelError, ignore_note
+from jiuzhang_cli.server import text_worker
+from jiuzhang_cli.server.job import Job
+from jiuzhang_cli.server.text_worker import TextWorker
+from jiuzhang_cli.text.openai.calls import COMPLETION, read_call
+
+
+def test_requests_that_changed_weights_fail_are_not_kept(own_llama):
+    worker = TextWorker(jiuzhang_cli.load(own_llama), 9, ignore_note)
+    worker.start()
+    (own_llama / "model.safetensors").touch()
+
+    async def ask():
+        job = Job(read_call(COMPLETION, {"prompt": [5, 6]}), streams=False)
+        worker.add(job)
+        await job.finish()
+
+    for _ in range(5):
+        with pytest.raises(ModelError):
+            asyncio.run(ask())
+    assert len(worker.engine.tickets) <= 1  # the last may not have been dropped yet
+
+
+def test_the_reply_that_holds_most_logprobs_is_the_one_to_fail(llama, monkeypatch):
+    monkeypatch.setattr(text_worker, "MOST_LOGPROBS", 100)
+    worker = TextWorker(jiuzhang_cli.load(llama), 9, ignore_note)
+    worker.start()
+
+    async def ask():
+        bodies = [{"prompt": [5] * 45, "echo": True, "max_tokens": 0}, {"prompt": [5, 6], "max_tokens": 20}]
+        large, small = (Job(read_call(COMPLETION, body | {"logprobs": 1}), streams=False) for body in bodies)
+        for job in (large, small):
+            worker.add(job)
+            await job.finish()
+        return large.error, small.error
+
+    large_error, small_error = asyncio.run(ask())
+    assert "too many `logprobs`" in str(large_error) and small_error is None
