@@ -1,6 +1,6 @@
 """Loads `jz serve` on loopback, by hand. docs/performance.md has the figures.
 
-usage: check_server.py throughput | endurance [MODEL]
+usage: check_server.py throughput | endurance [MODEL] [MINUTES]
 """
 
 import json
@@ -18,11 +18,30 @@ import psutil
 from tests.helpers.processes import JZ
 
 CLIENTS = 16
+BUDGET = 2_000_000_000
+WORDS = [
+    "ponds",
+    "freeze",
+    "from",
+    "the",
+    "top",
+    "since",
+    "ice",
+    "is",
+    "lighter",
+    "than",
+    "the",
+    "water",
+    "under",
+    "it",
+]
 
 
 @contextmanager
-def serving(model):
-    with subprocess.Popen([JZ, "serve", "-m", model, "--port", "0"], stdout=subprocess.PIPE, text=True) as process:
+def serving(model, *options):
+    with subprocess.Popen(
+        [JZ, "serve", "-m", model, "--port", "0", *options], stdout=subprocess.PIPE, text=True
+    ) as process:
         try:
             yield psutil.Process(process.pid), urlsplit(process.stdout.readline()).netloc
         finally:
@@ -64,22 +83,33 @@ def throughput(model="smollm2"):
             print(f"Streams {streams}: {served:.2f} s, against {seconds - loading:.2f} s as a batch", flush=True)
 
 
-def endurance(model="smollm2"):
-    """A third of the clients leave early, and every other must get the answer that its prompt has alone."""
-    bodies = [{"prompt": "Ponds " * n + "freeze", "max_tokens": 2 + n, "ignore_eos": True} for n in range(8)]
-    with serving(model) as (process, address), ThreadPoolExecutor(CLIENTS) as pool:
+def endurance(model="smollm2", minutes=10):
+    """Mix short, long and new prompts. Some clients leave early, and the others must get their lone answers."""
+    sizes = [(0, 2), (3, 9), (20, 40), (70, 5), (130, 64), (300, 12), (900, 4)]
+    bodies = [{"prompt": "Ponds " * words + "freeze", "max_tokens": n, "ignore_eos": True} for words, n in sizes]
+    with serving(model, "--max-memory", str(BUDGET)) as (process, address), ThreadPoolExecutor(CLIENTS) as pool:
         expected = [ask(address, body) for body in bodies]
 
         def is_right(seed):
             chance = random.Random(seed)
+            if chance.random() < 0.2:  # these fill the pool, and push the others' pages out
+                prompt = " ".join(chance.choices(WORDS, k=chance.choice([5, 50, 200, 600])))
+                return ask(address, {"prompt": prompt, "max_tokens": 8, "ignore_eos": True}) != ""
             index = chance.randrange(len(bodies))
             leaves_after = chance.random() / 10 if chance.random() < 1 / 3 else None
             text = ask(address, bodies[index] | {"stream": chance.random() < 0.5}, leaves_after)
             return leaves_after is not None or text == expected[index]
 
-        for start in range(0, 2000, 500):
-            assert all(pool.map(is_right, range(start, start + 500)))
-            print(f"{start + 500} requests: {process.memory_info().rss / 1e6:.0f} MB", flush=True)
+        start = time.monotonic()
+        done = 0
+        while time.monotonic() - start < 60 * float(minutes):
+            assert all(pool.map(is_right, range(done, done + 100)))
+            done += 100
+            print(
+                f"{time.monotonic() - start:.0f} s, {done} requests: {process.memory_info().rss / 1e6:.0f} MB",
+                flush=True,
+            )
+            assert process.memory_info().rss <= BUDGET
         time.sleep(1)
         with closing(HTTPConnection(address)) as connection:
             connection.request("GET", "/health")
