@@ -25,7 +25,16 @@ if TYPE_CHECKING:
     from jiuzhang_cli.text.conversation import Conversation
 
 EXAMPLES = examples("jz chat", 'jz chat --system "Answer in one sentence."', "jz chat --messages chat.json")
-OPTIONS = [*options_of(Sampling), "max_tokens", "system", "messages", "template_arg", "hide_reasoning", "seed"]
+OPTIONS = [
+    *options_of(Sampling),
+    "max_tokens",
+    "system",
+    "messages",
+    "template_arg",
+    "hide_reasoning",
+    "seed",
+    "no_lookahead",
+]
 HELP = """\
 /save FILE   Write the conversation, as a file for --messages
 /save! FILE  The same, even if FILE holds another conversation

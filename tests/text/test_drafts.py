@@ -203,3 +203,9 @@ def test_an_aliass_damaged_draft_costs_an_answer_only_a_note_and_fails_a_pull(jz
     assert answered.code == 0 and "without a draft" in answered.stderr
     assert jz("pull", "smollm2-1.7b").code == 3
     assert jz("gen-text", "Hi", "-n", 40, "-m", "smollm2-1.7b", "--draft", damaged).code == 3
+
+
+def test_a_chat_says_the_same_with_a_draft(jz, folders, reckless):
+    command = ["chat", "-m", folders["plain"], "--draft", folders["plain"], "-n", 40, "--temperature", 1, "--seed", 1]
+    drafted = jz(*command, stdin=b"Why?\nAnd then?\n").text
+    assert drafted.strip() and drafted == jz(*command, "--no-lookahead", stdin=b"Why?\nAnd then?\n").text
