@@ -18,30 +18,14 @@ import psutil
 from tests.helpers.processes import JZ
 
 CLIENTS = 16
-BUDGET = 2_000_000_000
-WORDS = [
-    "ponds",
-    "freeze",
-    "from",
-    "the",
-    "top",
-    "since",
-    "ice",
-    "is",
-    "lighter",
-    "than",
-    "the",
-    "water",
-    "under",
-    "it",
-]
+BUDGET_MB = 2000
+SENTENCE = "ponds freeze from the top since ice is lighter than the water under it"
 
 
 @contextmanager
 def serving(model, *options):
-    with subprocess.Popen(
-        [JZ, "serve", "-m", model, "--port", "0", *options], stdout=subprocess.PIPE, text=True
-    ) as process:
+    command = [JZ, "serve", "-m", model, "--port", "0", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield psutil.Process(process.pid), urlsplit(process.stdout.readline()).netloc
         finally:
@@ -87,13 +71,13 @@ def endurance(model="smollm2", minutes=10):
     """Mix short, long and new prompts. Some clients leave early, and the others must get their lone answers."""
     sizes = [(0, 2), (3, 9), (20, 40), (70, 5), (130, 64), (300, 12), (900, 4)]
     bodies = [{"prompt": "Ponds " * words + "freeze", "max_tokens": n, "ignore_eos": True} for words, n in sizes]
-    with serving(model, "--max-memory", str(BUDGET)) as (process, address), ThreadPoolExecutor(CLIENTS) as pool:
+    with serving(model, "--max-memory", f"{BUDGET_MB}MB") as (process, address), ThreadPoolExecutor(CLIENTS) as pool:
         expected = [ask(address, body) for body in bodies]
 
         def is_right(seed):
             chance = random.Random(seed)
             if chance.random() < 0.2:  # these fill the pool, and push the others' pages out
-                prompt = " ".join(chance.choices(WORDS, k=chance.choice([5, 50, 200, 600])))
+                prompt = " ".join(chance.choices(SENTENCE.split(), k=chance.choice([5, 50, 200, 600])))
                 return ask(address, {"prompt": prompt, "max_tokens": 8, "ignore_eos": True}) != ""
             index = chance.randrange(len(bodies))
             leaves_after = chance.random() / 10 if chance.random() < 1 / 3 else None
@@ -105,11 +89,9 @@ def endurance(model="smollm2", minutes=10):
         while time.monotonic() - start < 60 * float(minutes):
             assert all(pool.map(is_right, range(done, done + 100)))
             done += 100
-            print(
-                f"{time.monotonic() - start:.0f} s, {done} requests: {process.memory_info().rss / 1e6:.0f} MB",
-                flush=True,
-            )
-            assert process.memory_info().rss <= BUDGET
+            megabytes = process.memory_info().rss / 1e6
+            print(f"{time.monotonic() - start:.0f} s, {done} requests: {megabytes:.0f} MB", flush=True)
+            assert megabytes <= BUDGET_MB
         time.sleep(1)
         with closing(HTTPConnection(address)) as connection:
             connection.request("GET", "/health")
