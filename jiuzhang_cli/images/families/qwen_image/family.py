@@ -108,7 +108,9 @@ class QwenImage:
         grids = references.grids if references else []
         prompts = [self.tokenizer.prompt(text, grids) for text in settings.branch_prompts]
         # Only now is the prompt known to be short enough to tokenise again.
-        warnings = self.limits.warnings(self.tokenizer.tokenizer, settings.prompt, settings.guidance)
+        warnings = self.limits.warnings(
+            self.tokenizer.tokenizer, settings.prompt, settings.guidance, request.references
+        )
         width, height = (side // SCALE for side in settings.size)
         sigmas = flow_sigmas(self.scheduler.config, self._unshifted_sigmas(request), height * width)
         sampler_plan = self._plans.get(euler_plan, "transformer", (height * width, self.vae.channels), len(prompts))
@@ -193,9 +195,13 @@ class QwenImage:
             raise UsageError(
                 f"{self.source.name} was not trained for `image`. Use one that was, such as `model={self.alias}`."
             )
-        check_count(pictures, MOST_REFERENCES)
-        side = request.image_size or DEFAULT_SIDE
-        return References(pictures, side, self.tower, self.vae, Preprocessor(self.source), self._plans)
+        check_count(pictures, self.limits.most_references or MOST_REFERENCES)
+        only_side = self.limits.reference_side
+        side = request.image_size or only_side or DEFAULT_SIDE
+        if only_side and side != only_side:
+            raise UsageError(f"{self.source.name} was trained only at `image_size={only_side}`. Leave that out.")
+        framed = [self.limits.framed(picture) for picture in pictures]
+        return References(framed, side, self.tower, self.vae, Preprocessor(self.source), self._plans)
 
     def _settings(self, request: ImageRequest, references: References | None) -> Settings:
         refuse_all_samplers_but_euler(request, self.source.name)
