@@ -94,7 +94,9 @@ class Model:
 
     def check(self) -> None:
         """Raises if the checkpoint's configs are damaged or unsupported."""
-        _ = self.text.draft if self.source.is_text_model() else self.pictures
+        _ = self.text if self.source.is_text_model() else self.pictures
+        if self.source.is_text_model() and self.options.draft != "auto":
+            _ = self.text.draft
 
     def check_unchanged(self) -> None:
         """Raise ModelError if a weight file has been written to, after which no request can be served.

@@ -98,7 +98,7 @@ def command(
     generating.spare_model_files(loaded, outputs, optional=own.prompt_cache)
     prompt_cache = opened_cache(own.prompt_cache, loaded.text)
     answer = begin_answer(loaded.text, request)
-    loaded.text.session.weights.forms.expect_only(answer.most_tokens)
+    loaded.text.session.weights.forms.expect_only(answer.most_passes, len(answer.prompt_ids))
     keeps_prompt = prompt_cache is not None
     engine = TextEngine(loaded.text, name, lone_sizes(answer, keeps_prompt), bookmarks=keeps_prompt)
     keep_until_exit(engine)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 
+from jiuzhang_cli.backends.cpu.compiled.sizes import INTEGER_ROWS
 from jiuzhang_cli.backends.cpu.packer import Packer
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.quantised import QuantisedWeights, packed_specs, tiled_specs
@@ -15,9 +16,9 @@ from jiuzhang_cli.errors import Note
 from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
 from jiuzhang_cli.runtime.options import Options
 
-# Copying a file's matrices into tiles costs about as much as tiles save on so many tokens. It is fewer where fresh
+# Copying a file's matrices into tiles costs about as much as tiles save on so many passes. It is fewer where fresh
 # memory is cheap, and several times more in some virtual machines.
-TOKENS_THAT_REPAY_TILES = 32
+PASSES_THAT_REPAY_TILES = 32
 
 
 class WeightForms:
@@ -28,9 +29,12 @@ class WeightForms:
         self._packed: dict[str, QuantisedWeights] = {}  # by domain
         self._is_brief = False
 
-    def expect_only(self, tokens: int) -> None:
-        """Prepare for a model that writes at most so many tokens in all. For a few, matrices stay in their file."""
-        self._is_brief = tokens < TOKENS_THAT_REPAY_TILES
+    def expect_only(self, passes: int, prompt_tokens: int) -> None:
+        """Prepare for a model that reads one prompt and makes so many passes. For few, matrices stay in their file.
+
+        A mapped matrix is tiled again for each group of a prompt's rows, just as for a pass.
+        """
+        self._is_brief = passes + prompt_tokens // INTEGER_ROWS < PASSES_THAT_REPAY_TILES
 
     def arithmetic(self, part: Part, weights: Weights) -> str:
         """By default float32 on a CPU, and on a GPU the type that most of the part is stored in."""

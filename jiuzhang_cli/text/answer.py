@@ -64,6 +64,11 @@ class Answer:
         return min(self.max_tokens, self.context - len(self.prompt_ids))
 
     @property
+    def most_passes(self) -> int:
+        """Count the passes that may follow the prompt: one a token, and one for each choice of several tokens."""
+        return self.most_tokens + sum(len(ids) > 1 for ids in (self.choices.ids if self.choices else ()))
+
+    @property
     def positions(self) -> int:
         """Count the most tokens that its sequence can come to hold. The last token is never fed back."""
         return len(self.prompt_ids) + self.most_tokens - 1

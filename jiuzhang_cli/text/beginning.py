@@ -37,6 +37,7 @@ def begin_answer(
         choices = _choices(model, request, prompt, max_tokens)
         if not may_reason:  # so that no cache is kept for tokens that cannot come
             max_tokens = choices.longest
+            looks_ahead = False
 
     is_dry = model.session.dry  # then no token is real, so nothing may end the answer early
     stream = TextStream(

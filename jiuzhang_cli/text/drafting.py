@@ -1,6 +1,5 @@
 """The drafters that an engine has: the lookup in the text, and a smaller model with the same vocabulary."""
 
-from collections import deque
 from collections.abc import Iterator
 from time import perf_counter
 
@@ -12,7 +11,7 @@ from jiuzhang_cli.errors import JzError
 from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.text.answer import Answer, Foresight
 from jiuzhang_cli.text.decoding import Decoding, Feed
-from jiuzhang_cli.text.lookahead import DRAFT_ROWS, TIMINGS_KEPT, Costs, Drafter, Guess, Lookup
+from jiuzhang_cli.text.lookahead import DRAFT_ROWS, Costs, Drafter, Guess, Lookup, Timings
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.pages import common_length
 
@@ -39,10 +38,20 @@ class Lookahead:
         session = main.model.session
         self.costs = Costs(measures=session.scheduler.observer is None)
         self.is_named = session.options.draft != "auto"
-        model = main.model.draft
-        self.model = DraftModel(model, main, self.costs) if model else None
+        self.main = main
+        self._is_open = False
+        self.model: DraftModel | None = None
+        if self.is_named:  # an alias's draft may need the network, so it waits for an answer that looks ahead
+            self._open()
+
+    def _open(self) -> None:
+        model = self.main.model.draft
+        self.model = DraftModel(model, self.main, self.costs) if model else None
+        self._is_open = True
 
     def load(self) -> None:
+        if not self._is_open:
+            self._open()
         if self.model and not self.model.is_loaded and not self.model.load(self.is_named):
             self.model = None
 
@@ -68,7 +77,7 @@ class DraftModel:
         self.decoding = Decoding(model, sizes, ADVICE)
         self.main = main
         self.costs = costs
-        self._timings: deque[float] = deque(maxlen=TIMINGS_KEPT)
+        self._timings = Timings()
         self._usual_cost = 0.0
 
     @property
@@ -93,11 +102,11 @@ class DraftModel:
 
     @property
     def cost(self) -> float:
-        is_timed = len(self._timings) > 1 and self.costs.one_row_seconds
-        return min(self._timings) / self.costs.one_row_seconds if is_timed else self._usual_cost
+        seconds = self._timings.least(self.costs.passes)
+        return seconds / self.costs.one_row_seconds if seconds and self.costs.one_row_seconds else self._usual_cost
 
     def note_guess(self, seconds: float) -> None:
-        self._timings.append(seconds)
+        self._timings.note(self.costs.passes, seconds)
 
 
 class Record:

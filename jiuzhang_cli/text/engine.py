@@ -199,6 +199,8 @@ class TextEngine:
                 return
             if not self.decoding.is_loaded and not self._encode(ticket):  # first, as both may not fit together
                 continue
+            if self.lookahead.is_named and (ticket.answer.looks_ahead or self.sizes.pages):
+                self.lookahead.load()  # before the main model, whose streamed weights would fill all the room
             pool = self.decoding.pool
             if ticket.answer.looks_ahead:
                 self.lookahead.load()

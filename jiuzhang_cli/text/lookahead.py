@@ -92,6 +92,21 @@ class Lookup:
         return tuple(self.ids[max(self.known - NGRAM, 0) : self.known])
 
 
+class Timings:
+    """The last few times that one kind of run took, each with the number of the pass at which it ran."""
+
+    def __init__(self) -> None:
+        self._kept: deque[tuple[int, float]] = deque(maxlen=TIMINGS_KEPT)
+
+    def note(self, now: int, seconds: float) -> None:
+        self._kept.append((now, seconds))
+
+    def least(self, now: int) -> float:
+        """Give the shortest of the recent times, or 0 unless there are two."""
+        recent = [seconds for then, seconds in self._kept if then > now - TIMINGS_LAST]
+        return min(recent) if len(recent) > 1 else 0.0
+
+
 class Costs:
     """What a pass takes on this machine, by its count of rows, and how many tokens the engine gets for its time.
 
@@ -100,8 +115,8 @@ class Costs:
 
     def __init__(self, measures: bool) -> None:
         self.measures = measures
-        self._timings: dict[int, deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=TIMINGS_KEPT))
-        self._passes = 0
+        self._timings: dict[int, Timings] = defaultdict(Timings)
+        self.passes = 0
         self.one_row_seconds = 0.0
         self._tokens = 1.0  # of the recent passes, as is the time
         self._time = 1.0
@@ -125,18 +140,16 @@ class Costs:
 
     def note_pass(self, rows: int, seconds: float, tokens: int, drafting: float) -> None:
         """Record a pass that read no prompt, the tokens that it gave, and the cost of making its guesses."""
-        self._passes += 1
+        self.passes += 1
         if self.measures:
-            self._timings[rows].append((self._passes, seconds))
+            self._timings[rows].note(self.passes, seconds)
             fewest = next((count for count in sorted(self._timings) if self._seconds(count)), 0)
             self.one_row_seconds = fewest and self._seconds(fewest) / (1 + USUAL_ROW_SHARE * (fewest - 1))
         self._tokens = RATE_MEMORY * self._tokens + tokens
         self._time = RATE_MEMORY * self._time + self.of_pass(rows) + drafting
 
     def _seconds(self, rows: int) -> float:
-        """Give the least recent time of a pass, or 0 unless there are two."""
-        recent = [seconds for number, seconds in self._timings.get(rows, ()) if number > self._passes - TIMINGS_LAST]
-        return min(recent) if len(recent) > 1 else 0.0
+        return self._timings[rows].least(self.passes)
 
 
 class Draft(NamedTuple):

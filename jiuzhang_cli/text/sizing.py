@@ -40,6 +40,7 @@ def shared_sizes(model: TextModel, answers: int) -> Sizes:
 
     The pool takes half of the spare memory, so that other work finds room too. It takes more where one whole context
     needs that, unless another model shares the budget and no room has been set aside for that one.
+    A draft that nobody asked for is no such model: it gets only what is left.
     """
     context = model.architecture.context
     logit_tokens = min(answers * DRAFT_ROWS, MOST_LOGIT_TOKENS)
@@ -62,7 +63,7 @@ def shared_sizes(model: TextModel, answers: int) -> Sizes:
     kept = min(KEPT_FOR_EACH * least.rows, spare // 4 // max(cost["kept"], 1))
     fitting = 1 + (spare - kept * cost["kept"]) // max(cost["page"], 1)
     is_shared = len(model.session.weights.budget.equals) > 1 and not model.session.options.max_memory
-    has_neighbour = model.draft is not None or is_shared
+    has_neighbour = model.session.options.draft not in ("auto", "none") or is_shared
     wished = fitting // 2 if has_neighbour else max(fitting // 2, whole)
     pages = min(max(wished, FEWEST_POSITIONS // PAGE_TOKENS), fitting, (least.rows + 1) * whole)
     while True:  # some backends' temporaries grow with the pool too

@@ -108,3 +108,20 @@ def test_a_short_answer_copies_no_matrix_and_begins_just_as_a_long_one_does(jz, 
     short = first_tokens(31)
     assert len(short) == 31 and not packed
     assert first_tokens(32) == short and packed
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        ["--ids", ",".join(["5"] * 1100), "-n", 24],
+        ["hi", "--raw", *(f"--choice={number} ponds" for number in range(40))],
+    ],
+    ids=["long prompt", "many choices"],
+)
+def test_a_short_answer_that_takes_many_passes_has_its_matrices_tiled(jz, packable, tmp_path, monkeypatch, work):
+    file = gguf_files.convert(packable, tmp_path / "model.gguf", gguf_files.Type.Q8_0)
+    packed = []
+    pack = Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda *arguments: packed.append(arguments) or pack(*arguments))
+    assert jz("gen-text", "-m", file, *work).code == 0
+    assert packed

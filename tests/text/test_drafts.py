@@ -14,6 +14,7 @@ from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.text import drafting
 from jiuzhang_cli.text.engine import TextEngine
 from jiuzhang_cli.text.lookahead import Guess
+from jiuzhang_cli.text.sizing import shared_sizes
 from tests.helpers import checkpoints, qwen_checkpoints
 from tests.helpers.engines import check_pages, finished, lone_ticket, said
 
@@ -142,9 +143,34 @@ def test_a_draft_follows_a_text_that_outgrows_the_pool(folders, reckless):
         check_pages(engine)
 
 
+def test_a_draft_that_was_slow_for_a_moment_is_tried_again(folders):
+    model = jiuzhang_cli.load(folders["plain"], draft=str(folders["plain"])).text
+    lookahead = TextEngine(model, "model", Sizes(8, 64, logit_tokens=8)).lookahead
+    lookahead.load()
+    usual = lookahead.model.cost
+    for _ in range(5):
+        lookahead.model.note_guess(0.5)
+        lookahead.costs.note_pass(1, 0.05, 1, 0)
+    assert lookahead.model.cost == pytest.approx(10)
+    for _ in range(1000):  # at that cost it makes no guess, so nothing times it again
+        lookahead.costs.note_pass(1, 0.05, 1, 0)
+    assert lookahead.model.cost == usual
+
+
 def test_a_draft_that_cannot_guess_is_soon_left_alone(folders):
     model = jiuzhang_cli.load(folders["plain"], draft=str(folders["window"]))
     assert model.generate(ids=[5, 6], max_tokens=300, ignore_eos=True, temperature=5, top_k=2, seed=0).drafted < 40
+
+
+def test_a_model_that_streams_its_weights_leaves_room_for_its_draft(reckless, tmp_path):
+    large = checkpoints.llama(tmp_path / "large", num_hidden_layers=24, intermediate_size=8192)
+    small = checkpoints.llama(tmp_path / "small", intermediate_size=8190)
+    model = jiuzhang_cli.load(large, draft=str(small)).text
+    budget = model.session.weights.budget
+    budget.total = budget.starting_bytes + model.session.device.reserve_bytes + 80_000_000
+    ticket = lone_ticket(model, TextRequest(ids=(5, 6, 7), max_tokens=32, ignore_eos=True))
+    assert model.session.weights.cache.residency.way == "streamed"
+    assert ticket.result().drafted and all(budget.claims)
 
 
 def test_another_vocabulary_is_refused(jz, folders, tmp_path):
@@ -188,6 +214,19 @@ def aliases(folders, monkeypatch):
     monkeypatch.setitem(ALIASES, "smollm2", folders["plain"])
 
 
+def test_an_aliass_draft_does_not_shorten_the_context_that_a_server_can_hold(aliases, monkeypatch, tmp_path):
+    long = checkpoints.llama(tmp_path / "long", num_hidden_layers=12, max_position_embeddings=8192)
+    monkeypatch.setitem(ALIASES, "smollm2-1.7b", long)
+
+    def positions(draft):
+        model = jiuzhang_cli.load("smollm2-1.7b", draft=draft).text
+        budget = model.session.weights.budget
+        budget.total = budget.starting_bytes + model.session.device.reserve_bytes + 30_000_000
+        return shared_sizes(model, 1).positions
+
+    assert 2048 < positions("auto") == positions("none") < 8192
+
+
 def test_an_alias_brings_its_draft_unless_told_not_to(jz, aliases, reckless):
     command = ["gen-text", "--ids", "1,2,3", "-n", 40, "--ignore-eos", "-m", "smollm2-1.7b", "--json"]
     auto, none = jz(*command).json, jz(*command, "--draft", "none").json
@@ -203,6 +242,15 @@ def test_an_aliass_damaged_draft_costs_an_answer_only_a_note_and_fails_a_pull(jz
     assert answered.code == 0 and "without a draft" in answered.stderr
     assert jz("pull", "smollm2-1.7b").code == 3
     assert jz("gen-text", "Hi", "-n", 40, "-m", "smollm2-1.7b", "--draft", damaged).code == 3
+
+
+@pytest.mark.parametrize("way", [["-n", 8], ["-n", 40, "--no-lookahead"], ["--choice", "yes", "--choice", "no"]])
+def test_an_answer_that_guesses_nothing_does_not_look_for_the_aliass_draft(jz, aliases, monkeypatch, way):
+    opened = []
+    open_draft = jiuzhang_cli.text.model._opened
+    monkeypatch.setattr("jiuzhang_cli.text.model._opened", lambda *given: opened.append(given) or open_draft(*given))
+    assert jz("gen-text", "Hi", "-m", "smollm2-1.7b", *way).code == 0
+    assert not opened
 
 
 def test_a_chat_says_the_same_with_a_draft(jz, folders, reckless):
