@@ -68,7 +68,7 @@ class TracedCommand:
 
     def check_model(self, model: "Model") -> None:
         if self.tracer.estimator:
-            model.session.device.limits_dry_runs = True
+            model.session.weights.budget.limit_to_what_is_free()
         if self.tracer.against:
             self.tracer.against.check(model, draws=self.draws)
 

@@ -41,9 +41,13 @@ class Budget:
         self.claims: list[int] = []  # by model
         self.equals: list[int] = []  # the models that are owed a share, which a draft model is not
         self.total = options.max_memory or NO_LIMIT
+        self._device = device
+        self._sharers = processes if device.is_host else 1  # each process has a GPU to itself
         if not dry or device.limits_dry_runs:  # otherwise it may be sizing for another machine
-            sharers = processes if device.is_host else 1  # each process has a GPU to itself
-            self.total = min(self.total, self.starting_bytes + device.free_bytes() // sharers)
+            self.limit_to_what_is_free()
+
+    def limit_to_what_is_free(self) -> None:
+        self.total = min(self.total, self.starting_bytes + self._device.free_bytes() // self._sharers)
 
     def join(self, is_owed_a_share: bool) -> int:
         """Give a number to one more model."""

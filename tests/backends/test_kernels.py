@@ -32,6 +32,12 @@ TRIED_APART = (products.UnpackingProduct, StrassenProduct)
 TRIED_HERE = [kernel for kernel in COMPILED_KERNELS if kernel not in TRIED_APART]
 
 
+@pytest.fixture(autouse=True)
+def our_products_on_any_processor(monkeypatch):
+    """Keep the wide product from leaving work to Torch, as it does on most processors."""
+    monkeypatch.setattr(products, "is_torch_narrow", lambda: True)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def compiled_together():
     """A compiler process takes a second to start, so these are not left to be compiled one at a time."""
