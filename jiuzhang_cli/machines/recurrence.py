@@ -145,7 +145,7 @@ def delta_rule_rule(state: Spec, qkv: Spec, log_decays: Spec, strengths: Spec, r
 
 
 def state_flops(per_value: int) -> Any:
-    """For a machine that takes this many for each value of a page of the state, at each token."""
+    """Make a counter of flops, for a machine that spends `per_value` on each value of one state at each token."""
     return lambda out, state, qkv, *_, **__: per_value * state.level // state.shape[0] * qkv.shape[0] * qkv.shape[1]
 
 
