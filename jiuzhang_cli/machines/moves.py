@@ -71,6 +71,21 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
     return torch.cat(parts, dim=axis)
 
 
+def pad_tokens_rule(x: Spec, token: Spec, *, multiple: int) -> Spec:
+    require(len(x.shape) == 3 and token.shape == (1, x.shape[2]), "it takes a sequence, and one token of its width")
+    tokens = x.shape[1]
+    return Spec(resized(x.shape, 1, tokens + -tokens % multiple))
+
+
+@machine(pad_tokens_rule, kind="move")
+def pad_tokens(x: Tensor, token: Tensor, *, multiple: int) -> Tensor:
+    """Follow each sequence with copies of `token`, until its length is a `multiple`."""
+    import torch
+
+    rows, tokens, _ = x.shape
+    return torch.cat([x.float(), token.float().expand(rows, -tokens % multiple, -1)], dim=1)
+
+
 def merge_tokens_rule(x: Spec, *, count: int) -> Spec:
     require(len(x.shape) == 3 and x.shape[1] % count == 0, f"the tokens do not come in groups of {count}")
     return Spec((x.shape[0], x.shape[1] // count, x.shape[2] * count))

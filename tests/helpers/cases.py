@@ -291,6 +291,11 @@ def pool(d):
     return Case([x], {"factor": factor, "sources": sources, "channels": channels})
 
 
+def pad_tokens(d):
+    x = d.tokens()
+    return Case([x, d.weight(1, x.shape[-1])], {"multiple": d.size(32)})
+
+
 def merge_tokens(d):
     return Case([d.floats(d.size(2), 4 * d.size(9), d.size())], {"count": 4})
 
