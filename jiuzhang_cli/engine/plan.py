@@ -148,6 +148,8 @@ class Traits(NamedTuple):
     has_language_weights: bool = False
     # It is never quantised, and never works in float16.
     needs_precision: bool = False
+    # Its values pass float16's largest, so it takes bfloat16 in place of that.
+    needs_range: bool = False
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ class WeightForms:
         if dtype == "auto":
             is_gpu_backend = not self.device.is_host and self.options.backend == "tuned"
             dtype = _commonest_type(part, weights) if is_gpu_backend else "float32"
+        if part.traits.needs_range and dtype == "float16":
+            dtype = "bfloat16"
         overflows = part.traits.needs_precision and dtype == "float16"
         return "float32" if overflows or not self.device.supports(dtype) else dtype
 
