@@ -19,10 +19,12 @@ def scaled_norm(w: Scope, x: Value, scale: Value, eps: float) -> Value:
     return call("layer_norm", x, at=w, eps=eps) * scale
 
 
-def read_axis_widths(config: Config, default: tuple[int, ...], head_width: int) -> tuple[int, ...]:
-    """How much of a head each position axis turns."""
-    widths = config.items("axes_dims_rope", int, default)
+def read_axis_widths(
+    config: Config, default: tuple[int, ...], head_width: int, key: str = "axes_dims_rope"
+) -> tuple[int, ...]:
+    """Read how much of a head each position axis turns."""
+    widths = config.items(key, int, default)
     are_even = all(width > 0 and width % 2 == 0 for width in widths)
     if len(widths) != len(default) or sum(widths) != head_width or not are_even:
-        raise config.fault(f"axes_dims_rope must be {len(default)} even widths that add up to {head_width}")
+        raise config.fault(f"{key} must be {len(default)} even widths that add up to {head_width}")
     return widths

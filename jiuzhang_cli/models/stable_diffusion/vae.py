@@ -7,7 +7,7 @@ from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.layers import VAE, conv, linear, silu, times, upsample
+from jiuzhang_cli.models.layers import VAE, conv, linear, silu, upsample
 from jiuzhang_cli.models.picture_layers import RGB, GroupNorm, resnet, vae_middle
 
 MOST_BLOCKS = 8
@@ -21,6 +21,9 @@ class Vae:
     resnets: int  # in each block of the encoder. The decoder's have one more.
     norm: GroupNorm
     scaling: float  # brings the latents to about unit variance
+    shift: float = 0.0  # their mean, which is taken off before that
+    has_quant_conv: bool = True  # after the encoder
+    has_post_quant_conv: bool = True  # before the decoder
 
     encoder_weights = ("encoder.*", "quant_conv.*")
 
@@ -30,7 +33,7 @@ class Vae:
         if not 0 < len(widths) <= MOST_BLOCKS or min(widths) < 1:
             raise config.fault(f"block_out_channels must hold 1 to {MOST_BLOCKS} widths")
         config.insist(_class_name="AutoencoderKL", act_fn="silu", in_channels=RGB, out_channels=RGB)
-        config.insist(use_quant_conv=True, use_post_quant_conv=True, mid_block_add_attention=True)
+        config.insist(mid_block_add_attention=True)
         config.insist(down_block_types=["DownEncoderBlock2D"] * len(widths))
         config.insist(up_block_types=["UpDecoderBlock2D"] * len(widths))
         config.insist(shift_factor=0, latents_mean=None, latents_std=None, quantization_config=None)
@@ -40,6 +43,8 @@ class Vae:
             resnets=config.size("layers_per_block", 1, MOST_RESNETS),
             norm=GroupNorm(config.size("norm_num_groups", 32), 1e-6),
             scaling=config.positive("scaling_factor", 0.18215),
+            has_quant_conv=config.get("use_quant_conv", bool, True),
+            has_post_quant_conv=config.get("use_post_quant_conv", bool, True),
         )
 
     @property
@@ -56,7 +61,7 @@ class Vae:
         moments = encode(plan.root, plan.input("image", 1, height, width, RGB), self)
         shape = (1, height // self.scale, width // self.scale, self.channels)
         x = call("gaussian", moments, plan.input("draw", *shape))
-        x = times(x, self.scaling)
+        x = call("affine", x, scale=(self.scaling,), shift=(-self.shift * self.scaling,))
         latents = call("weighted_sum", plan.input("weights", 2), x, plan.input("noise", *shape))
         return plan.finish(clean=x, latents=latents) if inpaints else plan.finish(latents=latents)
 
@@ -64,7 +69,7 @@ class Vae:
         """From latents of this height and width to pixels in about [-1, 1]."""
         plan = Builder("vae_decode", "vae", traits=VAE)
         latents = plan.input("latents", 1, height, width, self.channels)
-        x = times(latents, 1 / self.scaling)
+        x = call("affine", latents, scale=(1 / self.scaling,), shift=(self.shift,))
         return plan.finish(image=decode(plan.root, x, self))
 
 
@@ -80,12 +85,12 @@ def encode(root: Scope, image: Value, c: Vae) -> Value:
             x = conv(block.downsamplers[0].conv, x, channels, stride=2, padding=(0, 1))
     x = middle(w.mid_block, x, c.norm)
     x = conv(w.conv_out, silu(c.norm(w.conv_norm_out, x)), 2 * c.channels)
-    return conv(root.quant_conv, x, x.width, size=1)
+    return conv(root.quant_conv, x, x.width, size=1) if c.has_quant_conv else x
 
 
 def decode(root: Scope, latents: Value, c: Vae) -> Value:
     w = root.decoder
-    x = conv(root.post_quant_conv, latents, c.channels, size=1)
+    x = conv(root.post_quant_conv, latents, c.channels, size=1) if c.has_post_quant_conv else latents
     x = middle(w.mid_block, conv(w.conv_in, x, c.widths[-1]), c.norm)
     for depth, channels in enumerate(reversed(c.widths)):
         block = w.up_blocks[depth]
