@@ -8,9 +8,9 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.declared import chosen_seed, options_of
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.images.drawing import Drawing
-from jiuzhang_cli.images.families.registry import FAMILIES, family_of
 from jiuzhang_cli.images.pipeline import Pipeline
 from jiuzhang_cli.images.prompt_syntax import AS_WORDS, is_weighted
+from jiuzhang_cli.images.registry import FAMILIES, family_of
 from jiuzhang_cli.images.request import EMPTY_PROMPT, ImageRequest
 from jiuzhang_cli.multimodal.prompts import Writer
 from jiuzhang_cli.runtime.session import Session

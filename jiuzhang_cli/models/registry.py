@@ -23,7 +23,7 @@ TEXT_ARCHITECTURES = {
     "hunyuan": "families:hunyuan",
     "hunyuan_v1_dense": "families:hunyuan_dense",
     "hunyuan_v1_moe": "families:hunyuan_moe",
-    "hunyuan_image_3_moe": "hunyuan_image.backbone:Backbone.read",
+    "hunyuan_image_3_moe": "families.hunyuan_image.backbone:Backbone.read",
     **dict.fromkeys(("gemma3", "gemma3_text"), "gemma.configs:gemma3"),
     **dict.fromkeys(("gemma4", "gemma4_text"), "gemma.configs:gemma4"),
     **dict.fromkeys(("gemma4_unified", "gemma4_unified_text"), "gemma.configs:gemma4_unified"),
@@ -53,4 +53,5 @@ def _read(config: Config, readers: Mapping[str, str]) -> Any:
     kind = config.get("model_type", str)
     if kind not in readers:
         raise config.fault(f"the architecture {kind!r} is not supported. Supported: {', '.join(readers)}")
-    return resolve_name(f"{__package__}.{readers[kind]}")(config)
+    package = "jiuzhang_cli" if readers[kind].startswith("families.") else __package__
+    return resolve_name(f"{package}.{readers[kind]}")(config)

@@ -10,10 +10,10 @@ import transformers
 
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers import lazy_backend, loader
-from jiuzhang_cli.checkpoints.tokenizers.clip import ClipTokenizer
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain, Tokenizer
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.families.stable_diffusion.clip_tokenizer import ClipTokenizer
 from tests.helpers import checkpoints, sd_checkpoints, tokenizer_files
 from tests.helpers.tokenizer_files import byte_level, llama_2, unigram, write_json
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from jiuzhang_cli.models.klein.text_encoder import DEPTH
+from jiuzhang_cli.families.klein.text_encoder import DEPTH
 from tests.helpers import comfy_files as comfy
 
 

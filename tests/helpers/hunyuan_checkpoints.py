@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weights import RandomWeights, manifest
-from jiuzhang_cli.images.families.hunyuan_image.family import HunyuanImage
+from jiuzhang_cli.families.hunyuan_image.pipeline import HunyuanImage
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.multimodal.runner import plans_of
 from tests.helpers import checkpoints

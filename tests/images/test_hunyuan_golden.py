@@ -18,11 +18,11 @@ from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.scheduler import Scheduler
-from jiuzhang_cli.images.families.hunyuan_image.family import HunyuanImage
+from jiuzhang_cli.families.hunyuan_image.pipeline import HunyuanImage
+from jiuzhang_cli.families.hunyuan_image.sizes import buckets, nearest_bucket
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.models.text import Sizes
-from jiuzhang_cli.multimodal.hunyuan_image.sizes import buckets, nearest_bucket
 from jiuzhang_cli.multimodal.runner import Runner, plans_of
 from jiuzhang_cli.runtime.loading import unchanged
 from jiuzhang_cli.runtime.options import Options

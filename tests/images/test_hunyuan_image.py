@@ -17,14 +17,14 @@ from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.attention.rule import filled
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.weight_files import TEXT
-from jiuzhang_cli.images.families.hunyuan_image.reasoning import SECTIONS, Reasoning
+from jiuzhang_cli.families.hunyuan_image.reasoning import SECTIONS, Reasoning
+from jiuzhang_cli.families.hunyuan_image.resizing import covering, patch_grid, patches
+from jiuzhang_cli.families.hunyuan_image.system_prompts import string_constant
+from jiuzhang_cli.families.hunyuan_image.template import ReferenceShape
+from jiuzhang_cli.families.hunyuan_image.vision import VisionTower
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.machines.convolutions import conv3d
 from jiuzhang_cli.model import Model
-from jiuzhang_cli.models.hunyuan_image.vision import VisionTower
-from jiuzhang_cli.multimodal.hunyuan_image.resizing import covering, patch_grid, patches
-from jiuzhang_cli.multimodal.hunyuan_image.system_prompts import string_constant
-from jiuzhang_cli.multimodal.hunyuan_image.template import ReferenceShape
 from jiuzhang_cli.multimodal.noise import rounded_to_bfloat16
 from jiuzhang_cli.multimodal.runner import Runner
 from jiuzhang_cli.runtime.loading import unchanged

@@ -12,7 +12,7 @@ from jiuzhang_cli import ImageRequest, ModelError, load
 from jiuzhang_cli.declared import options_of
 from jiuzhang_cli.engine.builder import Builder
 from jiuzhang_cli.engine.scheduler import Scheduler
-from jiuzhang_cli.images.families.registry import FAMILIES
+from jiuzhang_cli.images.registry import FAMILIES
 from tests.helpers.pictures import picture
 from tests.helpers.sd_checkpoints import write_lora
 

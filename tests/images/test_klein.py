@@ -14,8 +14,8 @@ from PIL import Image
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
-from jiuzhang_cli.images.families.klein.family import fitted_mu
-from jiuzhang_cli.images.families.klein.references import fitted
+from jiuzhang_cli.families.klein.pipeline import fitted_mu
+from jiuzhang_cli.families.klein.references import fitted
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline
 from jiuzhang_cli.multimodal.pixels import on_white
 from tests.helpers import comfy_files

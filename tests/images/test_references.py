@@ -11,7 +11,7 @@ from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.scheduler import Scheduler
-from jiuzhang_cli.images.families.qwen_image.references import References
+from jiuzhang_cli.families.qwen_image.references import References
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline
 from jiuzhang_cli.model import Model

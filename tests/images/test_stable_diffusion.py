@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from jiuzhang_cli.backends.cpu import backend as tuned
 from jiuzhang_cli.backends.cpu.kernels import products
 from jiuzhang_cli.checkpoints.sources.source import Source
-from jiuzhang_cli.checkpoints.tokenizers.clip import ClipTokenizer
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.families.stable_diffusion.clip_tokenizer import ClipTokenizer
 from jiuzhang_cli.images.schedules.diffusion import Schedule
 from jiuzhang_cli.images.schedules.diffusion_samplers import METHODS, SAMPLERS, updates_of
 from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import stable_diffusion_pipeline

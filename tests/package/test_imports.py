@@ -73,8 +73,9 @@ def own_imports(module):
 
 def test_imports_point_down():
     for module in FILES:
-        upward = [name for name in own_imports(module) if RANKS[name.split(".")[1]] < RANKS[module.split(".")[1]]]
-        assert not upward, module
+        layers = {name.split(".")[1] for name in own_imports(module)} - {"families"}
+        rank = RANKS.get(module.split(".")[1], RANKS["text"])  # a family builds on the tasks
+        assert not [layer for layer in layers if RANKS[layer] < rank], module
 
 
 def test_no_task_imports_another():

@@ -20,9 +20,9 @@ from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.memory import lay_out
 from jiuzhang_cli.engine.scheduler import Scheduler
+from jiuzhang_cli.families.qwen_image.vae import Vae
 from jiuzhang_cli.machines import attention, convolutions, products
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.qwen_image.vae import Vae
 from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.runtime.session import Session

@@ -6,8 +6,8 @@ from jiuzhang_cli.checkpoints.formats.original_layout import TOKEN_EMBEDDING, Di
 from jiuzhang_cli.checkpoints.formats.stored import TensorFile, Tensors
 from jiuzhang_cli.engine.plan import Shape
 from jiuzhang_cli.errors import ModelError
-from jiuzhang_cli.models.stable_diffusion.clip import WRONG_END_TOKEN
-from jiuzhang_cli.models.stable_diffusion.unet_config import SIZE_NUMBERS
+from jiuzhang_cli.families.stable_diffusion.clip import WRONG_END_TOKEN
+from jiuzhang_cli.families.stable_diffusion.unet_config import SIZE_NUMBERS
 
 # Shapes do not show how attention is divided into heads, so these are the published models' values.
 HEAD_WIDTH = 64  # of every text encoder, and of the UNets of SD 2 and SDXL

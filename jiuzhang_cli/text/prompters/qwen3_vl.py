@@ -16,8 +16,8 @@ from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.qwen3_5 import Qwen35
 from jiuzhang_cli.models.qwen3_vl import Qwen3Vl
 from jiuzhang_cli.models.qwen3_vl_vision import MERGE, VisionTower
-from jiuzhang_cli.models.qwen_image.sequence import TokenSequence
 from jiuzhang_cli.models.registry import text_architecture
+from jiuzhang_cli.models.token_sequence import TokenSequence
 from jiuzhang_cli.multimodal.pixels import digest
 from jiuzhang_cli.multimodal.plan_cache import PlanCache
 from jiuzhang_cli.multimodal.prompts import PicturePlans, Pictures, Prompt, Splice, SpliceInputs

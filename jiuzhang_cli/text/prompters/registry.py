@@ -11,9 +11,11 @@ from jiuzhang_cli.multimodal.prompts import Prompt
 from jiuzhang_cli.text.request import TextRequest
 
 # For each model_type, the class in this package. Only the one that is needed is imported.
-PROMPTERS: dict[str, str] = {"hunyuan_image_3_moe": "hunyuan_image:HunyuanImagePrompter"}
+PROMPTERS: dict[str, str] = {"hunyuan_image_3_moe": "families.hunyuan_image.prompter:HunyuanImagePrompter"}
 # The same, for models whose chat template is enough until there is a picture.
-PICTURE_PROMPTERS = dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "qwen3_vl:Qwen3VlPrompter")
+PICTURE_PROMPTERS = dict.fromkeys(
+    ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "text.prompters.qwen3_vl:Qwen3VlPrompter"
+)
 
 
 class Prompter(Protocol):
@@ -28,4 +30,4 @@ class Prompter(Protocol):
 def prompter_class(config: Config, has_pictures: bool) -> type[Prompter] | None:
     prompters = PROMPTERS | PICTURE_PROMPTERS if has_pictures else PROMPTERS
     name = prompters.get(config.get("model_type", str))
-    return None if name is None else resolve_name(f"{__package__}.{name}")
+    return None if name is None else resolve_name(f"jiuzhang_cli.{name}")

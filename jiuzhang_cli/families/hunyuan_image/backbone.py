@@ -1,0 +1,143 @@
+"""The decoder, as plans over the same blocks: for text, for a picture's prefix, and for one denoising step.
+
+Only the tokens from the target's `<timestep>` on change between steps. So `prefix_plan` caches the keys and values of
+all before them, and `step_plan` runs the rest, with one row and cache slot for each guidance branch.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from jiuzhang_cli.attention.rule import Segment
+from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
+from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.families.hunyuan_image.latents import embed_time, to_tokens, to_velocity
+from jiuzhang_cli.families.hunyuan_image.tensors import LAYERS, TEXT_HEAD, all_but
+from jiuzhang_cli.models.attention_rules import AttentionRule, Cached, CachedImage, Prefixed, Segmented
+from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.decoder import Decoder, block, rotary
+from jiuzhang_cli.models.experts import ExpertStorage
+from jiuzhang_cli.models.families import hunyuan_moe
+from jiuzhang_cli.models.layers import (
+    DENOISER_PREFIX,
+    DENOISER_STEP,
+    embedding,
+    for_each_branch,
+    linear,
+    rms_norm,
+    slot_table,
+)
+from jiuzhang_cli.models.storage import Storage
+from jiuzhang_cli.models.text import Sizes, spliced, text_plan, wanted_tokens
+
+POSITION_AXES = 2  # y and x
+# The publisher's code never reads these keys, which come from the config of its text models.
+IGNORED_KEYS = ("rope_scaling", "routed_scaling_factor", "moe_drop_tokens", "vit_type")
+FUSED_EXPERTS = ExpertStorage(("gate_and_up_proj", "down_proj"), "up_gate")
+
+LatentShape = tuple[int, int, int]  # height, width, channels
+
+
+@dataclass(frozen=True)
+class Backbone:
+    decoder: Decoder
+    patch_inner: int  # the width between the latents and the tokens
+    is_distilled: bool  # whether the guidance is a token, and not a second branch
+    uses_meanflow: bool  # whether the next step's time is a token
+
+    storage = Storage(unread=all_but(LAYERS, TEXT_HEAD))
+
+    @classmethod
+    def read(cls, config: Config) -> "Backbone":
+        config.insist(
+            cond_token_attn_type="joint_full", cond_image_type="vae_vit", rope_type="2d", img_proj_type="unet"
+        )
+        config.insist(patch_size=1, tie_word_embeddings=False, attention_bias=False, mlp_bias=False)
+        known = config.with_values(**dict.fromkeys(IGNORED_KEYS))
+        decoder = hunyuan_moe(known.with_aliases(attention_head_dim="head_dim"))
+        experts = tuple(layer and layer._replace(storage=FUSED_EXPERTS) for layer in decoder.experts)
+        return cls(
+            decoder=replace(decoder, experts=experts, fused_projections=True),
+            patch_inner=config.size("patch_embed_hidden_dim", 1024),
+            is_distilled=config.get("cfg_distilled", bool, False),
+            uses_meanflow=config.get("use_meanflow", bool, False),
+        )
+
+    @property
+    def vocabulary(self) -> int:
+        return self.decoder.vocabulary
+
+    @property
+    def context(self) -> int:
+        return self.decoder.context
+
+    @property
+    def leading_tokens(self) -> dict[str, str]:
+        """Those between the target's size and its latents, each with the embedder that turns a number into it."""
+        tokens = {"timestep": "timestep_emb"}
+        if self.is_distilled:
+            tokens["guidance"] = "guidance_emb"
+        if self.uses_meanflow:
+            tokens["timestep_r"] = "timestep_r_emb"
+        return tokens
+
+    def for_tensors(self, names: Collection[str]) -> "Backbone":
+        return self
+
+    def plan(self, sizes: Sizes) -> Plan:
+        """For text. A spliced run is a picture, or the lone timestep token before one."""
+        c = self.decoder
+        plan, inputs = text_plan(sizes, c.dtype, POSITION_AXES)
+        w = plan.root
+        x = embedding(w.model.wte, inputs.ids, c.vocabulary, c.width)
+        if sizes.is_spliced:
+            x = spliced(w.model, x)
+        attend = CachedImage(inputs.cache_rows) if sizes.is_spliced else Cached(inputs.cache_rows)
+        x = layers(w.model, x, inputs.positions, attend, c)
+        x = rms_norm(w.model.ln_f, wanted_tokens(w.model, x, inputs), c.eps)
+        return plan.finish(logits=linear(w.lm_head, x, c.vocabulary))
+
+    def prefix_plan(self, tokens: int, pictures: tuple[Segment, ...], slots: int) -> Plan:
+        """Fills one of the cache's `slots`. It has no output."""
+        c = self.decoder
+        plan = Builder("prefix", "text", c.dtype, traits=DENOISER_PREFIX._replace(has_language_weights=True))
+        w = plan.root
+        table = slot_table(plan, 1, slots, tokens)
+        x = embedding(w.model.wte, plan.input("ids", 1, tokens, dtype="int64"), c.vocabulary, c.width)
+        if pictures:
+            x = spliced(w.model, x)
+        positions = plan.input("positions", 1, tokens, POSITION_AXES, dtype="int64")
+        layers(w.model, x, positions, Segmented(pictures, table), c)
+        return plan.finish()
+
+    def step_plan(self, shape: LatentShape, prefix_tokens: int, slots: int) -> Plan:
+        """The velocities of latents of this shape, after each slot's prefix. Each leading token is an input."""
+        c = self.decoder
+        plan = Builder("denoise", "text", c.dtype, traits=DENOISER_STEP._replace(has_language_weights=True))
+        w = plan.root
+        table = slot_table(plan, slots, slots, prefix_tokens)
+        numbers = {token: plan.input(token, 1, 1, 1) for token in self.leading_tokens}
+        leading = [embed_time(w[embedder], numbers[token], c.width) for token, embedder in self.leading_tokens.items()]
+        picture = to_tokens(w, plan.input("latents", 1, *shape), numbers["timestep"], self.patch_inner, c.width)
+        x = for_each_branch(call("concat", *leading, picture, at=w.model.sequence, axis=1), slots)
+        positions = plan.input("positions", slots, x.shape[1], POSITION_AXES, dtype="int64")
+        x = layers(w.model, x, positions, Prefixed(table, text=len(leading)), c)
+        x = call("take", x, at=w.model.target, axis=1, start=len(leading), end=None)
+        return plan.finish(velocity=to_velocity(w, x, numbers["timestep"], self.patch_inner, shape))
+
+    def reference_plan(self, shape: LatentShape) -> Plan:
+        """The embeddings of a reference picture's timestep token and latents. Its `timestep` is 0."""
+        width = self.decoder.width
+        plan = Builder("reference", "vision", self.decoder.dtype)
+        w = plan.root
+        time = plan.input("timestep", 1, 1, 1)
+        tokens = to_tokens(w, plan.input("latents", 1, *shape), time, self.patch_inner, width)
+        return plan.finish(time_token=embed_time(w.timestep_emb, time, width), tokens=tokens)
+
+
+def layers(w: Scope, x: Value, positions: Value, attend: AttentionRule, c: Decoder) -> Value:
+    """RoPE's frequencies turn with y and with x alternately."""
+    axes = tuple(index % POSITION_AXES for index in range(len(c.frequencies)))
+    angles = rotary(w, positions, c, axes)
+    for layer in range(c.layers):
+        x = block(w.layers[layer], x, angles, attend, c, layer)
+    return x

@@ -1,0 +1,117 @@
+"""Reference pictures, for an edit or for a question. The decoder sees each as its latents and as its features."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+import numpy as np
+from PIL import Image
+
+from jiuzhang_cli.checkpoints.parts import Part
+from jiuzhang_cli.checkpoints.weight_files import TEXT
+from jiuzhang_cli.engine.buffers import Array, Buffer
+from jiuzhang_cli.families.hunyuan_image.resizing import covering, patch_grid, patches
+from jiuzhang_cli.families.hunyuan_image.sequence import TokenSequence
+from jiuzhang_cli.families.hunyuan_image.sizes import nearest_bucket
+from jiuzhang_cli.families.hunyuan_image.template import ReferenceShape, Template, latent_grid
+from jiuzhang_cli.families.hunyuan_image.tensors import LATENTS_IN, TOWER, VAE_ENCODER, all_but
+from jiuzhang_cli.families.hunyuan_image.vae import Vae
+from jiuzhang_cli.families.hunyuan_image.vision import PATCH_VALUES, VisionTower
+from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.pixels import check_elongation, digest, on_white, vae_input
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.prompts import PicturePlans, Pictures, Splice, SpliceInputs
+from jiuzhang_cli.multimodal.runner import Runner, check_finite
+
+# The narrowest bucket is 4 to 1. A picture is scaled before it is cropped, so a far narrower one would grow huge.
+MOST_ELONGATION = 32
+
+
+class References:
+    def __init__(self, pictures: Sequence[Image.Image], config: Config, template: Template, plans: PlanCache) -> None:
+        self.pictures = pictures
+        self.template = template
+        self.vae = Vae.read(config)
+        self.tower = VisionTower.read(config)
+        self.shapes = tuple(map(self._shape, pictures))
+        self.latent_shapes = [(*latent_grid(shape.size), self.vae.channels) for shape in self.shapes]
+        self._plans = plans
+
+    @cached_property
+    def vae_part(self) -> Part:
+        sizes = [shape.size for shape in self.shapes]
+        plans = [self._plans.get(self.vae.encode_plan, height, width) for width, height in sizes]
+        return Part(TEXT, plans, all_but(VAE_ENCODER))
+
+    @cached_property
+    def vision_part(self) -> Part:
+        """For each picture in turn, the tower's plan and the one that embeds its latents."""
+        plans = []
+        for shape, latent_shape in zip(self.shapes, self.latent_shapes, strict=True):
+            plans.append(self._plans.get(self.tower.plan, *shape.patches))
+            plans.append(self._plans.get(self.template.backbone.reference_plan, latent_shape))
+        return Part(TEXT, plans, all_but(TOWER, LATENTS_IN))
+
+    def in_sequence(self, sequence: TokenSequence, seed: int) -> Pictures:
+        """Each picture is two splices: its timestep token, which is causal, and its block."""
+        positions = sequence.positions()
+        splices = []
+        for content, block in zip(self._digests, sequence.blocks, strict=False):  # a target's block may follow
+            timestep = block.start - 1
+            splices.append(Splice(timestep, positions[timestep : block.start], block.start, "timestep"))
+            splices.append(Splice(block.start, positions[block.start : block.end], block.end, (content, seed)))
+        lengths = frozenset(splice.end - splice.start for splice in splices)
+        plans = PicturePlans(self.shapes, lengths, [self.vae_part, self.vision_part])
+        return Pictures(splices, plans, partial(self._encoded, seed=seed))
+
+    @cached_property
+    def _digests(self) -> list[bytes]:
+        return [digest(picture) for picture in self.pictures]
+
+    def _shape(self, picture: Image.Image) -> ReferenceShape:
+        check_elongation(picture, MOST_ELONGATION)
+        down, across = patch_grid(picture.size, self.tower.tokens)
+        bucket = nearest_bucket(picture.size, self.template.buckets)
+        return ReferenceShape(bucket, (down, across), padding=self.tower.tokens - down * across)
+
+    def _encoded(self, runner: Runner, seed: int) -> list[SpliceInputs]:
+        with runner.phase("vae_encode"):
+            all_latents = self._latents(runner, seed)
+        splices = []
+        with runner.phase("vision"):
+            for index, latents in enumerate(all_latents):
+                splices += self._embedded(runner, index, latents)
+        return splices
+
+    def _latents(self, runner: Runner, seed: int) -> list[Buffer]:
+        """Each is drawn from its posterior, with the seed's first random numbers."""
+        noise = Noise(seed, self.latent_shapes[0], runner.session.dry)
+        all_latents = []
+        for index, plan in enumerate(self.vae_part.plans):
+            image = vae_input(covering(on_white(self.pictures[index]), self.shapes[index].size))
+            latents = runner.results(plan, image=image, draw=noise.draw(self.latent_shapes[index]))["latents"]
+            check_finite(latents, "VAE encoder")
+            all_latents.append(latents)
+        return all_latents
+
+    def _embedded(self, runner: Runner, index: int, latents: Buffer) -> list[SpliceInputs]:
+        """The inputs of one picture's two splices."""
+        tower_plan, latents_plan = self.vision_part.plans[2 * index : 2 * index + 2]
+        features = runner.results(tower_plan, patches=self._patches(runner, index))["features"]
+        embedded = runner.results(latents_plan, latents=latents, timestep=np.zeros((1, 1, 1), np.float32))
+        _, latent_tokens, width = embedded["tokens"].shape
+        tokens = latent_tokens + 1 + self.tower.tokens
+        separator = runner.zeros((1, 1, width))
+        block = runner.joined([embedded["tokens"], separator, features], (1, tokens, width))
+        check_finite(block, "vision")
+        is_text = np.zeros((1, tokens, 1), np.float32)
+        is_text[0, latent_tokens] = 1  # the separator keeps its own embedding
+        return [
+            {"spliced": embedded["time_token"], "is_text": np.zeros((1, 1, 1), np.float32)},
+            {"spliced": block, "is_text": is_text},
+        ]
+
+    def _patches(self, runner: Runner, index: int) -> Array:
+        if runner.session.dry:  # which does not import Torch
+            return runner.zeros((1, self.tower.tokens, PATCH_VALUES))
+        return patches(on_white(self.pictures[index]), self.shapes[index].patches, self.tower.tokens)

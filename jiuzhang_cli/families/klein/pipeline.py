@@ -1,0 +1,191 @@
+"""A FLUX.2 klein checkpoint: Qwen3 encodes the prompt, a VAE the references, and a transformer denoises."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+import numpy as np
+from PIL import Image
+
+from jiuzhang_cli.attention.layout import Layout
+from jiuzhang_cli.checkpoints.comfy.companions import klein_vae_tensors, qwen3_tensors
+from jiuzhang_cli.checkpoints.comfy.layouts import KLEIN
+from jiuzhang_cli.checkpoints.parts import Part
+from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TRANSFORMER, VAE
+from jiuzhang_cli.engine.buffers import Array, Buffer
+from jiuzhang_cli.engine.plan import Plan, Spec
+from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.families.klein import sequence
+from jiuzhang_cli.families.klein.prompt import prompt_tokenizer
+from jiuzhang_cli.families.klein.references import fitted, is_kv_variant
+from jiuzhang_cli.families.klein.text_encoder import TOKENS, TextEncoder
+from jiuzhang_cli.families.klein.transformer import Transformer
+from jiuzhang_cli.families.klein.vae import FoldedVae
+from jiuzhang_cli.images.branches import BranchesInTurn
+from jiuzhang_cli.images.components import check_components, component_class
+from jiuzhang_cli.images.denoising import Denoiser
+from jiuzhang_cli.images.family import Job
+from jiuzhang_cli.images.own_files import FILE_OPTIONS, OwnFiles
+from jiuzhang_cli.images.references import check_count, reference_latents
+from jiuzhang_cli.images.request import ImageRequest
+from jiuzhang_cli.images.schedules.flow import FLOW_RULES, FlowSampler, even_sigmas, flow_sigmas
+from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
+from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt, refuse_all_samplers_but_euler
+from jiuzhang_cli.models.autoencoder import Vae
+from jiuzhang_cli.models.picture_layers import Grid
+from jiuzhang_cli.models.samplers import euler_plan
+from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.runner import Runner, check_finite
+
+DEFAULT_SIDE = 1024
+DISTILLED_STEPS = 4
+BASE_STEPS = 50
+BASE_GUIDANCE = 4.0
+MOST_REFERENCES = 10
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class KleinJob(Job):
+    prompts: Sequence[list[int]]  # one for each guidance branch
+    encoder_plans: Sequence[Plan]  # one for each prompt
+    references: Sequence[Image.Image]
+    grids: Sequence[Grid]  # one for each reference
+    encode_plans: Sequence[Plan]  # likewise
+    denoise_plan: Plan
+    decode_plan: Plan
+
+
+class Klein:
+    title: ClassVar[str] = "FLUX.2 klein"
+    alias: ClassVar[str] = "klein"
+    kinds: ClassVar[Sequence[str]] = ("Flux2KleinPipeline",)
+    accepts: ClassVar[frozenset[str]] = FILE_OPTIONS.union(
+        {"prompt", "size", "steps", "guidance", "negative", "sampler", "image", "image_size"}
+    )
+    stems: ClassVar[Sequence[str]] = (TEXT_ENCODER, TRANSFORMER, VAE)
+    occasional_files: ClassVar[Sequence[str]] = ()
+    plainest_request: ClassVar[ImageRequest] = ImageRequest(prompt="a", sampler="euler")
+    memory_advice: ClassVar[str] = "Choose a smaller `size` or `image_size`, or fewer references."
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        index = source.config("model_index.json")
+        check_components(
+            index,
+            transformer=("Flux2Transformer2DModel",),
+            vae=("AutoencoderKLFlux2",),
+            text_encoder=("Qwen3ForCausalLM",),
+        )
+        self.is_distilled = index.get("is_distilled", bool, False)
+        self.encoder = TextEncoder.read(source.config("text_encoder/config.json"))
+        self.transformer = Transformer.read(source.config("transformer/config.json"))
+        self.vae = FoldedVae.read(source.config("vae/config.json"))
+        transformer = self.transformer
+        if self.encoder.feature_width != transformer.feature_width or self.vae.channels != transformer.channels:
+            raise ModelError(f"{source.name}: the transformer's widths do not fit its text encoder and VAE.")
+        self.scheduler = SchedulerConfig(source, component_class(index, "scheduler"), FLOW_RULES)
+        self.tokenizer = prompt_tokenizer(source, self.encoder.decoder.vocabulary)
+        self._plans = PlanCache()
+        self._files = OwnFiles(KLEIN, qwen3_tensors, klein_vae_tensors)
+
+    def job(self, request: ImageRequest) -> KleinJob:
+        check_count(request.references, MOST_REFERENCES)
+        if request.references and is_kv_variant(self.source):
+            raise ModelError(
+                f"{self.source.name} is klein's KV variant, whose way of reading an `image` is not supported. "
+                "Edit with the plain klein 9B."
+            )
+        vae = self.vae.with_widths_of(self._files.vae_shapes(request))
+        scale = vae.scale
+        references = [fitted(picture, request.image_size or DEFAULT_SIDE, scale) for picture in request.references]
+        grids = [(picture.height // scale, picture.width // scale) for picture in references]
+        settings = self._settings(request, references)
+        prompts = [self.tokenizer.ids(text) for text in settings.branch_prompts]
+        width, height = (side // scale for side in settings.size)
+        tokens = height * width
+        sigmas = flow_sigmas(
+            self.scheduler.config, even_sigmas(settings.steps), tokens, fitted_mu(tokens, settings.steps)
+        )
+        sampler_plan = self._plans.get(euler_plan, "transformer", (tokens, self.vae.channels), len(prompts))
+        denoise_plan = self._plans.get(self.transformer.plan, TOKENS, tokens, sum(map(prod, grids)))
+        return KleinJob(
+            request=request,
+            settings=settings,
+            sampler=FlowSampler(sampler_plan, sigmas),
+            latent_shape=(height, width, self.vae.channels),
+            adapt=self._files.loras.adapter(request.lora, [denoise_plan]),
+            prompt_keys=self.tokenizer.keys(prompts[0]),
+            missing_files=self.tokenizer.missing_files,
+            prompts=prompts,
+            encoder_plans=[self._plans.get(self.encoder.plan, len(ids)) for ids in prompts],
+            references=references,
+            grids=grids,
+            encode_plans=[self._plans.get(FoldedVae.encode_plan, vae, each.height, each.width) for each in references],
+            denoise_plan=denoise_plan,
+            decode_plan=self._plans.get(FoldedVae.decode_plan, vae, height, width),
+        )
+
+    def parts(self, job: KleinJob) -> Sequence[Part]:
+        parts = [
+            Part(TEXT_ENCODER, job.encoder_plans, self.encoder.unread),
+            Part(TRANSFORMER, [job.denoise_plan, job.sampler.plan], Transformer.unread),
+            Part(VAE, [job.decode_plan], FoldedVae.unread).with_optional(job.encode_plans, Vae.encoder_weights),
+        ]
+        return self._files.placed(job.request, parts)
+
+    def attention_layout(self, job: KleinJob) -> Layout:
+        return sequence.layout(len(job.prompts[0]), job.latent_shape[:2], job.grids)
+
+    def first_latents(self, runner: Runner, job: KleinJob, noise: Noise) -> Array:
+        return noise.draw().reshape(1, -1, self.vae.channels)
+
+    def condition(self, runner: Runner, job: KleinJob) -> Denoiser:
+        shared = {"positions": runner.copy(sequence.positions(job.latent_shape[:2], job.grids))}
+        if job.references:
+            with runner.phase("vae_encode"):
+                shared["references"] = reference_latents(runner, job.references, job.encode_plans)
+        branches = []
+        positions = np.arange(TOKENS, dtype=np.int64).reshape(1, TOKENS, 1)
+        with runner.phase("text_encoder"):
+            for ids, plan in zip(job.prompts, job.encoder_plans, strict=True):
+                encoded = runner.results(plan, ids=self.tokenizer.padded(ids), positions=positions)
+                check_finite(encoded["features"], "text encoder")
+                branches.append((job.denoise_plan, shared | encoded))
+        return BranchesInTurn(runner, branches)
+
+    def decode(self, runner: Runner, job: KleinJob, latents: Buffer) -> Buffer:
+        return runner.run(job.decode_plan, latents=latents.view(Spec((1, *job.latent_shape))))["image"]
+
+    def _settings(self, request: ImageRequest, references: Sequence[Image.Image]) -> Settings:
+        refuse_all_samplers_but_euler(request, self.source.name)
+        size = request.given_size or (references[-1].size if references else (DEFAULT_SIDE, DEFAULT_SIDE))
+        check_grid(size, self.vae.scale)
+        guidance = self._guidance(request)
+        return Settings(
+            prompt=request.prompt or "",
+            negative=negative_prompt(request, guidance),
+            size=size,
+            steps=request.steps or (DISTILLED_STEPS if self.is_distilled else BASE_STEPS),
+            guidance=guidance,
+            sampler=request.sampler or self.scheduler.default_sampler(),
+        )
+
+    def _guidance(self, request: ImageRequest) -> float:
+        if not self.is_distilled:
+            return BASE_GUIDANCE if request.guidance is None else request.guidance
+        if request.negative is not None or request.guidance not in (None, 1):
+            name = "guidance" if request.negative is None else "negative"
+            raise UsageError(f"`{name}` cannot take effect: {self.source.name} is distilled, not a base model.")
+        return 1.0
+
+
+def fitted_mu(tokens: int, steps: int) -> float:
+    """The logarithm of the shift, from the publisher's two lines in the token count."""
+    at_10_steps = 8.73809524e-05 * tokens + 1.89833333
+    at_200_steps = 0.00016927 * tokens + 0.45666666
+    if tokens > 4300:
+        return at_200_steps
+    return at_10_steps + (at_200_steps - at_10_steps) * (steps - 10) / 190

@@ -1,0 +1,80 @@
+"""The prompt inside its fixed template, with a place for each reference."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
+from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain
+from jiuzhang_cli.checkpoints.tokenizers.word_count import word_counter
+from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.images.family import PromptKeys
+from jiuzhang_cli.images.settings import check_prompt_length
+from jiuzhang_cli.models.decoder import Decoder
+from jiuzhang_cli.models.picture_layers import Grid
+from jiuzhang_cli.models.qwen3_vl_vision import MERGE
+from jiuzhang_cli.models.token_sequence import TokenSequence
+from jiuzhang_cli.multimodal.qwen_preprocessor import PLACEHOLDER
+
+SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
+BEFORE_PROMPT = "<|im_start|>user\n"
+AFTER_PROMPT = "<|im_end|>\n<|im_start|>assistant\n"
+CONTROLS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", PLACEHOLDER)
+FOLDER = "processor"
+TOKENIZER_FILE = f"{FOLDER}/tokenizer.json"
+SETTINGS_FILE = f"{FOLDER}/tokenizer_config.json"
+# diffusers' table of rotary positions ends here.
+MOST_TEXT_TOKENS = 8191
+
+
+class TemplatedPrompt(NamedTuple):
+    ids: list[int]  # of the text alone, without the references' placeholders
+    encoded: TokenSequence  # as the text encoder reads it
+    prefix: TokenSequence  # as the transformer reads it: no system turn, and each image token widened to four latents
+
+
+class PromptTokenizer:
+    def __init__(self, source: Source, encoder: Decoder) -> None:
+        """Without the files that give the tokens their ids, it can only size a request."""
+        is_whole = source.find(TOKENIZER_FILE) or (has_tokenizer(source, FOLDER) and source.find(SETTINGS_FILE))
+        self.missing_files = [] if is_whole else [TOKENIZER_FILE]
+        self.tokenizer = load_tokenizer(source, FOLDER) if is_whole else word_counter(CONTROLS, source.name)
+        self.system_tokens = len(self.tokenizer.encode_pieces([SYSTEM_TURN]))
+        self._name = source.name
+        self._vocabulary = encoder.vocabulary
+        self._most_tokens = min(encoder.context, MOST_TEXT_TOKENS)
+
+    def prompt(self, text: str, grids: Sequence[Grid]) -> TemplatedPrompt:
+        """`grids` are the references' sizes in latents."""
+        ids = self._templated(text, len(grids))
+        placeholder = self.tokenizer.token_id(PLACEHOLDER)
+        places = [index for index, token in enumerate(ids) if token == placeholder][: len(grids)]
+        if max(ids) >= self._vocabulary or len(places) < len(grids):
+            raise ModelError(f"{self._name}: the tokenizer does not fit the text encoder.")
+        merged_grids = tuple((height // MERGE, width // MERGE) for height, width in grids)
+        encoded = TokenSequence.around(places, len(ids), merged_grids)
+        runs = encoded.runs
+        return TemplatedPrompt(
+            ids=[token for index, token in enumerate(ids) if index not in places],
+            encoded=encoded,
+            prefix=TokenSequence((runs[0] - self.system_tokens, *runs[1:]), tuple(grids)),
+        )
+
+    def keys(self, prompt: TemplatedPrompt) -> PromptKeys:
+        """The user's own tokens. They end the last run of text, but for what the template puts after them."""
+        opening = len(self.tokenizer.encode_pieces([_opening(len(prompt.prefix.grids))])) - len(prompt.prefix.grids)
+        closing = len(self.tokenizer.encode_pieces([AFTER_PROMPT]))
+        own_ids = prompt.ids[opening:-closing]
+        return PromptKeys(self.tokenizer, dict(enumerate(own_ids, len(prompt.prefix) - closing - len(own_ids))))
+
+    def _templated(self, text: str, references: int) -> list[int]:
+        """A control token that is spelled in the text stays text. An empty text becomes a space, as in diffusers."""
+        ids = self.tokenizer.encode_pieces([_opening(references), Plain(text or " "), AFTER_PROMPT], self._most_tokens)
+        check_prompt_length(len(ids), self._most_tokens)
+        return ids
+
+
+def _opening(references: int) -> str:
+    """All of the template that comes before the user's text."""
+    places = [f"<image{number}><|vision_start|>{PLACEHOLDER}<|vision_end|>" for number in range(1, references + 1)]
+    return SYSTEM_TURN + BEFORE_PROMPT + " ".join(places)

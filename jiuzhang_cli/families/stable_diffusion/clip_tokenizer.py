@@ -1,0 +1,56 @@
+"""Prompts as Stable Diffusion's text encoder takes them: in padded chunks of 77 tokens."""
+
+from itertools import count, takewhile
+
+from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.checkpoints.tokenizers.loader import load_tokenizer
+from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.families.stable_diffusion.clip import CONTEXT
+
+
+class ClipTokenizer:
+    def __init__(self, source: Source, vocabulary: int, folder: str = "tokenizer") -> None:
+        """`vocabulary` is the size of the text encoder's table of embeddings."""
+        # diffusers pads a prompt to `model_max_length`, on the `padding_side`.
+        options = source.config(f"{folder}/tokenizer_config.json", optional=True)
+        options.insist(padding_side="right")
+        if options.get("model_max_length", float, float(CONTEXT)) < CONTEXT:
+            raise options.unsupported("model_max_length")
+        self._origin = source.name
+        self._vocabulary = vocabulary
+        self.tokenizer = load_tokenizer(source, folder, "CLIPTokenizer")
+        # The ids in CLIP's own config.json are wrong, so these come from the tokenizer.
+        self._start = self._special_id("bos_token")
+        self._end = self._special_id("eos_token")
+        self._pad = self._special_id("pad_token")
+
+    def encode(self, text: str, most_tokens: int) -> list[int]:
+        """With no start or end token. A text far past `most_tokens` is refused."""
+        ids = set(self.tokenizer.encode(text, add_special_tokens=False, most_tokens=most_tokens))
+        for spelling, index in self.tokenizer.added_tokens.items():
+            if index in ids:
+                text = text.replace(spelling, self._all_vectors(spelling))
+        expanded = self.tokenizer.encode(text, add_special_tokens=False, most_tokens=most_tokens)
+        if max(expanded, default=0) >= self._vocabulary:
+            raise ModelError(f"{self._origin}: the tokenizer does not fit the text encoder, which has fewer tokens.")
+        return expanded
+
+    def padded(self, ids: list[int]) -> list[int]:
+        """One chunk of 77 tokens."""
+        enclosed = [self._start, *ids, self._end]
+        return enclosed + [self._pad] * (CONTEXT - len(enclosed))
+
+    def _special_id(self, name: str) -> int:
+        index = self.tokenizer.added_tokens.get(self.tokenizer.special_tokens.get(name, ""))
+        if index is None or index >= self._vocabulary:
+            raise ModelError(f"{self._origin}: the tokenizer does not fit the text encoder, which lacks its {name}.")
+        return index
+
+    def _all_vectors(self, spelling: str) -> str:
+        """A textual inversion of several vectors is stored as the tokens `<cat>`, `<cat>_1`, `<cat>_2` and so on.
+
+        As in diffusers, the first stands for them all.
+        """
+        numbered = (f"{spelling}_{number}" for number in count(1))
+        further = takewhile(lambda token: token in self.tokenizer.added_tokens, numbered)
+        return " ".join([spelling, *further])

@@ -1,0 +1,191 @@
+"""A Stable Diffusion checkpoint: CLIP encodes the prompt, a UNet denoises, and a VAE decodes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from jiuzhang_cli.checkpoints.formats.original_layout import vae_tensors
+from jiuzhang_cli.checkpoints.formats.spellings import current_vae_name
+from jiuzhang_cli.checkpoints.parts import Part
+from jiuzhang_cli.checkpoints.sources.part_file import PartFiles
+from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, UNET, VAE
+from jiuzhang_cli.engine.buffers import Array, Buffer
+from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.families.stable_diffusion.canvas import Canvas
+from jiuzhang_cli.families.stable_diffusion.clip import Clip
+from jiuzhang_cli.families.stable_diffusion.job import StableDiffusionJob, UnetDenoiser
+from jiuzhang_cli.families.stable_diffusion.prompts import PromptWork, TextEncoder
+from jiuzhang_cli.families.stable_diffusion.settings import (
+    Defaults,
+    SettingsChooser,
+    size_on_grid,
+    skipped_steps,
+    strength_of,
+)
+from jiuzhang_cli.families.stable_diffusion.unet import Unet
+from jiuzhang_cli.images.components import check_components, component_class
+from jiuzhang_cli.images.family import PromptKeys
+from jiuzhang_cli.images.inpainting import Mask
+from jiuzhang_cli.images.lora_cache import LoraCache
+from jiuzhang_cli.images.prompt_syntax import is_weighted
+from jiuzhang_cli.images.request import ImageRequest
+from jiuzhang_cli.images.schedules.diffusion_config import DIFFUSION_RULES, read_schedule
+from jiuzhang_cli.images.schedules.diffusion_samplers import SAMPLERS, DiffusionSampler
+from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
+from jiuzhang_cli.images.settings import Settings
+from jiuzhang_cli.models.autoencoder import Vae
+from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.samplers import linear_step_plan
+from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.runner import Runner
+from jiuzhang_cli.units import Size
+
+GRID = 8
+CLIP_TOKENIZERS = ("CLIPTokenizer", "CLIPTokenizerFast")
+
+
+class StableDiffusion:
+    title: ClassVar[str] = "Stable Diffusion 1.x and 2.x"
+    alias: ClassVar[str] = "sd15"
+    kinds: ClassVar[Sequence[str]] = (
+        "StableDiffusionPipeline",
+        "StableDiffusionImg2ImgPipeline",
+        "StableDiffusionInpaintPipeline",
+    )
+    accepts: ClassVar[frozenset[str]] = frozenset(
+        {"prompt", "size", "steps", "guidance", "negative", "sampler", "init", "strength", "lora", "prediction_type"}
+        | {"mask", "vae", "clip_skip", "spacing", "prompt_syntax"}
+    )
+    stems: ClassVar[Sequence[str]] = (TEXT_ENCODER, UNET, VAE)
+    occasional_files: ClassVar[Sequence[str]] = ()
+    plainest_request: ClassVar[ImageRequest] = ImageRequest(prompt="a", sampler="ddim", prediction_type="epsilon")
+    memory_advice: ClassVar[str] = "Choose a smaller `size`."
+    defaults = Defaults(steps=30, guidance=7.5, clip_skip=1)
+
+    def __init__(self, source: Source) -> None:
+        index = source.config("model_index.json")
+        check_components(
+            index,
+            unet=("UNet2DConditionModel",),
+            vae=("AutoencoderKL",),
+            text_encoder=("CLIPTextModel",),
+            tokenizer=CLIP_TOKENIZERS,
+        )
+        clips = self._read_clips(source, index)
+        self.unet = Unet.read(source.config("unet/config.json"))
+        self.vae = Vae.read(source.config("vae/config.json"))
+        self.grid = max(GRID, self.vae.scale)
+        self.prompt_widths = tuple(clip.width for clip in clips)
+        given = (sum(self.prompt_widths), clips[-1].pooled_width, self.vae.channels)
+        taken = (self.unet.context_width, self.unet.added and self.unet.added.pooled_width, self.unet.latent_channels)
+        if given != taken:
+            raise ModelError(f"{source.name}: the UNet's widths do not fit its text encoder and VAE.")
+        self.scheduler = SchedulerConfig(source, component_class(index, "scheduler"), DIFFUSION_RULES)
+        self.encoders = [TextEncoder(source, clip) for clip in clips]
+        height, width = (side * self.vae.scale for side in self.unet.sample_size)
+        self._chooser = SettingsChooser(source.name, self.scheduler, self.grid, (width, height))
+        self._plans = PlanCache()
+        self._loras = LoraCache()
+        self._vae_files = PartFiles(vae_tensors)
+
+    def job(self, request: ImageRequest) -> StableDiffusionJob:
+        prediction_type = self._chooser.prediction_type(request)
+        settings = self._chooser.settings(request, prediction_type, self.defaults)
+        if any(is_weighted(text, request.prompt_syntax) for text in request.texts):
+            emphasis = "Original" if self.encoders[0].clip.norms_features else "No norm"  # in the web UI's words
+            settings = replace(settings, extras={**settings.extras, "Emphasis": emphasis})
+        schedule = read_schedule(
+            self.scheduler, settings.sampler, settings.steps, skipped_steps(request, settings), request.spacing
+        )
+        schedule = replace(schedule, steps_offset=self._steps_offset(settings.sampler))
+        prompts = self._prompts(request, settings)
+        clip_tokenizer = self.encoders[0].tokenizer
+        prompt_ids = prompts[0].ids[0].ravel().tolist()
+        branches = len(settings.branch_prompts)
+        mask = Mask.of(request)
+        drawn_size = size_on_grid(settings.size, self.grid)
+        width, height = (side // self.vae.scale for side in drawn_size)
+        latent_shape = (height, width, self.vae.channels)
+        unet_plan = self._plans.get(self.unet.plan, height, width, branches, len(prompt_ids), self.prompt_widths)
+        carries = SAMPLERS[settings.sampler].carries
+        is_masked = mask is not None and not self.unet.inpaints
+        sampler_plan = self._plans.get(linear_step_plan, "unet", latent_shape, branches, carries, is_masked)
+        return StableDiffusionJob(
+            request=request,
+            settings=settings,
+            sampler=DiffusionSampler(sampler_plan, settings.sampler, schedule, prediction_type),
+            latent_shape=latent_shape,
+            adapt=self._loras.adapter(request.lora, [unet_plan, *(plan for work in prompts for plan in work.plans)]),
+            facts={"alpha_bars": schedule.training_timesteps},
+            prompt_keys=PromptKeys(clip_tokenizer.tokenizer, dict(enumerate(prompt_ids))) if clip_tokenizer else None,
+            missing_files=[file for encoder in self.encoders for file in encoder.missing_files],
+            prompts=prompts,
+            finish=partial(mask.applied, size=settings.size) if mask else None,
+            canvas=self._canvas(request, mask, drawn_size),
+            unet_plan=unet_plan,
+            decode_plan=self._plans.get(self.vae.decode_plan, height, width),
+        )
+
+    def parts(self, job: StableDiffusionJob) -> Sequence[Part]:
+        unet = Part(UNET, [job.unet_plan, job.sampler.plan], ())
+        vae = Part(VAE, [job.decode_plan], (), current_vae_name, source=self._vae_files.get(job.request.vae))
+        encode_plans = [job.canvas.plan] if job.canvas else []
+        return [*(work.part for work in job.prompts), unet, vae.with_optional(encode_plans, Vae.encoder_weights)]
+
+    def attention_layout(self, job: StableDiffusionJob) -> None:
+        return None
+
+    def first_latents(self, runner: Runner, job: StableDiffusionJob, noise: Noise) -> Array:
+        if job.canvas is None:
+            scaled: np.ndarray = noise.draw() * job.sampler.first_noise_scale
+            return scaled
+        with runner.phase("vae_encode"):
+            return job.canvas.begin(runner, job.sampler, noise)
+
+    def condition(self, runner: Runner, job: StableDiffusionJob) -> UnetDenoiser:
+        branches = len(job.settings.branch_prompts)
+        conditions: dict[str, Array] = {}
+        with runner.phase("text_encoder"):
+            for work in job.prompts:
+                conditions |= work.run(runner, branches)
+        if self.unet.added:
+            height, width = (side * self.vae.scale for side in job.latent_shape[:2])
+            uncropped = np.array([height, width, 0, 0, height, width], np.float32)
+            conditions["sizes"] = np.tile(uncropped[:, None], (branches, 1, 1))
+        return UnetDenoiser(runner, job, conditions)
+
+    def decode(self, runner: Runner, job: StableDiffusionJob, latents: Buffer) -> Buffer:
+        return runner.run(job.decode_plan, latents=latents)["image"]
+
+    def _read_clips(self, source: Source, index: Config) -> list[Clip]:
+        return [Clip.read(source.config("text_encoder/config.json"))]
+
+    def _steps_offset(self, sampler: str) -> int:
+        """diffusers' Stable Diffusion pipeline forces this, whatever the scheduler's file says."""
+        return 1
+
+    def _encoded_prompts(self, request: ImageRequest, settings: Settings) -> list[str]:
+        return settings.branch_prompts
+
+    def _prompts(self, request: ImageRequest, settings: Settings) -> list[PromptWork]:
+        """Every prompt gets the same number of chunks from every encoder."""
+        texts = self._encoded_prompts(request, settings)
+        chunked = {
+            encoder: [encoder.chunks(text, request.prompt_syntax) for text in texts] for encoder in self.encoders
+        }
+        count = max(len(chunks) for prompts in chunked.values() for chunks in prompts)
+        clip_skip = request.clip_skip or self.defaults.clip_skip
+        return [encoder.work(prompts, count, clip_skip) for encoder, prompts in chunked.items()]
+
+    def _canvas(self, request: ImageRequest, mask: Mask | None, size: Size) -> Canvas | None:
+        if request.init is None and not self.unet.inpaints:
+            return None
+        width, height = size
+        inpaints = self.unet.inpaints or mask is not None
+        plan = self._plans.get(self.vae.encode_plan, height, width, inpaints)
+        return Canvas(plan, request.init_picture, mask, strength_of(request), self.unet.inpaints)

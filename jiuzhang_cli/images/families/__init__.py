@@ -1,1 +1,0 @@
-"""The families of picture models. Each supplies what `images/family.py` asks for."""

@@ -1,1 +1,0 @@
-"""FLUX.2 klein, as an image family."""

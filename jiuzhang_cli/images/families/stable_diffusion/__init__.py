@@ -1,1 +1,0 @@
-"""Stable Diffusion 1.x, 2.x and XL."""
