@@ -1,6 +1,6 @@
 """What is known of each alias, and of the other models in the hub's cache, without asking the hub."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,23 +12,11 @@ from jiuzhang_cli.checkpoints.sources.source import ALIASES, Alias, Source
 from jiuzhang_cli.checkpoints.weight_files import (
     STEMS,
     TEXT,
-    TEXT_ENCODER,
-    TEXT_ENCODER_2,
-    TRANSFORMER,
-    UNET,
-    VAE,
     is_at_hand,
 )
 from jiuzhang_cli.errors import ModelError, ignore_note
-from jiuzhang_cli.models.encoders.bert import is_classifier
-from jiuzhang_cli.models.registry import TEXT_ARCHITECTURES
-
-
-class Entry(NamedTuple):
-    kind: str
-    nbytes: int  # of the default files
-    licence: str
-    stems: tuple[str, ...]
+from jiuzhang_cli.families.registry import PUBLISHED, TEXT_ARCHITECTURES
+from jiuzhang_cli.models.encoder import is_classifier
 
 
 class Cached(NamedTuple):
@@ -41,36 +29,19 @@ class Cached(NamedTuple):
 
 
 VARIANTS = ("fp16",)
-HUNYUAN_LICENCE = "Tencent Hunyuan; excludes EU, UK, South Korea"
-SDXL_STEMS = (TEXT_ENCODER, TEXT_ENCODER_2, UNET, VAE)
-CATALOGUE = {
-    "smollm2": Entry("text", 269_000_000, "Apache-2.0", (TEXT,)),
-    "smollm2-360m": Entry("text", 724_000_000, "Apache-2.0", (TEXT,)),
-    "smollm2-1.7b": Entry("text", 3_420_000_000, "Apache-2.0", (TEXT,)),
-    "qwen3.5-0.8b": Entry("text", 1_700_000_000, "Apache-2.0", (TEXT,)),
-    "qwen3.5-9b": Entry("text", 19_000_000_000, "Apache-2.0", (TEXT,)),
-    "gemma4-e2b": Entry("text", 10_200_000_000, "Apache-2.0", (TEXT,)),
-    "gemma4-12b": Entry("text", 23_900_000_000, "Apache-2.0", (TEXT,)),
-    "minilm": Entry("embedding", 91_000_000, "Apache-2.0", (TEXT,)),
-    "minilm-rank": Entry("rank", 91_000_000, "Apache-2.0", (TEXT,)),
-    "sticker": Entry("image", 22_600_000, "Noto Emoji art: OFL-1.1, Apache-2.0", (TEXT_ENCODER, TRANSFORMER, VAE)),
-    "klein": Entry("image", 16_000_000_000, "Apache-2.0", (TEXT_ENCODER, TRANSFORMER, VAE)),
-    "sd15": Entry("image", 4_300_000_000, "CreativeML OpenRAIL-M", (TEXT_ENCODER, UNET, VAE)),
-    "sdxl": Entry("image", 13_900_000_000, "CreativeML OpenRAIL++-M", SDXL_STEMS),
-    "sdxl-turbo": Entry("image", 13_900_000_000, "Stability AI's own", SDXL_STEMS),
-    "qwen-image": Entry("image", 33_000_000_000, "Qwen Research License", (TEXT_ENCODER, TRANSFORMER, VAE)),
-    "hunyuan-image": Entry("both", 169_000_000_000, HUNYUAN_LICENCE, (TEXT,)),
-    "hunyuan-image-distil": Entry("both", 169_000_000_000, HUNYUAN_LICENCE, (TEXT,)),
-}
 VOCABULARIES = ("tokenizer.json", "processor/tokenizer.json", "tokenizer/tokenizer.json", "tokenizer/vocab.json")
 
 
 def is_cached(alias: str, variant: str | None = None) -> bool:
-    """Whether the model's vocabulary and all its weights are on this machine."""
+    """Say whether the model's vocabulary and all its weights are on this machine."""
     source = locate(Alias(alias), None, variant, ignore_note)
     if isinstance(source, HubSource):
         source.offline = True
-    return _is_whole(source, CATALOGUE[alias].stems)
+    return _is_whole(source, _stems_in(PUBLISHED[alias].parts) or [TEXT])
+
+
+def _stems_in(folders: Collection[str]) -> list[str]:
+    return [stem for stem in STEMS if stem.partition("/")[0] in folders]
 
 
 def _is_whole(source: Source, stems: Sequence[str]) -> bool:
@@ -122,7 +93,7 @@ def _kind(source: Source) -> tuple[str, Sequence[str]]:
             index = source.config("model_index.json")
             parts = {name for name, entry in index.values.items() if isinstance(entry, list) and all(entry)}
             parts |= {file.partition("/")[0] for file in source.local_files()}
-            return "image", [stem for stem in STEMS if stem.partition("/")[0] in parts]
+            return "image", _stems_in(parts)
         if source.holds("adapter_config.json"):
             return "lora", ()
         if source.is_encoder():

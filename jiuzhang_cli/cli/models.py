@@ -23,8 +23,9 @@ app = typer.Typer(add_completion=False)
 @flags("reporting", Reporting)
 def command(*, reporting: Reporting) -> None:
     """List the aliases, and the other models in the hub's cache."""
-    from jiuzhang_cli.checkpoints.catalogue import CATALOGUE, VARIANTS, is_cached, other_cached_models
+    from jiuzhang_cli.checkpoints.catalogue import VARIANTS, is_cached, other_cached_models
     from jiuzhang_cli.checkpoints.sources.source import ALIASES
+    from jiuzhang_cli.families.registry import PUBLISHED
 
     models = [
         {
@@ -36,7 +37,7 @@ def command(*, reporting: Reporting) -> None:
             "cached": is_cached(alias),
             "cached_variants": [variant for variant in VARIANTS if is_cached(alias, variant)],
         }
-        for alias, entry in CATALOGUE.items()
+        for alias, entry in PUBLISHED.items()
     ]
     others = [
         {

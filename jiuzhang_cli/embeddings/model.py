@@ -17,10 +17,9 @@ from jiuzhang_cli.embeddings.reading import Reader, Tokens
 from jiuzhang_cli.embeddings.recipe import PROMPT_NAMES, read_recipe
 from jiuzhang_cli.embeddings.request import Embeddings, EmbedOptions, Ranked, Ranking, RankOptions
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.families.registry import TEXT_ARCHITECTURES
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.encoders.bert import is_classifier
-from jiuzhang_cli.models.encoders.encoder import Encoder
-from jiuzhang_cli.models.registry import TEXT_ARCHITECTURES, encoder_architecture
+from jiuzhang_cli.models.encoder import Encoder, encoder_architecture, is_classifier
 from jiuzhang_cli.multimodal.runner import Runner
 from jiuzhang_cli.runtime.loading import unchanged
 from jiuzhang_cli.runtime.session import Session

@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from jiuzhang_cli.embeddings.reading import Tokens
-from jiuzhang_cli.models.encoders.encoder import Pack
+from jiuzhang_cli.models.encoder import Pack
 
 
 def shared_out(lengths: Sequence[int], room: int) -> Iterator[list[int]]:

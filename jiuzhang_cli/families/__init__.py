@@ -1,1 +1,1 @@
-"""One folder for each family of models."""
+"""One folder for each family of models. `registry.py` lists them, and `family.py` says what each declares."""

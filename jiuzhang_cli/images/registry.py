@@ -8,10 +8,10 @@ from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.families.hunyuan_image.pipeline import HunyuanImage
 from jiuzhang_cli.families.klein.pipeline import Klein
 from jiuzhang_cli.families.qwen_image.pipeline import QwenImage
+from jiuzhang_cli.families.registry import TEXT_ARCHITECTURES
 from jiuzhang_cli.families.stable_diffusion.pipeline import StableDiffusion
 from jiuzhang_cli.families.stable_diffusion.xl import StableDiffusionXl
 from jiuzhang_cli.images.family import ImageFamily
-from jiuzhang_cli.models.registry import TEXT_ARCHITECTURES
 
 FAMILIES: Sequence[type[ImageFamily[Any]]] = (StableDiffusion, StableDiffusionXl, QwenImage, Klein, HunyuanImage)
 

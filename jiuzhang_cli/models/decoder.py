@@ -1,4 +1,4 @@
-"""The Llama-style decoder: one definition for every family, for prefill and decode, and for text encoders.
+"""The usual decoder: one definition for every family, for prefill and decode, and for text encoders.
 
 In the functions that build a plan, `w` is a scope in the checkpoint, `x` the hidden states and `c` the configuration.
 """
@@ -16,6 +16,15 @@ from jiuzhang_cli.models.layers import embedding, gated_mlp, linear, rms_norm, s
 from jiuzhang_cli.models.rotary import read_rotary, rope_section
 from jiuzhang_cli.models.storage import HEAD, Storage, resolve_tying
 from jiuzhang_cli.models.text import Sizes, refuse_shared_switches, text_plan, wanted_tokens
+
+# What transformers' config classes start from, where a config leaves a size out.
+USUAL_SIZES = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class Decoder:
 
     @classmethod
     def read(cls, config: Config, rotated: float = 1) -> "Decoder":
-        """Llama's keys. `families.py` has each family's defaults, and its differences from Llama.
+        """Read the usual keys. A family supplies its own defaults first, and makes its changes afterwards.
 
         `rotated` is the share of each head that RoPE turns.
         """

@@ -1,6 +1,6 @@
 """A Gated DeltaNet layer, which stands in for attention. Its two states have the same size however long the text."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from jiuzhang_cli.engine.builder import Scope, Value, call, named
 from jiuzhang_cli.machines.recurrence import DeltaHeads
@@ -33,6 +33,17 @@ class DeltaNet(NamedTuple):
         if taps == 1:
             raise config.unsupported("linear_conv_kernel_dim")
         return cls(sizes, taps, config.get("tiled_value_heads", bool, False))
+
+
+@runtime_checkable
+class HasDeltaNet(Protocol):
+    """An architecture in which the layers of the kind LINEAR have a DeltaNet."""
+
+    @property
+    def delta_net(self) -> DeltaNet: ...
+
+    @property
+    def layer_kinds(self) -> tuple[str, ...]: ...
 
 
 def delta_net(w: Scope, x: Value, cache_rows: CacheRows, c: DeltaNet, eps: float) -> Value:

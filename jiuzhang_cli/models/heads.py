@@ -4,14 +4,15 @@ A head's plan, of the stage `draft`, takes `states` and gives the `state` for it
 vocabulary, which would be most of its cost. One of the small plans here then scores a part of that.
 """
 
-from typing import Protocol, runtime_checkable
+from collections.abc import Collection
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.layers import DECODER
-from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.models.storage import Storage
+from jiuzhang_cli.models.text import Sizes, TextArchitecture
 
-ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")  # by model_type
 # An assistant's list of each centroid's token ids. No plan reads it: it picks the `ids` for `list_scorer`.
 ORDERING = "masked_embedding.token_ordering"
 
@@ -57,3 +58,28 @@ def list_scorer(matrix: str, vocabulary: int, width: int, dtype: str, count: int
     ids = plan.input("ids", count, dtype="int64")
     rows = call("embedding", ids, plan.root[matrix](vocabulary, width), at=plan.root.candidates)
     return plan.finish(logits=call("linear", x, rows))
+
+
+class Centroids(NamedTuple):
+    """The vocabulary is cut into clusters of one size. Only the tokens of those that score best get logits."""
+
+    total: int
+    chosen: int
+
+
+class Assistant(Protocol):
+    """A head that is a checkpoint of its own, and attends to the caches of the model that it drafts for."""
+
+    @property
+    def centroids(self) -> Centroids | None: ...
+
+    @property
+    def storage(self) -> Storage: ...
+
+    def for_tensors(self, names: Collection[str]) -> "Assistant": ...
+
+    def misfit(self, target: TextArchitecture) -> str | None:
+        """Say how the target differs from the model that this was made for, if it does."""
+
+    def plans(self, target: TextArchitecture, sizes: Sizes) -> list[Plan]:
+        """List the plan for one guess, and its scorer. The `sizes` are the target's."""

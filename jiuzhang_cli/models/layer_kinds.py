@@ -19,3 +19,10 @@ def periodic_kinds(config: Config, layers: int, period: int, cheaper: str) -> tu
     """For a model in which, unless the config lists the kinds, the last layer of each `period` sees every token."""
     usual = tuple(cheaper if (layer + 1) % period else FULL for layer in range(layers))
     return layer_kinds(config, usual, cheaper)
+
+
+def sliding_windows(config: Config, layers: int, first_sliding_layer: int) -> tuple[int | None, ...]:
+    """Return each layer's window, or None for a layer that sees every token."""
+    window = config.size("sliding_window") if "sliding_window" in config else None
+    usual = tuple(SLIDING if layer >= first_sliding_layer else FULL for layer in range(layers))
+    return tuple(window if kind == SLIDING else None for kind in layer_kinds(config, usual, SLIDING))

@@ -1,11 +1,12 @@
 """What the text engine needs of an architecture, and the inputs that all their plans take."""
 
-from collections.abc import Collection
-from typing import NamedTuple, Protocol
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.states import PAGE_TOKENS, page_span
+from jiuzhang_cli.families.registry import ASSISTANTS, TEXT_ARCHITECTURES, family_of_type, resolve
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.layer_kinds import FULL
 from jiuzhang_cli.models.layers import DECODER, Table
@@ -45,6 +46,22 @@ class TextArchitecture(Protocol):
 
     def plan(self, sizes: Sizes) -> Plan:
         """Starts with `text_plan`, and has the output `logits`."""
+
+
+def text_architecture(config: Config) -> TextArchitecture:
+    if (kind := config.get("model_type", str)) in ASSISTANTS:
+        advice = f"Give it as the `draft` of its {family_of_type(kind).title} model"
+        raise config.fault(f"this is an assistant, which only guesses ahead. {advice}")
+    architecture: TextArchitecture = read_architecture(config, TEXT_ARCHITECTURES)
+    return architecture
+
+
+def read_architecture(config: Config, readers: Mapping[str, str]) -> Any:
+    """Read a config with the function that `readers` names for its model_type."""
+    kind = config.get("model_type", str)
+    if kind not in readers:
+        raise config.fault(f"the architecture {kind!r} is not supported. Supported: {', '.join(readers)}")
+    return resolve(readers[kind])(config)
 
 
 class CacheRows(NamedTuple):

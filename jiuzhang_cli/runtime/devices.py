@@ -12,8 +12,7 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.errors import ModelError, Note, RunError, UsageError, ignore_note
-from jiuzhang_cli.models.registry import text_architecture
-from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.models.text import Sizes, text_architecture
 from jiuzhang_cli.runtime.options import Options
 
 if TYPE_CHECKING:

@@ -1,10 +1,14 @@
 """From a request's chat to the ids of its prompt, with its tools and its effort in the template's own terms."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
+from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.chat import ChatTemplate
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
+from jiuzhang_cli.families.registry import model_type, resolve
+from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.multimodal.prompts import Prompt
 from jiuzhang_cli.text.messages import Message
 from jiuzhang_cli.text.request import TextRequest
 
@@ -39,3 +43,20 @@ def _variables(template: ChatTemplate, request: TextRequest) -> dict[str, Any]:
     if variables.get(THINKING_SWITCH) is False and not template.uses(THINKING_SWITCH):
         del variables[THINKING_SWITCH]  # the model does not think, or is kept from it in another way
     return variables
+
+
+class Prompter(Protocol):
+    """Lays out a chat for a model whose template is not enough, such as one that is given pictures."""
+
+    def __init__(
+        self, source: Source, config: Config, tokenizer: Tokenizer, template: ChatTemplate | None = None
+    ) -> None: ...
+
+    def prompt(self, request: TextRequest, seed: int) -> Prompt:
+        """Lay out a chat whose pictures have been read, and build their plans. Nothing is run yet."""
+
+
+def prompter_class(config: Config, has_pictures: bool) -> type[Prompter] | None:
+    kind = model_type(config.get("model_type", str))
+    name = kind.picture_prompter if has_pictures and kind.picture_prompter else kind.prompter
+    return resolve(name) if name else None

@@ -14,20 +14,18 @@ from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.checkpoints.weight_files import TEXT, is_at_hand
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import ModelError, PastContext, UsageError, ignore_note
-from jiuzhang_cli.models.heads import ASSISTANTS, TakesHead
-from jiuzhang_cli.models.registry import text_architecture
-from jiuzhang_cli.models.text import Sizes, TextArchitecture
+from jiuzhang_cli.families.registry import ASSISTANTS
+from jiuzhang_cli.models.heads import Assistant, TakesHead
+from jiuzhang_cli.models.text import Sizes, TextArchitecture, read_architecture, text_architecture
 from jiuzhang_cli.multimodal.prompts import PicturePlans, Prompt
 from jiuzhang_cli.runtime.budget import Headroom, Placement
 from jiuzhang_cli.runtime.session import Session
-from jiuzhang_cli.text.chats import chat_ids
+from jiuzhang_cli.text.chats import Prompter, chat_ids, prompter_class
 from jiuzhang_cli.text.generation_config import GenerationConfig
-from jiuzhang_cli.text.prompters.registry import Prompter, prompter_class
 from jiuzhang_cli.text.request import TextRequest
 
 if TYPE_CHECKING:
     from jiuzhang_cli.checkpoints.lora_steps import TextLoras
-    from jiuzhang_cli.models.gemma.assistant import Assistant
     from jiuzhang_cli.text.schemas.guard import SchemaCompiler
 
 MEMORY_ADVICE = "Lower `max_tokens`, shorten the prompt, or try a smaller model."
@@ -40,7 +38,7 @@ class AssistantModel(NamedTuple):
 
     source: Source
     session: Session
-    architecture: "Assistant"
+    architecture: Assistant
 
 
 class TextModel:
@@ -227,9 +225,7 @@ def _opened(model: TextModel, name: str) -> TextModel | AssistantModel:
 
 def _assistant(model: TextModel, source: Source) -> AssistantModel:
     """Open an assistant as it is stored. A guess reads so little of it that packing would not repay its time."""
-    from jiuzhang_cli.models.gemma.assistant import Assistant
-
-    architecture = Assistant.read(source.config("config.json"))
+    architecture: Assistant = read_architecture(source.config("config.json"), ASSISTANTS)
     if misfit := architecture.misfit(model.architecture):
         raise UsageError(f"`draft` {source.name} is an assistant for another model than {model.source.name}: {misfit}.")
     options = replace(model.session.options, revision=None, variant=None, lora=(), quant="none", draft="none")

@@ -16,8 +16,8 @@ from jiuzhang_cli.engine.changes import UNEDITED, add_after
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.engine.states import PAGE_TOKENS
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.models.delta_net import HasDeltaNet
 from jiuzhang_cli.models.layer_kinds import LINEAR
-from jiuzhang_cli.models.qwen3_5 import Qwen35
 from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.text.decoding import Feed
 from jiuzhang_cli.text.logprobs import check_finite, token_logprob
@@ -280,7 +280,9 @@ def _layouts(model: TextModel, kind: str) -> list[Layout]:
 def _reordered_heads(ponds: dict[str, np.ndarray], model: TextModel, other: TextModel) -> dict[str, np.ndarray]:
     """Put the other model's DeltaNet heads in this model's order. In a GGUF file, the key heads take turns."""
     ours, theirs = model.architecture, other.architecture
-    if not (isinstance(ours, Qwen35) and isinstance(theirs, Qwen35)) or ours.delta_net.tiled == theirs.delta_net.tiled:
+    if not (isinstance(ours, HasDeltaNet) and isinstance(theirs, HasDeltaNet)):
+        return {}
+    if ours.delta_net.tiled == theirs.delta_net.tiled:
         return {}
     sizes = theirs.delta_net.sizes
     grid = (-1, sizes.key_heads) if theirs.delta_net.tiled else (sizes.key_heads, -1)

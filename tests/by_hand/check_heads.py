@@ -27,11 +27,11 @@ import numpy as np
 import jiuzhang_cli
 from jiuzhang_cli.checkpoints.sources.locate import locate
 from jiuzhang_cli.checkpoints.weights import manifest
+from jiuzhang_cli.families.gemma.assistant import Assistant
+from jiuzhang_cli.families.registry import ASSISTANTS
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.gemma.assistant import Assistant
-from jiuzhang_cli.models.heads import ASSISTANTS, ORDERING
-from jiuzhang_cli.models.registry import text_architecture
-from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.models.heads import ORDERING
+from jiuzhang_cli.models.text import Sizes, text_architecture
 from jiuzhang_cli.text import drafting, heads
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.decoding import Feed

@@ -12,7 +12,7 @@ from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.plan import TURNED, Plan, Pond, Step, Traits
 from jiuzhang_cli.models import layers
-from jiuzhang_cli.models.encoders.encoder import ENCODER
+from jiuzhang_cli.models.encoder import ENCODER
 from tests.helpers.cases import Case
 
 TRAITS = {"text": layers.DECODER, "denoise": layers.DENOISER_STEP, "encode": ENCODER}

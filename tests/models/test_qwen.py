@@ -12,8 +12,7 @@ import jiuzhang_cli
 from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.inspection.benchmarks.contenders.ours import LoneSequence
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.registry import text_architecture
-from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.models.text import Sizes, text_architecture
 from tests.helpers import checkpoints, qwen_checkpoints
 from tests.helpers.checkpoints import VISION_IDS, edit_json, edit_weights
 from tests.helpers.imports import HEAVY, modules_after

@@ -14,8 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.layers import timestep_frequencies
-from jiuzhang_cli.models.registry import text_architecture
-from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.models.text import Sizes, text_architecture
 from tests.helpers import checkpoints, tokenizer_files
 from tests.helpers.checkpoints import edit_json, edit_weights
 from tests.helpers.tokenizer_files import byte_level, llama_2, write_json

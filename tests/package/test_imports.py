@@ -21,6 +21,7 @@ LAYERS = [
     ["server"],
     ["batches"],
     ["inspection"],
+    ["families"],
     ["pulling"],
     ["model"],
     TASKS,
@@ -33,6 +34,7 @@ LAYERS = [
     ["machines"],
     ["engine"],
     ["attention"],
+    ["registry"],
     [
         "children",
         "declared",
@@ -71,11 +73,16 @@ def own_imports(module):
     return {name if name in FILES else f"{name}.__init__" for name in names}
 
 
+def rank(module):
+    """The registry and the descriptor's type lie below everything. A family's own code lies above the tasks."""
+    is_registry = module in ("jiuzhang_cli.families.registry", "jiuzhang_cli.families.family")
+    return RANKS["registry" if is_registry else module.split(".")[1]]
+
+
 def test_imports_point_down():
     for module in FILES:
-        layers = {name.split(".")[1] for name in own_imports(module)} - {"families"}
-        rank = RANKS.get(module.split(".")[1], RANKS["text"])  # a family builds on the tasks
-        assert not [layer for layer in layers if RANKS[layer] < rank], module
+        upward = [name for name in own_imports(module) if rank(name) < rank(module)]
+        assert not upward, module
 
 
 def test_no_task_imports_another():

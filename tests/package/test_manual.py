@@ -13,10 +13,10 @@ import typer
 from typer.core import TyperGroup
 
 from jiuzhang_cli import __version__
-from jiuzhang_cli.checkpoints.catalogue import CATALOGUE
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.cli.main import COMMANDS, app, run
 from jiuzhang_cli.cli.manual import pages, root, subcommand
+from jiuzhang_cli.families.registry import PUBLISHED
 from tests.helpers.imports import modules_after
 from tests.helpers.processes import JZ, ROOT
 
@@ -161,7 +161,7 @@ def test_completion_that_cannot_be_installed_is_bad_usage(tmp_path):
 
 def test_every_alias_is_listed(jz):
     aliases, _, _also_cached = jz("models").text.partition("\n\n")
-    assert set(CATALOGUE) == set(ALIASES) == {line.split()[0] for line in aliases.splitlines()[1:]}
+    assert set(PUBLISHED) == set(ALIASES) == {line.split()[0] for line in aliases.splitlines()[1:]}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -20,8 +20,8 @@ from jiuzhang_cli.checkpoints.weights import RandomWeights
 from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.scheduler import Scheduler
+from jiuzhang_cli.families.registry import TEXT_ARCHITECTURES
 from jiuzhang_cli.images.registry import BY_KIND
-from jiuzhang_cli.models.registry import TEXT_ARCHITECTURES
 from jiuzhang_cli.runtime import devices
 from jiuzhang_cli.runtime.devices import find_device
 from tests.helpers import checkpoints, gguf_files

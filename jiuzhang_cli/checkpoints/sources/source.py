@@ -11,6 +11,7 @@ from jiuzhang_cli.checkpoints.changes import WatchedFile, reading
 from jiuzhang_cli.checkpoints.sources.identity import always_counted, can_change_results, sha256_of, sometimes_counted
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.families.registry import ENCODERS, PUBLISHED, TEXT_ARCHITECTURES
 from jiuzhang_cli.files import expanded
 from jiuzhang_cli.models.config import Config, stored_dtype
 
@@ -18,31 +19,12 @@ if TYPE_CHECKING:
     from jiuzhang_cli.checkpoints.formats.stored import TensorFile
     from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 
-BUNDLED = Path(__file__).parents[2] / "assets"
 # The list of an embedding model's steps, as sentence-transformers saves it.
 MODULES = "modules.json"
 # Each stands for a hub id or a bundled folder.
-ALIASES: dict[str, str | Path] = {
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-    "qwen3.5-0.8b": "Qwen/Qwen3.5-0.8B",
-    "qwen3.5-9b": "Qwen/Qwen3.5-9B",
-    "gemma4-e2b": "google/gemma-4-E2B-it",
-    "gemma4-12b": "google/gemma-4-12B-it",
-    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
-    "minilm-rank": "cross-encoder/ms-marco-MiniLM-L6-v2",
-    "sticker": BUNDLED / "sticker",
-    "klein": "black-forest-labs/FLUX.2-klein-4B",
-    "sd15": "stable-diffusion-v1-5/stable-diffusion-v1-5",
-    "sdxl": "stabilityai/stable-diffusion-xl-base-1.0",
-    "sdxl-turbo": "stabilityai/sdxl-turbo",
-    "qwen-image": "Qwen/Qwen-Image-2.1",
-    "hunyuan-image": "tencent/HunyuanImage-3.0",
-    "hunyuan-image-distil": "tencent/HunyuanImage-3.0-Instruct-Distil",
-}
+ALIASES = {alias: model.source for alias, model in PUBLISHED.items()}
 # The alias of the small model that guesses ahead for each of these.
-DRAFTS = {"smollm2-1.7b": "smollm2"}
+DRAFTS = {alias: model.draft for alias, model in PUBLISHED.items() if model.draft}
 
 
 class Alias(str):
@@ -205,8 +187,6 @@ class Source:
 
         A text model may list modules too, as Qwen3-Reranker and gte-Qwen2 do. It stays one unless we can embed with it.
         """
-        from jiuzhang_cli.models.registry import ENCODERS, TEXT_ARCHITECTURES
-
         if not self.is_text_model():
             return False
         kind = self.config("config.json").get("model_type", str, "")

@@ -10,22 +10,11 @@ from typing import Any, NamedTuple
 
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
+from jiuzhang_cli.families.registry import model_type
 from jiuzhang_cli.models.config import Config
 
 GENERIC = "TokenizersBackend"
 GENERIC_NAMES = (GENERIC, "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
-CLASS_OF_MODEL_TYPE = {
-    **dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer"),
-    **dict.fromkeys(("bert", "nomic_bert"), "BertTokenizer"),
-    "xlm-roberta": "XLMRobertaTokenizer",
-    "gpt2": "GPT2Tokenizer",
-    "mistral": GENERIC,
-    "qwen2": "Qwen2Tokenizer",
-    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_vl"), "Qwen2Tokenizer"),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
-}
-# Published models of these types often name the wrong class, so the type's own class wins.
-TYPES_THAT_OVERRULE = ("mistral", "qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 
 END_OF_TEXT = "<|endoftext|>"
 SPACE_MARK = "▁"
@@ -183,13 +172,13 @@ CLASSES = {
 
 def choose_class(options: Config, model: Config, is_byte_level: bool) -> str:
     """The class that AutoTokenizer would choose, from tokenizer_config.json and the model's config.json."""
-    model_type = model.get("model_type", str, "")
-    usual = CLASS_OF_MODEL_TYPE.get(model_type, GENERIC)
+    kind = model_type(model.get("model_type", str, ""))
+    usual = kind.tokenizer or GENERIC
     naming = options if "tokenizer_class" in options else model
     declared = naming.get("tokenizer_class", str, usual).removesuffix("Fast")
     has_own_code = "auto_map" in options
 
-    if model_type in TYPES_THAT_OVERRULE and not has_own_code:
+    if kind.overrules_tokenizer and not has_own_code:
         return usual
     if declared in GENERIC_NAMES:
         return GENERIC

@@ -16,8 +16,8 @@ from jiuzhang_cli.checkpoints.tokenizers.classes import CLASSES, TokenizerClass,
 from jiuzhang_cli.checkpoints.tokenizers.settings import STANDARD_NAMES, Settings, Token, read_settings
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.families.registry import ENCODERS, TEXT_ARCHITECTURES
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.registry import ENCODERS, TEXT_ARCHITECTURES
 
 PLAIN_BPE = {
     "dropout": None,

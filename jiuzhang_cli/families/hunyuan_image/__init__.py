@@ -1,1 +1,19 @@
-"""HunyuanImage-3.0: one decoder that writes text and denoises pictures, with a VAE and a vision tower beside it."""
+"""HunyuanImage-3.0, whose one decoder both writes and draws."""
+
+from jiuzhang_cli.families.family import Family, ModelType, Published
+
+LICENCE = "Tencent Hunyuan; excludes EU, UK, South Korea"
+
+FAMILY = Family(
+    "HunyuanImage",
+    model_types={
+        "hunyuan_image_3_moe": ModelType(
+            "hunyuan_image.backbone:Backbone.read", prompter="hunyuan_image.prompter:HunyuanImagePrompter"
+        )
+    },
+    aliases={
+        "hunyuan-image": Published("tencent/HunyuanImage-3.0", "both", 169_000_000_000, LICENCE),
+        "hunyuan-image-distil": Published("tencent/HunyuanImage-3.0-Instruct-Distil", "both", 169_000_000_000, LICENCE),
+    },
+    builds_on=("hunyuan",),
+)

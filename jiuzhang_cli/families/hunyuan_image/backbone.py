@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from jiuzhang_cli.attention.rule import Segment
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.families.hunyuan.configs import hunyuan_moe
 from jiuzhang_cli.families.hunyuan_image.latents import embed_time, to_tokens, to_velocity
 from jiuzhang_cli.families.hunyuan_image.tensors import LAYERS, TEXT_HEAD, all_but
 from jiuzhang_cli.models.attention_rules import AttentionRule, Cached, CachedImage, Prefixed, Segmented
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import Decoder, block, rotary
 from jiuzhang_cli.models.experts import ExpertStorage
-from jiuzhang_cli.models.families import hunyuan_moe
 from jiuzhang_cli.models.layers import (
     DENOISER_PREFIX,
     DENOISER_STEP,

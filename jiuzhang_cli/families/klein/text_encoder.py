@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from jiuzhang_cli.attention.rule import TEXT, Segment
 from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.families.qwen.configs import qwen3
 from jiuzhang_cli.models.attention_rules import Segmented
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import Decoder, block, rotary
-from jiuzhang_cli.models.families import qwen3
 from jiuzhang_cli.models.layers import embedding
 
 # Every prompt is padded to this length. The transformer reads the padding's features too.

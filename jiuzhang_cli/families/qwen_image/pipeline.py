@@ -15,6 +15,8 @@ from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TRANSFORMER, VAE
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.families.qwen.preprocessor import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE, Preprocessor
+from jiuzhang_cli.families.qwen.vision import VisionTower
 from jiuzhang_cli.families.qwen_image.denoisers import CachedPrefix, WholeSequence
 from jiuzhang_cli.families.qwen_image.features import text_features
 from jiuzhang_cli.families.qwen_image.limits import TrainingLimits
@@ -32,11 +34,9 @@ from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.flow import FLOW_RULES, FlowSampler, even_sigmas, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
 from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt, refuse_all_samplers_but_euler
-from jiuzhang_cli.models.qwen3_vl_vision import VisionTower
 from jiuzhang_cli.models.samplers import euler_plan
 from jiuzhang_cli.multimodal.noise import Noise
 from jiuzhang_cli.multimodal.plan_cache import PlanCache
-from jiuzhang_cli.multimodal.qwen_preprocessor import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE, Preprocessor
 from jiuzhang_cli.multimodal.runner import Runner
 from jiuzhang_cli.units import Size
 

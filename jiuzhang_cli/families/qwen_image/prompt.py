@@ -8,13 +8,13 @@ from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_token
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain
 from jiuzhang_cli.checkpoints.tokenizers.word_count import word_counter
 from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.families.qwen.preprocessor import PLACEHOLDER
+from jiuzhang_cli.families.qwen.vision import MERGE
 from jiuzhang_cli.images.family import PromptKeys
 from jiuzhang_cli.images.settings import check_prompt_length
 from jiuzhang_cli.models.decoder import Decoder
 from jiuzhang_cli.models.picture_layers import Grid
-from jiuzhang_cli.models.qwen3_vl_vision import MERGE
 from jiuzhang_cli.models.token_sequence import TokenSequence
-from jiuzhang_cli.multimodal.qwen_preprocessor import PLACEHOLDER
 
 SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
 BEFORE_PROMPT = "<|im_start|>user\n"

@@ -7,11 +7,11 @@ from PIL import Image
 
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.families.qwen.preprocessor import Preprocessor
+from jiuzhang_cli.families.qwen.vision import MERGE, VisionTower
 from jiuzhang_cli.families.qwen_image.vae import SCALE, Vae
 from jiuzhang_cli.images.references import as_one_sequence, reference_latents
-from jiuzhang_cli.models.qwen3_vl_vision import MERGE, VisionTower
 from jiuzhang_cli.multimodal.plan_cache import PlanCache
-from jiuzhang_cli.multimodal.qwen_preprocessor import Preprocessor
 from jiuzhang_cli.multimodal.runner import Runner, check_finite
 from jiuzhang_cli.units import LARGEST_SIDE, Size
 

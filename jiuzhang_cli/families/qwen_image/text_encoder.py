@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from jiuzhang_cli.engine.builder import Builder
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.families.qwen.vl import POSITION_AXES, Qwen3Vl
 from jiuzhang_cli.models.attention_rules import Segmented
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import Decoder, block, rotary
 from jiuzhang_cli.models.layers import embedding
-from jiuzhang_cli.models.qwen3_vl import POSITION_AXES, Qwen3Vl
 from jiuzhang_cli.models.token_sequence import TokenSequence
 
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from jiuzhang_cli.engine.builder import Scope, Value, call, named
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.families.bert.encoder import UNREAD
 from jiuzhang_cli.models.attention_rules import AttentionRule
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.encoders.bert import UNREAD, is_classifier
-from jiuzhang_cli.models.encoders.encoder import Pack, Packed, encoder_plan, shared_inputs
+from jiuzhang_cli.models.encoder import Pack, Packed, encoder_plan, is_classifier, shared_inputs
 from jiuzhang_cli.models.layers import embedding, gated_mlp, layer_norm, linear, sinusoids, split
 from jiuzhang_cli.models.rotary import Rotary, read_rotary
 from jiuzhang_cli.models.storage import Storage

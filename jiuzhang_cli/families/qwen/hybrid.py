@@ -10,6 +10,7 @@ from typing import Self
 
 from jiuzhang_cli.engine.builder import Scope, Value, call, named
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.families.qwen.vl import Qwen3Vl, interleaved_axes, text_section
 from jiuzhang_cli.models.attention_rules import Cached
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import Decoder, mlp, rotary
@@ -25,7 +26,6 @@ from jiuzhang_cli.models.experts import (
 from jiuzhang_cli.models.heads import head_builder, spans_scorer
 from jiuzhang_cli.models.layer_kinds import LINEAR, periodic_kinds
 from jiuzhang_cli.models.layers import appended, embedding, kv_cache, linear, rms_norm
-from jiuzhang_cli.models.qwen3_vl import Qwen3Vl, interleaved_axes, text_section
 from jiuzhang_cli.models.rotary import rope_section
 from jiuzhang_cli.models.storage import HEAD
 from jiuzhang_cli.models.text import CacheRows, Sizes

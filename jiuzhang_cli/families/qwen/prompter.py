@@ -12,16 +12,16 @@ from jiuzhang_cli.checkpoints.tokenizers.chat import ChatTemplate, load_chat_tem
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.families.qwen.hybrid import Qwen35
+from jiuzhang_cli.families.qwen.preprocessor import PLACEHOLDER, TOKEN_SIDE, Preprocessor
+from jiuzhang_cli.families.qwen.vision import MERGE, VisionTower
+from jiuzhang_cli.families.qwen.vl import Qwen3Vl
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.qwen3_5 import Qwen35
-from jiuzhang_cli.models.qwen3_vl import Qwen3Vl
-from jiuzhang_cli.models.qwen3_vl_vision import MERGE, VisionTower
-from jiuzhang_cli.models.registry import text_architecture
+from jiuzhang_cli.models.text import text_architecture
 from jiuzhang_cli.models.token_sequence import TokenSequence
 from jiuzhang_cli.multimodal.pixels import digest
 from jiuzhang_cli.multimodal.plan_cache import PlanCache
 from jiuzhang_cli.multimodal.prompts import PicturePlans, Pictures, Prompt, Splice, SpliceInputs
-from jiuzhang_cli.multimodal.qwen_preprocessor import PLACEHOLDER, TOKEN_SIDE, Preprocessor
 from jiuzhang_cli.multimodal.runner import Runner, check_finite
 from jiuzhang_cli.text.chats import chat_ids
 from jiuzhang_cli.text.messages import Message

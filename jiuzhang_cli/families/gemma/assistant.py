@@ -2,24 +2,16 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from jiuzhang_cli.engine.builder import Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.families.gemma.configs import gemma4
+from jiuzhang_cli.families.gemma.decoder import Gemma, Heads, attention, mlp, norm, rotary
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.gemma.configs import gemma4
-from jiuzhang_cli.models.gemma.decoder import Gemma, Heads, attention, mlp, norm, rotary
-from jiuzhang_cli.models.heads import head_builder, list_scorer, spans_scorer
+from jiuzhang_cli.models.heads import Centroids, head_builder, list_scorer, spans_scorer
 from jiuzhang_cli.models.layers import Cache, kv_cache, linear
 from jiuzhang_cli.models.storage import HEAD, Storage
 from jiuzhang_cli.models.text import CacheRows, Sizes, TextArchitecture
-
-
-class Centroids(NamedTuple):
-    """The vocabulary is cut into clusters of one size. Only the tokens of those that score best get logits."""
-
-    total: int
-    chosen: int
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from jiuzhang_cli.engine.builder import Scope, Value, call, named
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import AttentionRule
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
-from jiuzhang_cli.models.encoders.encoder import Pack, Packed, encoder_plan, shared_inputs
+from jiuzhang_cli.models.encoder import Pack, Packed, encoder_plan, is_classifier, shared_inputs
 from jiuzhang_cli.models.layers import embedding, gelu, layer_norm, linear, plain_mlp, tanh_gelu
 from jiuzhang_cli.models.storage import Storage
 
@@ -113,10 +113,6 @@ class Bert:
         counts = [np.cumsum(text) for text in np.split(is_counted[0], pack.starts[1:])]
         places: np.ndarray = np.concatenate(counts) * is_counted + self.padding_id
         return places
-
-
-def is_classifier(config: Config) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.items("architectures", str, ()))
 
 
 def block(w: Scope, x: Value, attend: AttentionRule, c: Bert) -> Value:

@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image
 
 from jiuzhang_cli.checkpoints.sources.source import Source
+from jiuzhang_cli.families.qwen.vision import FRAMES, MERGE, PATCH
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.picture_layers import RGB
-from jiuzhang_cli.models.qwen3_vl_vision import FRAMES, MERGE, PATCH
 from jiuzhang_cli.multimodal.pixels import check_elongation, fractions, on_white
 
 # transformers 5 saves the image processor's settings inside the first file, and prefers them to the second.

@@ -1,88 +1,14 @@
-"""How each family's config varies the one decoder. The defaults are those of transformers' config classes."""
+"""How Hunyuan's configs vary the shared decoder. The defaults are those of transformers' config classes."""
 
 from dataclasses import replace
 
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.decoder import Decoder
-from jiuzhang_cli.models.experts import MOST_EXPERTS, Experts, experts_by_layer
-from jiuzhang_cli.models.layer_kinds import FULL, SLIDING, layer_kinds
+from jiuzhang_cli.models.decoder import USUAL_SIZES, Decoder
+from jiuzhang_cli.models.experts import MOST_EXPERTS, Experts
 from jiuzhang_cli.models.rotary import rope_frequencies, rope_kind, rope_section, rope_theta
 from jiuzhang_cli.models.text import refuse_windows
 
-LLAMA = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-}
-MISTRAL = LLAMA | {
-    "intermediate_size": 14336,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "sliding_window": 4096,
-}
-QWEN = LLAMA | {
-    "vocab_size": 151936,
-    "intermediate_size": 22016,
-    "num_key_value_heads": 32,
-    "max_position_embeddings": 32768,
-    "sliding_window": 4096,
-}
-QWEN_MOE = QWEN | {
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_hidden_layers": 24,
-    "num_key_value_heads": 4,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-}
-HUNYUAN = {**LLAMA, "vocab_size": 290943, "rms_norm_eps": 1e-5}
-
-
-def llama(config: Config) -> Decoder:
-    decoder = Decoder.read(config.over(**LLAMA))
-    refuse_windows(config, decoder.context)
-    return decoder
-
-
-def mistral(config: Config) -> Decoder:
-    config = config.over(**MISTRAL)
-    decoder = Decoder.read(config)
-    windows = _windows(config, decoder.layers, first_sliding_layer=0)
-    return replace(decoder, windows=windows, qkv_bias=False, output_bias=False, mlp_bias=False)
-
-
-def qwen2(config: Config) -> Decoder:
-    return replace(_qwen(config), qkv_bias=True, output_bias=False)
-
-
-def qwen3(config: Config) -> Decoder:
-    return replace(_qwen(config.over(head_dim=128)), qk_norm="before_rope")
-
-
-def qwen3_moe(config: Config) -> Decoder:
-    """Where it has a sliding window, every layer does."""
-    config = config.over(**QWEN_MOE)
-    config.insist(layer_types=None)
-    decoder = _qwen(config.with_values(max_window_layers=0))
-    return replace(decoder, qk_norm="before_rope", experts=experts_by_layer(config, decoder.layers))
-
-
-def _qwen(config: Config) -> Decoder:
-    config = config.over(**QWEN)
-    decoder = replace(Decoder.read(config), mlp_bias=False)
-    if not config.get("use_sliding_window", bool, False):
-        return decoder
-    first_sliding_layer = config.get("max_window_layers", int, 28)
-    return replace(decoder, windows=_windows(config, decoder.layers, first_sliding_layer))
-
-
-def _windows(config: Config, layers: int, first_sliding_layer: int) -> tuple[int | None, ...]:
-    window = config.size("sliding_window") if "sliding_window" in config else None
-    usual = tuple(SLIDING if layer >= first_sliding_layer else FULL for layer in range(layers))
-    return tuple(window if kind == SLIDING else None for kind in layer_kinds(config, usual, SLIDING))
+HUNYUAN = {**USUAL_SIZES, "vocab_size": 290943, "rms_norm_eps": 1e-5}
 
 
 def hunyuan_dense(config: Config) -> Decoder:

@@ -1,13 +1,19 @@
 """What the embedding task needs of an architecture, and the inputs that all their plans take."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan, Traits
+from jiuzhang_cli.families.registry import ENCODERS
+from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.decoder import Decoder, block, rotary
+from jiuzhang_cli.models.layers import embedding, rms_norm
 from jiuzhang_cli.models.storage import Storage
+from jiuzhang_cli.models.text import read_architecture
 
 ENCODER = Traits(by_token=True, has_language_weights=True)
 
@@ -73,3 +79,53 @@ def encoder_plan(tokens: int, dtype: str) -> tuple[Builder, Value, Value]:
 
 def shared_inputs(pack: Pack) -> dict[str, np.ndarray]:
     return {"ids": pack.ids, "positions": pack.positions[..., None]}
+
+
+@dataclass(frozen=True)
+class CausalEncoder:
+    """A decoder that is used as an encoder, with no head and no cache."""
+
+    decoder: Decoder
+    is_causal = True
+    token_types = 1
+
+    @property
+    def vocabulary(self) -> int:
+        return self.decoder.vocabulary
+
+    @property
+    def context(self) -> int:
+        return self.decoder.context
+
+    @property
+    def width(self) -> int:
+        return self.decoder.width
+
+    @property
+    def storage(self) -> Storage:
+        return self.decoder.storage
+
+    def for_tensors(self, names: Collection[str]) -> "CausalEncoder":
+        return CausalEncoder(self.decoder.for_tensors(names))
+
+    def plan(self, tokens: int) -> Plan:
+        c = self.decoder
+        plan, ids, positions = encoder_plan(tokens, c.dtype)
+        w = plan.root.model
+        x = embedding(w.embed_tokens, ids, c.vocabulary, c.width)
+        angles = rotary(w, positions, c)
+        for layer in range(c.layers):
+            x = block(w.layers[layer], x, angles, Packed(positions, causal=True), c, layer)
+        return plan.finish(states=rms_norm(w.norm, x, c.eps))
+
+    def inputs(self, pack: Pack) -> dict[str, np.ndarray]:
+        return shared_inputs(pack)
+
+
+def is_classifier(config: Config) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.items("architectures", str, ()))
+
+
+def encoder_architecture(config: Config) -> Encoder:
+    architecture: Encoder = read_architecture(config, ENCODERS)
+    return architecture

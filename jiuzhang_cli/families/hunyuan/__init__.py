@@ -1,0 +1,12 @@
+"""Tencent's Hunyuan text models, dense or with experts."""
+
+from jiuzhang_cli.families.family import Family, ModelType
+
+FAMILY = Family(
+    "Hunyuan",
+    model_types={
+        "hunyuan": ModelType("hunyuan.configs:hunyuan"),
+        "hunyuan_v1_dense": ModelType("hunyuan.configs:hunyuan_dense"),
+        "hunyuan_v1_moe": ModelType("hunyuan.configs:hunyuan_moe"),
+    },
+)

@@ -1,0 +1,9 @@
+"""Nomic's embedding models."""
+
+from jiuzhang_cli.families.family import Family, ModelType
+
+FAMILY = Family(
+    "Nomic",
+    model_types={"nomic_bert": ModelType(encoder="nomic.encoder:NomicBert.read", tokenizer="BertTokenizer")},
+    builds_on=("bert",),
+)

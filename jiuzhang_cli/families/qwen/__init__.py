@@ -1,0 +1,26 @@
+"""Qwen2, Qwen3, Qwen3-VL and Qwen3.5, dense or with experts."""
+
+from jiuzhang_cli.families.family import Family, ModelType, Published
+
+PROMPTER = "qwen.prompter:Qwen3VlPrompter"
+VL = ModelType("qwen.vl:Qwen3Vl.read", picture_prompter=PROMPTER)
+HYBRID = ModelType("qwen.hybrid:Qwen35.read", tokenizer="Qwen3_5Tokenizer", overrules_tokenizer=True)
+
+FAMILY = Family(
+    "Qwen",
+    model_types={
+        "qwen2": ModelType("qwen.configs:qwen2", tokenizer="Qwen2Tokenizer", overrules_tokenizer=True),
+        "qwen3": ModelType("qwen.configs:qwen3", encoder="qwen.configs:qwen3_encoder", tokenizer="Qwen2Tokenizer"),
+        "qwen3_moe": ModelType("qwen.configs:qwen3_moe", tokenizer="Qwen2Tokenizer"),
+        "qwen3_vl": VL._replace(tokenizer="Qwen2Tokenizer"),
+        "qwen3_vl_moe": VL,
+        "qwen3_5": HYBRID._replace(picture_prompter=PROMPTER),
+        "qwen3_5_text": HYBRID._replace(overrules_tokenizer=False),
+        "qwen3_5_moe": HYBRID._replace(picture_prompter=PROMPTER),
+        "qwen3_5_moe_text": HYBRID,
+    },
+    aliases={
+        "qwen3.5-0.8b": Published("Qwen/Qwen3.5-0.8B", "text", 1_700_000_000, "Apache-2.0"),
+        "qwen3.5-9b": Published("Qwen/Qwen3.5-9B", "text", 19_000_000_000, "Apache-2.0"),
+    },
+)

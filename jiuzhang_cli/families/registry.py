@@ -1,0 +1,59 @@
+"""The list of families, and what the rest of the package looks up in their descriptors."""
+
+from collections.abc import Callable, Mapping
+from pkgutil import resolve_name
+from typing import Any, TypeVar
+
+from jiuzhang_cli.families.family import Family, Lazy, ModelType
+
+T = TypeVar("T")
+
+# A new family is a folder beside this file, and a line here.
+FOLDERS = (
+    "llama",
+    "qwen",
+    "gemma",
+    "hunyuan",
+    "gpt2",
+    "bert",
+    "nomic",
+    "qwen_image",
+    "klein",
+    "stable_diffusion",
+    "hunyuan_image",
+)
+
+
+def resolve(name: Lazy) -> Any:
+    """Import what a descriptor names."""
+    return resolve_name(f"{__package__}.{name}")
+
+
+FAMILIES: dict[str, Family] = {folder: resolve(f"{folder}:FAMILY") for folder in FOLDERS}
+
+
+def merged(table_of: Callable[[Family], Mapping[str, T]]) -> dict[str, T]:
+    """Join one of the descriptors' tables across all families."""
+    return {key: value for family in FAMILIES.values() for key, value in table_of(family).items()}
+
+
+MODEL_TYPES = merged(lambda family: family.model_types)
+PIPELINES = merged(lambda family: family.pictures)
+GGUF_ARCHITECTURES = merged(lambda family: family.gguf)
+WORD_RULES = merged(lambda family: family.word_rules)
+TOKENIZERS = merged(lambda family: family.tokenizers)
+PUBLISHED = merged(lambda family: family.aliases)
+CALL_FORMATS = [name for family in FAMILIES.values() for name in family.call_formats]
+
+TEXT_ARCHITECTURES = {name: kind.text for name, kind in MODEL_TYPES.items() if kind.text}
+ENCODERS = {name: kind.encoder for name, kind in MODEL_TYPES.items() if kind.encoder}
+ASSISTANTS = {name: kind.assistant for name, kind in MODEL_TYPES.items() if kind.assistant}
+
+
+def model_type(name: str) -> ModelType:
+    """Return what is declared of a `model_type`. An unknown one can do nothing."""
+    return MODEL_TYPES.get(name, ModelType())
+
+
+def family_of_type(name: str) -> Family:
+    return next(family for family in FAMILIES.values() if name in family.model_types)

@@ -1,1 +1,0 @@
-"""Architectures that read whole texts, for embeddings and ranking."""
