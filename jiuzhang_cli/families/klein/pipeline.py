@@ -18,12 +18,12 @@ from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.families.klein import sequence
-from jiuzhang_cli.families.klein.prompt import prompt_tokenizer
 from jiuzhang_cli.families.klein.references import fitted, is_kv_variant
 from jiuzhang_cli.families.klein.text_encoder import TOKENS, TextEncoder
 from jiuzhang_cli.families.klein.transformer import Transformer
 from jiuzhang_cli.families.klein.vae import FoldedVae
 from jiuzhang_cli.images.branches import BranchesInTurn
+from jiuzhang_cli.images.chat_prompts import prompt_tokenizer
 from jiuzhang_cli.images.components import check_components, component_class
 from jiuzhang_cli.images.denoising import Denoiser
 from jiuzhang_cli.images.family import Job
@@ -87,7 +87,7 @@ class Klein:
         if self.encoder.feature_width != transformer.feature_width or self.vae.channels != transformer.channels:
             raise ModelError(f"{source.name}: the transformer's widths do not fit its text encoder and VAE.")
         self.scheduler = SchedulerConfig(source, component_class(index, "scheduler"), FLOW_RULES)
-        self.tokenizer = prompt_tokenizer(source, self.encoder.decoder.vocabulary)
+        self.tokenizer = prompt_tokenizer(source, self.encoder.decoder.vocabulary, TOKENS, thinks=False)
         self._plans = PlanCache()
         self._files = OwnFiles(KLEIN, qwen3_tensors, klein_vae_tensors)
 
@@ -151,7 +151,8 @@ class Klein:
         positions = np.arange(TOKENS, dtype=np.int64).reshape(1, TOKENS, 1)
         with runner.phase("text_encoder"):
             for ids, plan in zip(job.prompts, job.encoder_plans, strict=True):
-                encoded = runner.results(plan, ids=self.tokenizer.padded(ids), positions=positions)
+                padded = np.array([ids + [self.tokenizer.padding] * (TOKENS - len(ids))], np.int64)
+                encoded = runner.results(plan, ids=padded, positions=positions)
                 check_finite(encoded["features"], "text encoder")
                 branches.append((job.denoise_plan, shared | encoded))
         return BranchesInTurn(runner, branches)
