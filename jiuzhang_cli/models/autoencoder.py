@@ -1,6 +1,6 @@
 """The KL autoencoder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
@@ -46,6 +46,11 @@ class Vae:
             has_quant_conv=config.get("use_quant_conv", bool, True),
             has_post_quant_conv=config.get("use_post_quant_conv", bool, True),
         )
+
+    @classmethod
+    def read_shifted(cls, config: Config) -> "Vae":
+        """Read the config for a pipeline that applies its `shift_factor`. Stable Diffusion's would ignore that."""
+        return replace(cls.read(config.with_values(shift_factor=None)), shift=config.get("shift_factor", float, 0.0))
 
     @property
     def scale(self) -> int:

@@ -64,12 +64,15 @@ class PictureSubject:
         return next(plan for plan in self.drawing.plans if plan.traits.denoises and plan.traits.in_loop)
 
     def is_labelled(self, plan: Plan, step: Step) -> bool:
+        """Tell whether a step's keys include the prompt's. A block that refines the picture alone lacks them."""
         queries, keys = (plan.pond[name] for name in step.reads[:2])
+        if self.layout and self.layout.is_joint:
+            return keys.shape[1] == self.layout.length
         is_cross_attention = len(queries.shape) != len(keys.shape)  # from a grid of pixels to a row of tokens
         return bool(self.layout) or is_cross_attention
 
     def most_tokens(self, plan: Plan, step: Step) -> tuple[int, int]:
-        if self.layout:
+        if self.layout and not self.layout.is_joint:
             return self.layout.length, self.layout.length
         queries, keys = (prod(plan.pond[name].shape[1:-1]) for name in step.reads[:2])
         return queries, keys

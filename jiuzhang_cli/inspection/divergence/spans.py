@@ -1,12 +1,16 @@
 """Where jz may cut a sequence that other code computes whole.
 
 jz reads a long prompt in chunks, runs a picture's prefix apart from its target, and takes logits for a last token only.
+It also leaves out padding that nothing reads.
 """
 
 from collections import defaultdict
 from itertools import accumulate, pairwise, permutations
 
 from jiuzhang_cli.inspection.tracing.log_reading import TraceLog
+
+# Other code pads a sequence to a round length.
+PADDED_MULTIPLE = 32
 
 
 class Spans:
@@ -37,6 +41,8 @@ class Spans:
             if length in cuts:
                 for start, end in pairwise(cuts[: cuts.index(length) + 1]):
                     spans |= {(start, end), (end - 1, end)}
+            if length % PADDED_MULTIPLE == 0:
+                spans |= {(0, unpadded) for unpadded in history if 1 < unpadded < length}
             for first, second in permutations(set(history), 2):
                 if first + second == length:
                     spans |= {(0, first), (first, length)}
