@@ -88,7 +88,7 @@ LIGHT_KERNELS: tuple[type[Kernel], ...] = (products.IntegerProduct, *TORCH_KERNE
 
 
 def total_flops(plan: Plan, specs: Mapping[str, Spec]) -> int:
-    """Of a run with these specs, so that the kernels that it gets do not depend on the room left in the plan."""
+    """Count the FLOPs at this run's shapes, so that its kernels do not depend on the room left in the plan."""
 
     @cache  # a model's layers repeat
     def flops(machine: str, attributes: Attributes, *out_and_reads: Spec) -> int:
@@ -101,7 +101,7 @@ def total_flops(plan: Plan, specs: Mapping[str, Spec]) -> int:
 
 
 def narrow_caches(plan: Plan) -> Plan:
-    """A quantised text model keeps its keys and values in float16, which loses far less than its products do.
+    """Hold a quantised text model's keys and values in float16, which loses far less than its products do.
 
     With a long context, they are as many bytes to read for each token as the weights.
     """
@@ -146,7 +146,7 @@ class CpuBackend:
         return rewritten(plan, drop_unread, share_rows, *fusions, widen_vectors, narrow_caches, turn_keys, hoist)
 
     def kernels(self, plan: Plan, steps: Iterable[Step], specs: Mapping[str, Spec]) -> dict[Step, Kernel]:
-        """Steps that differ only in their ponds' names, as a model's layers do, share one kernel."""
+        """Choose each step's kernel. Steps that differ only in their ponds' names, as layers do, share one."""
         is_compiled = plan.traits.by_token or total_flops(plan, specs) >= HEAVY_FLOPS
         candidates = COMPILED_KERNELS + TORCH_KERNELS if is_compiled else LIGHT_KERNELS
         shared: dict[object, Kernel] = {}
@@ -171,7 +171,7 @@ class CpuBackend:
     def launches(
         self, kernels: Mapping[Step, Kernel], steps: Sequence[Step], buffers: Mapping[str, Buffer], stepwise: bool
     ) -> list[Launch]:
-        """Binds some of the steps that have these kernels."""
+        """Bind these steps, which may be only a part of their plan, to their kernels and buffers."""
         distinct = set(kernels.values())
         team = self.team_beside_torch if any(kernel.uses_torch for kernel in distinct) else self.own_team
         workspace = self.workspace.at_least(max(kernel.regions.nbytes for kernel in distinct))

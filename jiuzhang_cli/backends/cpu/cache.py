@@ -29,7 +29,7 @@ class Routine(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Of its file, and of its function in the object code."""
+        """Return the name of the routine's file, and of its function in the object code."""
         return self.path if self.format is None else f"{self.path}-{self.format.name}"
 
     @classmethod
@@ -40,7 +40,7 @@ class Routine(NamedTuple):
 
 @cache
 def cache_key() -> str:
-    """Covers all that changes the machine code, and nothing about where this package is installed."""
+    """Hash all that changes the machine code, and nothing about where this package is installed."""
     import llvmlite
 
     settings = repr((sys.platform, target_processor(), llvmlite.__version__, PAGE_TOKENS))
@@ -54,12 +54,12 @@ def cache_folder() -> Path:
 
 
 def checksum(routine: Routine, code: bytes) -> bytes:
-    """Also of the name and the key, so that a whole file in the wrong place is not run either."""
+    """Hash the code with its name and key, so that a whole file in the wrong place is not run either."""
     return source_hash(f"{cache_key()}/{routine.name}".encode() + code)
 
 
 def read_code(folder: Path, routine: Routine) -> bytes | None:
-    """None if the file is missing or damaged."""
+    """Read a routine's object code, or return None if its file is missing or damaged."""
     try:
         content = (folder / routine.name).read_bytes()
     except OSError:
@@ -69,7 +69,7 @@ def read_code(folder: Path, routine: Routine) -> bytes | None:
 
 
 def object_code(routines: Sequence[Routine], threads: int, note: Callable[[str], None]) -> list[bytes]:
-    """Compiles those that the cache lacks. Where it has them all, nothing is written or locked."""
+    """Return each routine's code, compiling any that the cache lacks. Only that writes or locks anything."""
     folder = cache_folder()
     found = {routine: code for routine in routines if (code := read_code(folder, routine))}
     if missing := [routine for routine in routines if routine not in found]:
@@ -105,7 +105,7 @@ def _add_to_cache(
 
 
 def _compile(folder: Path, routines: Sequence[Routine], threads: int) -> dict[Routine, bytes]:
-    """In other processes, so that Numba never takes this one's memory and several cores can share the work."""
+    """Compile in other processes, so that Numba never takes this one's memory and cores can share the work."""
     missing = [routine for routine in routines if not read_code(folder, routine)]
     complaint = _run_compilers(folder, missing, min(len(missing), threads, MOST_COMPILERS))
     codes = {routine: code for routine in routines if (code := read_code(folder, routine))}
@@ -115,7 +115,10 @@ def _compile(folder: Path, routines: Sequence[Routine], threads: int) -> dict[Ro
 
 
 def _run_compilers(folder: Path, routines: Sequence[Routine], count: int) -> str:
-    """Gives the last line that they wrote. They take the routines' numbers, a byte each, from one shared pipe."""
+    """Run `count` compilers, and return the last line that they wrote.
+
+    They take the routines' numbers, a byte each, from one shared pipe.
+    """
     import subprocess
     from contextlib import ExitStack
 

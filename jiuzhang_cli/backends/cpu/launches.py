@@ -36,7 +36,7 @@ def overlap(these: Sequence[Span], those: Sequence[Span]) -> bool:
 
 
 def with_waits(steps: Sequence[BoundStep]) -> Iterator[tuple[Any, bool]]:
-    """All the work in order, each piece with whether it must wait for those before it.
+    """Yield all the work in order, each piece with whether it must wait for those before it.
 
     Neighbouring steps that share no memory, such as the q, k and v products, need no wait between them.
     A step of several pieces always waits, because they meet in the workspace.
@@ -72,7 +72,7 @@ def run_all(launches: Sequence[Launch]) -> None:
 
 
 def launches_of(steps: Sequence[BoundStep], team: Team, note: Callable[[str], None], stepwise: bool) -> list[Launch]:
-    """If `stepwise`, exactly one for each step."""
+    """Turn bound steps into as few calls as possible or, if `stepwise`, into exactly one for each step."""
     routines = [piece.routine for step in steps for piece in step.work if isinstance(piece, Op)]
     addresses = load([*routines, *team.routines], team.threads, note) if routines else {}
     if stepwise:

@@ -25,7 +25,7 @@ def _linker() -> Any:
 
 
 def load(routines: Iterable[Routine], threads: int, note: Callable[[str], None]) -> Mapping[Routine, int]:
-    """The address of each routine. Those that are not yet in the cache are compiled together, on `threads` cores."""
+    """Link the routines and return their addresses. Any that the cache lacks are compiled on `threads` cores."""
 
     def note_once(message: str) -> None:
         if message not in _noted:
@@ -47,5 +47,5 @@ def load(routines: Iterable[Routine], threads: int, note: Callable[[str], None])
 
 
 def loaded_bytes() -> int:
-    """The resident memory that loading routines has taken so far."""
+    """Count the resident memory that loading routines has taken so far."""
     return sum(_growths)

@@ -30,7 +30,7 @@ class Packer:
         self.unused = aligned_zeros(0)
 
     def pack(self, matrix: Buffer, spec: Spec) -> Buffer:
-        """The matrix in the format of `spec`, which `packed_spec` or `tiled_spec` gave."""
+        """Convert a matrix to the format of `spec`, which `packed_spec` or `tiled_spec` gave."""
         if len(self.unused) < spec.nbytes:
             self.unused = aligned_zeros(max(spec.nbytes, PACKING_BYTES))
         out = Buffer(spec, self.unused[: spec.nbytes])

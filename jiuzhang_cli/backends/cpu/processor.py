@@ -20,7 +20,7 @@ class Processor(NamedTuple):
 
 @cache
 def target_processor() -> Processor:
-    """This machine's, unless Numba's own variables name another."""
+    """Describe this machine's processor, unless Numba's own variables name another."""
     from llvmlite import binding
 
     chosen = os.environ.get("NUMBA_CPU_NAME")
@@ -40,7 +40,7 @@ def has_spare_adders() -> bool:
 
 
 def _host_features() -> str:
-    """LLVM finds no features on an ARM Mac, and on ARM Linux it overlooks the dot product."""
+    """List this machine's features. LLVM finds none on an ARM Mac, and on ARM Linux overlooks the dot product."""
     from llvmlite import binding
 
     features = binding.get_host_cpu_features()

@@ -33,7 +33,7 @@ class Op(NamedTuple):
 
 @cache
 def row_layout(record: type) -> struct.Struct:
-    """Of an op's header and then its arguments."""
+    """Return the layout of a program's row: an op's header, and then the arguments in `record`."""
     fields = [*OpHeader.__annotations__.values(), *record.__annotations__.values()]
     return struct.Struct("".join("d" if field is float else "q" for field in fields))
 

@@ -43,7 +43,7 @@ class Team(ABC):
         self.address = self.words.ctypes.data
 
     def run(self, program: int, chunks: int, addresses: Mapping[Routine, int]) -> None:
-        """Returns when the program at that address is done. The GIL is released meanwhile."""
+        """Run the program at that address to its end. The GIL is released meanwhile."""
         with self.lock:
             self.words[sizes.PROGRAM] = program
             self.words[sizes.CHUNKS] = chunks
@@ -96,7 +96,7 @@ class OwnTeam(Team):
 
 
 def run_worker(assist: Callable[[], int], queue: "SimpleQueue[bool]", memory: np.ndarray) -> None:
-    """A worker's life. It keeps the team's `memory` alive, but not the team, whose end stops it."""
+    """Assist each run until the team ends. The worker keeps the team's `memory` alive, but not the team."""
     backoff = SHORTEST_BACKOFF
     while queue.get():
         started = time.thread_time()
@@ -126,7 +126,7 @@ class TorchTeam(Team):
 
 @cache
 def openmp_parallel() -> Any:
-    """The function that starts a parallel region in Torch's OpenMP library, or None in a Torch that has none."""
+    """Find the function that starts a parallel region in Torch's OpenMP library, or None if it has none."""
     import torch
 
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)

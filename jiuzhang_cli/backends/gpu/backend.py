@@ -42,7 +42,7 @@ class GpuBackend:
         return max(plain_spare_bytes(plan, step, widens=False) + self._score_bytes(plan, step) for step in steps)
 
     def _score_bytes(self, plan: Plan, step: Step) -> int:
-        """Where Torch may have no fused kernel for an attention: a slab's scores, their softmax and a mask."""
+        """Count a slab's scores, their softmax and a mask, where Torch may have no fused kernel for attention."""
         machine = MACHINES[step.machine]
         if machine.kind != "attention":
             return 0

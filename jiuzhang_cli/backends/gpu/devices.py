@@ -28,7 +28,7 @@ class Gpu(Device, ABC):
 
     @abstractmethod
     def driver(self) -> str:
-        """Words that change whenever the hardware or its driver does."""
+        """Return words that change whenever the hardware or its driver does."""
 
     def allocate(self, spec: Spec) -> Buffer:
         zeros = torch.zeros(spec.level, dtype=getattr(torch, spec.dtype), device=self.name)
@@ -83,7 +83,7 @@ class Mps(Gpu):
     most_elements = 2**31 - 1
 
     def driver(self) -> str:
-        """The driver is part of the system."""
+        """Name the chip and the system, of which the driver is a part."""
         return f"{torch.backends.mps.get_name()} {platform.version()}"
 
     def allocate(self, spec: Spec) -> Buffer:
@@ -107,7 +107,7 @@ class Mps(Gpu):
         return torch.mps.current_allocated_memory()
 
     def peak_bytes(self) -> int:
-        """The driver keeps what it has once given out."""
+        """Return what the driver holds now, since it keeps all that it has once given out."""
         return torch.mps.driver_allocated_memory()
 
     def free_bytes(self) -> int:

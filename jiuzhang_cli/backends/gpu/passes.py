@@ -10,7 +10,7 @@ from jiuzhang_cli.machines.packing import matrix_size
 
 
 def _join_weights(ponds: dict[str, Pond], names: Sequence[str]) -> str:
-    """Adds to `ponds` the weight that is these ones end to end, and gives its name."""
+    """Add to `ponds` the weight that is these ones end to end, and return its name."""
     first = ponds[names[0]]
     name = f"{first.name}+{len(names) - 1}"
     shape = (sum(ponds[part].shape[0] for part in names), *first.shape[1:])
@@ -19,7 +19,7 @@ def _join_weights(ponds: dict[str, Pond], names: Sequence[str]) -> str:
 
 
 def _merged_product(ponds: dict[str, Pond], name: str, x: str, weights: Iterable[Sequence[str]]) -> Step:
-    """One product of `x`. `weights` has the matrices to join, and then any biases."""
+    """Make a single step for several products of `x`. `weights` has the matrices to join, and then any biases."""
     joined = [_join_weights(ponds, names) for names in weights]
     outputs, _ = matrix_size(ponds[joined[0]].spec)
     ponds[name] = Pond(name, "scratch", Spec((*ponds[x].shape[:-1], outputs)), copies=ponds[x].copies)
@@ -27,12 +27,12 @@ def _merged_product(ponds: dict[str, Pond], name: str, x: str, weights: Iterable
 
 
 def _routing_ponds(plan: Plan) -> set[str]:
-    """Experts' scores and scales. They stay in float32, since rounding a near tie would pick another expert."""
+    """Find the experts' scores and scales. They stay in float32, as rounding a near tie would pick another."""
     return {name for step, selection in selections(plan) for name in step.reads[1 : selection.first_read]}
 
 
 def _siblings(plan: Plan) -> dict[str, list[Step]]:
-    """For each linear step, those of its sublayer that apply like weights to the same input, itself included.
+    """Group the linear steps of a sublayer that apply like weights to the same input, by each one's pond.
 
     A router has none, as it works in a type of its own.
     """
@@ -49,7 +49,7 @@ def _siblings(plan: Plan) -> dict[str, list[Step]]:
 
 
 def merge_projections(plan: Plan) -> Plan:
-    """One product for a sublayer's q, k and v, or for its gate and up. Each of q, k and v stays, as a slice of it."""
+    """Join a sublayer's q, k and v, or its gate and up, into one product. Each of q, k and v stays, as a slice."""
     ponds = dict(plan.pond)
     steps = []
     siblings = _siblings(plan)
@@ -73,7 +73,7 @@ def merge_projections(plan: Plan) -> Plan:
 
 
 def stack_experts(plan: Plan) -> Plan:
-    """Joins the experts' matrices into stacks, in which the device itself can pick one."""
+    """Join the experts' matrices into stacks, in which the device itself can pick one."""
     ponds = dict(plan.pond)
     stacked = {}
     for step, selection in selections(plan):
@@ -86,7 +86,7 @@ def stack_experts(plan: Plan) -> Plan:
 
 
 def set_arithmetic(plan: Plan, dtype: str) -> Plan:
-    """Products and attention work in `dtype`, and everything else in float32, the residual stream included.
+    """Make products and attention work in `dtype`, and all else in float32, the residual stream included.
 
     A pond is narrowed only where that loses nothing more: its values were just rounded, or are about to be.
     """

@@ -17,7 +17,7 @@ from jiuzhang_cli.system import cache_folder
 
 
 def fault_of(gpu: Gpu) -> str | None:
-    """What the GPU gets wrong, in words, or None. Torch's own errors may not last, so they are raised, not kept."""
+    """Say what the GPU gets wrong, or return None. Torch's own errors may not last, so they are raised."""
     gpu.allocate(Spec((1,)))  # a virtual machine may report a GPU on which it cannot allocate
     subject = {"device": gpu.description, "driver": gpu.driver(), "torch": torch.__version__, "jz": __version__}
     file = cache_folder() / "devices" / f"{sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
@@ -33,7 +33,7 @@ def fault_of(gpu: Gpu) -> str | None:
 
 
 def _read(file: Path) -> dict[str, str | None] | None:
-    """None if the file is missing or damaged."""
+    """Read a kept verdict, or return None if its file is missing or damaged."""
     try:
         return {"fault": json.loads(file.read_bytes())["fault"]}
     except (OSError, ValueError, LookupError, TypeError, RecursionError):

@@ -30,7 +30,7 @@ class BandingBackend:
 
 
 def in_bands(plan: Plan, largest_pond: int) -> Plan:
-    """The plan in which, where the machines allow it, no pond is much larger than `largest_pond` bytes."""
+    """Cut pictures into bands where the machines allow it, so no pond is much above `largest_pond` bytes."""
     ponds = dict(plan.pond)
     steps = []
     for chain in _chains(plan, largest_pond):
@@ -43,7 +43,7 @@ def in_bands(plan: Plan, largest_pond: int) -> Plan:
 
 
 def _chains(plan: Plan, largest_pond: int) -> Iterator[list[Step]]:
-    """The steps, split wherever one small pond is all that later ones need."""
+    """Split the steps wherever one small pond is all that later ones need."""
     last_read = {name: index for index, step in enumerate(plan.steps) for name in step.reads}
     chain = []
     needed_until = 0
@@ -63,7 +63,7 @@ def _halo(plan: Plan, step: Step) -> int | None:
 
 
 def _can_cut(plan: Plan, chain: Sequence[Step]) -> bool:
-    """Whether the chain leads from one picture to another, by machines that can work on a band."""
+    """Say whether the chain leads from one picture to another, by machines that can work on a band."""
     pictures = {chain[0].reads[0], *(step.write for step in chain)}
     if any(len(plan.specs[name].shape) != 4 for name in pictures):
         return False
@@ -105,7 +105,7 @@ class _BandedChain:
         return [*self.steps, Step("concat", "concat", tuple(pieces), self.target, (("axis", HEIGHT_AXIS),))]
 
     def _chain_halo(self) -> int:
-        """How far from a cut the target's rows are spoiled."""
+        """Count how far from a cut the target's rows are spoiled."""
         spoiled = {self.source: 0 * self.scale[self.source]}  # in rows of the source, as fractions
         for step in self.chain:
             inherited = max(spoiled[name] for name in step.reads if name in spoiled)
@@ -115,7 +115,7 @@ class _BandedChain:
         return self.unit * ceil(spoiled[self.target] / self.unit)
 
     def _band(self, index: int, first: int, end: int, halo: int) -> str:
-        """Adds the steps that make the target from source rows [first, end), and gives the pond that holds it."""
+        """Add the steps that make the target from source rows [first, end), and return the pond that holds it."""
         top = max(first - halo, 0)
         bottom = min(end + halo, self.height)
         names = {step.write: f"{step.write}.slab_{index}" for step in self.chain}

@@ -10,7 +10,7 @@ from jiuzhang_cli.machines.fused import FUSIONS, USUAL_FUSIONS
 
 
 def fuse(plan: Plan, only: Collection[str] = USUAL_FUSIONS) -> Plan:
-    """`only` names the fused machines to look for. Where two would fit a step, the earlier wins."""
+    """Replace trees of steps with the fused machines named in `only`. Where two would fit, the earlier wins."""
     by_root = defaultdict(list)
     for name in only:
         by_root[FUSIONS[name][0]].append(name)
@@ -31,7 +31,7 @@ def fuse(plan: Plan, only: Collection[str] = USUAL_FUSIONS) -> Plan:
 
 
 def _absorbable(plan: Plan) -> dict[str, Step]:
-    """The steps whose ponds may vanish, because they are scratch and have a single reader."""
+    """Find the steps whose ponds may vanish, because they are scratch and have a single reader."""
     readers = Counter(chain.from_iterable([step.reads for step in plan.steps]))
     ponds = plan.pond
     return {step.write: step for step in plan.steps if readers[step.write] == 1 and ponds[step.write].role == "scratch"}
@@ -40,7 +40,7 @@ def _absorbable(plan: Plan) -> dict[str, Step]:
 def _matches(
     tree: tuple[Any, ...], step: Step, absorbable: Mapping[str, Step], reads: dict[int, str], covered: list[Step]
 ) -> bool:
-    """Whether `step` is the root of `tree`. It gathers the tree's `reads` by index, and the steps `covered`."""
+    """Say whether `step` is the root of `tree`, and gather the tree's `reads` by index and the steps `covered`."""
     if step.machine != tree[0] or len(step.reads) != len(tree) - 1:
         return False
     for index, pond in enumerate(step.reads, 1):

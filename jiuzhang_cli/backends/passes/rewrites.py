@@ -9,14 +9,14 @@ from jiuzhang_cli.engine.verifier import verify
 
 
 def rewritten(plan: Plan, *passes: Callable[[Plan], Plan]) -> Plan:
-    """The plan after each pass in turn. Every change is verified before the next pass sees it."""
+    """Apply each pass in turn. Every change is verified before the next pass sees it."""
     for rewrite in passes:
         plan = verify(rewrite(plan))
     return plan
 
 
 def drop_unread(plan: Plan) -> Plan:
-    """Removes the steps that no output or cache depends on."""
+    """Remove the steps that no output or cache depends on."""
     needed = {pond.name for pond in plan.ponds if pond.role in ("output", "cache")}
     kept = []
     for step in reversed(plan.steps):
@@ -29,13 +29,13 @@ def drop_unread(plan: Plan) -> Plan:
 
 
 def widen_vectors(plan: Plan) -> Plan:
-    """Holds norm weights and biases in float32, so that only matrices have a choice of type."""
+    """Hold norm weights and biases in float32, so that only matrices have a choice of type."""
     vectors = [pond for pond in plan.having("weight") if pond.capacity == pond.spec.shape[0]]
     return plan.with_dtypes({pond.name: "float32" for pond in vectors})
 
 
 def hoist(plan: Plan) -> Plan:
-    """Moves what depends only on steady inputs, such as cross-attention's keys and values, into the prologue."""
+    """Move what depends only on steady inputs, such as cross-attention's keys and values, into the prologue."""
     steady = {pond.name for pond in plan.ponds if pond.steady}
     if not steady:
         return plan
@@ -53,7 +53,7 @@ def hoist(plan: Plan) -> Plan:
 
 
 def share_rows(plan: Plan) -> Plan:
-    """Guidance branches start as copies of one row. This computes on that row alone until they differ."""
+    """Compute on one row alone until the guidance branches, which start as copies of it, differ."""
     if not any(step.action == "concat" and _repeats_a_row(plan, step) for step in plan.steps):
         return plan
     ponds = dict(plan.pond)

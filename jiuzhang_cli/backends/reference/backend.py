@@ -27,7 +27,7 @@ class ReferenceBackend:
 
 
 def plain_operands(step: Step, buffers: Mapping[str, Buffer], rows: Mapping[str, np.ndarray]) -> list[Any]:
-    """What a step's plain compute reads. It slices a cache by the host's copy of the rows, so as not to stall a GPU."""
+    """Gather what a step's plain compute reads. A cache's rows are the host's copy, so as not to stall a GPU."""
     return [rows[name] if name in rows else buffers[name].operand() for name in step.reads]
 
 
@@ -42,7 +42,7 @@ def plain_launch(step: Step, buffers: Mapping[str, Buffer], rows: Mapping[str, n
 
 
 def plain_spare_bytes(plan: Plan, step: Step, widens: bool = True) -> int:
-    """What a step's plain compute takes for temporaries. Unless it `widens`, plain weights are used as they are.
+    """Count the temporaries of a step's plain compute. Unless it `widens`, plain weights are used as they are.
 
     In general that is its output, two more tensors as large as any that it touches, and a weight in float32.
     """

@@ -79,15 +79,15 @@ def format_of(matrix: Spec) -> Format:
 
 
 def has_format(matrix: Spec) -> bool:
-    """Whether the routines can read a matrix that is stored so."""
+    """Say whether the routines can read a matrix that is stored so."""
     return (matrix.format if matrix.is_packed else matrix.dtype) in Format.__members__
 
 
 def are_float32(*specs: Spec | None) -> bool:
-    """Of those that are present."""
+    """Say whether every spec that is present is float32."""
     return all(spec is None or spec.dtype == "float32" for spec in specs)
 
 
 def is_cache_type(cache: Spec) -> bool:
-    """Whether the routines can keep keys and values so."""
+    """Say whether the routines can keep keys and values in this type."""
     return cache.dtype == "float32" or (cache.dtype == "float16" and converts_float16(target_processor().features))

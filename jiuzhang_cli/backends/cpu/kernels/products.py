@@ -49,7 +49,7 @@ OUTPUT_WORK = 1024
 
 @cache
 def is_torch_narrow() -> bool:
-    """On AMD's processors MKL leaves AVX-512 unused, and Torch's products run at half the speed of ours."""
+    """Say whether Torch's products run at half the speed of ours, as MKL leaves AVX-512 unused on AMD's CPUs."""
     processor = target_processor()
     return processor.name.startswith("znver") and "+avx512f" in processor.features.split(",")
 
@@ -76,7 +76,7 @@ class ProductKernel(Kernel):
         self.rows = self.specs["x"].level // self.width
 
     def accepts(self) -> bool:
-        """Unless a residual makes the result larger than the product, or the halves of a weight are not alike."""
+        """Accept a readable weight whose halves are alike, unless a residual makes the result larger."""
         if self.operands.out.shape != (*self.specs["x"].shape[:-1], self.outputs):
             return False
         if self.is_halved and self.weight.shape[0] % 2:
@@ -89,7 +89,7 @@ class CompiledProduct(ProductKernel):
     routine_path: ClassVar[str]
 
     def accepts(self) -> bool:
-        """The routines convert and broadcast nothing."""
+        """Accept float32 operands of exact shapes, since the routines convert and broadcast nothing."""
         out = self.operands.out
         is_exact = are_float32(self.specs["x"], self.specs.get("bias")) and self.specs.get("residual", out) == out
         return is_exact and super().accepts()
@@ -116,13 +116,13 @@ class CompiledProduct(ProductKernel):
         )
 
     def of_rows(self, whole: Product, first: int, rows: int) -> Product:
-        """The arguments for just these rows."""
+        """Narrow a product's arguments to just these rows."""
         offset = 4 * first * self.outputs
         residual = whole.residual + offset if whole.residual else 0
         return whole._replace(out=whole.out + offset, x=whole.x + 4 * first * self.width, residual=residual, rows=rows)
 
     def even_panel_block(self, row_blocks: int, panels: int, most: int) -> int:
-        """How many of the `panels` a work item takes: up to `most`, and so that no thread is idle at the end."""
+        """Count the `panels` that a work item takes: up to `most`, and so that no thread is idle at the end."""
         output_blocks = ceil_divide(panels, most)
         while output_blocks * row_blocks % self.operands.threads and output_blocks < panels:
             output_blocks += 1
@@ -136,7 +136,7 @@ class IntegerProduct(CompiledProduct):
     is_for_packed = True
 
     def accepts(self) -> bool:
-        """Text is always rounded, as in llama.cpp. A picture model has tiles only if `quant` asked for rounding."""
+        """Accept where inputs may be rounded: always in text, as in llama.cpp, and in pictures if `quant` asked."""
         may_round = self.operands.plan.traits.by_token or not lies_in_rows(self.weight)
         return may_round and super().accepts() and narrow_routine_reads(self.weight)
 

@@ -43,7 +43,7 @@ class StrassenProduct(CompiledProduct):
         self.regions = Regions(factors=Spec((row_blocks, *block.shape)))
 
     def accepts(self) -> bool:
-        """A row's rounding depends on its partner's values. So only a denoiser's are paired, and never a text's."""
+        """Accept a denoiser's large products, and never a text's: a row's rounding depends on its partner's."""
         if not self.operands.is_denoising_step:
             return False
         is_large = self.rows >= FEWEST_ROWS and min(self.width, self.outputs) >= SHORTEST_SIDE

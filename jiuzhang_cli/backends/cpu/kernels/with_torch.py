@@ -35,7 +35,7 @@ MOST_OWN_SCORES = 1 << 16
 
 
 def block_size(count: int, row_elements: int, unit: int = OUTPUT_BLOCK) -> int:
-    """How many of `count` rows to take at a time, for even blocks of about BLOCK_ELEMENTS."""
+    """Count how many of `count` rows to take at a time, for even blocks of about BLOCK_ELEMENTS."""
     blocks = ceil_divide(count * row_elements, BLOCK_ELEMENTS)
     return min(unit * ceil_divide(count, unit * blocks), count)
 
@@ -45,18 +45,18 @@ def blocks(count: int, size: int) -> Iterator[slice]:
 
 
 def widened_block(matrix: Spec, outputs: int) -> Spec:
-    """The room for one block of a matrix in float32."""
+    """Size the room for one block of a matrix in float32."""
     width = matrix_size(matrix)[1]
     return Spec((block_size(outputs, width), width))
 
 
 def is_ready(weight: Buffer) -> bool:
-    """Whether Torch can multiply by it where it lies."""
+    """Say whether Torch can multiply by a weight where it lies."""
     return weight.dtype == "float32" and weight.address % 4 == 0
 
 
 def widen(weight: Buffer, rows: slice, room: Buffer) -> tuple[list[Launch], "Tensor"]:
-    """The work that makes these rows of a weight float32 columns, and the tensor that then holds them."""
+    """Return the work that makes these rows of a weight float32 columns, and the tensor that then holds them."""
     stored = weight.torch().flatten(1)[rows]
     if is_ready(weight):
         return [], stored.T
@@ -65,7 +65,7 @@ def widen(weight: Buffer, rows: slice, room: Buffer) -> tuple[list[Launch], "Ten
 
 
 def multiply(out: "Tensor", x: "Tensor", weight: Buffer, addends: Sequence["Tensor"], room: Buffer) -> list[Launch]:
-    """The `addends` are a bias, a residual or both: anything that broadcasts to the output."""
+    """Return the work for a product plus its `addends`: a bias, a residual or both, which broadcast to `out`."""
     import torch
 
     work: list[Launch] = []
@@ -158,7 +158,7 @@ class RepeatedProduct(products.ProductKernel):
         return HAS_ONEDNN and is_repeated and is_exact and self.kept_bytes <= MOST_KEPT_BYTES and super().accepts()
 
     def spare_bytes(self) -> Spare:
-        """The budget takes the largest of any step's, so this counts the matrices that all of them keep."""
+        """Count the matrices that all such steps keep, since the budget takes only the largest step's figure."""
         return Spare(0, self.kept_bytes + 2 * self.operands.out.nbytes)
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
@@ -310,7 +310,7 @@ class SmallPrefixedAttention(Kernel):
         return is_small and not self.options.get("text") and q.shape == k.shape and are_float32(q, k, v, keys, values)
 
     def spare_bytes(self) -> Spare:
-        """One row's scores, weights, keys and values, and its result."""
+        """Count one row's scores, weights, keys and values, and its result."""
         floats_for_each_key = 2 * self.heads * (self.tokens + self.head_width)
         return Spare(0, 4 * floats_for_each_key * (self.positions + self.tokens) + self.operands.out.nbytes)
 
@@ -338,7 +338,7 @@ class Plain(Kernel):
         return Spare(0, plain_spare_bytes(self.operands.plan, self.operands.step))
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
-        """Many steps share this kernel, so the ponds go by their places and not by one step's names."""
+        """Bind the ponds by their places and not by one step's names, since many steps share this kernel."""
         buffers = {str(index): read for index, read in enumerate(reads)}
         step = self.operands.step._replace(reads=tuple(buffers), write="out")
         return [plain_launch(step, buffers | {"out": out})]
