@@ -13,7 +13,7 @@ from jiuzhang_cli.checkpoints.formats.gguf_header import read_header
 from jiuzhang_cli.checkpoints.formats.lora_keys import Role
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
-from jiuzhang_cli.checkpoints.gguf.configs import FAMILIES
+from jiuzhang_cli.checkpoints.gguf.conversion import conversion_named
 from jiuzhang_cli.checkpoints.lora_settings import LoraSettings
 from jiuzhang_cli.checkpoints.weights import listed
 from jiuzhang_cli.engine.buffers import Buffer
@@ -39,8 +39,6 @@ ROLES: dict[str, Role] = {"A": "down", "B": "up"}
 WHOLE_TENSOR_SETTINGS = ("modules_to_save", "bias")
 # What stands before a layer's name depends on the class that wrapped the decoder.
 WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)+")
-# These model types go by another in GGUF.
-GGUF_MODEL_TYPES = {"mistral": "llama", "hunyuan": "hunyuan_v1_moe", "gemma4_unified": "gemma4"}
 
 
 def bare_name(name: str) -> str:
@@ -107,12 +105,9 @@ def _read_gguf(file: WatchedFile, model_type: str, decoder: Config) -> tuple[Tex
         raise ModelError(f"{file.path} is not a LoRA. If it is a whole model, give it as `model`.")
     metadata.insist(**{"adapter.type": "lora", "adapter.alora.invocation_tokens": []})
     architecture = metadata.get("general.architecture", str)
-    family = FAMILIES.get(architecture)
-    if family is None or _gguf_type(family.fixed["model_type"]) != _gguf_type(model_type):
+    conversion = conversion_named(architecture)
+    if conversion is None or not conversion.is_made_from(model_type):
         raise ModelError(f"{file.path} was made for another model: {architecture[:40]}, and not {model_type}.")
-    if architecture == "llama":
-        usual_width = decoder.size("hidden_size") // decoder.size("num_attention_heads")
-        decoder = decoder.with_values(head_dim=decoder.size("head_dim", usual_width))
     alpha = metadata.get("adapter.lora.alpha", float, 0.0)
 
     lora = TextLora(file)
@@ -120,7 +115,7 @@ def _read_gguf(file: WatchedFile, model_type: str, decoder: Config) -> tuple[Tex
     for name, tensor in tensors.items():
         weight, _, ending = name.rpartition(".")
         if ending not in ("lora_a", "lora_b"):
-            lora.replacements |= _by_bare_name(family.original_tensors(name, tensor, decoder))
+            lora.replacements |= _by_bare_name(conversion.original_tensors(name, tensor, decoder))
             continue
         down, up = tensors.get(f"{weight}.lora_a"), tensors.get(f"{weight}.lora_b")
         if "_exps." in name:
@@ -130,20 +125,15 @@ def _read_gguf(file: WatchedFile, model_type: str, decoder: Config) -> tuple[Tex
         if weight.endswith("token_embd.weight"):
             down = down.transposed()
         # The converter reorders and joins only a matrix's rows, which are those of `up`.
-        for original, rows in _by_bare_name(family.original_tensors(weight, up, decoder)).items():
+        for original, rows in _by_bare_name(conversion.original_tensors(weight, up, decoder)).items():
             layer = original.removesuffix(".weight")
             lora.pairs[layer] = {"down": down, "up": rows}
             lora.scales[layer] = alpha / _rank(down) if alpha else 1.0
-    return lora, Config({**family.fixed, "tiled_value_heads": architecture.startswith("qwen35")}, str(file.path))
+    return lora, Config(conversion.fixed, str(file.path))
 
 
 def experts_refusal(path: Path, layer: str) -> ModelError:
     return ModelError(f"{path} updates routed experts, such as {layer}, which is not supported. Merge it instead.")
-
-
-def _gguf_type(model_type: str) -> str:
-    plain = model_type.removesuffix("_text")
-    return GGUF_MODEL_TYPES.get(plain, plain)
 
 
 def _rank(down: StoredTensor) -> int:
@@ -170,7 +160,7 @@ def scaled(tensor: StoredTensor, factor: float, offset: float = 0.0) -> StoredTe
 
 
 def _match_norms(lora: TextLora, layout: Config, decoder: Config) -> None:
-    """Add or take away the one that Gemma 3's norms hold in GGUF files."""
+    """Add or take away the one that some models' norms hold in GGUF files."""
     ours, theirs = (config.get("norms_hold_their_offset", bool, False) for config in (layout, decoder))
     for name, tensor in lora.replacements.items():
         if ours != theirs and name.endswith("norm.weight"):

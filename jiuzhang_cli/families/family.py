@@ -24,6 +24,7 @@ class ModelType(NamedTuple):
     picture_prompter: Lazy = ""  # a `Prompter` for chats that hold pictures
     tokenizer: str = ""  # the class that transformers gives it, where its files name none
     overrules_tokenizer: bool = False  # whether it gets that class even where its files name another
+    check_tokenizer: Lazy = ""  # refuses more of tokenizer_config.json, given that and the vocabulary's size
 
 
 class Published(NamedTuple):

@@ -1,6 +1,7 @@
 """The list of families, and what the rest of the package looks up in their descriptors."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
@@ -27,6 +28,11 @@ FOLDERS = (
 def resolve(name: Lazy) -> Any:
     """Import what a descriptor names."""
     return resolve_name(f"{__package__}.{name}")
+
+
+def file_of(name: Lazy) -> Path:
+    """Find the source file of what a descriptor names, without importing it."""
+    return Path(__file__).parent.joinpath(*name.partition(":")[0].split(".")).with_suffix(".py")
 
 
 FAMILIES: dict[str, Family] = {folder: resolve(f"{folder}:FAMILY") for folder in FOLDERS}

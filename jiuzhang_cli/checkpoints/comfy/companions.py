@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from jiuzhang_cli.checkpoints.formats.original_layout import vae_tensors
 from jiuzhang_cli.checkpoints.formats.spellings import Rule, current_vae_name, respelled
 from jiuzhang_cli.checkpoints.formats.stored import Tensors
-from jiuzhang_cli.checkpoints.gguf.families import QWEN3_NAMES, Family
+from jiuzhang_cli.checkpoints.gguf.conversion import QK_NORM_NAMES, Conversion
 from jiuzhang_cli.models.config import Config
 
-QWEN3_IN_GGUF = Family(fixed={}, keys={}, names=QWEN3_NAMES)
+QWEN3_IN_GGUF = Conversion(fixed={}, keys={}, names=QK_NORM_NAMES)
 QWEN3_RULES: list[Rule] = [
     (r"^model\.lm_head\.", "lm_head."),
     (r"^(?=embed_tokens\.|layers\.|norm\.)", "model."),

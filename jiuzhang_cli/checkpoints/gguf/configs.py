@@ -4,15 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jiuzhang_cli.checkpoints.formats.gguf_header import Entry
-from jiuzhang_cli.checkpoints.gguf import encoders, families, gemma, qwen
-from jiuzhang_cli.checkpoints.gguf.families import Family
+from jiuzhang_cli.checkpoints.gguf.conversion import POOLING, Conversion, conversion_named, keys_under
+from jiuzhang_cli.families.registry import GGUF_ARCHITECTURES
 from jiuzhang_cli.models.config import Config
-
-FAMILIES = families.FAMILIES | gemma.FAMILIES | qwen.FAMILIES | encoders.FAMILIES
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
-# Llama 3's scaling is stored as this tensor: what each of RoPE's frequencies is divided by.
+# Some kinds of RoPE scaling are stored as this tensor: what each of RoPE's frequencies is divided by.
 ROPE_DIVISORS = "rope_freqs.weight"
 
 ROPE_KEYS = {
@@ -26,7 +24,7 @@ ROPE_KEYS = {
     "rope.scaling.yarn_truncate": "truncate",
 }
 HONOURED = (*ROPE_KEYS, "rope.scaling.type", "attention.key_length", "vocab_size")
-# These are notes, repeat what the tensors' shapes say, or were once written into Qwen's files and never read.
+# These are notes, repeat what the tensors' shapes say, or were once written into some files and never read.
 HARMLESS = (
     *("rope.scaling.finetuned", "tensor_data_layout", "use_parallel_residual"),
     *("attention.value_length", "expert_shared_feed_forward_length"),
@@ -50,37 +48,43 @@ SAMPLING_KEYS = {
 HARMLESS_SAMPLING = ("sequence", "penalty_last_n", "xtc_threshold", "mirostat_tau", "mirostat_eta")
 NEUTRAL_SAMPLING = {"xtc_probability": 0, "mirostat": 0}
 
+# By llama.cpp's numbers. 0 is none, and 4 is a ranker's head.
+POOLINGS = {1: "mean", 2: "cls", 3: "lasttoken"}
+RANKING = 4
+POOLING_FOLDER = "1_Pooling"
+# A file does not say whether its vectors are normalised. llama.cpp normalises them.
+MODULE_LIST = [
+    {"type": f"sentence_transformers.models.{kind}", "path": path}
+    for kind, path in (("Transformer", ""), ("Pooling", POOLING_FOLDER), ("Normalize", "2_Normalize"))
+]
 
-def keys_under(metadata: Config, prefix: str) -> Config:
-    """The keys that start with `prefix` and a dot, less those."""
-    start = f"{prefix}."
-    values = {key.removeprefix(start): value for key, value in metadata.values.items() if key.startswith(start)}
-    return Config(values, metadata.origin)
 
-
-def family_of(metadata: Config) -> Family:
+def conversion_of(metadata: Config) -> Conversion:
     if metadata.values.get("general.type") == "adapter":
         raise metadata.fault("this is an adapter. Give its base model as `model`, and this file as `lora`")
     metadata.insist(**{"general.type": "model"})
     name = metadata.get("general.architecture", str)
-    if name not in FAMILIES:
-        raise metadata.fault(f"the GGUF architecture {name[:40]!r} is not supported. Supported: {', '.join(FAMILIES)}")
-    return FAMILIES[name]
+    conversion = conversion_named(name)
+    if conversion is None:
+        supported = ", ".join(GGUF_ARCHITECTURES)
+        raise metadata.fault(f"the GGUF architecture {name[:40]!r} is not supported. Supported: {supported}")
+    return conversion
 
 
 def model_config(metadata: Config, entries: Mapping[str, Entry], rope_divisors: Sequence[float]) -> dict[str, Any]:
-    """What config.json would hold. A setting that is not understood is refused, as it could change the answer."""
-    family = family_of(metadata)
+    """Make what config.json would hold. A setting that is not understood is refused, as it could change the answer."""
+    conversion = conversion_of(metadata)
     settings = keys_under(metadata, metadata.get("general.architecture", str))
     heads = settings.size("attention.head_count")
     head_width = settings.size("attention.key_length", settings.size("embedding_length") // heads)
     settings = settings.over(**{"attention.head_count_kv": heads})
     neutral = NEUTRAL | {"rope.dimension_count": head_width, "attention.head_count_kv": heads}
-    settings.refuse_unknown([*HONOURED, *family.keys, *family.optional_keys, *family.derived_from], HARMLESS, neutral)
+    known = [*HONOURED, *conversion.keys, *conversion.optional_keys, *conversion.derived_from]
+    settings.refuse_unknown(known, HARMLESS, neutral)
     # The original's defaults would be wrong here, as the converter leaves nothing to them.
-    if missing := [key for key in family.keys if key not in settings]:
+    if missing := [key for key in conversion.keys if key not in settings]:
         raise settings.fault(f"{missing[0]} is missing")
-    config = family.config_of(settings, entries)
+    config = conversion.config_of(settings, entries)
     config |= {
         "vocab_size": _vocabulary_size(metadata, settings, entries),
         "head_dim": head_width,
@@ -88,7 +92,7 @@ def model_config(metadata: Config, entries: Mapping[str, Entry], rope_divisors: 
         "rope_parameters": _rope(settings, rope_divisors) | config.get("rope_parameters", {}),
         "dtype": "float16",
     }
-    return config | family.finish(Config(config, metadata.origin), entries) if family.finish else config
+    return config | conversion.finish(Config(config, metadata.origin), entries) if conversion.finish else config
 
 
 def _vocabulary_size(metadata: Config, settings: Config, entries: Mapping[str, Entry]) -> int:
@@ -98,7 +102,7 @@ def _vocabulary_size(metadata: Config, settings: Config, entries: Mapping[str, E
 
 
 def _rope(settings: Config, divisors: Sequence[float]) -> dict[str, Any]:
-    """To llama.cpp, a factor of 0 is no scaling, and a factor with no type is linear."""
+    """Read RoPE's settings. To llama.cpp, a factor of 0 is no scaling, and a factor with no type is linear."""
     rope = {key: settings.values[stored] for stored, key in ROPE_KEYS.items() if stored in settings}
     kind = settings.get("rope.scaling.type", str, "linear")
     is_scaled = kind != "none" and (kind != "linear" or rope.get("factor"))
@@ -106,7 +110,7 @@ def _rope(settings: Config, divisors: Sequence[float]) -> dict[str, Any]:
 
 
 def generation_config(metadata: Config, ending_ids: list[int]) -> dict[str, Any]:
-    """The converter does not keep `do_sample`, so a model samples if the file names a temperature."""
+    """Make what generation_config.json would hold. With no `do_sample`, a file samples if it names a temperature."""
     sampling = keys_under(metadata, "general.sampling")
     sampling.refuse_unknown(SAMPLING_KEYS, HARMLESS_SAMPLING, NEUTRAL_SAMPLING)
     config = {key: sampling.values[stored] for stored, key in SAMPLING_KEYS.items() if stored in sampling}
@@ -115,6 +119,21 @@ def generation_config(metadata: Config, ending_ids: list[int]) -> dict[str, Any]
 
 
 def tokenizer_config(metadata: Config) -> dict[str, Any]:
-    """Only the chat templates. The tokenizer itself is built from the metadata."""
+    """Collect the chat templates. The tokenizer itself is built from the metadata."""
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     return {"chat_template": {name: metadata.get(key, str) for name, key in keys.items() if key in metadata}}
+
+
+def pooling_of(metadata: Config) -> str | None:
+    """Name the pooling that the file asks for, if it is an embedding model that asks for one."""
+    architecture = metadata.get("general.architecture", str, "")
+    key = f"{architecture}.{POOLING}"
+    number = metadata.get(key, int, 0)
+    conversion = conversion_named(architecture)
+    if conversion is None or POOLING not in conversion.derived_from:
+        return None
+    if number == 0 or (number == RANKING and conversion.may_rank):
+        return None
+    if number not in POOLINGS:
+        raise metadata.unsupported(key)
+    return POOLINGS[number]

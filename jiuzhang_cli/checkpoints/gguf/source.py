@@ -12,10 +12,9 @@ from jiuzhang_cli.checkpoints.formats.gguf_file import read_gguf
 from jiuzhang_cli.checkpoints.formats.gguf_header import Entry, Header, read_header
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
-from jiuzhang_cli.checkpoints.gguf import configs, encoders
+from jiuzhang_cli.checkpoints.gguf import configs
+from jiuzhang_cli.checkpoints.gguf.conversion import Tower, keys_under
 from jiuzhang_cli.checkpoints.gguf.file_names import by_tag, is_tower_file, pieces_of
-from jiuzhang_cli.checkpoints.gguf.qwen import WITH_TOWER
-from jiuzhang_cli.checkpoints.gguf.tower import Tower, chosen_tower
 from jiuzhang_cli.checkpoints.gguf.vocabulary import Vocabulary
 from jiuzhang_cli.checkpoints.sources.hub import HubSource
 from jiuzhang_cli.checkpoints.sources.identity import sha256_of
@@ -27,11 +26,11 @@ from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.models.config import WIDEST_HEAD, Config
 
 CONFIG_FILES = ("config.json", "generation_config.json", "tokenizer_config.json")
-POOLING_FILE = f"{encoders.POOLING_FOLDER}/config.json"
+POOLING_FILE = f"{configs.POOLING_FOLDER}/config.json"
 
 
 class GgufSource(Source):
-    """`holder` is the folder or repository that has the files, and `file` is any one of them.
+    """A model in GGUF files. `holder` is the folder or repository that has them, and `file` is any one of them.
 
     Headers are read where they lie, so a model on the hub is checked and sized before it is downloaded.
     """
@@ -55,7 +54,7 @@ class GgufSource(Source):
         return self._pieces
 
     def find(self, file: str) -> Path | None:
-        """What would be a file of its own is found in the first piece."""
+        """Find a file. What would be a small file of its own is found in the first piece."""
         if self._is_weights(file):
             return self.holder.find(file)
         if not self.has(file):
@@ -67,7 +66,7 @@ class GgufSource(Source):
         if file == "tokenizer.json":
             return self._vocabulary.exists
         if file in (MODULES, POOLING_FILE):
-            return encoders.pooling_of(self._metadata) is not None
+            return configs.pooling_of(self._metadata) is not None
         return file in CONFIG_FILES or self._is_weights(file)
 
     def holds(self, file: str) -> bool:
@@ -89,14 +88,14 @@ class GgufSource(Source):
             "config.json": lambda: self._config.values,
             "generation_config.json": lambda: configs.generation_config(self._metadata, self._vocabulary.ending_ids()),
             "tokenizer_config.json": lambda: configs.tokenizer_config(self._metadata),
-            POOLING_FILE: lambda: {"pooling_mode": encoders.pooling_of(self._metadata)},
+            POOLING_FILE: lambda: {"pooling_mode": configs.pooling_of(self._metadata)},
             "preprocessor_config.json": lambda: self._tower.preprocessor_config().values,
         }
         return Config(makers[file](), self.name) if file in makers else super().config(file, optional)
 
     def configs(self, file: str) -> list[Config]:
         return (
-            [Config(module, self.name) for module in encoders.MODULE_LIST] if file == MODULES else super().configs(file)
+            [Config(module, self.name) for module in configs.MODULE_LIST] if file == MODULES else super().configs(file)
         )
 
     def embedded_tokenizer(self) -> Tokenizer:
@@ -126,8 +125,8 @@ class GgufSource(Source):
             yield file, self.holder.held(file).chunks()
 
     def tower_files(self) -> list[str]:
-        """The file of the model's vision tower, if it has one that `image` could use."""
-        if configs.family_of(self._metadata) not in WITH_TOWER:  # any towers in its folder are other models'
+        """List the file of the model's vision tower, if it has one that `image` could use."""
+        if not configs.conversion_of(self._metadata).tower:  # any towers in its folder are other models'
             return []
         if self._tower_headers:  # a hub that cannot be reached raises here, and is not taken to have none
             with suppress(ModelError):
@@ -152,7 +151,7 @@ class GgufSource(Source):
 
     @cached_property
     def _tower_headers(self) -> dict[str, Header]:
-        """Of the files beside the model that may hold its tower. The hub is asked only if none is cached."""
+        """Read the headers of the files that may hold its tower. The hub is asked only if none is cached."""
         holder = self.holder
         files = self._local_towers()
         if not files and isinstance(holder, HubSource):
@@ -161,11 +160,14 @@ class GgufSource(Source):
 
     @cached_property
     def _tower_file(self) -> str:
-        return chosen_tower(self._tower_headers, self._metadata, self._config.size("hidden_size"))
+        return _chosen_tower(self._tower_headers, self._metadata, self._config.size("hidden_size"))
 
     @cached_property
     def _tower(self) -> Tower:
-        return Tower(Config(self._tower_headers[self._tower_file].metadata, self._tower_file))
+        metadata = Config(self._tower_headers[self._tower_file].metadata, self._tower_file)
+        tower = configs.conversion_of(self._metadata).tower
+        assert tower, "or no file would have been chosen"
+        return tower(metadata)
 
     @cached_property
     def _headers(self) -> dict[str, Header]:
@@ -173,7 +175,7 @@ class GgufSource(Source):
         for number, file in enumerate(self._pieces):
             origin = self.name if len(self._pieces) == 1 else f"{self.holder.name}/{file}"
             headers[file] = read_header(partial(self.holder.read, file), self.holder.size(file), origin)
-            split = configs.keys_under(Config(headers[file].metadata, origin), "split")
+            split = keys_under(Config(headers[file].metadata, origin), "split")
             count = split.get("count", int, 1) or 1  # merging the pieces leaves a count of 0
             if (split.get("no", int, 0), count) != (number, len(self._pieces)):
                 raise split.fault(
@@ -214,11 +216,11 @@ class GgufSource(Source):
         return []
 
     def _as_original(self, stored: Tensors) -> Tensors:
-        family = configs.family_of(self._metadata)
+        conversion = configs.conversion_of(self._metadata)
         tensors: Tensors = {}
         for name, tensor in stored.items():
             if name != configs.ROPE_DIVISORS:
-                tensors |= family.original_tensors(name, tensor, self._config)
+                tensors |= conversion.original_tensors(name, tensor, self._config)
         return tensors
 
 
@@ -245,3 +247,32 @@ class TaggedGgufSource(GgufSource):
             newer = " That is at the cached commit: `jz pull --force` looks at the latest." if self.hub.commit else ""
             raise ModelError(f"{repository} has no GGUF file with {self.tag} in its name. {others}{newer}")
         return pieces_of(found[0])
+
+
+def _chosen_tower(headers: Mapping[str, Header], model: Config, model_width: int) -> str:
+    """Choose the file that has the tower of the `model` that has this metadata.
+
+    Several may hold the same tower in different types. Then the smallest that is not quantised is taken.
+    """
+    tower = configs.conversion_of(model).tower
+    fitting = {
+        file: header
+        for file, header in headers.items()
+        if tower
+        and header.metadata.get("clip.projector_type") == tower.projector
+        and header.metadata.get("clip.vision.projection_dim") == model_width
+    }
+    if not fitting:
+        raise ModelError(
+            f"{model.origin} has no vision tower, which `image` needs. "
+            "Put the model's own mmproj file beside it, with mmproj in its name."
+        )
+    names = {file: str(header.metadata.get("general.name")) for file, header in fitting.items()}
+    files = [file for file in fitting if names[file] == model.values.get("general.name")] or list(fitting)
+    if len({names[file] for file in files}) > 1:
+        raise model.fault(f"its tower could be any of {', '.join(sorted(files))}. Leave only its own beside it")
+
+    def is_quantised(file: str) -> bool:
+        return any(entry.spec.is_packed for entry in fitting[file].entries.values())
+
+    return min(files, key=lambda file: (is_quantised(file), fitting[file].file_bytes, file))

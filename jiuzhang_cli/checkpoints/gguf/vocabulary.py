@@ -7,17 +7,18 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from jiuzhang_cli.checkpoints.gguf.configs import keys_under
-from jiuzhang_cli.checkpoints.gguf.word_rules import WORD_RULES, WordRules
-from jiuzhang_cli.checkpoints.tokenizers.classes import (
-    SENTENCEPIECE_BPE,
-    SPACE_MARK,
-    bert_rules,
-    sentencepiece_decoder,
-    xlm_roberta_rules,
-)
+from jiuzhang_cli.checkpoints.gguf.conversion import keys_under
 from jiuzhang_cli.checkpoints.tokenizers.lazy_backend import BYTE_TOKENS, LazyBackend
 from jiuzhang_cli.checkpoints.tokenizers.loader import frame_texts, surround_texts
+from jiuzhang_cli.checkpoints.tokenizers.rules import (
+    SENTENCEPIECE_BPE,
+    SPACE_MARK,
+    WordRules,
+    sentencepiece_decoder,
+    unigram_rules,
+    word_piece_rules,
+    word_rules_named,
+)
 from jiuzhang_cli.checkpoints.tokenizers.token_lists import ListedTokens
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.models.config import Config
@@ -29,12 +30,17 @@ CONTROL = 3
 USER_DEFINED = 4
 UNUSED = 5
 
-# By `tokenizer.ggml.model`: byte-level BPE, SentencePiece, and BPE that marks spaces as SentencePiece does.
-KINDS = ("gpt2", "llama", "gemma4")
-# The kinds that encoders have, which are WordPiece and Unigram, and what goes around a pair of texts in each.
+# The values of `tokenizer.ggml.model`. The format names each algorithm after the first model that used it.
+BYTE_LEVEL = "gpt2"
+SCORED = "llama"  # SentencePiece
+MERGED = "gemma4"  # BPE that marks spaces as SentencePiece does
+WORD_PIECE = "bert"
+UNIGRAM = "t5"
+KINDS = (BYTE_LEVEL, SCORED, MERGED)
+# The kinds that encoders have, and what goes around a pair of texts in each.
 ENCODER_FRAMES = {
-    "bert": "bos_token $A sep_token $B:1 sep_token:1",
-    "t5": "bos_token $A eos_token eos_token $B eos_token",
+    WORD_PIECE: "bos_token $A sep_token $B:1 sep_token:1",
+    UNIGRAM: "bos_token $A eos_token eos_token $B eos_token",
 }
 NAMED_TOKENS = {
     "bos_token": "bos_token_id",
@@ -45,8 +51,8 @@ NAMED_TOKENS = {
     "mask_token": "mask_token_id",
 }
 USUAL_IDS = {
-    "llama": {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
-    "bert": {"unknown_token_id": 100, "bos_token_id": 101, "seperator_token_id": 102},
+    SCORED: {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    WORD_PIECE: {"unknown_token_id": 100, "bos_token_id": 101, "seperator_token_id": 102},
 }
 ENDING_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 # A file names one EOS where its original may list several, so llama.cpp knows the others by their spelling.
@@ -63,8 +69,8 @@ CODE_ENDINGS = {
     "fim_rep_token_id": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep_token_id": ("<|file_sep|>", "<|plamo:file_separator|>"),
 }
-# A vocabulary that has all of the first spellings uses the second for something else: an HTML tag in Gemma 3 and 4,
-# and the end of one message of a longer answer in the others. llama.cpp overlooks Gemma 3, and cuts its answers there.
+# A vocabulary that has all of the first spellings uses the second for something else: an HTML tag, or the end of one
+# message of a longer answer. llama.cpp overlooks the first entry, and cuts answers there.
 NOT_ENDINGS = {
     ("<end_of_turn>", "</strong>"): "</s>",
     ("<|tool_response>",): "</s>",
@@ -120,7 +126,7 @@ class Vocabulary:
         self.settings.insist(add_bos_token=True)
         if "unk_token" not in self._named:
             raise self.settings.fault("the vocabulary names no token for an unknown word")
-        backend = self._word_piece() if self.kind == "bert" else self._unigram()
+        backend = self._word_piece() if self.kind == WORD_PIECE else self._unigram()
         marks = {*self._ids_of_types(CONTROL, UNKNOWN), *self._ids_spelled(*self._named.values())}
         backend.add_special_tokens([backend.id_to_token(index) for index in sorted(marks)])
         named = {name: backend.id_to_token(self._ids[token]) for name, token in self._named.items()}
@@ -139,7 +145,7 @@ class Vocabulary:
             raise self.settings.fault("the vocabulary holds a token twice")
         backend = tokenizers.Tokenizer(models.WordPiece(ids, unk_token=original(self._named["unk_token"])))
         keys = {"normalizer.lowercase": "do_lower_case", "normalizer.strip_accents": "strip_accents"}
-        bert_rules(backend, self.settings.with_aliases(**keys))
+        word_piece_rules(backend, self.settings.with_aliases(**keys))
         return backend
 
     def _unigram(self) -> Any:
@@ -153,12 +159,12 @@ class Vocabulary:
                 backend.normalizer = normalizers.Precompiled(table)
             except Exception as error:  # the library raises nothing narrower
                 raise self.settings.fault("the tokenizer's table of characters is damaged") from error
-        xlm_roberta_rules(backend, self.settings.with_aliases(add_space_prefix="add_prefix_space"))
+        unigram_rules(backend, self.settings.with_aliases(add_space_prefix="add_prefix_space"))
         return backend
 
     def _backend(self, ids: dict[str, int]) -> Any:
         """A `tokenizers.Tokenizer` for these tokens of the vocabulary."""
-        backend = self._byte_level(ids) if self.kind == "gpt2" else self._marking_spaces(ids)
+        backend = self._byte_level(ids) if self.kind == BYTE_LEVEL else self._marking_spaces(ids)
         backend.add_tokens(self._added)
         around = self._added_around()
         if lacking := [name for name in around if name not in self._named]:
@@ -169,9 +175,9 @@ class Vocabulary:
     def _added_around(self) -> tuple[str, ...]:
         """Which of `bos_token` and `eos_token` every text is given."""
         settings = self.settings
-        if self.kind == "gemma4":  # whose first files wrongly say that it takes no BOS, so llama.cpp overrules them
+        if self.kind == MERGED:  # whose first files wrongly say that it takes no BOS, so llama.cpp overrules them
             settings = settings.with_values(add_bos_token=True)
-        usual = {"bos_token": self.kind != "gpt2" or self._word_rules.adds_bos, "eos_token": False}
+        usual = {"bos_token": self.kind != BYTE_LEVEL or self._word_rules.adds_bos, "eos_token": False}
         return tuple(name for name in usual if settings.get(f"add_{name}", bool, usual[name]))
 
     def _byte_level(self, ids: dict[str, int]) -> Any:
@@ -186,7 +192,7 @@ class Vocabulary:
 
     def _marking_spaces(self, ids: dict[str, int]) -> Any:
         """SentencePiece's way. With `add_space_prefix`, a space goes before the text and after every added token."""
-        is_scored = self.kind == "llama"
+        is_scored = self.kind == SCORED
         merges = self._merges_by_score(ids) if is_scored else self._stored_merges(ids)
         unknown = {"unk_token": self._named["unk_token"]} if "unk_token" in self._named else {}
         backend = self._bpe(ids, merges, **SENTENCEPIECE_BPE, **unknown)
@@ -228,15 +234,16 @@ class Vocabulary:
     @cached_property
     def _word_rules(self) -> WordRules:
         name = self.settings.get("pre", str, "default")
-        if name not in WORD_RULES:
+        rules = word_rules_named(name)
+        if rules is None:
             raise self.settings.fault(f"the pre-tokenizer {name[:40]!r} is not supported")
-        return WORD_RULES[name]
+        return rules
 
     @cached_property
     def _named(self) -> dict[str, str]:
         """The spellings of `bos_token` and the like."""
         ids = {name: self._named_id(key) for name, key in NAMED_TOKENS.items()}
-        if self.kind == "t5" and ids["unk_token"] is None:  # the converter may mark it only by its type
+        if self.kind == UNIGRAM and ids["unk_token"] is None:  # the converter may mark it only by its type
             ids["unk_token"] = next(iter(self._ids_of_types(UNKNOWN)), None)
         return {name: self._tokens[index] for name, index in ids.items() if index is not None}
 

@@ -12,11 +12,11 @@ from tokenizers import AddedToken, models, processors
 
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers import packed
-from jiuzhang_cli.checkpoints.tokenizers.classes import CLASSES, TokenizerClass, choose_class
+from jiuzhang_cli.checkpoints.tokenizers.rules import TokenizerClass, choose_class, class_named
 from jiuzhang_cli.checkpoints.tokenizers.settings import STANDARD_NAMES, Settings, Token, read_settings
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.errors import ModelError
-from jiuzhang_cli.families.registry import ENCODERS, TEXT_ARCHITECTURES
+from jiuzhang_cli.families.registry import model_type, resolve
 from jiuzhang_cli.models.config import Config
 
 PLAIN_BPE = {
@@ -27,8 +27,6 @@ PLAIN_BPE = {
     "byte_fallback": False,
     "ignore_merges": False,
 }
-# transformers mends the word pattern of Mistral's tokenizers above this size, if `fix_mistral_regex` asks it to.
-LARGE_VOCABULARY = 100_000
 # A smaller vocabulary is parsed as quickly as a packed one is opened.
 FEWEST_PACKED_TOKENS = 8000
 
@@ -71,7 +69,7 @@ def _assemble(
     """A `tokenizers.Tokenizer`, and the spellings of `bos_token` and the like."""
     stored = _read_tokenizer_json(source, folder)
     is_byte_level = stored is not None and _is_byte_level(stored)
-    kind = CLASSES[class_name or choose_class(settings.options, model_config, is_byte_level)]
+    kind = class_named(class_name or choose_class(settings.options, model_config, is_byte_level))
     if stored is None and not kind.reads_vocab_json:
         raise settings.options.fault("its tokenizer_class needs a tokenizer.json, and there is only a vocab.json")
 
@@ -202,10 +200,11 @@ def frame_texts(backend: Any, special_tokens: Mapping[str, str], pair_frame: str
 
 def _refuse_unsupported_options(options: Config, model_config: Config, backend: Any) -> None:
     options.insist(fast_tokenizer_files=[], init_inputs=[])
-    if model_config.values.get("model_type") == "mistral" and backend.get_vocab_size() > LARGE_VOCABULARY:
-        options.insist(fix_mistral_regex=False)
+    kind = model_type(model_config.get("model_type", str, ""))
+    if kind.check_tokenizer:
+        resolve(kind.check_tokenizer)(options, backend.get_vocab_size())
     # The clean-up takes back spaces that a streamed answer has already printed. transformers skips it for BPE.
     forces_clean_up = options.values.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
-    is_only_read = model_config.get("model_type", str, "") in ENCODERS.keys() - TEXT_ARCHITECTURES.keys()
+    is_only_read = kind.encoder and not kind.text
     if (forces_clean_up or not isinstance(backend.model, models.BPE)) and not is_only_read:
         options.insist(clean_up_tokenization_spaces=False)

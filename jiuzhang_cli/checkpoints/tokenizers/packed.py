@@ -19,6 +19,7 @@ from jiuzhang_cli import system
 from jiuzhang_cli.checkpoints.tokenizers.lazy_backend import BYTE_TOKENS, LazyBackend
 from jiuzhang_cli.checkpoints.tokenizers.token_lists import PackedTokens
 from jiuzhang_cli.errors import RunError
+from jiuzhang_cli.families.registry import TOKENIZERS, file_of
 from jiuzhang_cli.files import write_whole
 
 CHECKSUM_BYTES = 16
@@ -91,7 +92,8 @@ def _readings(backend: Any, ids: Iterable[int]) -> list[tuple[str, str]]:
 
 def cache_file(inputs: Iterable[bytes]) -> Path:
     """Its name covers the `inputs` that the tokenizer is made from, and all the code that makes it."""
-    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    code_files = {*Path(__file__).parent.glob("*.py"), *map(file_of, TOKENIZERS.values())}
+    code = [path.read_bytes() for path in sorted(code_files)]
     key = xxh3_128(f"{tokenizers.__version__} {marshal.version}".encode())
     for content in [*code, *inputs]:
         key.update(xxh3_128_digest(content))

@@ -9,4 +9,7 @@ FAMILY = Family(
         "hunyuan_v1_dense": ModelType("hunyuan.configs:hunyuan_dense"),
         "hunyuan_v1_moe": ModelType("hunyuan.configs:hunyuan_moe"),
     },
+    gguf={"hunyuan-dense": "hunyuan.formats:DENSE_GGUF", "hunyuan-moe": "hunyuan.formats:MOE_GGUF"},
+    word_rules={"hunyuan": "qwen.formats:QWEN2_WORDS", "hunyuan-dense": "hunyuan.formats:DENSE_WORDS"},
+    builds_on=("qwen",),
 )

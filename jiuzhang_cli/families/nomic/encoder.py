@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jiuzhang_cli.checkpoints.gguf.conversion import in_layers
 from jiuzhang_cli.engine.builder import Scope, Value, call, named
 from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.families.bert import formats
 from jiuzhang_cli.families.bert.encoder import UNREAD
 from jiuzhang_cli.models.attention_rules import AttentionRule
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
@@ -103,3 +105,20 @@ def attention(w: Scope, x: Value, angles: Value, attend: AttentionRule, c: Nomic
     head_width = c.width // c.heads
     mixed = named("heads", attend(w, q, k, v, head_width), head_width=head_width)
     return linear(w.out_proj, mixed, c.width)
+
+
+GGUF_NAMES = {
+    **formats.TABLE_NAMES,
+    "token_embd_norm": "emb_ln",
+    **in_layers(
+        "encoder.layers",
+        attn_qkv="attn.Wqkv",
+        attn_output="attn.out_proj",
+        attn_output_norm="norm1",
+        ffn_up="mlp.fc11",
+        ffn_gate="mlp.fc12",
+        ffn_down="mlp.fc2",
+        layer_output_norm="norm2",
+    ),
+}
+GGUF = formats.GGUF._replace(fixed={"model_type": "nomic_bert"}, names=GGUF_NAMES, may_rank=False)

@@ -19,6 +19,21 @@ FAMILY = Family(
         "qwen3_5_moe": HYBRID._replace(picture_prompter=PROMPTER),
         "qwen3_5_moe_text": HYBRID,
     },
+    gguf={
+        "qwen2": "qwen.gguf:QWEN2",
+        "qwen3": "qwen.gguf:QWEN3",
+        "qwen3moe": "qwen.gguf:QWEN3_MOE",
+        "qwen3vl": "qwen.gguf:QWEN3_VL",
+        "qwen3vlmoe": "qwen.gguf:QWEN3_VL_MOE",
+        "qwen35": "qwen.gguf:QWEN35",
+        "qwen35moe": "qwen.gguf:QWEN35_MOE",
+    },
+    word_rules={
+        **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), "qwen.formats:QWEN2_WORDS"),
+        "qwen35": "qwen.formats:QWEN35_WORDS",
+    },
+    tokenizers={"Qwen2Tokenizer": "qwen.formats:QWEN2_TOKENIZER", "Qwen3_5Tokenizer": "qwen.formats:QWEN35_TOKENIZER"},
+    call_formats=("qwen.formats:JSON_CALLS", "qwen.formats:TAGGED_CALLS"),
     aliases={
         "qwen3.5-0.8b": Published("Qwen/Qwen3.5-0.8B", "text", 1_700_000_000, "Apache-2.0"),
         "qwen3.5-9b": Published("Qwen/Qwen3.5-9B", "text", 19_000_000_000, "Apache-2.0"),

@@ -7,6 +7,7 @@ XL_PARTS = ("text_encoder", "text_encoder_2", "unet", "vae")
 
 FAMILY = Family(
     "Stable Diffusion",
+    tokenizers={"CLIPTokenizer": "stable_diffusion.clip_tokenizer:TOKENIZER"},
     aliases={
         "sd15": Published(
             "stable-diffusion-v1-5/stable-diffusion-v1-5", "image", 4_300_000_000, "CreativeML OpenRAIL-M", PARTS

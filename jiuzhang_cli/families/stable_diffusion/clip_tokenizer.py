@@ -1,11 +1,39 @@
 """Prompts as Stable Diffusion's text encoder takes them: in padded chunks of 77 tokens."""
 
 from itertools import count, takewhile
+from typing import Any
+
+from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.loader import load_tokenizer
+from jiuzhang_cli.checkpoints.tokenizers.rules import (
+    END_OF_TEXT,
+    TokenizerClass,
+)
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.families.stable_diffusion.clip import CONTEXT
+from jiuzhang_cli.models.config import Config
+
+CLIP_WORDS = r"<\|(?:start|end)oftext\|>|'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+
+
+def _clip_rules(backend: Any, options: Config) -> None:
+    single_spaces = normalizers.Replace(Regex(r"\s+"), " ")
+    words = pre_tokenizers.Split(Regex(CLIP_WORDS), behavior="removed", invert=True)
+    backend.normalizer = normalizers.Sequence([normalizers.NFC(), single_spaces, normalizers.Lowercase()])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False)])
+    backend.decoder = decoders.ByteLevel()
+
+
+TOKENIZER = TokenizerClass(
+    _clip_rules,
+    {"end_of_word_suffix": "</w>"},
+    {"eos_token": END_OF_TEXT, "unk_token": END_OF_TEXT, "pad_token": END_OF_TEXT, "bos_token": "<|startoftext|>"},
+    reads_vocab_json=True,
+    has_unknown_token=True,
+    always_adds=("bos_token", "eos_token"),
+)
 
 
 class ClipTokenizer:

@@ -1,10 +1,10 @@
-"""How each family of models writes a call. The grammar, the reader and the test of a template all derive from this."""
+"""How a family describes its calls. The grammar, the reader and the test of a template all derive from this."""
 
 import re
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-ID = "\0"  # stands for a call's id, as Mistral's models write it
+ID = "\0"  # stands for a call's id, where a model writes one
 ID_PATTERN = "[A-Za-z0-9]{9}"
 MARK = re.compile(r"(<[^<>\s]+>|\[[A-Z_]+\])")  # what a vocabulary may have a token of its own for
 
@@ -39,6 +39,7 @@ class CallFormat(NamedTuple):
     result_marks: tuple[str, ...] = ()  # those that are not control tokens in any case
     has_short_ids: bool = False  # whether its templates demand ids of the ID_PATTERN
     has_text_beside_calls: bool = True  # whether its templates have a place for that
+    system_mark: str = ""  # templates that lack it forget the system text unless the question comes last
 
     @property
     def marks(self) -> list[str]:
@@ -54,58 +55,15 @@ class CallFormat(NamedTuple):
         return self.sign in rendered and bool(re.search(pattern, _without_spaces(rendered)))
 
 
-QWEN_JSON = CallFormat(
-    opening="<tool_call>",
-    before_name=('\n{"name": "', '{"name": "'),
+# What a model with no known format is told, and made, to write when it must call a tool.
+PLAIN = CallFormat(
+    opening="",
+    before_name=('{"name": "',),
     before_arguments=('", "arguments": ',),
-    spelling="json",
-    closing=("}\n</tool_call>", "}</tool_call>"),
-    next_opening="<tool_call>",
-    result_marks=("<tool_response>", "</tool_response>"),
-)
-QWEN_TAGS = QWEN_JSON._replace(
-    before_name=("\n<function=",), before_arguments=(">\n",), spelling="tags", closing=("</function>\n</tool_call>",)
-)
-GEMMA = CallFormat(
-    opening="<|tool_call>",
-    before_name=("call:",),
-    before_arguments=("",),
-    spelling="bare keys",
-    closing=("<tool_call|>",),
-    next_opening="<|tool_call>",
-    has_text_beside_calls=False,  # they put it after the results, and then end the turn that is to go on
-)
-LLAMA = CallFormat(
-    opening="<|python_tag|>",
-    before_name=('{"name": "', '{"type": "function", "name": "'),
-    before_arguments=('", "parameters": ',),
     spelling="json",
     closing=("}",),
     next_opening=None,
     may_skip_opening=True,
-    sign="<|start_header_id|>",
-    has_text_beside_calls=False,
-)
-MISTRAL = CallFormat(
-    opening="[TOOL_CALLS]",
-    before_name=("",),
-    before_arguments=("[ARGS]", f"[CALL_ID]{ID}[ARGS]"),
-    spelling="json",
-    closing=("",),
-    next_opening="[TOOL_CALLS]",
-    has_short_ids=True,
-)
-MISTRAL_LIST = MISTRAL._replace(
-    before_name=('[{"name": "', ' [{"name": "', ' {"name": "'),
-    before_arguments=('", "arguments": ',),
-    closing=("}", f', "id": "{ID}"}}'),
-    next_opening=",",
-    ending="]",
-)
-KNOWN_FORMATS = (QWEN_JSON, QWEN_TAGS, GEMMA, LLAMA, MISTRAL, MISTRAL_LIST)
-# What a model with no known format is told, and made, to write when it must call a tool.
-PLAIN = QWEN_JSON._replace(
-    opening="", before_name=('{"name": "',), closing=("}",), next_opening=None, may_skip_opening=True, result_marks=()
 )
 
 

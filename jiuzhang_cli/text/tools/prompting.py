@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
 from jiuzhang_cli.checkpoints.tokenizers.chat import TRIAL_TOOL, ChatTemplate
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.families.registry import CALL_FORMATS, resolve
 from jiuzhang_cli.text.messages import Message
 from jiuzhang_cli.text.request import TextRequest
 from jiuzhang_cli.text.tools.definitions import Tool
-from jiuzhang_cli.text.tools.formats import ID_PATTERN, KNOWN_FORMATS, MISTRAL_LIST, PLAIN, CallFormat
+from jiuzhang_cli.text.tools.formats import ID_PATTERN, PLAIN, CallFormat
 
 Content = str | list[dict[str, str]]
 
@@ -29,7 +30,8 @@ def format_of(template: ChatTemplate) -> CallFormat | None:
     rendered = template.for_tools.trial_chat
     if TRIAL_TOOL["description"] not in rendered:
         return None
-    return next((form for form in KNOWN_FORMATS if form.is_written_in(rendered, str(TRIAL_TOOL["name"]))), None)
+    known: Iterator[CallFormat] = map(resolve, CALL_FORMATS)
+    return next((form for form in known if form.is_written_in(rendered, str(TRIAL_TOOL["name"]))), None)
 
 
 def call_format(template: ChatTemplate, request: TextRequest) -> CallFormat:
@@ -63,7 +65,7 @@ def _history(chat: list[Message], form: CallFormat | None, template_text: str) -
         chat = _with_short_ids(chat)
     if form and not form.has_text_beside_calls:
         chat = [message | {"content": ""} if "tool_calls" in message else message for message in chat]
-    if form == MISTRAL_LIST and "[SYSTEM_PROMPT]" not in template_text:
+    if form and form.system_mark not in template_text:
         chat = _with_system_in_question(chat)
     return chat
 
@@ -133,7 +135,7 @@ def _with_short_ids(chat: Sequence[Message]) -> list[Message]:
 
 
 def _with_system_in_question(chat: list[Message]) -> list[Message]:
-    """Put the system text where Mistral's older templates do. They forget it unless the question comes last."""
+    """Put the system text before the last question, for templates that would forget it after a call."""
     last = _last_question(chat)
     if chat[0]["role"] != "system" or last is None:
         return chat

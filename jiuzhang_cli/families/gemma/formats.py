@@ -1,13 +1,28 @@
-"""What llama.cpp's converter does to Gemma 3 and 4, whose two kinds of layer each have their own settings."""
+"""How Gemma 3 and 4 are spelled: in GGUF files, as tokens, and when they call a tool."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from tokenizers import normalizers
+
 from jiuzhang_cli.checkpoints.formats.gguf_header import Entry
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
-from jiuzhang_cli.checkpoints.gguf.families import DECODER_KEYS, QWEN3_NAMES, Family, in_layers, stack_of_experts
+from jiuzhang_cli.checkpoints.gguf.conversion import (
+    DECODER_KEYS,
+    QK_NORM_NAMES,
+    Conversion,
+    in_layers,
+    stack_of_experts,
+)
+from jiuzhang_cli.checkpoints.tokenizers.rules import (
+    SENTENCEPIECE_BPE,
+    SPACE_MARK,
+    TokenizerClass,
+    sentencepiece_decoder,
+)
 from jiuzhang_cli.models.config import MOST_LAYERS, Config
 from jiuzhang_cli.models.layer_kinds import FULL, SLIDING
+from jiuzhang_cli.text.tools.formats import CallFormat
 
 GEMMA3_OPTIONAL_KEYS = {
     "attention.sliding_window": "sliding_window",
@@ -25,7 +40,7 @@ GEMMA4_OPTIONAL_KEYS = GEMMA3_OPTIONAL_KEYS | {
     "expert_used_count": "top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
-GEMMA3_NAMES = QWEN3_NAMES | in_layers(
+GEMMA3_NAMES = QK_NORM_NAMES | in_layers(
     "model.layers",
     post_attention_norm="post_attention_layernorm",
     ffn_norm="pre_feedforward_layernorm",
@@ -93,7 +108,7 @@ def gemma4_settings(config: Config, entries: Mapping[str, Entry]) -> dict[str, A
 
 
 def _proportional(rope: Config) -> dict[str, Any]:
-    """The converter stores which frequencies turn as a divisor for each."""
+    """Read which frequencies turn. The converter stores that as a divisor for each."""
     divisors = rope.items("divisors", float, ())
     turning = divisors.count(1.0)
     if (
@@ -111,7 +126,7 @@ def _kinds(config: Config) -> list[str]:
 
 
 def _by_layer(config: Config, key: str, kind: type) -> tuple[Any, ...]:
-    """From a key that holds one value for all the layers, or one for each."""
+    """Read a key that holds one value for all the layers, or one for each."""
     layers = config.size("num_hidden_layers", most=MOST_LAYERS)
     values: tuple[Any, ...] = config.items(key, kind)
     if len(values) not in (1, layers):
@@ -123,28 +138,48 @@ def bare_scalar(name: str, tensor: StoredTensor, config: Config) -> Tensors:
     return {name.removesuffix(".weight"): tensor}
 
 
-FAMILIES = {
-    # The converter adds the one that Gemma 3's norms would add to their weights.
-    "gemma3": Family(
-        {"model_type": "gemma3_text", "norms_hold_their_offset": True},
-        DECODER_KEYS,
-        GEMMA3_NAMES,
-        optional_keys=GEMMA3_OPTIONAL_KEYS,
-        finish=gemma3_settings,
-    ),
-    "gemma4": Family(
-        {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0},
-        DECODER_KEYS | {"attention.sliding_window": "sliding_window"},
-        GEMMA3_NAMES | LAYER_INPUT_NAMES | MIXTURE_NAMES | EXPERT_NAMES | SCALAR_NAMES,
-        restore={**dict.fromkeys(EXPERT_NAMES, stack_of_experts), **dict.fromkeys(SCALAR_NAMES, bare_scalar)},
-        optional_keys=GEMMA4_OPTIONAL_KEYS,
-        finish=gemma4_settings,
-    ),
-}
+# The converter adds the one that Gemma 3's norms would add to their weights.
+GEMMA3_GGUF = Conversion(
+    {"model_type": "gemma3_text", "norms_hold_their_offset": True},
+    DECODER_KEYS,
+    GEMMA3_NAMES,
+    optional_keys=GEMMA3_OPTIONAL_KEYS,
+    finish=gemma3_settings,
+)
+GEMMA4_GGUF = Conversion(
+    {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0},
+    DECODER_KEYS | {"attention.sliding_window": "sliding_window"},
+    GEMMA3_NAMES | LAYER_INPUT_NAMES | MIXTURE_NAMES | EXPERT_NAMES | SCALAR_NAMES,
+    restore={**dict.fromkeys(EXPERT_NAMES, stack_of_experts), **dict.fromkeys(SCALAR_NAMES, bare_scalar)},
+    optional_keys=GEMMA4_OPTIONAL_KEYS,
+    finish=gemma4_settings,
+    also_made_from=("gemma4_unified",),
+)
 # The converter leaves out an assistant's centroids.
-FAMILIES["gemma4-assistant"] = FAMILIES["gemma4"]._replace(
+ASSISTANT_GGUF = GEMMA4_GGUF._replace(
     fixed={"model_type": "gemma4_assistant"},
-    keys={**FAMILIES["gemma4"].keys, "embedding_length_out": "backbone_hidden_size"},
+    keys={**GEMMA4_GGUF.keys, "embedding_length_out": "backbone_hidden_size"},
     names=GEMMA3_NAMES | SCALAR_NAMES | {f"nextn.{name}": name for name in ("pre_projection", "post_projection")},
     derived_from=("nextn_predict_layers",),
+    also_made_from=(),
+)
+
+
+def _text_rules(backend: Any, options: Config) -> None:
+    """Mark the spaces. None is added, and a text is not cut into words."""
+    backend.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    backend.decoder = sentencepiece_decoder(stripped_spaces=0)
+
+
+TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
+TOKENIZER = TokenizerClass(_text_rules, SENTENCEPIECE_BPE, TOKENS, has_unknown_token=True)
+
+CALLS = CallFormat(
+    opening="<|tool_call>",
+    before_name=("call:",),
+    before_arguments=("",),
+    spelling="bare keys",
+    closing=("<tool_call|>",),
+    next_opening="<|tool_call>",
+    has_text_beside_calls=False,  # they put it after the results, and then end the turn that is to go on
 )

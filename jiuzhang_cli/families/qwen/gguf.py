@@ -1,20 +1,27 @@
-"""What llama.cpp's converter does to Qwen3-MoE, Qwen3-VL and Qwen3.5."""
+"""What llama.cpp's converter does to Qwen's models, and to their vision tower."""
 
-from typing import Any
+import re
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
-from jiuzhang_cli.checkpoints.gguf.families import (
+from jiuzhang_cli.checkpoints.gguf.conversion import (
     BIASES,
     DECODER_KEYS,
+    DECODER_NAMES,
     EXPERT_NAMES,
-    QWEN3_NAMES,
-    Family,
+    POOLING,
+    QK_NORM_NAMES,
+    Conversion,
     Restore,
     in_layers,
+    keys_under,
     stack_of_experts,
 )
+from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.models.config import MOST_LAYERS, Config
 from jiuzhang_cli.models.delta_net import DeltaNet
 
@@ -38,7 +45,7 @@ QWEN35_DERIVED_FROM = (
     *("ssm.inner_size", "full_attention_interval", "attention.recurrent_layers", "nextn_predict_layers"),
     *("rope.dimension_count", "rope.dimension_sections", "feed_forward_length"),
 )
-QWEN35_NAMES = QWEN3_NAMES | in_layers(
+QWEN35_NAMES = QK_NORM_NAMES | in_layers(
     "model.layers",
     post_attention_norm="post_attention_layernorm",
     attn_qkv="linear_attn.in_proj_qkv",
@@ -66,7 +73,7 @@ QWEN35_NAMES |= HEAD_NORMS | {"blk.{}.nextn.eh_proj": "mtp.fc"}
 
 
 def position_axes(settings: Config) -> dict[str, Any]:
-    """The converter adds a fourth axis, with no frequencies."""
+    """Read each axis's share of the frequencies. The converter adds a fourth axis, with none."""
     shares = settings.items("rope.dimension_sections", int)
     if any(shares[3:]):
         raise settings.unsupported("rope.dimension_sections")
@@ -74,13 +81,13 @@ def position_axes(settings: Config) -> dict[str, Any]:
 
 
 def qwen3_vl_config(settings: Config) -> dict[str, Any]:
-    """The tower's own file says which layers give the DeepStack features. Here their count is enough."""
+    """Read the axes, and count the DeepStack features. The tower's own file says which layers give them."""
     count = min(settings.get("n_deepstack_layers", int, 0), MOST_LAYERS)
     return position_axes(settings) | {"vision_config": {"deepstack_visual_indexes": list(range(count))}}
 
 
 def qwen35_config(settings: Config) -> dict[str, Any]:
-    """The last blocks may be those of the head that drafts several tokens.
+    """Derive the keys of Qwen3.5's config. The last blocks may be those of the head that drafts several tokens.
 
     The converter puts the DeltaNet's heads in another order, even among the columns of a quantised matrix. That cannot
     be undone exactly, so the plan takes them as they are.
@@ -94,7 +101,6 @@ def qwen35_config(settings: Config) -> dict[str, Any]:
         "linear_value_head_dim": settings.size("ssm.inner_size") // settings.size("ssm.time_step_rank"),
         "partial_rotary_factor": settings.size("rope.dimension_count") / settings.size("attention.key_length"),
         "full_attention_interval": settings.size("full_attention_interval", 4),
-        "tiled_value_heads": True,
     }
     if are_recurrent := settings.items("attention.recurrent_layers", bool, ())[:layers]:
         config["layer_types"] = ["linear_attention" if recurrent else "full_attention" for recurrent in are_recurrent]
@@ -102,12 +108,12 @@ def qwen35_config(settings: Config) -> dict[str, Any]:
 
 
 def less_one(name: str, tensor: StoredTensor, config: Config) -> Tensors:
-    """The converter adds to a norm's weight the one that the model would."""
+    """Subtract the one that the converter added to a norm's weight, since the plan adds it."""
     return {name: tensor.with_values(lambda gains: gains - 1)}
 
 
 def log_of_rates(name: str, tensor: StoredTensor, config: Config) -> Tensors:
-    """The converter stores -exp(A_log)."""
+    """Restore A_log, which the converter stores as -exp(A_log)."""
     return {name: tensor.with_values(lambda negated: np.log(-negated))}
 
 
@@ -116,7 +122,7 @@ def decay_bias(name: str, tensor: StoredTensor, config: Config) -> Tensors:
 
 
 def with_lone_axis(name: str, tensor: StoredTensor, config: Config) -> Tensors:
-    """The converter drops the axis of length one that comes before a tensor's last."""
+    """Restore the axis of length one that the converter drops from before a tensor's last."""
     if tensor.spec.is_packed or tensor.spec.shape[-2:-1] == (1,):
         return {name: tensor}
     *outer_axes, last_axis = tensor.spec.shape
@@ -124,7 +130,7 @@ def with_lone_axis(name: str, tensor: StoredTensor, config: Config) -> Tensors:
 
 
 def apart(name: str, other_name: str, tensor: StoredTensor, first_rows: int) -> Tensors:
-    """Newer files join two matrices that have the same input."""
+    """Split two matrices that have the same input, which newer files join."""
     rows = tensor.spec.shape[0]
     if rows <= first_rows:  # the check against the plan will refuse it
         return {name: tensor}
@@ -152,45 +158,117 @@ QWEN35_RESTORE: dict[str, Restore] = {
     "blk.{}.ssm_beta_alpha": strength_and_decay,
 }
 
+# The file has no limits on a picture's pixels. These are those of the published checkpoints.
+PIXELS = {"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}
+TOWER_KEYS = {
+    "projection_dim": "out_hidden_size",
+    "patch_size": "patch_size",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "block_count": "depth",
+    "attention.head_count": "num_heads",
+    "spatial_merge_size": "spatial_merge_size",
+}
+TOWER_NAMES = {
+    "v.patch_embd": "patch_embed.proj",
+    "v.position_embd": "pos_embed",
+    "v.blk.{}.ln1": "blocks.{}.norm1",
+    "v.blk.{}.attn_qkv": "blocks.{}.attn.qkv",
+    "v.blk.{}.attn_out": "blocks.{}.attn.proj",
+    "v.blk.{}.ln2": "blocks.{}.norm2",
+    "v.blk.{}.ffn_up": "blocks.{}.mlp.linear_fc1",
+    "v.blk.{}.ffn_down": "blocks.{}.mlp.linear_fc2",
+    "v.deepstack.{}.norm": "deepstack_merger_list.{}.norm",
+    "v.deepstack.{}.fc1": "deepstack_merger_list.{}.linear_fc1",
+    "v.deepstack.{}.fc2": "deepstack_merger_list.{}.linear_fc2",
+    "v.post_ln": "merger.norm",
+    "mm.0": "merger.linear_fc1",
+    "mm.2": "merger.linear_fc2",
+}
+TOWER_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+# The converter cuts the patches' convolution into one for each of its two frames.
+FRAMES = ("v.patch_embd.weight", "v.patch_embd.weight.1")
+
+
+class Tower:
+    """The file with `mmproj` in its name, presented as the configs and the tensors that it was made from."""
+
+    projector: ClassVar[str] = "qwen3vl_merger"
+
+    def __init__(self, metadata: Config) -> None:
+        self.settings = keys_under(metadata, "clip.vision")
+        marks = self.settings.items("is_deepstack_layers", bool, ())
+        self.deepstack = [layer for layer, is_marked in enumerate(marks) if is_marked]
+
+    def config(self) -> Config:
+        values: dict[str, Any] = {key: self.settings.size(stored) for stored, key in TOWER_KEYS.items()}
+        values["num_position_embeddings"] = (self.settings.size("image_size") // values["patch_size"]) ** 2
+        return Config(values | {"deepstack_visual_indexes": self.deepstack, "dtype": "float16"}, self.settings.origin)
+
+    def preprocessor_config(self) -> Config:
+        colours = {key: self.settings.get(key, list) for key in ("image_mean", "image_std")}
+        return Config(colours | {"size": PIXELS}, self.settings.origin)
+
+    def original_tensors(self, stored: Tensors) -> Tensors:
+        tensors = dict(stored)
+        first, second = (tensors.get(name) for name in FRAMES)
+        if first and second and first.spec == second.spec and len(first.spec.shape) == 4:
+            outputs, colours, height, width = first.spec.shape
+            spec = Spec((outputs, colours, len(FRAMES), height, width), first.spec.dtype)
+            tensors[FRAMES[0]] = StoredTensor(spec, partial(_both_frames, first, second, spec))
+            del tensors[FRAMES[1]]
+        return {self._original_name(name): tensor for name, tensor in tensors.items()}
+
+    def _original_name(self, stored_name: str) -> str:
+        """Restore a tensor's name. One that the table lacks is kept, for the check against the plan to report."""
+        module, _, kind = stored_name.rpartition(".")
+        layers = [int(number) for number in TOWER_LAYER_NUMBER.findall(module)]
+        if module.startswith("v.deepstack."):  # the file numbers these by their layers, and the original in turn
+            layers = [self.deepstack.index(layer) if layer in self.deepstack else -1 for layer in layers]
+        pattern = TOWER_NAMES.get(TOWER_LAYER_NUMBER.sub("{}", module), module)
+        return f"model.visual.{pattern.format(*layers) if pattern != module else module}.{kind}"
+
+
+def _both_frames(first: StoredTensor, second: StoredTensor, spec: Spec) -> Buffer:
+    planes = spec.shape[0] * spec.shape[1]
+    frames = [frame.buffer().owner.reshape(planes, -1) for frame in (first, second)]
+    return Buffer(spec, np.stack(frames, axis=1).reshape(-1))
+
+
+QWEN2 = Conversion({"model_type": "qwen2"}, DECODER_KEYS, DECODER_NAMES)
+QWEN3 = Conversion({"model_type": "qwen3"}, DECODER_KEYS, QK_NORM_NAMES, switches=BIASES, derived_from=(POOLING,))
 # llama.cpp always renormalises the shares, as every published model does, and the file does not say.
-QWEN3_MOE = Family(
+QWEN3_MOE = Conversion(
     {"model_type": "qwen3_moe", "norm_topk_prob": True},
     DECODER_KEYS | EXPERT_KEYS,
-    QWEN3_NAMES | ROUTED_NAMES,
+    QK_NORM_NAMES | ROUTED_NAMES,
     ROUTED_RESTORE,
     BIASES,
 )
-QWEN3_VL = Family(
+QWEN3_VL = Conversion(
     {"model_type": "qwen3_vl"},
     DECODER_KEYS,
-    QWEN3_NAMES,
+    QK_NORM_NAMES,
     switches=BIASES,
     derive=qwen3_vl_config,
     derived_from=("rope.dimension_sections", "n_deepstack_layers"),
+    tower=Tower,
 )
 QWEN3_VL_MOE = QWEN3_VL._replace(
     fixed={"model_type": "qwen3_vl_moe"}, keys=QWEN3_MOE.keys, names=QWEN3_MOE.names, restore=ROUTED_RESTORE
 )
-QWEN35 = Family(
-    {"model_type": "qwen3_5"},
+QWEN35 = Conversion(
+    {"model_type": "qwen3_5", "tiled_value_heads": True},
     QWEN35_KEYS,
     QWEN35_NAMES,
     QWEN35_RESTORE,
     derive=qwen35_config,
     derived_from=QWEN35_DERIVED_FROM,
+    tower=Tower,
 )
 QWEN35_MOE = QWEN35._replace(
-    fixed={"model_type": "qwen3_5_moe"},
+    fixed={**QWEN35.fixed, "model_type": "qwen3_5_moe"},
     keys=QWEN35_MOE_KEYS,
     names=QWEN35_NAMES | ROUTED_NAMES,
     restore=QWEN35_RESTORE | ROUTED_RESTORE,
 )
-
-FAMILIES = {
-    "qwen3moe": QWEN3_MOE,
-    "qwen3vl": QWEN3_VL,
-    "qwen3vlmoe": QWEN3_VL_MOE,
-    "qwen35": QWEN35,
-    "qwen35moe": QWEN35_MOE,
-}
-WITH_TOWER = (QWEN3_VL, QWEN3_VL_MOE, QWEN35, QWEN35_MOE)

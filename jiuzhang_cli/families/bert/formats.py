@@ -1,36 +1,18 @@
-"""Embedding models and rankers in GGUF files: their families, and the sentence-transformers files that they imply."""
+"""How BERT and XLM-RoBERTa are spelled in GGUF files, and how they cut text into tokens."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from jiuzhang_cli.checkpoints.formats.gguf_header import Entry
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
-from jiuzhang_cli.checkpoints.gguf import families
-from jiuzhang_cli.checkpoints.gguf.families import Family, in_layers
+from jiuzhang_cli.checkpoints.gguf.conversion import POOLING, Conversion, in_layers
+from jiuzhang_cli.checkpoints.tokenizers.rules import (
+    SENTENCEPIECE_TOKENS,
+    TokenizerClass,
+    unigram_rules,
+    word_piece_rules,
+)
 from jiuzhang_cli.models.config import Config
-
-POOLING = "pooling_type"
-# By llama.cpp's numbers. 0 is none, and 4 is a ranker's head.
-POOLINGS = {1: "mean", 2: "cls", 3: "lasttoken"}
-RANKING = 4
-POOLING_FOLDER = "1_Pooling"
-# A file does not say whether its vectors are normalised. llama.cpp normalises them.
-MODULE_LIST = [
-    {"type": f"sentence_transformers.models.{kind}", "path": path}
-    for kind, path in (("Transformer", ""), ("Pooling", POOLING_FOLDER), ("Normalize", "2_Normalize"))
-]
-
-
-def pooling_of(metadata: Config) -> str | None:
-    """Name the pooling that the file asks for, if it is an embedding model that asks for one."""
-    architecture = metadata.get("general.architecture", str, "")
-    key = f"{architecture}.{POOLING}"
-    number = metadata.get(key, int, 0)
-    if architecture not in FAMILIES or number == 0 or (number == RANKING and architecture == "bert"):
-        return None
-    if number not in POOLINGS:
-        raise metadata.unsupported(key)
-    return POOLINGS[number]
 
 
 def _not_causal(settings: Config) -> dict[str, Any]:
@@ -72,7 +54,7 @@ KEYS = {
     "attention.layer_norm_epsilon": "layer_norm_eps",
 }
 TABLE_NAMES = {"token_embd": "embeddings.word_embeddings", "token_types": "embeddings.token_type_embeddings"}
-BERT_NAMES = {
+NAMES = {
     **TABLE_NAMES,
     "position_embd": "embeddings.position_embeddings",
     "token_embd_norm": "embeddings.LayerNorm",
@@ -90,32 +72,38 @@ BERT_NAMES = {
         layer_output_norm="output.LayerNorm",
     ),
 }
-NOMIC_NAMES = {
-    **TABLE_NAMES,
-    "token_embd_norm": "emb_ln",
-    **in_layers(
-        "encoder.layers",
-        attn_qkv="attn.Wqkv",
-        attn_output="attn.out_proj",
-        attn_output_norm="norm1",
-        ffn_up="mlp.fc11",
-        ffn_gate="mlp.fc12",
-        ffn_down="mlp.fc2",
-        layer_output_norm="norm2",
-    ),
-}
-BERT = Family(
+# XLM-RoBERTa's files say "bert". The converter cuts their table of positions so that it starts as BERT's does.
+GGUF = Conversion(
     {"model_type": "bert"},
     KEYS,
-    BERT_NAMES,
+    NAMES,
     restore={"token_types": _as_matrix, "cls.output": _as_matrix},
     derive=_not_causal,
     derived_from=("attention.causal", POOLING, "classifier.output_labels"),
     finish=_from_tensors,
+    may_rank=True,
 )
-# XLM-RoBERTa's files say "bert". The converter cuts their table of positions so that it starts as BERT's does.
-FAMILIES = {
-    "bert": BERT,
-    "nomic-bert": BERT._replace(fixed={"model_type": "nomic_bert"}, names=NOMIC_NAMES),
-    "qwen3": families.FAMILIES["qwen3"]._replace(derived_from=(POOLING,)),
+
+
+BERT_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
+ROBERTA_TOKENS = SENTENCEPIECE_TOKENS | {
+    "sep_token": "</s>",
+    "cls_token": "<s>",
+    "pad_token": "<pad>",
+    "mask_token": "<mask>",
 }
+
+TOKENIZER = TokenizerClass(
+    word_piece_rules,
+    {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+    BERT_TOKENS,
+    has_unknown_token=True,
+    model="WordPiece",
+    pair_frame="cls_token $A sep_token $B:1 sep_token:1",
+)
+ROBERTA_TOKENIZER = TokenizerClass(
+    unigram_rules,
+    default_tokens=ROBERTA_TOKENS,
+    model="Unigram",
+    pair_frame="bos_token $A eos_token eos_token $B eos_token",
+)

@@ -1,29 +1,50 @@
-"""What llama.cpp's converter does to each family of models, so that it can be undone.
+"""What llama.cpp's converter does to a model, so that it can be undone.
 
 A GGUF file is presented as the checkpoint that it was made from: the same config keys, tensor names and order of rows.
-So one plan serves both, and their traces line up. A new family is one more entry in `FAMILIES`.
+So one plan serves both, and their traces line up. A family names its `Conversion`s in its descriptor.
 """
 
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from jiuzhang_cli.checkpoints.formats.gguf_header import Entry
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
+from jiuzhang_cli.families.registry import GGUF_ARCHITECTURES, resolve
 from jiuzhang_cli.models.config import Config
+
+# The key of the metadata that says how an embedding model pools its tokens.
+POOLING = "pooling_type"
 
 # Takes a tensor by its original name, and the original config. Gives the tensor or tensors that it was made from.
 Restore = Callable[[str, StoredTensor, Config], Tensors]
 
 
-class Family(NamedTuple):
-    """In `names`, `{}` stands for a layer's number, and `.weight` and `.bias` are left out."""
+class Tower(Protocol):
+    """A file that holds a vision tower, presented as the configs and the tensors that it was made from."""
 
-    fixed: Mapping[str, Any]  # the config's keys that are the same for the whole family
+    projector: ClassVar[str]  # the `clip.projector_type` of such files
+
+    def __init__(self, metadata: Config) -> None: ...
+
+    def config(self) -> Config: ...
+
+    def preprocessor_config(self) -> Config: ...
+
+    def original_tensors(self, stored: Tensors) -> Tensors: ...
+
+
+class Conversion(NamedTuple):
+    """How the files of one `general.architecture` differ from their originals.
+
+    In `names`, `{}` stands for a layer's number, and `.weight` and `.bias` are left out.
+    """
+
+    fixed: Mapping[str, Any]  # the config's keys that are the same in every such file
     keys: Mapping[str, str]  # from a key of the metadata, less the architecture's name, to the config's
     names: Mapping[str, str]  # from a tensor's name in the file to the original
     restore: Mapping[str, Restore] = {}  # by the name in the file, for tensors that the converter changed
@@ -33,6 +54,14 @@ class Family(NamedTuple):
     optional_keys: Mapping[str, str] = {}  # as `keys`, for those that a file may lack
     # Gives changes to the finished config, for what also depends on the file's tensors.
     finish: Callable[[Config, Mapping[str, Entry]], dict[str, Any]] | None = None
+    also_made_from: tuple[str, ...] = ()  # other model types than the one in `fixed`
+    tower: type[Tower] | None = None  # reads the file of its vision tower
+    may_rank: bool = False  # whether a file may hold a ranker's head
+
+    def is_made_from(self, model_type: str) -> bool:
+        """Say whether a model of this type becomes such a file, with or without its towers."""
+        sources = (self.fixed["model_type"], *self.also_made_from)
+        return model_type.removesuffix("_text") in (source.removesuffix("_text") for source in sources)
 
     def config_of(self, settings: Config, tensor_names: Collection[str]) -> dict[str, Any]:
         keys = {**self.keys, **self.optional_keys}
@@ -42,9 +71,10 @@ class Family(NamedTuple):
         return {**self.fixed, **copied, **switched, **derived}
 
     def original_tensors(self, stored_name: str, tensor: StoredTensor, config: Config) -> Tensors:
-        """A name that the table lacks is kept, and the check against the plan then reports it.
+        """Restore the tensor or tensors that a stored one was made from.
 
-        Of any blocks that draft, only the first is used.
+        A name that the table lacks is kept, for the check against the plan to report. Of any blocks that draft, only
+        the first is used.
         """
         module = stored_name.removesuffix(".weight").removesuffix(".bias")
         pattern = LAYER_NUMBER.sub("{}", module)
@@ -61,8 +91,8 @@ class Family(NamedTuple):
 
 
 def halves_apart(name: str, tensor: StoredTensor, config: Config) -> Tensors:
-    """Llama's RoPE pairs a head's first half with its second. The converter makes each such pair neighbours."""
-    head_width = config.size("head_dim")
+    """Restore the order of a head's rows. RoPE pairs its two halves, and the converter makes each pair neighbours."""
+    head_width = config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
     rows = tensor.spec.shape[0]
     if head_width % 2 or rows % head_width:  # the check against the plan will refuse it
         return {name: tensor}
@@ -71,13 +101,14 @@ def halves_apart(name: str, tensor: StoredTensor, config: Config) -> Tensors:
 
 
 def stack_of_experts(name: str, tensor: StoredTensor, config: Config) -> Tensors:
-    """The converter stacks the experts' matrices. Plans take them so, under a name with no `.weight`."""
+    """Give the stacked experts as plans take them: as one tall matrix, under a name with no `.weight`."""
     *outer_axes, columns = tensor.spec.shape
     tall = tensor if tensor.spec.is_packed else tensor.reshaped((prod(outer_axes), columns))
     return {name.removesuffix(".weight"): tall}
 
 
 def in_layers(layers: str, **names: str) -> dict[str, str]:
+    """Make entries of `names` for tensors that each block has, given the path of the original's layers."""
     return {f"blk.{{}}.{stored}": f"{layers}.{{}}.{name}" for stored, name in names.items()}
 
 
@@ -105,17 +136,9 @@ DECODER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm"
 )
 BIASES = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"}
 
-QWEN3_NAMES = DECODER_NAMES | in_layers("model.layers", attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm")
-
-HUNYUAN_NAMES = DECODER_NAMES | in_layers(
-    "model.layers", attn_q_norm="self_attn.query_layernorm", attn_k_norm="self_attn.key_layernorm"
+QK_NORM_NAMES = DECODER_NAMES | in_layers(
+    "model.layers", attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm"
 )
-HUNYUAN_MOE_KEYS = DECODER_KEYS | {
-    "expert_count": "num_experts",
-    "expert_used_count": "moe_topk",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_count": "num_shared_expert",
-}
 EXPERT_NAMES = in_layers(
     "model.layers",
     ffn_gate_exps="mlp.experts.gate_proj",
@@ -123,50 +146,15 @@ EXPERT_NAMES = in_layers(
     ffn_gate_up_exps="mlp.experts.gate_up_proj",
     ffn_down_exps="mlp.experts.down_proj",
 )
-HUNYUAN_MOE_NAMES = in_layers(
-    "model.layers",
-    ffn_gate_inp="mlp.gate.wg",
-    ffn_gate_shexp="mlp.shared_mlp.gate_proj",
-    ffn_up_shexp="mlp.shared_mlp.up_proj",
-    ffn_down_shexp="mlp.shared_mlp.down_proj",
-)
 
-GPT2_KEYS = {
-    "context_length": "n_positions",
-    "embedding_length": "n_embd",
-    "feed_forward_length": "n_inner",
-    "block_count": "n_layer",
-    "attention.head_count": "n_head",
-    "attention.layer_norm_epsilon": "layer_norm_epsilon",
-}
-GPT2_NAMES = {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f", "output": "lm_head"} | in_layers(
-    "h",
-    attn_norm="ln_1",
-    attn_qkv="attn.c_attn",
-    attn_output="attn.c_proj",
-    ffn_norm="ln_2",
-    ffn_up="mlp.c_fc",
-    ffn_down="mlp.c_proj",
-)
 
-# By `general.architecture`. Mistral's files say "llama".
-FAMILIES = {
-    "llama": Family(
-        {"model_type": "llama"},
-        DECODER_KEYS,
-        DECODER_NAMES,
-        restore={"blk.{}.attn_q": halves_apart, "blk.{}.attn_k": halves_apart},
-        switches=BIASES,
-    ),
-    "qwen2": Family({"model_type": "qwen2"}, DECODER_KEYS, DECODER_NAMES),
-    "qwen3": Family({"model_type": "qwen3"}, DECODER_KEYS, QWEN3_NAMES, switches=BIASES),
-    "hunyuan-dense": Family({"model_type": "hunyuan_v1_dense"}, DECODER_KEYS, HUNYUAN_NAMES, switches=BIASES),
-    "hunyuan-moe": Family(
-        {"model_type": "hunyuan_v1_moe"},
-        HUNYUAN_MOE_KEYS,
-        HUNYUAN_NAMES | HUNYUAN_MOE_NAMES | EXPERT_NAMES,
-        restore=dict.fromkeys(EXPERT_NAMES, stack_of_experts),
-        switches=BIASES,
-    ),
-    "gpt2": Family({"model_type": "gpt2", "transposed_matrices": False}, GPT2_KEYS, GPT2_NAMES),
-}
+def keys_under(metadata: Config, prefix: str) -> Config:
+    """Return the keys that start with `prefix` and a dot, with that start removed."""
+    start = f"{prefix}."
+    values = {key.removeprefix(start): value for key, value in metadata.values.items() if key.startswith(start)}
+    return Config(values, metadata.origin)
+
+
+def conversion_named(architecture: str) -> Conversion | None:
+    """Find the conversion for a `general.architecture`, if a family declares one."""
+    return resolve(GGUF_ARCHITECTURES[architecture]) if architecture in GGUF_ARCHITECTURES else None
