@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from jiuzhang_cli.engine.buffers import Buffer, spec_of
 from jiuzhang_cli.engine.machine import require
 from jiuzhang_cli.engine.plan import Spec
-from jiuzhang_cli.machines.blocks import GGUF_BLOCKS, OWN_BLOCKS, SCALED_BLOCKS, Block, plane
+from jiuzhang_cli.machines.blocks import FLOAT_BYTES, GGUF_BLOCKS, OWN_BLOCKS, SCALED_BLOCKS, Block, plane
 from jiuzhang_cli.machines.unpacking import block_values, unrotated
 
 if TYPE_CHECKING:
@@ -55,14 +55,15 @@ FORMATS = {
 
 @cache
 def units(block: Block) -> tuple[tuple[int, int], ...]:
-    """The start and size of each piece that a tile keeps whole: a word, or two bytes for a short float or the rest."""
+    """List the start and size of each piece that a tile keeps whole: a word, a float, or else two bytes."""
     first_word = block.integers.planes[0].runs[0].start
-    short_floats = () if block.float_type == "float32" else (block.scale, block.offset)
     pieces = []
     start = 0
     while start < block.nbytes:
-        is_word = (start - first_word) % 4 == 0 and start not in short_floats
-        size = 4 if is_word else 2
+        if start in (block.scale, block.offset):
+            size = FLOAT_BYTES[block.float_type]
+        else:
+            size = 2 if (start - first_word) % 4 else 4
         pieces.append((start, size))
         start += size
     return tuple(pieces)
@@ -70,7 +71,9 @@ def units(block: Block) -> tuple[tuple[int, int], ...]:
 
 @cache
 def in_quads(block: Block) -> Block:
-    """The block as it is in a tile, where the bits of four neighbouring integers lie in the four bytes of a word."""
+    """Describe the block in a tile, where the bits of four neighbouring integers lie in the four bytes of a word."""
+    if block.integers.grid:
+        return block
     planes = [
         plane(old.width, old.runs[0].start, 4, 4) if old.runs[0].length == 1 else old for old in block.integers.planes
     ]
@@ -78,7 +81,7 @@ def in_quads(block: Block) -> Block:
 
 
 def _blocks_of_tiles(block: Block, tiles: Tensor) -> Tensor:
-    """From [strip, block, byte] to [strip, row, block, byte]."""
+    """Turn [strip, block, byte] into [strip, row, block, byte]."""
     import torch
 
     pieces = []
@@ -90,14 +93,14 @@ def _blocks_of_tiles(block: Block, tiles: Tensor) -> Tensor:
 
 
 def stored_spec(rows: int, columns: int, type_name: str) -> Spec:
-    """Of a matrix of one of `GGUF_BLOCKS`, as it lies in its file. A row must be a whole number of blocks."""
+    """Return the spec of a matrix of one of `GGUF_BLOCKS`, as it lies in its file. A row must be whole blocks."""
     block = GGUF_BLOCKS[type_name]
     require(columns % block.columns == 0, f"a row of {columns} values is not made of {type_name} blocks")
     return Spec((rows, columns // block.columns, block.nbytes), "uint8", type_name)
 
 
 def packed_spec(matrix: Spec, format_name: str) -> Spec | None:
-    """The matrix's spec in that format, or None for a shape that the format cannot hold."""
+    """Return the matrix's spec in that format, or None for a shape that the format cannot hold."""
     strip = FORMATS[format_name]
     if len(matrix.shape) != 2 or matrix.shape[0] % strip.rows or matrix.shape[1] % strip.columns:
         return None
@@ -105,19 +108,19 @@ def packed_spec(matrix: Spec, format_name: str) -> Spec | None:
 
 
 def tiled_spec(matrix: Spec) -> Spec | None:
-    """The spec that a file's quantised matrix has in tiles, or None if it is no such matrix or fills no whole tiles."""
+    """Return the spec of a file's quantised matrix in tiles, or None if it is no such matrix or fills no tiles."""
     if matrix.format not in GGUF_BLOCKS:
         return None
     return packed_spec(Spec(matrix_size(matrix)), matrix.format + TILED)
 
 
 def lies_in_rows(matrix: Spec) -> bool:
-    """Whether the matrix is quantised, and not in tiles."""
+    """Tell whether the matrix is quantised, and not in tiles."""
     return matrix.is_packed and FORMATS[matrix.format].rows == 1
 
 
 def matrix_size(weight: Spec | Matrix) -> tuple[int, int]:
-    """Rows and columns. A plain weight's later axes count as one, so a 1x1 convolution is a matrix too."""
+    """Count the rows and columns. A plain weight's later axes count as one, so a 1x1 convolution is a matrix too."""
     spec = weight if isinstance(weight, Spec) else spec_of(weight)
     if not spec.is_packed:
         return spec.shape[0], prod(spec.shape[1:])
@@ -128,7 +131,7 @@ def matrix_size(weight: Spec | Matrix) -> tuple[int, int]:
 
 
 def rearranged(weight: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
-    """The matrix after a change along its first axis, which counts rows if it is plain and strips if it is packed."""
+    """Change the matrix along its first axis, which counts rows if it is plain and strips if it is packed."""
     if not isinstance(weight, Buffer):
         return change(weight)
     strips = change(weight.torch())
@@ -136,7 +139,7 @@ def rearranged(weight: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
 
 
 def widened(weight: Matrix, dtype: torch.dtype | None = None) -> Tensor:
-    """The plain matrix, in float32 unless another type is given."""
+    """Return the plain matrix, in float32 unless another type is given."""
     import torch
 
     if isinstance(weight, Buffer):

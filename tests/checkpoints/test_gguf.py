@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -204,7 +205,8 @@ def test_other_refusals(jz, original, quantised):
     bare = gguf_files.convert(original, Path("bare.gguf"), metadata={"tokenizer.ggml.model": "none"})
     jz("gen-text", "hi", "-m", bare).refuses(3, "no vocabulary", "--ids")
     assert len(jz("gen-text", "--ids", "1,2", "-m", bare, *ANSWER, "--json").json["token_ids"]) == 4
-    jz("gen-text", "hi", "-m", gguf_files.convert(original, Path("4.gguf"), Type.MXFP4)).refuses(3, "type MXFP4")
+    whole_numbers = gguf_files.write(Path("i.gguf"), "llama", {}, {"token_embd.weight": np.zeros((4, 4), np.int32)})
+    jz("gen-text", "hi", "-m", whole_numbers).refuses(3, "type I32")
     jz("gen-text", "hi", "-m", "./missing.gguf").refuses(3, "no model")
     jz("gen-image", "hi", "-m", quantised).refuses(3, "text")
     for option in (["--quant", "q4"], ["--random-weights"], ["--variant", "fp16"]):

@@ -10,6 +10,8 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
+from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
+
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "mistral": gguf.MODEL_ARCH.LLAMA,
@@ -34,6 +36,24 @@ def convert(folder, target, matrix_type=Type.F32, pieces=1, metadata=None, chang
     return write(target, architecture, keys | (metadata or {}), tensors, matrix_type, pieces)
 
 
+def random_blocks(type_name, rows, columns, seed=0):
+    """Make a matrix of random bits, as [row, byte]. Its scales are small, of either sign where the type has one."""
+    random = np.random.default_rng(seed)
+    block = GGUF_BLOCKS[type_name]
+    shape = (rows, columns // block.columns)
+    blocks = random.integers(0, 256, (*shape, block.nbytes), np.uint8)
+    if type_name == "MXFP4":
+        blocks[..., 0] = random.integers(116, 122, shape)
+    elif type_name == "NVFP4":
+        blocks[..., :4] = random.integers(0, 16, (*shape, 4))
+    elif type_name == "IQ1_M":
+        blocks[..., -1] &= 0x9F  # the two highest bits of the scale's exponent
+    else:
+        for start in {block.scale, block.offset} - {None}:
+            blocks[..., start : start + 2] = random.normal(0, 1e-3, (*shape, 1)).astype(np.float16).view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
 def write(target, architecture, metadata, tensors=(), matrix_type=Type.F32, pieces=1):
     tensors = dict(tensors)
     writer = gguf.GGUFWriter(target, architecture, split_max_tensors=-(-len(tensors) // pieces) if pieces > 1 else 0)
@@ -44,6 +64,9 @@ def write(target, architecture, metadata, tensors=(), matrix_type=Type.F32, piec
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
     for name, values in tensors.items():
+        if values.dtype.kind == "i":
+            writer.add_tensor(name, values)
+            continue
         stays_exact = values.ndim == 1 or name.removesuffix(".weight").endswith(EXACT)
         stored_type = Type.F32 if stays_exact else matrix_type
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), stored_type), raw_dtype=stored_type)

@@ -17,6 +17,7 @@ from jiuzhang_cli.backends.cpu.kernels.rowwise import Embedding
 from jiuzhang_cli.backends.cpu.loader import load
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
+from jiuzhang_cli.checkpoints.formats.gguf_header import PLAIN_TYPES, TYPE_NAMES
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.engine.buffers import Buffer
@@ -24,29 +25,44 @@ from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
 from jiuzhang_cli.machines.lookups import embedding
 from jiuzhang_cli.machines.packing import TILED, stored_spec, tiled_spec, widened
 from jiuzhang_cli.machines.products import linear
-from tests.helpers import comfy_files
+from tests.helpers import comfy_files, gguf_files
 from tests.helpers.cases import PACKER, Case, Draw
 from tests.helpers.kernel_trials import Trial, assert_agrees
 
 
+def dequantised(blocks, name):
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(
+            gguf.quants.dequantize(blocks.reshape(len(blocks), -1), gguf.GGMLQuantizationType[name])
+        )
+
+
 def random_matrix(name, rows, columns, seed=0):
-    """Random bits with finite scales, and the values that the `gguf` package reads in them."""
-    random = np.random.default_rng(seed)
+    """Make random bits with small scales, and the values that the `gguf` package reads in them."""
     spec = stored_spec(rows, columns, name)
-    blocks = random.integers(0, 256, spec.shape, np.uint8)
-    for start in {GGUF_BLOCKS[name].scale, GGUF_BLOCKS[name].offset} - {None}:
-        blocks[..., start : start + 2] = random.normal(0, 1e-3, (*spec.shape[:2], 1)).astype(np.float16).view(np.uint8)
-    values = gguf.quants.dequantize(blocks.reshape(rows, -1), gguf.GGMLQuantizationType[name])
-    return Buffer(spec, blocks.reshape(-1)), torch.from_numpy(values)
+    blocks = gguf_files.random_blocks(name, rows, columns, seed)
+    return Buffer(spec, blocks.reshape(-1)), dequantised(blocks, name)
+
+
+def test_every_type_that_gguf_can_dequantise_is_read():
+    def is_dequantised(kind):
+        try:
+            return dequantised(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind.name) is not None
+        except NotImplementedError:
+            return False
+
+    known = {kind.name: kind for kind in gguf.GGMLQuantizationType if is_dequantised(kind)}
+    assert set(known) == {*GGUF_BLOCKS, *PLAIN_TYPES}
+    assert all(TYPE_NAMES[kind] == name for name, kind in known.items())
 
 
 @pytest.mark.parametrize("name", GGUF_BLOCKS)
 def test_every_type_has_the_values_that_gguf_gives(name):
-    matrix, values = random_matrix(name, 35, 512)
+    matrix, values = random_matrix(name, 35, 8192)
     assert torch.equal(widened(matrix), values)
     ids = torch.tensor([[34, 0, 17]])
     assert torch.equal(embedding(ids, matrix), values[ids])
-    x = torch.randn(3, 512, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(3, 8192, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(linear(x, matrix), x @ values.T)
 
 
@@ -57,8 +73,9 @@ def test_a_quantised_matrix_can_be_split_and_have_its_rows_reordered():
     assert torch.equal(widened(stored.with_rows(order).split(2)[1].buffer()), values[order[3:]])
 
 
-# Between them: offsets with parts, spans of 16 with a zero, and a table in a matrix that fills no whole tiles.
-MULTIPLIED = {"Q4_K_tiled": 112, "Q6_K_tiled": 80, "IQ4_NL": 83}
+# Between them: offsets with parts, spans of 16 with a zero, a grid, and both kinds of table, of which one is in a
+# matrix that fills no whole tiles.
+MULTIPLIED = {"Q4_K_tiled": 112, "Q6_K_tiled": 80, "IQ3_S_tiled": 48, "MXFP4_tiled": 48, "IQ4_NL": 83}
 UNPACKED = ["Q4_K", "scaled_fp8", "scaled_int8_convrot256"]
 
 
@@ -81,6 +98,17 @@ def test_the_kernels_read_the_values_that_gguf_gives(routines, format_name):
     matrix, values = in_format(format_name, 32)
     assert torch.equal(widened(matrix), values)
     assert torch.equal(Trial("embedding", Case([torch.arange(32), matrix])).run(Embedding), values)
+
+
+@pytest.mark.parametrize("name", ["MXFP4", "NVFP4"])
+def test_every_byte_of_a_scale_has_the_value_that_gguf_gives(routines, name):
+    spec = stored_spec(256, 64, name)
+    blocks = gguf_files.random_blocks(name, 256, 64).reshape(spec.shape)
+    blocks[..., 0] = np.arange(256)[:, None]
+    matrix = Buffer(spec, blocks.reshape(-1))
+    looked_up = Trial("embedding", Case([torch.arange(256), PACKER.pack(matrix, tiled_spec(spec))])).run(Embedding)
+    assert torch.equal(widened(matrix), dequantised(blocks, name))
+    assert torch.equal(looked_up, dequantised(blocks, name))
 
 
 @pytest.mark.parametrize("format_name", MULTIPLIED)

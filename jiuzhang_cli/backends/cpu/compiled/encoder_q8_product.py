@@ -23,6 +23,7 @@ from jiuzhang_cli.backends.cpu.compiled.encoder_product import (
 )
 from jiuzhang_cli.backends.cpu.compiled.instruction_sets import (
     LARGEST_INPUT,
+    QUAD,
     SHORTS,
     SIGNED_BITS,
     avx2_pairs,
@@ -50,7 +51,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
 )
 from jiuzhang_cli.backends.cpu.compiled.rounding import emit_folded, emit_reaches
 from jiuzhang_cli.backends.cpu.compiled.sizes import BAND, BAND_ROWS, tile_rows
-from jiuzhang_cli.backends.cpu.compiled.tiles import QUAD, TileReader, block_of
+from jiuzhang_cli.backends.cpu.compiled.tiles import TileReader, block_of
 from jiuzhang_cli.backends.cpu.compiled.vectors import (
     FLOATS,
     INTS,

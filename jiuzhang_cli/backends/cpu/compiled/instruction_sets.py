@@ -6,6 +6,7 @@ portable code.
 """
 
 import ctypes
+import zlib
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from typing import NamedTuple
@@ -13,26 +14,35 @@ from typing import NamedTuple
 import numba
 import numpy as np
 from llvmlite import binding, ir
+from numba.core import cgutils
 
-from jiuzhang_cli.backends.cpu.compiled.language import I8, I16, I32, I64, Builder, Value, call, pointer
+from jiuzhang_cli.backends.cpu.compiled.language import I8, I16, I32, I64, Builder, Value, call, pointer, rolled_loop
 from jiuzhang_cli.backends.cpu.compiled.vectors import FEATURES, INTS, LANES, emit_put, ints
 
 BYTES = ir.VectorType(I8, 4 * LANES)
 SHORTS = ir.VectorType(I16, 2 * LANES)
+QUAD = 4
+EACH_BYTE = 0x01010101
 LARGEST_INPUT = 127
 # Weights of this many bits are signed. Narrower ones are not.
 SIGNED_BITS = 8
+# In bytes. To permute all of a larger table takes longer than to load its entries one by one.
+LARGEST_PERMUTED_TABLE = 2048
 
 # Takes the builder, the sums so far, quads of weights, as many quads of signed inputs, and the weights' count of bits.
 Dot = Callable[[Builder, Value, Sequence[Value], Sequence[Value], int], Value]
 # Takes the builder, sixteen signed bytes, and a quad of indexes into them.
 LookUp = Callable[[Builder, Sequence[int], Value], Value]
+# Takes the builder, a table whose entries are one or two quads each, and the low and the high bytes of a quad of
+# indexes into it. Gives the quads of those four entries, in order.
+LookUpEntries = Callable[[Builder, Sequence[bytes], Value, Value], list[Value]]
 
 
 class InstructionSet(NamedTuple):
     features: tuple[str, ...]  # that it needs, in LLVM's words
     dot: Dot
     look_up: LookUp
+    look_up_entries: LookUpEntries
     signed_excess: int = 0  # its products take every signed weight to be larger by this much
     # Beside signed weights, an even input and the next may add up to at most 128 in size, or their products overflow.
     limits_pairs: bool = False
@@ -48,7 +58,7 @@ def emit_joined(builder: Builder, pieces: Sequence[Value]) -> Value:
 
 
 def in_registers(builder: Builder, name: str, result: Value, *operands: Value) -> Value:
-    """Calls an intrinsic that gives a `result`, which may be narrower than a vector, on each piece of the operands."""
+    """Call an intrinsic that gives a `result`, which may be narrower than a vector, on each piece of the operands."""
     count = LANES * I32.width // (result.count * result.element.width)
 
     def piece(vector: Value, index: int) -> Value:
@@ -61,13 +71,13 @@ def in_registers(builder: Builder, name: str, result: Value, *operands: Value) -
 
 
 def signed_halves(builder: Builder, vector: Value) -> tuple[Value, Value]:
-    """The low and the high half of each element, each as an element."""
+    """Split each element into its low and its high half, each as an element."""
     half = vector.type([vector.type.element.width // 2] * vector.type.count)
     return builder.ashr(builder.shl(vector, half), half), builder.ashr(vector, half)
 
 
 def portable_dot(builder: Builder, sums: Value, weights: Sequence[Value], inputs: Sequence[Value], bits: int) -> Value:
-    """Two products of bytes fit in 16 bits, which every processor can multiply in vectors."""
+    """Multiply in 16 bits, as every processor can in vectors. Two products of bytes fit in them."""
     for quads in zip(weights, inputs, strict=True):
         weight_bytes, input_bytes = (signed_halves(builder, builder.bitcast(quad, SHORTS)) for quad in quads)
         pairs = builder.add(*map(builder.mul, weight_bytes, input_bytes))
@@ -76,7 +86,7 @@ def portable_dot(builder: Builder, sums: Value, weights: Sequence[Value], inputs
 
 
 def x86_factors(builder: Builder, weight: Value, x: Value, bits: int) -> tuple[Value, Value]:
-    """x86 multiplies unsigned bytes by signed ones. So a signed weight has its top bit turned over, which adds 128."""
+    """Make the weights unsigned and keep the inputs signed, as x86 wants. That adds 128 to a signed weight."""
     unsigned = builder.xor(weight, ints(0x80808080)) if bits == SIGNED_BITS else weight
     return builder.bitcast(unsigned, BYTES), builder.bitcast(x, BYTES)
 
@@ -94,7 +104,7 @@ def avx2_widened(builder: Builder, shorts: Value) -> Value:
 
 
 def avx2_dot(builder: Builder, sums: Value, weights: Sequence[Value], inputs: Sequence[Value], bits: int) -> Value:
-    """AVX2 adds pairs of products into 16 bits. Sums stay there for as long as they must fit."""
+    """Add pairs of products into 16 bits, and keep the sums there for as long as they must fit."""
     pairs = [avx2_pairs(builder, weight, x, bits) for weight, x in zip(weights, inputs, strict=True)]
     at_once = max(2**15 // (2 * LARGEST_INPUT * 2**bits), 1)
     for first in range(0, len(pairs), at_once):
@@ -126,32 +136,116 @@ def portable_look_up(builder: Builder, table: Sequence[int], indexes: Value) -> 
 
 
 def shuffled(name: str, nbytes: int, builder: Builder, table: Sequence[int], indexes: Value) -> Value:
-    """A look-up by the intrinsic that shuffles a register of `nbytes`, sixteen bytes at a time."""
+    """Look up with the intrinsic that shuffles a register of `nbytes`, sixteen bytes at a time."""
     tables = BYTES(list(table) * (BYTES.count // len(table)))
     found = in_registers(builder, name, ir.VectorType(I8, nbytes), tables, builder.bitcast(indexes, BYTES))
     return builder.bitcast(found, INTS)
+
+
+def reordered(builder: Builder, first: Value, second: Value, picks: Sequence[int]) -> Value:
+    """Pick elements of two vectors. The picks are for the first group of each, and every other group follows them."""
+    count = first.type.count
+    size = len(picks)
+    places = [group + pick % size + pick // size * count for group in range(0, count, size) for pick in picks]
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, count)(places))
+
+
+def emit_table(builder: Builder, content: bytes) -> Value:
+    """Return the address of constant bytes, which the module holds once."""
+    name = f"table_{zlib.crc32(content)}"
+    if name not in builder.module.globals:
+        constant = cgutils.global_constant(builder.module, name, cgutils.make_bytearray(content))
+        constant.align = 64
+    return builder.ptrtoint(builder.module.globals[name], I64)
+
+
+def portable_entries(builder: Builder, entries: Sequence[bytes], low: Value, high: Value) -> list[Value]:
+    """Load each entry by itself, with its index passed through memory. Most processors' own gathers are slower."""
+    wide = ir.VectorType(I16, BYTES.count)
+    low, high = (builder.zext(builder.bitcast(half, BYTES), wide) for half in (low, high))
+    entry = ir.IntType(8 * len(entries[0]))
+    found = ir.VectorType(entry, LANES)
+    indexes, results = (cgutils.alloca_once(builder, kind, zfill=False) for kind in (wide, ir.ArrayType(found, QUAD)))
+    builder.store(builder.or_(low, builder.shl(high, wide([8] * wide.count))), indexes)
+    indexes, results = (builder.ptrtoint(room, I64) for room in (indexes, results))
+    table = emit_table(builder, b"".join(entries))
+    with rolled_loop(builder, I64(QUAD)) as place:
+        vector = found(None)
+        for lane in range(LANES):
+            source = pointer(builder, indexes, I16, builder.add(place, I64(QUAD * lane)))
+            index = builder.load_atomic(source, "unordered", 2, typ=I16)  # so that LLVM does not make a gather
+            value = builder.load(pointer(builder, table, entry, builder.zext(index, I64)), typ=entry)
+            vector = builder.insert_element(vector, value, I32(lane))
+        builder.store(vector, pointer(builder, results, found, place))
+    count = len(entries[0]) // QUAD
+    words = ir.VectorType(I32, count * LANES)
+    loaded = [builder.load(pointer(builder, results, words, I64(place)), typ=words) for place in range(QUAD)]
+    picks = [INTS(list(range(first, words.count, count))) for first in range(count)]
+    return [builder.shuffle_vector(vector, vector, lanes) for vector in loaded for lanes in picks]
+
+
+def vbmi_bytes(builder: Builder, table: bytes, low: Value, high: Value) -> Value:
+    """Look up 64 bytes in a table of 128, 256 or 512."""
+    if len(table) == 2 * BYTES.count:
+        first, second = (BYTES(list(half)) for half in (table[: BYTES.count], table[BYTES.count :]))
+        return call(builder, "llvm.x86.avx512.vpermi2var.qi.512", BYTES, first, low, second)
+    middle = len(table) // 2
+    if middle == 256:
+        is_upper = builder.icmp_unsigned("!=", high, BYTES(None))
+    else:
+        is_upper = builder.icmp_signed("<", low, BYTES(None))
+    return builder.select(
+        is_upper, *(vbmi_bytes(builder, half, low, high) for half in (table[middle:], table[:middle]))
+    )
+
+
+def vbmi_entries(builder: Builder, entries: Sequence[bytes], low: Value, high: Value) -> list[Value]:
+    """Look up the entries' first bytes, then their second, and so on, and interleave the results.
+
+    Interleaving turns each square of 4x4 bytes, so the indexes are turned beforehand.
+    """
+    if len(entries) * len(entries[0]) > LARGEST_PERMUTED_TABLE:
+        return portable_entries(builder, entries, low, high)
+
+    def interleaved(kind: Value, first: Value, second: Value) -> list[Value]:
+        size = 128 // kind.element.width
+        picks = [index + side for index in range(size) for side in (0, size)]
+        pair = [builder.bitcast(vector, kind) for vector in (first, second)]
+        return [reordered(builder, *pair, half) for half in (picks[:size], picks[size:])]
+
+    turned = [QUAD * row + place for place in range(QUAD) for row in range(QUAD)]
+    low, high = (reordered(builder, *[builder.bitcast(half, BYTES)] * 2, turned) for half in (low, high))
+    found = [vbmi_bytes(builder, bytes(column), low, high) for column in zip(*entries, strict=True)]
+    by_word = []
+    for a, b, c, d in (found[first : first + QUAD] for first in range(0, len(found), QUAD)):
+        pairs = zip(interleaved(BYTES, a, b), interleaved(BYTES, c, d), strict=True)
+        by_word.append([quad for pair in pairs for quad in interleaved(SHORTS, *pair)])
+    return [builder.bitcast(quad, INTS) for entry in zip(*by_word, strict=True) for quad in entry]
 
 
 avx2_look_up = partial(shuffled, "llvm.x86.avx2.pshuf.b", 32)
 avx512_look_up = partial(shuffled, "llvm.x86.avx512.pshuf.b.512", 64)
 arm_look_up = partial(shuffled, "llvm.aarch64.neon.tbl1.v16i8", 16)
 
-PORTABLE = InstructionSet((), portable_dot, portable_look_up)
+PORTABLE = InstructionSet((), portable_dot, portable_look_up, portable_entries)
+AVX512 = InstructionSet(("+avx512vnni", "+avx512bw"), vnni_dot, avx512_look_up, portable_entries, signed_excess=128)
 # The best first.
 INSTRUCTION_SETS = {
-    "AVX-512 VNNI": InstructionSet(("+avx512vnni", "+avx512bw"), vnni_dot, avx512_look_up, signed_excess=128),
-    "AVX-VNNI": InstructionSet(("+avxvnni",), vnni_dot, avx2_look_up, signed_excess=128),
-    "AVX2": InstructionSet(("+avx2",), avx2_dot, avx2_look_up, signed_excess=128, limits_pairs=True),
-    "ARM dot product": InstructionSet(("+dotprod",), arm_dot, arm_look_up),
+    "AVX-512 VBMI": AVX512._replace(features=(*AVX512.features, "+avx512vbmi"), look_up_entries=vbmi_entries),
+    "AVX-512 VNNI": AVX512,
+    "AVX-VNNI": InstructionSet(("+avxvnni",), vnni_dot, avx2_look_up, portable_entries, signed_excess=128),
+    "AVX2": InstructionSet(("+avx2",), avx2_dot, avx2_look_up, portable_entries, signed_excess=128, limits_pairs=True),
+    "ARM dot product": InstructionSet(("+dotprod",), arm_dot, arm_look_up, portable_entries),
 }
 
 TRIAL_QUADS = 8
-UNSIGNED_BITS = (4, 5, 6)  # fewer than four take the same instructions as four
+UNSIGNED_BITS = (4, 5, 6, 7)  # fewer than four take the same instructions as four
 TRIAL_TABLE = tuple(range(-128, 128, 17))
+TRIAL_ENTRIES = [(index * 0x9E3779B1 % 2**32).to_bytes(QUAD) for index in range(512)]
 
 
 def trial_module(tried: InstructionSet) -> ir.Module:
-    """With `trial(out, weights, inputs)`, which writes a vector for each count of bits, and then a look-up.
+    """Build `trial(out, weights, inputs)`, which writes a vector for each count of bits, and then the look-ups.
 
     Signed weights meet inputs of half the size, which is within any set's limit on pairs.
     """
@@ -165,14 +259,15 @@ def trial_module(tried: InstructionSet) -> ir.Module:
     )
 
     def lowest(bits: int) -> list[Value]:
-        return [builder.and_(quad, ints(0x01010101 * (2**bits - 1))) for quad in weights]
+        return [builder.and_(quad, ints(EACH_BYTE * (2**bits - 1))) for quad in weights]
 
     halved = [builder.bitcast(builder.ashr(builder.bitcast(x, BYTES), BYTES([1] * BYTES.count)), INTS) for x in inputs]
-    halved_sums = portable_dot(builder, ints(0), [ints(0x01010101)] * TRIAL_QUADS, halved, 1)
+    halved_sums = portable_dot(builder, ints(0), [ints(EACH_BYTE)] * TRIAL_QUADS, halved, 1)
     results = [tried.dot(builder, ints(0), lowest(bits), inputs, bits) for bits in UNSIGNED_BITS]
     start = builder.mul(halved_sums, ints(-tried.signed_excess))
     results.append(tried.dot(builder, start, weights, halved, SIGNED_BITS))
     results.append(tried.look_up(builder, TRIAL_TABLE, lowest(4)[0]))
+    results += tried.look_up_entries(builder, TRIAL_ENTRIES, inputs[0], lowest(1)[0])
     for index, result in enumerate(results):
         emit_put(builder, out, I64(index * LANES), result)
     builder.ret_void()
@@ -180,7 +275,7 @@ def trial_module(tried: InstructionSet) -> ir.Module:
 
 
 def trial_results(tried: InstructionSet) -> np.ndarray:
-    """What the set gives for random bytes, and for the extremes at which a sum could overflow."""
+    """Run the set on random bytes, and on the extremes at which a sum could overflow."""
     target = binding.Target.from_triple(binding.get_process_triple())
     machine = target.create_target_machine(numba.config.CPU_NAME, numba.config.CPU_FEATURES, opt=1, jit=True)
     with binding.create_mcjit_compiler(binding.parse_assembly(str(trial_module(tried))), machine) as engine:
@@ -192,7 +287,7 @@ def trial_results(tried: InstructionSet) -> np.ndarray:
         inputs = random.integers(-LARGEST_INPUT, LARGEST_INPUT + 1, shape, np.int8)
         weights[0, :, :6] = np.array([-128, -128, -1, -1, 127, 127])[:, None]
         inputs[0, :, :6] = np.array([-LARGEST_INPUT, LARGEST_INPUT] * 3)[:, None]
-        results = np.empty((len(weights), len(UNSIGNED_BITS) + 2, LANES), np.int32)
+        results = np.empty((len(weights), len(UNSIGNED_BITS) + 2 + QUAD, LANES), np.int32)
         for arrays in zip(results, weights, inputs, strict=True):
             trial(*(array.ctypes.data for array in arrays))
     return results
@@ -200,7 +295,7 @@ def trial_results(tried: InstructionSet) -> np.ndarray:
 
 @cache
 def best_set() -> InstructionSet:
-    """The first that this processor has, and that gives just what the portable code does."""
+    """Choose the first set that this processor has, and that gives just what the portable code does."""
     for candidate in INSTRUCTION_SETS.values():
         is_present = all(feature in FEATURES for feature in candidate.features)
         if is_present and np.array_equal(trial_results(candidate), trial_results(PORTABLE)):

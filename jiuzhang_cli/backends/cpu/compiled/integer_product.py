@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format, Product
 from jiuzhang_cli.backends.cpu.compiled.epilogue import write_outputs
-from jiuzhang_cli.backends.cpu.compiled.instruction_sets import best_set
+from jiuzhang_cli.backends.cpu.compiled.instruction_sets import QUAD, best_set
 from jiuzhang_cli.backends.cpu.compiled.language import (
     F32,
     FORMAT,
@@ -39,7 +39,6 @@ from jiuzhang_cli.backends.cpu.compiled.scalars import stack_floats
 from jiuzhang_cli.backends.cpu.compiled.sizes import INTEGER_ROWS, SCRATCH_BYTES
 from jiuzhang_cli.backends.cpu.compiled.tiles import (
     LARGEST_TILE_BYTES,
-    QUAD,
     TileReader,
     block_bytes,
     block_columns,

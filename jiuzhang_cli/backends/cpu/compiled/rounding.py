@@ -11,7 +11,7 @@ from functools import partial, reduce
 from llvmlite import ir
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import PACKED_FORMATS, Format
-from jiuzhang_cli.backends.cpu.compiled.instruction_sets import LARGEST_INPUT, SIGNED_BITS, best_set
+from jiuzhang_cli.backends.cpu.compiled.instruction_sets import LARGEST_INPUT, QUAD, SIGNED_BITS, best_set
 from jiuzhang_cli.backends.cpu.compiled.language import (
     FORMAT,
     I8,
@@ -27,7 +27,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     primitive,
     smaller,
 )
-from jiuzhang_cli.backends.cpu.compiled.tiles import QUAD, block_of, weight_bits
+from jiuzhang_cli.backends.cpu.compiled.tiles import block_of, weight_bits
 from jiuzhang_cli.backends.cpu.compiled.vectors import (
     FLOATS,
     INTS,
@@ -49,14 +49,14 @@ SPAN_EXTRA_BYTES = 8
 
 
 def span_of(block: Block) -> int:
-    """The inputs that share a scale. Beside 8-bit weights their rounding is much of the error, so fewer do."""
+    """Count the inputs that share a scale. Beside 8-bit weights their rounding is much of the error, so fewer do."""
     if weight_bits(block) == SIGNED_BITS:
         return 16
-    return block.columns // block.subscales.length if block.subscales else block.columns
+    return block.columns // block.subscales.length if block.subscales else STRETCH
 
 
 def zero_of(block: Block) -> int:
-    """By how much the dot products take each weight to be too large."""
+    """Say by how much the dot products take each weight to be too large."""
     return best_set().signed_excess if weight_bits(block) == SIGNED_BITS else block.integers.zero
 
 
@@ -67,7 +67,7 @@ stretch_bytes = format_constant(STRETCH_BYTES)
 
 
 def emit_folded(builder: Builder, spans: list[list[Value]], combine: Callable[[Value, Value], Value]) -> Value:
-    """A lane for each of LANES spans, with all that span's values combined. Together they need few shuffles."""
+    """Combine all the values of each of LANES spans into one lane. Together they need few shuffles."""
     vectors = [reduce(combine, span) for span in spans]
     even, odd = (INTS(list(range(first, 2 * LANES, 2))) for first in (0, 1))
     while len(vectors) > 1:
@@ -77,7 +77,7 @@ def emit_folded(builder: Builder, spans: list[list[Value]], combine: Callable[[V
 
 
 def emit_reaches(builder: Builder, spans: list[list[Value]], limits_pairs: bool) -> Value:
-    """The size that each span's largest byte stands for. Sizes are compared as integers, where NaN is the largest."""
+    """Find the size that each span's largest byte stands for. Sizes are compared as integers, so NaN is largest."""
     larger = partial(call, builder, f"llvm.smax.v{LANES}i32", INTS)
 
     def size(values: Value) -> Value:
@@ -95,7 +95,7 @@ def emit_reaches(builder: Builder, spans: list[list[Value]], limits_pairs: bool)
 
 @primitive(VOID, FORMAT, *[INT] * 5)
 def round_spans(builder: Builder, format: Format, out: Value, rows: Value, x: Value, first: Value, last: Value) -> None:
-    """LANES spans of one row, from the `first` on. Past the `last`, that one repeats."""
+    """Round LANES spans of one row, from the `first` on. Past the `last`, that one repeats."""
     block = block_of(format)
     columns = SPANS[format]
     numbers = [smaller(builder, builder.add(first, I64(lane)), last) for lane in range(LANES)]

@@ -3,24 +3,35 @@
 Rows lie along the vector lanes. The instructions for each format are written from its entry in `machines/blocks.py`.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import cache, reduce
 
 from llvmlite import ir
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import PACKED_FORMATS, Format, Pack
-from jiuzhang_cli.backends.cpu.compiled.instruction_sets import SIGNED_BITS, best_set, emit_joined
+from jiuzhang_cli.backends.cpu.compiled.instruction_sets import (
+    BYTES,
+    EACH_BYTE,
+    QUAD,
+    SIGNED_BITS,
+    best_set,
+    emit_joined,
+    reordered,
+)
 from jiuzhang_cli.backends.cpu.compiled.language import (
     FORMAT,
     I8,
+    I16,
     I32,
     I64,
     INT,
     VOID,
     Builder,
     Value,
+    call,
     format_constant,
     inlined,
     pointer,
@@ -35,24 +46,27 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     emit_load,
     emit_put,
     emit_splat,
+    emit_widen_float16,
+    floats,
     ints,
     prefetch,
 )
-from jiuzhang_cli.machines.blocks import Block, Integers, Plane
+from jiuzhang_cli.machines.blocks import Block, Grid, Integers, Plane, grid_entries, table_levels
 from jiuzhang_cli.machines.packing import FORMATS, TILE_ROWS, in_quads, units
 
-QUAD = 4
-EACH_BYTE = 0x01010101
 LARGEST_TILE_BYTES = TILE_ROWS * max(format.block.nbytes for format in FORMATS.values())
 
 
 def block_of(format: Format) -> Block:
-    """As it lies in a tile."""
+    """Describe the format's block as it lies in a tile."""
     return in_quads(FORMATS[format.name].block)
 
 
 def weight_bits(block: Block) -> int:
-    return SIGNED_BITS if block.integers.table else sum(plane.width for plane in block.integers.planes)
+    series = block.integers
+    if series.table or series.grid:
+        return (2 * series.zero).bit_length() or SIGNED_BITS
+    return sum(plane.width for plane in series.planes)
 
 
 block_columns = format_constant({format: FORMATS[format.name].columns for format in PACKED_FORMATS})
@@ -60,9 +74,9 @@ block_bytes = format_constant({format: FORMATS[format.name].block.nbytes for for
 is_tiled = format_constant({format: 1 for format in PACKED_FORMATS if FORMATS[format.name].rows == TILE_ROWS})
 
 
-def places(plane: Plane) -> list[tuple[int, int]]:
-    """The byte and the shift of each integer's bits."""
-    return [(run.start + index, run.shift) for run in plane.runs for index in range(run.length)]
+@cache
+def grid_bytes(grid: Grid, zero: int) -> list[bytes]:
+    return [bytes(integer + zero for integer in entry) for entry in grid_entries(grid)]
 
 
 @contextmanager
@@ -72,16 +86,70 @@ def each_vector(builder: Builder) -> Iterator[Value]:
         yield builder.mul(vector, I64(LANES))
 
 
-class TileReader(NamedTuple):
-    """Writes the instructions that read a vector of a tile's rows, from `lane` on."""
+def emit_float8(builder: Builder, byte: Value, coding: str) -> Value:
+    """Widen the low byte of each lane: a sign, four bits of exponent biased by 7, and three of fraction."""
+    size = builder.and_(byte, ints(0x7F))
+    normal = builder.bitcast(builder.add(builder.shl(size, ints(20)), ints((127 - 7) << 23)), FLOATS)
+    subnormal = builder.fmul(builder.sitofp(size, FLOATS), floats(2.0**-9))
+    magnitude = builder.select(builder.icmp_signed("<", size, ints(8)), subnormal, normal)
+    if coding == "ue4m3":
+        return builder.select(builder.icmp_signed("==", byte, ints(0x7F)), floats(0.0), magnitude)
+    magnitude = builder.select(builder.icmp_signed("==", size, ints(0x7F)), floats(math.nan), magnitude)
+    return builder.select(builder.icmp_signed("!=", byte, size), builder.fneg(magnitude), magnitude)
+
+
+def emit_number(builder: Builder, series: Integers, byte: Value) -> Value:
+    """Turn a byte in each lane into the float that it stands for, once any look-up is done."""
+    if series.coding in ("e4m3", "ue4m3"):
+        return emit_float8(builder, byte, series.coding)
+    if series.coding == "odd":
+        byte = builder.add(builder.add(byte, byte), ints(1))
+    signed = builder.ashr(builder.shl(byte, ints(24)), ints(24))
+    return builder.sitofp(builder.sub(signed, ints(series.zero)), FLOATS)
+
+
+def emit_power_of_two(builder: Builder, byte: Value) -> Value:
+    """Make 2 ** (byte - 128), which for 0 and 1 is subnormal."""
+    normal = builder.shl(builder.sub(byte, ints(1)), ints(23))
+    subnormal = builder.shl(builder.add(byte, ints(1)), ints(21))
+    return builder.bitcast(call(builder, f"llvm.smax.v{LANES}i32", INTS, normal, subnormal), FLOATS)
+
+
+def each_byte(value: int) -> Value:
+    return BYTES([value] * BYTES.count)
+
+
+def emit_flags(builder: Builder, word: Value, bit: int) -> Value:
+    """Give each byte of a quad a flag, from four neighbouring bits of the word that start at a multiple of four."""
+    word_bytes = builder.bitcast(word, BYTES)
+    copies = reordered(builder, word_bytes, word_bytes, [bit // 8] * QUAD)
+    masks = BYTES([1 << bit % 8 + place for place in range(QUAD)] * LANES)
+    return builder.icmp_unsigned("!=", builder.and_(copies, masks), each_byte(0))
+
+
+def emit_even_bytes(builder: Builder, word: Value) -> Value:
+    """Complete the seven bits in each byte with an eighth, which makes the count of set bits even."""
+    folded = word
+    for distance in (1, 2, 4):
+        folded = builder.xor(folded, builder.shl(folded, ints(distance)))
+    return builder.or_(word, builder.and_(folded, ints(EACH_BYTE << 7)))
+
+
+@dataclass
+class TileReader:
+    """Writes the instructions that read a vector of a tile's rows, from `lane` on.
+
+    It reuses what it has looked up in a grid, so each branch of the code needs a reader of its own.
+    """
 
     builder: Builder
     block: Block
     tile: Value
     lane: Value
+    looked_up: dict[int, Value] = field(default_factory=dict)  # quads, by their first column
 
     def unit_at(self, byte: int) -> tuple[Value, int]:
-        """The word, or half of one, that holds this byte of the block, and the bit of it at which the byte starts."""
+        """Load the word, or part of one, that holds this byte of the block. Also give the byte's first bit in it."""
         start, size = next(unit for unit in units(self.block) if byte < sum(unit))
         element = ir.IntType(8 * size)
         lanes = ir.VectorType(element, LANES)
@@ -93,57 +161,118 @@ class TileReader(NamedTuple):
         return self.builder.add(self.tile, I64(TILE_ROWS * unit_start))
 
     def moved(self, word: Value, source: int, target: int, mask: int) -> Value:
-        """The word's bits under `mask` from bit `source` on, put at bit `target`."""
+        """Take the word's bits under `mask` from bit `source` on, and put them at bit `target`."""
         shift = self.builder.shl if target > source else self.builder.lshr
         return self.builder.and_(shift(word, ints(abs(target - source))), ints(mask << target))
 
+    def plane_bits(self, plane: Plane, index: int, target: int = 0, repeats: int = 1) -> Value:
+        """Put one integer's bits at bit `target`. With `repeats` of EACH_BYTE, do so for a quad of them."""
+        byte, shift = plane.places[index]
+        word, bit = self.unit_at(byte)
+        return self.moved(word, bit + shift, target, repeats * (2**plane.width - 1))
+
     def bits(self, series: Integers, index: int, repeats: int = 1) -> Value:
-        """Of one integer, or with `repeats` of EACH_BYTE, of a quad of them."""
+        """Join the planes of one integer or, with `repeats` of EACH_BYTE, of a quad of them."""
         parts = []
         filled = 0
         for plane in series.planes:
-            byte, shift = places(plane)[index]
-            word, bit = self.unit_at(byte)
-            parts.append(self.moved(word, bit + shift, filled, repeats * (2**plane.width - 1)))
+            parts.append(self.plane_bits(plane, index, filled, repeats))
             filled += plane.width
         return reduce(self.builder.or_, parts)
 
-    def quad(self, column: int) -> Value:
-        """The integers of four columns, before their zero is taken away."""
-        series = self.block.integers
-        quad = self.bits(series, column, EACH_BYTE)
-        return best_set().look_up(self.builder, series.table, quad) if series.table else quad
-
-    def factor(self, start: int, parts: Integers | None, column: int) -> Value:
+    def gathered(self, plane: Plane, first: int) -> Value:
+        """Make a quad of four fields of the plane, wherever they lie."""
         builder = self.builder
-        factor = emit_load(builder, Format[self.block.float_type], self.address_of(start), self.lane)
+        byte, shift = plane.places[first]
+        if plane.places[first + 1] == (byte, shift + 1):
+            word, bit = self.unit_at(byte)
+            return builder.bitcast(builder.zext(emit_flags(builder, word, bit + shift), BYTES), INTS)
+        return reduce(builder.or_, [self.plane_bits(plane, first + place, 8 * place) for place in range(QUAD)])
+
+    def quad(self, column: int) -> Value:
+        """Read the integers of four columns, before their zero is taken away."""
+        series = self.block.integers
+        if series.grid:
+            return self.grid_quad(series.grid, column)
+        if series.coding == "ternary":
+            return self.ternary_quad(column)
+        quad = self.bits(series, column, EACH_BYTE)
+        if not series.table:
+            return quad
+        return best_set().look_up(self.builder, [level + series.zero for level in table_levels(series.table)], quad)
+
+    def ternary_quad(self, column: int) -> Value:
+        """Drop the earlier digits with a product that wraps around, and count the thirds in what is left."""
+        builder = self.builder
+        byte, digit = self.block.integers.planes[0].places[column]
+        word, _ = self.unit_at(byte)
+        fractions = builder.mul(builder.bitcast(word, BYTES), each_byte(3**digit))
+        thirds = [builder.zext(builder.icmp_unsigned(">", fractions, each_byte(edge)), BYTES) for edge in (85, 170)]
+        return builder.bitcast(builder.add(*thirds), INTS)
+
+    def grid_quad(self, grid: Grid, column: int) -> Value:
+        builder = self.builder
+        if column not in self.looked_up:
+            self.look_up_four_entries(grid, column // grid.width // QUAD * QUAD)
+        quad = self.looked_up[column]
+        if grid.nudges:
+            part = column * len(grid.nudges.places) // self.block.columns
+            is_down = builder.icmp_unsigned("!=", self.plane_bits(grid.nudges, part), ints(0))
+            quad = builder.add(quad, builder.select(is_down, ints(-EACH_BYTE), ints(EACH_BYTE)))
+        if grid.signs:
+            signs = self.gathered(grid.signs, column // 32 * QUAD)
+            signs = emit_even_bytes(builder, signs) if grid.signs.width == 7 else signs
+            positive = builder.bitcast(quad, BYTES)
+            negative = builder.sub(each_byte(2 * self.block.integers.zero), positive)
+            quad = builder.bitcast(builder.select(emit_flags(builder, signs, column % 32), negative, positive), INTS)
+        return quad
+
+    def look_up_four_entries(self, grid: Grid, first: int) -> None:
+        series = self.block.integers
+        low, *high = [self.gathered(plane, first) for plane in series.planes]
+        entries = grid_bytes(grid, series.zero)
+        quads = best_set().look_up_entries(self.builder, entries, low, high[0] if high else ints(0))
+        self.looked_up.update({first * grid.width + QUAD * index: quad for index, quad in enumerate(quads)})
+
+    def block_float(self, place: int | Integers | None) -> Value:
+        """Read the block's scale or offset."""
+        builder = self.builder
+        if place is None:
+            return floats(1.0)
+        if isinstance(place, Integers):
+            return emit_widen_float16(builder, builder.trunc(self.bits(place, 0), ir.VectorType(I16, LANES)))
+        if self.block.float_type == "e8m0":
+            return emit_power_of_two(builder, self.unit_at(place)[0])
+        return emit_load(builder, Format[self.block.float_type], self.address_of(place), self.lane)
+
+    def factor(self, whole: Value, parts: Integers | None, column: int) -> Value:
+        """Multiply the block's scale or offset by that of the column's part, if there are parts."""
         if not parts:
-            return factor
+            return whole
         part = self.bits(parts, column * parts.length // self.block.columns)
-        if parts.is_signed:
-            part = builder.ashr(builder.shl(part, ints(24)), ints(24))
-        return builder.fmul(factor, builder.sitofp(builder.sub(part, ints(parts.zero)), FLOATS))
+        return self.builder.fmul(whole, emit_number(self.builder, parts, part))
 
     def scale(self, column: int) -> Value:
-        return self.factor(self.block.scale, self.block.subscales, column)
+        whole = self.builder.fmul(self.block_float(self.block.scale), floats(self.block.fraction))
+        return self.factor(whole, self.block.subscales, column)
 
     def offset(self, column: int) -> Value:
-        """None for a type that has no offset."""
+        """Read a column's offset, or give None for a type that has none."""
         if self.block.offset is None:
             return None
-        offset = self.factor(self.block.offset, self.block.suboffsets, column)
+        offset = self.factor(self.block_float(self.block.offset), self.block.suboffsets, column)
         return self.builder.fneg(offset) if self.block.suboffsets else offset
 
 
 def emit_regroup_bits(builder: Builder, stored: Block, tile: Value) -> None:
-    """Moves the bits of any plane that `in_quads` has changed. Such a plane fills one word."""
+    """Move the bits of any plane that `in_quads` has changed. Such a plane fills one word."""
     tiled = in_quads(stored)
     for before, after in zip(stored.integers.planes, tiled.integers.planes, strict=True):
         for lane in range(0, TILE_ROWS if before != after else 0, LANES):
             reader = TileReader(builder, tiled, tile, I64(lane))
             start = before.runs[0].start
             word, _ = reader.unit_at(start)
-            sources, targets = ([8 * (byte - start) + bit for byte, bit in places(plane)] for plane in (before, after))
+            sources, targets = ([8 * (byte - start) + bit for byte, bit in plane.places] for plane in (before, after))
             bits = [reader.moved(word, source, target, 1) for source, target in zip(sources, targets, strict=True)]
             emit_put(builder, reader.address_of(start), reader.lane, reduce(builder.or_, bits))
 
@@ -166,13 +295,11 @@ def emit_transposed_words(builder: Builder, rows: Sequence[Value], start: int, c
 
 def emit_squares_turned(builder: Builder, a: Value, b: Value, c: Value, d: Value) -> list[Value]:
     """Transpose each square of four words from each of the four vectors."""
-
-    def mixed(first: Value, second: Value, *picks: int) -> Value:
-        lanes = [group + pick % QUAD + pick // QUAD * LANES for group in range(0, LANES, QUAD) for pick in picks]
-        return builder.shuffle_vector(first, second, INTS(lanes))
-
-    pairs = [(mixed(a, b, *picks), mixed(c, d, *picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
-    return [mixed(*pair, *picks) for pair in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    halves = ((0, 4, 1, 5), (2, 6, 3, 7))
+    pairs = [(reordered(builder, a, b, picks), reordered(builder, c, d, picks)) for picks in halves]
+    return [
+        reordered(builder, first, second, picks) for first, second in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))
+    ]
 
 
 def emit_interleave(builder: Builder, block: Block, tile: Value, lane: Value, rows: Sequence[Value]) -> None:
@@ -217,7 +344,7 @@ def lines_ahead(format: Format, strip: int, block: int, blocks: int) -> int:
 
 @inlined
 def tile_at(format: Format, strip: int, block: int, blocks: int, rows: int, room: int) -> int:
-    """The address of a tile of the `strip` of 16 rows. If the format has none, one is made in the `room`."""
+    """Return the address of a tile of the `strip` of 16 rows. If the format has none, one is made in the `room`."""
     size: int = block_bytes(format)
     if is_tiled(format):
         return strip + block * TILE_ROWS * size
@@ -226,7 +353,7 @@ def tile_at(format: Format, strip: int, block: int, blocks: int, rows: int, room
 
 
 def arrange(start: int, end: int, a: Pack, scratch: int) -> None:
-    """Puts a matrix of a file's blocks into tiles. An item is a strip of rows."""
+    """Put a matrix of a file's blocks into tiles. An item is a strip of rows."""
     size = block_bytes(a.format)
     blocks = a.width // block_columns(a.format)
     for item in range(start, end):
@@ -240,7 +367,7 @@ def arrange(start: int, end: int, a: Pack, scratch: int) -> None:
 
 @primitive(VOID, FORMAT, INT, INT, INT)
 def widen_block(builder: Builder, format: Format, out: Value, tile: Value, row: Value) -> None:
-    """The values of one row of a tile, as floats."""
+    """Write the values of one row of a tile, as floats."""
     block = block_of(format)
     reader = TileReader(builder, block, tile, builder.and_(row, I64(-LANES)))
     lane = builder.and_(row, I64(LANES - 1))

@@ -1,48 +1,28 @@
 """Exact products with quantised matrices: the wide product, on panels that are unpacked as they are used."""
 
-import math
-
 import numpy as np
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format
+from jiuzhang_cli.backends.cpu.compiled.instruction_sets import QUAD
 from jiuzhang_cli.backends.cpu.compiled.language import FORMAT, I64, INT, VOID, Builder, Value, compiled, primitive
 from jiuzhang_cli.backends.cpu.compiled.scalars import read, stack_floats, write
 from jiuzhang_cli.backends.cpu.compiled.sizes import PANEL
 from jiuzhang_cli.backends.cpu.compiled.tiles import (
     LARGEST_TILE_BYTES,
-    QUAD,
     TileReader,
     block_bytes,
     block_columns,
     block_of,
+    emit_number,
     make_tile,
 )
-from jiuzhang_cli.backends.cpu.compiled.vectors import FLOATS, LANES, emit_put, floats, ints
-from jiuzhang_cli.machines.blocks import Integers
+from jiuzhang_cli.backends.cpu.compiled.vectors import LANES, emit_put
 from jiuzhang_cli.machines.packing import TILE_ROWS
 
 # In every type, this many neighbouring columns share their scale and offset.
 SHARING_COLUMNS = 16
 
 room_for_tile = stack_floats(LARGEST_TILE_BYTES // 4)
-
-
-def emit_float8(builder: Builder, byte: Value) -> Value:
-    """From a sign-extended byte: a sign, four bits of exponent biased by 7, and three of fraction."""
-    unsigned = builder.and_(byte, ints(0x7F))
-    normal = builder.bitcast(builder.add(builder.shl(unsigned, ints(20)), ints((127 - 7) << 23)), FLOATS)
-    subnormal = builder.fmul(builder.sitofp(unsigned, FLOATS), floats(2.0**-9))
-    magnitude = builder.select(builder.icmp_signed("<", unsigned, ints(8)), subnormal, normal)
-    magnitude = builder.select(builder.icmp_signed("==", unsigned, ints(0x7F)), floats(math.nan), magnitude)
-    return builder.select(builder.icmp_signed("<", byte, ints(0)), builder.fneg(magnitude), magnitude)
-
-
-def emit_unscaled(builder: Builder, series: Integers, quad: Value, place: int) -> Value:
-    """The number in one byte of each word, as a float."""
-    byte = builder.ashr(builder.shl(quad, ints(24 - 8 * place)), ints(24))
-    if series.is_float8:
-        return emit_float8(builder, byte)
-    return builder.sitofp(builder.sub(byte, ints(series.zero)), FLOATS)
 
 
 def emit_columns(reader: TileReader, out: Value, first: int) -> None:
@@ -52,7 +32,8 @@ def emit_columns(reader: TileReader, out: Value, first: int) -> None:
     for start in range(0, SHARING_COLUMNS, QUAD):
         quad = reader.quad(first + start)
         for place in range(QUAD):
-            values = builder.fmul(emit_unscaled(builder, reader.block.integers, quad, place), scale)
+            byte = reader.moved(quad, 8 * place, 0, 0xFF)
+            values = builder.fmul(emit_number(builder, reader.block.integers, byte), scale)
             if offset is not None:
                 values = builder.fadd(values, offset)
             emit_put(builder, out, builder.add(reader.lane, I64((start + place) * PANEL)), values)
@@ -60,15 +41,15 @@ def emit_columns(reader: TileReader, out: Value, first: int) -> None:
 
 @primitive(VOID, FORMAT, INT, INT, INT, INT)
 def unpack_columns(builder: Builder, format: Format, out: Value, tile: Value, lane: Value, first: Value) -> None:
-    """SHARING_COLUMNS of a tile, from `first` on, become as many rows of a panel. Each place has its own code."""
-    reader = TileReader(builder, block_of(format), tile, lane)
-    for column in range(0, reader.block.columns, SHARING_COLUMNS):
+    """Turn SHARING_COLUMNS of a tile, from `first` on, into as many rows of a panel. Each place has its own code."""
+    block = block_of(format)
+    for column in range(0, block.columns, SHARING_COLUMNS):
         with builder.if_then(builder.icmp_signed("==", first, I64(column))):
-            emit_columns(reader, out, column)
+            emit_columns(TileReader(builder, block, tile, lane), out, column)
 
 
 def unpack_panel(format: Format, out: int, source: int, first: int, stride: int, rows: int, columns: int) -> None:
-    """As `transpose_panel`, for a matrix whose blocks lie row by row."""
+    """Fill a panel as `transpose_panel` does, from a matrix whose blocks lie row by row."""
     tile = room_for_tile()
     row_bytes = stride // block_columns(format) * block_bytes(format)
     for strip in range(0, PANEL, TILE_ROWS):
@@ -83,7 +64,7 @@ def unpack_panel(format: Format, out: int, source: int, first: int, stride: int,
 
 @compiled
 def rotate(values: int, count: int, group: int) -> None:
-    """Multiplies each `group` of floats by `machines.unpacking.rotation`, in place, one 4x4 factor at a time."""
+    """Multiply each `group` of floats by `machines.unpacking.rotation`, in place, one 4x4 factor at a time."""
     gap = 1
     while gap < group:
         for start in range(0, count, 4 * gap):
