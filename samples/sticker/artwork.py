@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageFont, ImageOps
+from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageFilter, ImageFont, ImageOps
 from scenes import is_held_out_reference
 from subjects import SIZE, as_image, as_sprite, sprites, subjects
 from torch import Tensor
@@ -74,6 +74,9 @@ def add_shape(rng: random.Random, canvas: Image.Image, radius: float) -> None:
         canvas.paste(ends.resize(canvas.size, Image.Resampling.BILINEAR), mask=mask)
     else:
         canvas.paste((*random_rgb(rng), 255), mask=mask)
+    if rng.random() < 0.25:
+        rim = ImageChops.difference(mask, ImageChops.offset(mask, *rng.choices([-4, -3, -2, 2, 3, 4], k=2)))
+        canvas.paste((*random_rgb(rng), 255), mask=rim)
 
 
 @cache
@@ -90,6 +93,22 @@ def add_lettering(rng: random.Random, canvas: Image.Image) -> None:
     ImageDraw.Draw(canvas).text(middle, text, random_rgb(rng), font(rng.choice(FONTS), size), "mm")
 
 
+def add_fine_detail(rng: random.Random, canvas: Image.Image) -> None:
+    """Add a few rows of thin lines, small lettering or little boxes."""
+    pen = ImageDraw.Draw(canvas)
+    ink, kind, pitch = random_rgb(rng), rng.randrange(3), rng.choice([16, 24, 32, 48, 64])
+    left, top, slope = rng.randint(16, 120), rng.randint(16, 150), rng.choice([0, rng.uniform(-1, 1)])
+    width = rng.randint(pitch, SIDE - 16 - left)
+    for y in range(top, SIDE - pitch, pitch)[: rng.randint(1, 5)]:
+        if kind == 0:
+            pen.line((left, y, left + width, y + slope * width), ink, rng.randint(2, 6))
+        elif kind == 1:
+            pen.text((left, y), "".join(rng.choices(LETTERS, k=3 * width // (2 * pitch))), ink, font(FONTS[0], pitch))
+        else:
+            for x in range(left, left + width, pitch):
+                pen.rounded_rectangle((x, y, x + 2 * pitch // 3, y + 2 * pitch // 3), pitch // 6, ink)
+
+
 def logo(rng: random.Random) -> Image.Image:
     canvas = blank()
     count = rng.choice([0, 1, 1, 2, 3, 5, 8])
@@ -97,12 +116,14 @@ def logo(rng: random.Random) -> Image.Image:
         add_shape(rng, canvas, rng.uniform(90, 127) if number == 0 else rng.uniform(12, 90))
     if count == 0 or rng.random() < 0.4:
         add_lettering(rng, canvas)
-    return canvas
+    if rng.random() < 0.45:
+        add_fine_detail(rng, canvas)
+    return canvas.rotate(rng.choice([0, 0, 0, 90, 270]))
 
 
 def doodle(rng: random.Random) -> Image.Image:
     canvas = blank()
-    ink, width = random_rgb(rng), rng.randint(4, 20)
+    ink, width = random_rgb(rng), rng.randint(3, 16)
     for _ in range(rng.randint(2, 6)):
         x, y = rng.uniform(40, SIDE - 40), rng.uniform(40, SIDE - 40)
         heading, bend = rng.uniform(0, math.tau), 0.0
@@ -132,8 +153,8 @@ def photograph(rng: random.Random) -> Image.Image:
 
 
 def shaded(rng: random.Random, image: Image.Image) -> Image.Image:
-    """Perhaps mute the colours, light them from one side or add a soft shadow, as icons often do and emoji do not."""
-    if rng.random() < 0.25:
+    """Mute the colours, light them from one side or add a soft shadow, each by chance, as in many icons."""
+    if rng.random() < 0.35:
         image = ImageEnhance.Color(image).enhance(rng.choice([0, rng.uniform(0, 0.6)]))
     if rng.random() < 0.2:
         light = Image.linear_gradient("L").resize(image.size).rotate(rng.choice([0, 90, 180, 270]))
@@ -149,7 +170,7 @@ def shaded(rng: random.Random, image: Image.Image) -> Image.Image:
 
 def random_reference(rng: random.Random) -> Tensor:
     """Make up a reference, [4, 128, 128] in [0, 1]. Some are opaque, and some were padded to a square."""
-    (draw,) = rng.choices([emoji, logo, doodle, photograph], [0.42, 0.33, 0.1, 0.15])
+    (draw,) = rng.choices([emoji, logo, doodle, photograph], [0.46, 0.37, 0.07, 0.1])
     image = shaded(rng, draw(rng).resize((SIZE, SIZE), Image.Resampling.LANCZOS))
     if draw is not photograph and rng.random() < 0.2:
         paper = rng.choice([(255, 255, 255), random_rgb(rng)])

@@ -10,7 +10,7 @@ PATCH = 4
 
 
 def new_vae(channels: int = CHANNELS) -> AutoencoderKLQwenImage21:
-    """Folding 4x4 pixels into channels keeps every convolution wide and small, which a CPU runs near its peak."""
+    """Make the VAE. Folding 4x4 pixels into channels keeps its convolutions wide and small, which suits a CPU."""
     return AutoencoderKLQwenImage21(
         base_dim=48, decoder_base_dim=64, z_dim=channels, dim_mult=[1, 2, 2], num_res_blocks=1,
         temperal_downsample=[False, False], patch_size=PATCH, in_channels=4 * PATCH**2, out_channels=4 * PATCH**2,
@@ -40,14 +40,14 @@ def middle(block: nn.Module, x: Tensor) -> Tensor:
 
 
 def upsampled_conv(layer: nn.Conv2d, x: Tensor) -> Tensor:
-    """Nearest doubling and a 3x3 convolution, as the one 4x4 transposed convolution that equals them."""
+    """Double the size and convolve by 3x3, as the one 4x4 transposed convolution that equals the two."""
     padded = F.pad(layer.weight, (1, 1, 1, 1))
     folded = padded[..., 1:, 1:] + padded[..., :-1, 1:] + padded[..., 1:, :-1] + padded[..., :-1, :-1]
     return F.conv_transpose2d(x, folded.flip(2, 3).transpose(0, 1), stride=2, padding=1) + layer.bias[:, None, None]
 
 
 def encode(vae: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Give each cell its artwork and brightness, and the half-size artwork of the four cells that start at it.
+    """Return each cell's artwork and brightness, and the half-size artwork of the four cells that start at it.
 
     Nothing is sampled, so in training the half-size artwork takes the place of the variances.
     """

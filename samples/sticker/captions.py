@@ -7,6 +7,7 @@ a count above four draws four, and a prompt with no subject draws a smiling face
 import random
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 from colours import COLOURS
 from lexicon import SUBJECT_ROLES, lexicon, words_for
@@ -22,6 +23,8 @@ JUNK = {"en": "qx", "zh": "龘", "vi": "qx"}
 # What a prompt with no noun may hold. On its own, "orange" is the fruit.
 LONE_COLOURS = [None] * 10 + [colour for colour in COLOURS if colour != "orange"]
 COUNTS = {"1": "one", "2": "two", "3": "three", "4": "four", "more": "four"}
+# The roles of two neighbours, one of them a noun, between which an idle word changes nothing.
+NOUN_GAPS = {("colour", "name"), ("orange", "name"), ("name", "colour"), ("name", "grammar")}
 
 
 class Writer:
@@ -75,7 +78,7 @@ class Writer:
         return pattern.format(thing, number=self.rng.choice(number_words(self.language)[count]))
 
     def aside(self, with_hints: bool) -> str:
-        """What may stand between two things without changing their arrangement."""
+        """Pick words that may stand between two things without changing their arrangement."""
         if with_hints and self.chance(0.25):
             return self.any_word("hint")
         filler = self.pattern("fillers")
@@ -89,7 +92,7 @@ class Writer:
         return text if colour is None else self.pattern("backgrounds").format(text, colour=self.colour_word(colour))
 
     def finished(self, text: str) -> str | None:
-        """The prompt, or None if its words ran together into another name, as "hot" and "dog" do."""
+        """Return the prompt, or None if its words ran together into another name, as "hot" and "dog" do."""
         prompt = text.replace(" ", "") if self.language == "zh" else text.replace("_", " ")
         tokens = encoded(prompt).tokens
         found = [token for token in tokens if token in lexicon() and lexicon()[token].role in SUBJECT_ROLES]
@@ -119,7 +122,7 @@ def random_noun(writer: Writer, role: str) -> str:
 
 
 def in_compound(writer: Writer, noun: str) -> str:
-    """The noun beside another that is not drawn, as in "pile of books"."""
+    """Put the noun beside another that is not drawn, as in "pile of books"."""
     pattern = writer.pattern("compound")
     if "{part}" in pattern:
         return pattern.format(noun, part=writer.any_word("part"))
@@ -148,7 +151,7 @@ def random_mention(writer: Writer, role: str, count_chance: float) -> Mention:
 
 
 def scene_for(mentions: list[Mention], relations: list[str], background: str | None) -> Scene:
-    """`relations[n]` is the layout that the words between mentions n and n + 1 ask for."""
+    """Decide what a prompt draws. `relations[n]` is the layout asked for between mentions n and n + 1."""
     named = [place for place, mention in enumerate(mentions) if mention.role == "name"]
     hinted = [place for place, mention in enumerate(mentions) if mention.role == "hint"]
     drawn = named[:2] or hinted[:1]
@@ -167,13 +170,16 @@ def idle_edit_words(language: str) -> list[str]:
 
 
 def loosened(writer: Writer, text: str) -> str:
-    """Perhaps slip a word in after a word of grammar, so that the model learns to read past what it does not know."""
+    """Slip in a few idle words, so that the model learns to read past them, even between a noun and its colour."""
     words = text.split()
     roles = [lexicon()[word].role if word in lexicon() and word != "of" else None for word in words]
     places = [place for place, role in enumerate(roles) if role in ("grammar", "edit")]
     while places and writer.chance(0.25):
         extra = writer.pattern("verbs") if writer.chance(0.4) else writer.aside(with_hints=False)
         words[writer.rng.choice(places)] += f" {extra}"
+    for place, (role, following) in enumerate(pairwise(roles)):
+        if (role, following) in NOUN_GAPS and writer.chance(0.08):
+            words[place] += " " + writer.rng.choice([writer.pattern("adjectives"), writer.aside(with_hints=False)])
     return " ".join(words)
 
 
@@ -234,7 +240,7 @@ def attempt(rng: random.Random, rambling: bool) -> tuple[str | None, Scene]:
 
 
 def random_prompt(rng: random.Random, rambling: bool = False) -> tuple[str, Scene]:
-    """A prompt that holds nothing held out, and the scene that it asks for."""
+    """Make a prompt that holds nothing held out, and the scene that it asks for."""
     while True:
         prompt, scene = attempt(rng, rambling)
         if prompt is not None and not is_held_out(scene.figures):

@@ -47,7 +47,7 @@ def brightness(sprite: Tensor) -> Tensor:
 
 @cache
 def usual_brightness() -> Tensor:
-    """[subjects]: the median brightness of each subject's opaque pixels."""
+    """Return the median brightness of each subject's opaque pixels."""
     return torch.stack([brightness(sprite)[sprite[3] > sprite[3].max() / 2].median() for sprite in sprites(SIZE)])
 
 
@@ -59,7 +59,7 @@ def reference_brightness(sprite: Tensor) -> float:
 
 
 def tinted(sprite: Tensor, usual: float, colour: str) -> Tensor:
-    """Pixels of the `usual` brightness take the colour. Darker ones go toward black, and lighter ones toward white."""
+    """Paint pixels of the `usual` brightness in the colour, darker ones toward black and lighter ones toward white."""
     shade = brightness(sprite) - usual
     darkness = (-shade / max(usual, NARROWEST_RANGE)).clamp(min=0)
     lightness = (shade / max(1 - usual, NARROWEST_RANGE)).clamp(min=0)

@@ -13,8 +13,10 @@ from subjects import HALF_SIZE, SIZE
 from torch import Tensor, nn
 
 # The transformer writes paint only roughly. Part of its error is the same all over a picture.
-PAINT_NOISE = 0.06
-PAINT_OFFSET = 0.05
+PAINT_NOISE = 0.05
+PAINT_OFFSET = 0.04
+# It copies a reference's artwork to within about 0.06.
+COPY_NOISE = 0.07
 
 Piece = tuple[int, Tensor]  # a subject's or a reference's number, and its artwork
 
@@ -49,9 +51,16 @@ def roughened(artwork: Tensor, strength: float) -> Tensor:
     return artwork + strength * torch.randn_like(artwork)
 
 
+def reference_sheets(rng: random.Random, full: Tensor, half: Tensor) -> list[Sheet]:
+    """Lay out the references, from their artwork at each size. The half-size ones go last, four to a sheet."""
+    sheets = [full_sheet(rng, (-1 - n, roughened(artwork, COPY_NOISE)), 0.4) for n, artwork in enumerate(full)]
+    pieces = [(-1 - n, roughened(artwork, COPY_NOISE)) for n, artwork in enumerate(half)]
+    return sheets + [half_sheet(rng, pieces[first : first + 4]) for first in range(0, len(pieces), 4)]
+
+
 @torch.compile(dynamic=False)
 def pixel_errors(vae: nn.Module, latents: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """Give each picture's loss, and its signal-to-noise ratio."""
+    """Decode the latents, and return each picture's loss and signal-to-noise ratio."""
     made = decode(vae, latents).float()
     # The real decoder clamps, so overshooting a saturated value is no error; it also makes the background exact.
     saturated = (made.abs() > 1) & (made * wanted >= made.abs())
@@ -60,6 +69,8 @@ def pixel_errors(vae: nn.Module, latents: Tensor, wanted: Tensor) -> tuple[Tenso
     error = torch.cat([error[:, :3] * visible, error[:, 3:] * 0.9], dim=1)
     # Absolute error alone gives up on thin lines, and squared error alone leaves flat colour blotchy.
     losses = (0.6 * error.abs() + 6 * error.square()).mean((1, 2, 3))
+    # The error's steps between neighbours are largest where lines have run together.
+    losses += 0.3 * (error.diff(dim=2).abs().mean((1, 2, 3)) + error.diff(dim=3).abs().mean((1, 2, 3)))
     shown = (on_grey(made.detach().clamp(-1, 1)) - on_grey(wanted)) / 2
     return losses, -10 * (shown.square().mean((1, 2, 3)) + 1e-6).log10()
 

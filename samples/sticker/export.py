@@ -17,15 +17,15 @@ from latents import (
     REFERENCE_CHANNELS,
     REFERENCE_SCALE,
 )
-from subjects import SIZE
-from text_encoder import new_text_encoder
-from text_stage import Reader
+from lexicon import lexicon
+from phrasings import choices, fixed_words
+from subjects import LANGUAGES, SIZE
+from text_encoder import Reader, new_text_encoder
 from torch import nn
-from trainer import DEFAULT_RUN, restored
+from trainer import DEFAULT_RUN, latest, restored
 from transformer import LAST_SIGMA, REFERENCE_GAIN, new_transformer
 from transformer_stage import Painter
-from vocabulary import SPECIALS, UNKNOWN, tokenizer, vocabulary
-from word_kinds import word_kinds
+from vocabulary import SPECIALS, UNKNOWN, template_words, tokenizer, vocabulary
 
 STEPS = 8
 ALL_CHANNELS = CHANNELS + REFERENCE_CHANNELS
@@ -41,7 +41,7 @@ def write_json(path: Path, values: dict[str, Any]) -> None:
 
 
 def finished_text_encoder(run: Path) -> nn.Module:
-    reader = restored(Reader(), run / "text.pt")
+    reader = restored(Reader(), latest(run, "text.pt"))
     encoder = new_text_encoder()
     embeddings = reader.embedded(torch.arange(len(vocabulary())))
     encoder.model.language_model.layers.load_state_dict(reader.layers.state_dict())
@@ -61,7 +61,7 @@ def load_widened(model: nn.Module, narrow: nn.Module) -> None:
 
 
 def finished_transformer(run: Path) -> nn.Module:
-    student = restored(Painter(), run / "transformer.pt").student
+    student = restored(Painter(), latest(run, "transformer.pt")).student
     transformer = new_transformer(ALL_CHANNELS)
     load_widened(transformer, student.transformer)
     transformer.img_in.weight[:, DENOISED_CHANNELS:CHANNELS] = 0
@@ -72,7 +72,9 @@ def finished_transformer(run: Path) -> nn.Module:
 
 def finished_vae(run: Path) -> nn.Module:
     """Give the VAE the channels that only a reference fills, and every channel its scale."""
-    trained = restored(Painter(), run / "transformer.pt").vae
+    trained = restored(Painter(), latest(run, "transformer.pt")).vae
+    if (run / "vae.pt").exists():
+        restored(trained, run / "vae.pt")
     vae = new_vae(ALL_CHANNELS)
     load_widened(vae, trained)
     for name in ("weight", "bias"):
@@ -121,8 +123,52 @@ def write_index(folder: Path) -> None:
     write_json(folder / "model_index.json", index)
 
 
+def with_role(*roles: str) -> set[str]:
+    return {token for token, word in lexicon().items() if word.role in roles}
+
+
+def with_meaning(*meanings: str) -> set[str]:
+    return {token for token, word in lexicon().items() if word.meaning in meanings}
+
+
+def listed(kind: str) -> set[str]:
+    return {token for language in LANGUAGES for token in choices(language, kind) if token}
+
+
+def used_in(*kinds: str) -> set[str]:
+    return {token for language in LANGUAGES for token in fixed_words(language, kinds)}
+
+
+def word_kinds() -> dict[str, str]:
+    """List the tokens of each kind that the warnings of `jz` go by."""
+    subjects = with_role("name", "part", "orange")
+    kinds = {
+        "unknown": {UNKNOWN, *template_words()},
+        "subject": subjects,
+        "part": with_role("part"),
+        "head_first": {token for token in subjects if lexicon()[token].language == "vi"},
+        "hint": with_role("hint"),
+        "colour": with_role("colour", "orange"),
+        "background": listed("background_words"),
+        "count": with_meaning("2", "3", "4") - with_role("label"),
+        "large_count": with_meaning("more"),
+        "ignored": listed("ignored"),
+        "negation": {"no", "không"},
+        "joiner": {"of"},
+        "link": listed("links") | listed("colour_links"),
+        "colour_link": listed("colour_links"),
+        "edit": with_role("edit"),
+        "reference": used_in("it", "first", "second", "both", "together", "add_below"),
+        "pointer": used_in("pointer_words"),
+        "classifier": used_in("classifier_words"),
+        "copy": used_in("copy_words"),
+        "arrangement": used_in("arrangement_words"),
+    }
+    return {kind: " ".join(sorted(tokens)) for kind, tokens in kinds.items()}
+
+
 def write_limits(folder: Path) -> None:
-    """What the model cannot do, and the words from which `jz` can tell what a picture leaves out."""
+    """Write what the model cannot do, and the words from which `jz` can tell what a picture leaves out."""
     limits = {"width": SIZE, "height": SIZE, "guidance": False, "most_references": 2, "reference_side": SIZE}
     write_json(folder / "jiuzhang.json", limits | {"words": word_kinds()})
 

@@ -42,7 +42,7 @@ CHOICES = [(0, LAYOUT_AXES), (0, BACKGROUND_AXES), (1, COLOUR_AXES[0]), (1, COLO
 
 
 def scene_features(scene: Scene, codes: Tensor) -> Tensor:
-    """[8, 160] unit vectors, as the transformer normalises its features anyway. `codes` is as in `Knowledge`."""
+    """Describe a scene in [8, 160] unit vectors. `codes` is as in `Knowledge`."""
     features = BLANK.repeat(SCENE_TOKENS, 1)
     features[:2] *= 0.5
     features[0] += LAYOUT_AXES[list(LAYOUTS).index(scene.layout)]

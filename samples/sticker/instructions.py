@@ -48,7 +48,7 @@ def lone_clauses(writer: Writer, colour: str | None, count: str) -> Clauses:
 
 
 def arranged(writer: Writer, first: str, second: str, layout: str) -> str:
-    """Word an arrangement, either as a description or as an order."""
+    """Describe an arrangement, or ask for it."""
     if writer.chance(0.55):
         return writer.pattern("arrange").format(writer.related(first, second, layout))
     if layout == "beside":
@@ -104,7 +104,7 @@ def pair_clauses(writer: Writer, layout: str, figures: tuple[Figure, ...]) -> Cl
 
 
 def instruction(writer: Writer, scene: Scene) -> str:
-    """Word a scene that has references. An empty text stands for a plain copy, or for two side by side."""
+    """Write a prompt for a scene with references. It may be empty for a plain copy, or for two side by side."""
     if scene.layout not in PAIR_LAYOUTS:
         counts = [count for count, layout in COUNTS.items() if layout == scene.layout]
         clauses = lone_clauses(writer, scene.figures[0].colour, counts[-1] if writer.chance(0.2) else counts[0])

@@ -1,4 +1,4 @@
-"""Marks pictures against their scenes. A choice is right if no other choice has a nearer ideal picture.
+"""Mark pictures against their scenes. A choice is right if no other choice has a nearer ideal picture.
 
 `given` holds the pictures that came with the prompt.
 """
@@ -21,7 +21,7 @@ LEAST_CONTRAST = 0.15
 
 
 def nearest(made: Tensor, references: Tensor) -> Tensor:
-    """The number of the nearest reference, for each picture in `made`."""
+    """Return the number of the nearest reference, for each picture in `made`."""
     return torch.cdist(on_grey(made).flatten(1), on_grey(references).flatten(1)).argmin(1)
 
 
@@ -34,7 +34,7 @@ def reference_sprites(figures: list[Figure], size: int, background: str | None, 
 
 
 def subjects_right(pictures: Tensor, scenes: list[Scene]) -> list[bool]:
-    """Whether every sprite is nearer to its own subject than to any other in the same colour."""
+    """Tell, for each picture, whether every sprite is nearest to its own subject among all in that colour."""
     # Sprites that share a size, a colour and a background share their references, which are slow to make.
     groups = defaultdict(list)
     for row, scene in enumerate(scenes):
@@ -50,7 +50,7 @@ def subjects_right(pictures: Tensor, scenes: list[Scene]) -> list[bool]:
 
 
 def colours_right(made: Tensor, scene: Scene, given: Sequence[Tensor] = ()) -> bool:
-    """Whether every sprite is nearest to its colour, among the eleven tints and the subject's own."""
+    """Tell whether every sprite is nearest to its colour, among the eleven tints and the subject's own."""
     for place in scene.placements():
         figures = [Figure(place.figure.subject, colour) for colour in COLOUR_CHOICES]
         found = nearest(cropped(made, place)[None], reference_sprites(figures, place.size, scene.background, given))
@@ -65,7 +65,7 @@ def is_nearest(made: Tensor, scene: Scene, rivals: list[Scene], given: Sequence[
 
 
 def layout_right(made: Tensor, scene: Scene, given: Sequence[Tensor] = ()) -> bool:
-    """Whether the count or the arrangement is right, among every way to lay out the same figures."""
+    """Tell whether the count or the arrangement is right, among every way to lay out the same figures."""
     rivals = [Scene(layout, (figure,), scene.background) for layout in COUNT_LAYOUTS for figure in scene.figures]
     if scene.layout in PAIR_LAYOUTS:
         rivals += [replace(scene, layout=layout) for layout in PAIR_LAYOUTS]

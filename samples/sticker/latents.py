@@ -17,6 +17,9 @@ Only the encoder writes channels 64-175, and the decoder ignores them. With them
 takes each patch one look at one token.
 """
 
+from dataclasses import dataclass
+from pathlib import Path
+
 import torch
 from colours import BACKGROUNDS, TINTS
 from scenes import Placement
@@ -44,12 +47,12 @@ PAINT_STRENGTH = 2.0
 
 
 def paint(rgb: tuple[float, float, float]) -> Tensor:
-    """[4, 1, 1]: red, green, blue, and a flag that tells mid grey from no paint."""
+    """Encode a colour as [4, 1, 1]: red, green, blue, and a flag that tells mid grey from no paint."""
     return PAINT_STRENGTH * (2 * torch.tensor([*rgb, 1.0]) - 1)[:, None, None]
 
 
 def cells(place: Placement) -> tuple[slice, slice]:
-    """The latent rows and columns that a sprite covers."""
+    """Return the latent rows and columns that a sprite covers."""
     rows = slice(place.top // CELL, (place.top + place.size) // CELL)
     columns = slice(place.left // CELL, (place.left + place.size) // CELL)
     return rows, columns
@@ -78,3 +81,17 @@ def assembled(
     if background is not None:
         latents[BACKGROUND] = paint(BACKGROUNDS[background])
     return latents
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What the starting weights know of each subject. Training keeps it, and need not memorise them afresh."""
+
+    codes: Tensor  # [subjects + 2, 3, 160]: the text features that name each subject, and then the two references
+    full: Tensor  # [subjects, 55, 8, 8]: the artwork that is drawn at full size
+    half: Tensor  # [subjects, 55, 4, 4]
+    empty: Tensor  # [55]: the artwork of a transparent cell
+
+
+def knowledge(run: Path) -> Knowledge:
+    return Knowledge(**torch.load(run / "start" / "knowledge.pt", weights_only=True))

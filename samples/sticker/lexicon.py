@@ -40,7 +40,7 @@ class Word:
 
 
 def spelled(phrase: str) -> str:
-    """The phrase as the tokenizer spells it."""
+    """Spell the phrase as the tokenizer does."""
     return normalizers.Sequence(SPELLING).normalize_str(phrase).strip("_")
 
 
@@ -87,7 +87,7 @@ def names(language: str) -> Iterator[tuple[str, Word]]:
 
 
 def is_head(keyword: str, name: str, language: str) -> bool:
-    """Whether the keyword says what kind of thing the name is, as "boat" does for "motor boat"."""
+    """Tell whether the keyword says what kind of thing the name is, as "boat" does for "motor boat"."""
     if language == "vi":
         return name.startswith(keyword + "_") or keyword == VIETNAMESE_OPENERS.sub("", name)
     if language == "zh":
@@ -108,7 +108,7 @@ def keywords_of(subject: Subject, language: str) -> set[str]:
 
 
 def keywords(language: str) -> Iterator[tuple[str, Word]]:
-    """CLDR's keywords, best claim first. Those that would swallow a colour, a number or grammar are left out."""
+    """Yield CLDR's keywords, best claim first, but for those that would swallow a colour, a number or grammar."""
     reserved = {word for word, _ in function_words()}
     chinese_reserved = tuple(word for word in reserved if len(word) > 1 and HAN.search(word))
     offers = []
@@ -127,7 +127,7 @@ def keywords(language: str) -> Iterator[tuple[str, Word]]:
 
 @cache
 def lexicon() -> dict[str, Word]:
-    """Each word has one meaning, the first offered: a blend of two subjects would be no clean sticker."""
+    """Give each word one meaning, the first offered. A blend of two subjects would be no clean sticker."""
     offers = [*function_words(), *names("en"), *names("zh"), *names("vi"), *synonyms()]
     offers += [(subject.emoji, Word(subject.emoji, "name", "en")) for subject in subjects()]
     for language in LANGUAGES:
@@ -154,7 +154,7 @@ def lexicon() -> dict[str, Word]:
 
 @cache
 def words_for(language: str, role: str) -> dict[int, list[str]]:
-    """The words of one language and role, by the subject that they stand for."""
+    """Group the words of one language and role by the subject that they stand for."""
     found = defaultdict(list)
     for text, word in lexicon().items():
         if word.language == language and word.role == role:

@@ -1,4 +1,4 @@
-"""Reads phrasings.toml and edits.toml: the words around a subject or a reference, and which are held out."""
+"""The words of phrasings.toml and edits.toml: those around a subject or a reference, and which are held out."""
 
 import re
 import tomllib
@@ -26,7 +26,7 @@ def split(text: str) -> list[str]:
 
 @cache
 def choices(language: str, kind: str, held_out: bool = False) -> list[str]:
-    """The trained choices of one kind, or the held-out ones."""
+    """List the trained choices of one kind, or the held-out ones."""
     every = split(phrasings()[language][kind])
     return [choice.removeprefix(HELD_OUT_MARK) for choice in every if choice.startswith(HELD_OUT_MARK) == held_out]
 
@@ -63,7 +63,7 @@ def edit_words(language: str) -> list[str]:
 
 @cache
 def grammar_words(language: str) -> list[str]:
-    """Every fixed word of the trained choices."""
+    """List every fixed word of the trained choices."""
     kinds = ("openings", "closings", "adjectives", "fillers", "single", "counted", "coloured", "compound")
     kinds += ("beside", "above", "below", "backgrounds")
     return fixed_words(language, kinds)

@@ -34,7 +34,7 @@ def figure_sprite(figure: Figure, size: int, references: Sequence[Tensor] = ()) 
 
 
 def on_background(canvas: Tensor, background: str | None) -> Tensor:
-    """[4, height, width] in [0, 1], as a finished picture in [-1, 1]."""
+    """Finish a canvas, [4, height, width] in [0, 1], as a picture in [-1, 1]."""
     alpha = canvas[3:]
     if background is None:
         return 2 * torch.cat([torch.where(alpha > 0, canvas[:3], 1), alpha]) - 1
@@ -54,12 +54,12 @@ def picture(placements: list[Placement], background: str | None, references: Seq
 
 
 def on_grey(images: Tensor) -> Tensor:
-    """Colour as it shows over mid grey, beside alpha: distances here ignore what cannot be seen."""
+    """Return the colour as it shows over mid grey, and alpha, so that distances ignore what cannot be seen."""
     colour = images[:, :3]
     alpha = images[:, 3:]
     return torch.cat([colour * (alpha + 1) / 2, alpha], dim=1)
 
 
 def decibels(made: Tensor, wanted: Tensor) -> Tensor:
-    """The peak signal-to-noise ratio of a batch of pictures."""
+    """Measure the peak signal-to-noise ratio of a batch of pictures."""
     return -10 * ((on_grey(made) - on_grey(wanted)) / 2).square().mean().log10()

@@ -36,7 +36,7 @@ class Figure:
 
     @property
     def reference(self) -> int | None:
-        """The place of its picture among the references, if it is one."""
+        """Return the figure's place among the references, or None if it is a subject."""
         return -1 - self.subject if self.subject < 0 else None
 
 
@@ -74,7 +74,7 @@ class Scene:
 
 
 def in_held_out_tenth(name: str) -> bool:
-    """A choice that looks random, and is the same in every process."""
+    """Choose a tenth of all names, in a way that looks random and is the same in every process."""
     return zlib.crc32(name.encode()) % 10 == 0
 
 
@@ -87,7 +87,7 @@ def is_held_out_colour(figure: Figure) -> bool:
 
 
 def is_held_out_pair(first: int, second: int) -> bool:
-    """A held-out pair is never trained in either order."""
+    """Tell whether two subjects are never trained together, in either order."""
     return in_held_out_tenth(f"{min(first, second)} {max(first, second)}")
 
 
@@ -96,7 +96,7 @@ def is_held_out_reference(subject: int) -> bool:
 
 
 def is_held_out(figures: tuple[Figure, ...]) -> bool:
-    """Whether these figures may not be trained together."""
+    """Tell whether these figures include a held-out colour or pair."""
     if any(is_held_out_colour(figure) for figure in figures):
         return True
     subjects = {figure.subject for figure in figures if figure.reference is None}
@@ -108,6 +108,6 @@ def random_colour(rng: random.Random, chance: float) -> str | None:
 
 
 def training_figure(rng: random.Random, subject: int, tint_chance: float) -> Figure:
-    """The subject, sometimes in a colour that is not held out for it."""
+    """Make a figure of the subject, sometimes in a colour that is not held out for it."""
     figure = Figure(subject, random_colour(rng, tint_chance))
     return Figure(subject) if is_held_out_colour(figure) else figure

@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from autoencoder import new_vae
 from features import BLANK, FIRST_CODE, SCENE_TOKENS, SECOND_CODE, USER_TURN
-from latents import ADDED_SCALE, ARTWORK_CHANNELS, CHANNELS, DENOISED_CHANNELS, GRID, HALF_ARTWORK, REFERENCE_SCALE
+from latents import ADDED_SCALE, ARTWORK_CHANNELS, CHANNELS, DENOISED_CHANNELS, HALF_ARTWORK, REFERENCE_SCALE
 from safetensors.torch import load_file
 from scenes import Figure, Scene
-from sequences import PATCHES, sequences
 from subjects import subjects
-from text_encoder import forward
-from text_stage import Reader, opening
+from text_encoder import Reader, forward
+from text_stage import opening
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from transformer import REFERENCE_GAIN, Student
+from transformer import REFERENCE_GAIN, Student, drawn
+from transformer_stage import Painter
 from vocabulary import UNKNOWN, tokenizer, vocabulary
 
 BUNDLED = Path(__file__).parents[2] / "jiuzhang_cli" / "assets" / "sticker"
@@ -89,29 +89,21 @@ def code_for(reader: Reader, prompt: str, references: int, tokens: slice) -> Ten
     return F.normalize(code - (code @ BLANK)[:, None] * BLANK, dim=-1)
 
 
-def drawn(student: Student, codes: Tensor, layout: str) -> Tensor:
-    """Draw every subject's artwork in one step, which comes as close as eight do: [subjects, 55, 8, 8]."""
-    artworks = []
-    for group in torch.arange(len(subjects())).split(64):
-        scenes = [Scene(layout, (Figure(subject),)) for subject in group.tolist()]
-        noise = torch.randn(len(group), PATCHES, DENOISED_CHANNELS)
-        with torch.autocast("cpu", torch.bfloat16):
-            output = student(sequences(scenes, codes, [[]] * len(group)), noise, torch.ones(len(group)))
-        artworks.append(F.pad(noise, (0, CHANNELS - DENOISED_CHANNELS)) - output.velocity)
-    return torch.cat(artworks).mT.unflatten(2, (GRID, GRID))[:, :ARTWORK_CHANNELS]
-
-
 @torch.no_grad()
 @torch.compiler.set_stance("force_eager")
 def prepare(run: Path, folder: Path = BUNDLED) -> None:
     """Save each part's weights, and what the model knows of each subject."""
     reader = starting_reader(folder)
-    student = starting_student(folder)
+    painter = Painter()
+    painter.student = starting_student(folder)
+    painter.vae = starting_vae(folder)
     named = [code_for(reader, subject.emoji, 0, FIRST_CODE) for subject in subjects()]
     codes = torch.stack([*named, code_for(reader, "", 2, SECOND_CODE), code_for(reader, "", 2, FIRST_CODE)])
-    twice = drawn(student, codes, "two")
-    known = {"codes": codes, "full": drawn(student, codes, "one"), "half": twice[..., 2:6, :4].clone()}
+    figures = [Figure(subject) for subject in range(len(subjects()))]
+    once = drawn(painter.student, [Scene("one", (figure,)) for figure in figures], codes)
+    twice = drawn(painter.student, [Scene("two", (figure,)) for figure in figures], codes)
+    known = {"codes": codes, "full": once.clone(), "half": twice[..., 2:6, :4].clone()}
     (run / "start").mkdir(parents=True, exist_ok=True)
-    for name, model in {"text": reader, "transformer": student, "vae": starting_vae(folder)}.items():
+    for name, model in {"text": reader, "transformer": painter}.items():
         torch.save({"model": model.state_dict()}, run / "start" / f"{name}.pt")
     torch.save(known | {"empty": twice[:, :, 0].mean((0, 2))}, run / "start" / "knowledge.pt")

@@ -7,6 +7,7 @@ import torch
 from artwork import trained_subjects
 from captions import random_prompt
 from decoding import half_sheet
+from evaluate import SUITES, held_out_trials
 from features import SCENE_TOKENS, USER_TURN
 from instructions import random_instruction
 from judge import background_right, colours_right, layout_right, shape_right, subjects_right
@@ -27,7 +28,7 @@ from subjects import LANGUAGES, SIZE, sprites, subject_numbers, subjects
 from torch import Tensor, nn
 from trainer import restored, train
 from transformer_stage import edit_scenes, prompt_scenes
-from trials import SUITES, held_out_trials
+from vae_stage import subject_sheets
 from vocabulary import SLOTS, tokenizer
 
 CAT = subject_numbers()["🐈"]
@@ -57,6 +58,13 @@ def test_no_stage_trains_on_what_is_held_out() -> None:
         assert not any(is_held_out(scene.figures) for scene in scenes)
         sheet = half_sheet(rng, [(subject, torch.zeros(())) for subject in rng.sample(range(len(subjects())), 4)])
         assert not is_held_out(tuple(place.figure for place in sheet.placements))
+
+
+def test_the_vae_stage_trains_on_nothing_held_out() -> None:
+    drawings = {subject: [torch.zeros(())] for subject in range(len(subjects()))}
+    for step in range(200):
+        for sheet in subject_sheets(random.Random(step), step, drawings, drawings):
+            assert not is_held_out(tuple(place.figure for place in sheet.placements))
 
 
 @pytest.mark.parametrize("language", LANGUAGES)

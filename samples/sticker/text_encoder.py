@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from features import CONTEXT, WIDTH
+from lexicon import Word, lexicon
 from torch import Tensor, nn
 from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 from vocabulary import tokenizer, vocabulary
@@ -25,6 +26,31 @@ def new_text_encoder() -> Qwen3VLForConditionalGeneration:
     ids |= {f"vision_{edge}_token_id": token(f"<|vision_{edge}|>") for edge in ("start", "end")}
     config = Qwen3VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True, **ids)
     return Qwen3VLForConditionalGeneration(config)
+
+
+def token_words() -> list[Word]:
+    return [lexicon().get(token, Word(token, "template", "")) for token in vocabulary()]
+
+
+def numbered(names: list[str]) -> Tensor:
+    """Return each name's place among the different names."""
+    places = {name: place for place, name in enumerate(sorted(set(names)))}
+    return torch.tensor([places[name] for name in names])
+
+
+class Reader(nn.Module):
+    """The language model. A token's embedding is the sum of one for its meaning and one for its role."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = new_text_encoder().model.language_model.layers
+        self.register_buffer("meanings", numbered([word.meaning for word in token_words()]), persistent=False)
+        self.register_buffer("roles", numbered([word.role + word.language for word in token_words()]), persistent=False)
+        self.meaning_table = nn.Parameter(0.12 * torch.randn(int(self.meanings.max()) + 1, WIDTH))
+        self.role_table = nn.Parameter(0.05 * torch.randn(int(self.roles.max()) + 1, WIDTH))
+
+    def embedded(self, ids: Tensor) -> Tensor:
+        return F.embedding(self.meanings[ids], self.meaning_table) + F.embedding(self.roles[ids], self.role_table)
 
 
 @torch.compile(dynamic=False)

@@ -19,15 +19,13 @@ from features import (
     SECOND_MARK,
     SYSTEM_TURN,
     USER_TURN,
-    WIDTH,
     scene_features,
 )
 from instructions import random_instruction
-from knowledge import knowledge
-from lexicon import Word, lexicon
+from latents import knowledge
 from scenes import Scene
-from text_encoder import forward, new_text_encoder
-from torch import Tensor, nn
+from text_encoder import Reader, forward
+from torch import Tensor
 from trainer import restored, train
 from vocabulary import SLOTS, encoded, tokenizer, vocabulary
 
@@ -35,34 +33,10 @@ from vocabulary import SLOTS, encoded, tokenizer, vocabulary
 ROWS = (9, 8, 6)
 VISION_SIDE = 4
 RAMBLING_PROMPTS = 1
+RATE = 1e-3
 PARTS = {"layout": slice(0, 1), "colours": slice(1, 2), "second": SECOND_CODE, "first": FIRST_CODE}
 
 Token = tuple[int, int, int, int, int]  # its id, its prompt's number, and its three positions
-
-
-def token_words() -> list[Word]:
-    return [lexicon().get(token, Word(token, "template", "")) for token in vocabulary()]
-
-
-def numbered(names: list[str]) -> Tensor:
-    """Each name's place among the different names."""
-    places = {name: place for place, name in enumerate(sorted(set(names)))}
-    return torch.tensor([places[name] for name in names])
-
-
-class Reader(nn.Module):
-    """The language model. A token's embedding is the sum of one for its meaning and one for its role."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers = new_text_encoder().model.language_model.layers
-        self.register_buffer("meanings", numbered([word.meaning for word in token_words()]), persistent=False)
-        self.register_buffer("roles", numbered([word.role + word.language for word in token_words()]), persistent=False)
-        self.meaning_table = nn.Parameter(0.12 * torch.randn(int(self.meanings.max()) + 1, WIDTH))
-        self.role_table = nn.Parameter(0.05 * torch.randn(int(self.roles.max()) + 1, WIDTH))
-
-    def embedded(self, ids: Tensor) -> Tensor:
-        return F.embedding(self.meanings[ids], self.meaning_table) + F.embedding(self.roles[ids], self.role_table)
 
 
 @cache
@@ -128,7 +102,7 @@ def read(reader: Reader, batch: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def choice_loss(made: Tensor, wanted: Tensor) -> Tensor:
-    """Cross-entropy on the layout and the three colours. On distance alone, the rarer colours are learned very late."""
+    """Sum the cross-entropy of the layout and the three colours. Distance alone teaches rare colours very late."""
     losses = []
     for token, axes in CHOICES:
         losses.append(F.cross_entropy(12 * made[:, token] @ axes.T, (wanted[:, token] @ axes.T).argmax(1)))
@@ -154,4 +128,4 @@ def train_text_encoder(run: Path, steps: int) -> None:
         shares = {"prompts_close": close[~is_edit].mean(), "edits_close": close[is_edit].mean()}
         return {"loss": loss, **means, "choice": choice, "stray": stray, **shares}
 
-    train(reader, loss_at, run / "text.pt", steps, rate=1.5e-3)
+    train(reader, loss_at, run / "text.pt", steps, RATE)

@@ -4,32 +4,34 @@ import argparse
 from pathlib import Path
 
 import torch
+from start import prepare
+from text_stage import train_text_encoder
 from trainer import DEFAULT_RUN
+from transformer_stage import train_transformer
+from vae_stage import train_vae
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("stage", choices=["prepare", "vae", "text", "transformer"])
-parser.add_argument("--steps", type=int, help="the step to end at, counted from the stage's start")
-parser.add_argument("--run", type=Path, default=DEFAULT_RUN, help="the folder for checkpoints (default: %(default)s)")
-arguments = parser.parse_args()
-if arguments.stage != "prepare" and arguments.steps is None:
-    parser.error("this stage needs --steps")
-if arguments.stage != "prepare" and not (arguments.run / "start" / "knowledge.pt").exists():
-    parser.error("run the stage `prepare` first")
-torch.set_flush_denormal(True)
+STAGES = {"transformer": train_transformer, "vae": train_vae, "text": train_text_encoder}
 
-if arguments.stage == "prepare":
-    from start import prepare
 
-    prepare(arguments.run)
-elif arguments.stage == "vae":
-    from vae_stage import train_vae
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=["prepare", *STAGES])
+    parser.add_argument("--steps", type=int, help="the step to end at, counted from the stage's start")
+    parser.add_argument("--run", type=Path, default=DEFAULT_RUN, help="the checkpoints' folder (default: %(default)s)")
+    arguments = parser.parse_args()
 
-    train_vae(arguments.run, arguments.steps)
-elif arguments.stage == "text":
-    from text_stage import train_text_encoder
+    torch.set_flush_denormal(True)
+    if arguments.stage == "prepare":
+        prepare(arguments.run)
+    elif arguments.steps is None:
+        parser.error("this stage needs --steps")
+    elif not (arguments.run / "start" / "knowledge.pt").exists():
+        parser.error("run the stage `prepare` first")
+    elif arguments.stage == "transformer" and (arguments.run / "drawings.pt").exists():
+        parser.error("the stage `vae` has already fitted the decoder to this run's transformer, so start a new run")
+    else:
+        STAGES[arguments.stage](arguments.run, arguments.steps)
 
-    train_text_encoder(arguments.run, arguments.steps)
-else:
-    from transformer_stage import train_transformer
 
-    train_transformer(arguments.run, arguments.steps)
+if __name__ == "__main__":
+    main()

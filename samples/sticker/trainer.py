@@ -14,7 +14,7 @@ WEIGHT_DECAY = 0.01
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """Newton-Schulz iteration on a stack of wide matrices."""
+    """Make each of a stack of wide matrices nearly orthogonal, by Newton-Schulz iteration."""
     x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).bfloat16().contiguous()
     for _ in range(5):
         gram = x @ x.mT
@@ -107,8 +107,13 @@ def restored(model: nn.Module, checkpoint: Path) -> nn.Module:
     return model
 
 
+def latest(run: Path, name: str) -> Path:
+    """Find a stage's checkpoint, or its starting weights if the run has left that stage out."""
+    return run / name if (run / name).exists() else run / "start" / name
+
+
 def epoch_batch(step: int, size: int, population: int) -> Tensor:
-    """Batch `step` of an endless run of shuffled epochs, so that every subject is seen equally often."""
+    """Return batch `step` of an endless run of shuffled epochs, so that every subject is seen equally often."""
     epoch, offset = divmod(step * size, population)
     orders = [torch.randperm(population, generator=torch.Generator().manual_seed(e)) for e in (epoch, epoch + 1)]
     return torch.cat(orders)[offset : offset + size]

@@ -4,14 +4,17 @@ Of the picture that it draws, it reads only the first 32 latent channels. Carryi
 a sixth of its width, so it only writes those. It also reads the channels that only a reference fills.
 """
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from diffusers import QwenImage21Transformer2DModel
 from features import WIDTH
-from latents import CHANNELS, DENOISED_CHANNELS, REFERENCE_CHANNELS
-from sequences import PATCHES, Sequences
+from latents import ARTWORK_CHANNELS, CHANNELS, DENOISED_CHANNELS, GRID, REFERENCE_CHANNELS
+from scenes import Scene
+from sequences import PATCHES, Sequences, sequences
 from torch import Tensor, nn
 
 HEAD = 32
@@ -104,3 +107,20 @@ class Student(nn.Module):
             aims = scores(copying.attn, normed, *geometry)[:, :, -PATCHES:]
         x = block_forward(copying, x, modulation, *geometry)
         return Output(model.proj_out(model.norm_out(x[:, -PATCHES:], time[:-1])), placed, aims)
+
+
+@torch.no_grad()
+@torch.autocast("cpu", torch.bfloat16)
+@torch.compiler.set_stance("force_eager")
+def drawn(student: Student, scenes: Sequence[Scene], codes: Tensor) -> Tensor:
+    """Draw scenes without references in two steps, which come as close as eight: [scenes, 55, 8, 8] of artwork."""
+    pictures = []
+    for first in range(0, len(scenes), 32):
+        group = scenes[first : first + 32]
+        batch = sequences(group, codes, [[]] * len(group))
+        latents = F.pad(torch.randn(len(group), PATCHES, DENOISED_CHANNELS), (0, CHANNELS - DENOISED_CHANNELS))
+        for sigma, following in pairwise([1.0, LAST_SIGMA, 0.0]):
+            output = student(batch, latents[..., :DENOISED_CHANNELS], torch.full((len(group),), sigma))
+            latents -= (sigma - following) * output.velocity.float()
+        pictures.append(latents)
+    return torch.cat(pictures).mT.unflatten(2, (GRID, GRID))[:, :ARTWORK_CHANNELS]

@@ -13,9 +13,19 @@ import torch
 import torch.nn.functional as F
 from artwork import random_reference
 from autoencoder import encode, new_vae
-from decoding import decoded, full_sheet, half_sheet
-from knowledge import Knowledge, knowledge
-from latents import ARTWORK_CHANNELS, BRIGHTNESS, CHANNELS, DENOISED_CHANNELS, GRID, HALF_ARTWORK, assembled, cells
+from decoding import decoded, full_sheet, half_sheet, reference_sheets
+from latents import (
+    ARTWORK_CHANNELS,
+    BRIGHTNESS,
+    CHANNELS,
+    DENOISED_CHANNELS,
+    GRID,
+    HALF_ARTWORK,
+    Knowledge,
+    assembled,
+    cells,
+    knowledge,
+)
 from pictures import figure_brightness
 from scenes import (
     COUNT_LAYOUTS,
@@ -29,11 +39,10 @@ from scenes import (
     training_figure,
 )
 from sequences import HALF_SOURCES, PATCH_ORDER, PATCHES, Sequences, sequences
-from subjects import POND, SIZE, common_subjects, subject_numbers, subjects
+from subjects import SIZE, common_subjects, subject_numbers, subjects
 from torch import Tensor, nn
 from trainer import epoch_batch, restored, train
 from transformer import LAST_SIGMA, Output, Student
-from vae_stage import reference_sheets
 
 # One batch.
 SINGLES = 14
@@ -80,8 +89,8 @@ def reference_bank(vae: nn.Module) -> list[Reference]:
 
 
 def favourite(rng: random.Random) -> int:
-    """Pick one of the commonest subjects. The pond, which the model met last, comes most often."""
-    return subject_numbers()[POND.emoji] if rng.random() < 0.15 else rng.choice(common_subjects())
+    """Pick one of the commonest subjects. The cat, the likeliest of all, comes most often."""
+    return subject_numbers()["🐈"] if rng.random() < 0.08 else rng.choice(common_subjects())
 
 
 def pair_scene(rng: random.Random, first: int, second: int) -> Scene:
@@ -236,9 +245,7 @@ def rate_share(name: str) -> float:
 
 
 def train_transformer(run: Path, steps: int) -> None:
-    painter = Painter()
-    restored(painter.student, run / "start" / "transformer.pt")
-    restored(painter.vae, run / "vae.pt")
+    painter = restored(Painter(), run / "start" / "transformer.pt")
     known = knowledge(run)
     bank = reference_bank(painter.vae)
     weights = {"pixels": 15, "drift": 1, "paint": 1.5, "edit": 1.5, "edit_paint": 0.5, "aim": 0.05, "misplaced": 1}

@@ -1,67 +1,97 @@
-"""The VAE stage: encode any picture, so that it decodes at full or half size, in any tint and on any background."""
+"""The VAE stage: encode any picture, and decode it and every subject at either size, in any tint, on any background.
+
+The transformer is fixed by now. Its subjects are drawn once, so that a step pays only for the VAE, and the decoder
+learns the latents that it will really be given. References need no transformer here, as it copies any latents closely.
+"""
 
 import random
+from collections import defaultdict
 from pathlib import Path
 
 import torch
 from artwork import random_reference
-from autoencoder import encode, new_vae
+from autoencoder import encode
 from colours import reference_brightness
-from decoding import Sheet, decoded, full_sheet, half_sheet, roughened
-from knowledge import Knowledge, knowledge
-from latents import ARTWORK_CHANNELS, BRIGHTNESS, brightness_latent
+from decoding import Piece, Sheet, decoded, full_sheet, half_sheet, reference_sheets, roughened
+from latents import ARTWORK_CHANNELS, BRIGHTNESS, brightness_latent, cells, knowledge
 from subjects import subjects
 from torch import Tensor
-from trainer import epoch_batch, restored, train
+from trainer import epoch_batch, latest, restored, train
+from transformer import Student, drawn
+from transformer_stage import Painter, favourite, lone_scene, pair_scene
 
-# One batch encodes this many references. It decodes them all at half size, and some at full size.
-REFERENCES = 4
-FULL_REFERENCES = 3
-FULL_SUBJECTS = 2
-# The transformer copies and recalls artwork only roughly, so the decoder reads it through noise.
-COPY_NOISE = 0.12
-RECALL_NOISE = 0.05
+# One batch encodes this many references. It decodes them all at half size, four to a sheet, and some at full size.
+REFERENCES = 12
+FULL_REFERENCES = 5
+FULL_SUBJECTS = 7
+COMMON_SUBJECTS = 2
+# Each subject is drawn this often at each size. The noise stands for how much further draws would differ.
+DRAWS = 3
+RECALL_NOISE = 0.03
+RATE = 1e-3
+
+Drawings = dict[int, list[Tensor]]  # each subject's artwork, as the transformer drew it several times
 
 
-def reference_sheets(rng: random.Random, full: Tensor, half: Tensor) -> list[Sheet]:
-    """Lay out the references, from their artwork at each size. The half-size ones go last, on one sheet."""
-    sheets = [full_sheet(rng, (-1 - n, roughened(artwork, COPY_NOISE)), 0.4) for n, artwork in enumerate(full)]
-    return [*sheets, half_sheet(rng, [(-1 - n, roughened(artwork, COPY_NOISE)) for n, artwork in enumerate(half)])]
+def subject_drawings(student: Student, codes: Tensor) -> tuple[Drawings, Drawings]:
+    """Draw every subject at full size and at half size, in scenes that are not held out."""
+    rng = random.Random("drawings")
+    torch.manual_seed(0)
+    numbers = list(range(len(subjects()))) * DRAWS
+    scenes = [lone_scene(rng, "one", subject) for subject in numbers]
+    rng.shuffle(numbers)
+    scenes += [pair_scene(rng, first, second) for first, second in zip(numbers[::2], numbers[1::2], strict=False)]
+    full: Drawings = defaultdict(list)
+    half: Drawings = defaultdict(list)
+    for scene, artwork in zip(scenes, drawn(student, scenes, codes), strict=True):
+        for place in scene.placements():
+            (full if scene.layout == "one" else half)[place.figure.subject].append(artwork[:, *cells(place)].clone())
+    return dict(full), dict(half)
 
 
-def subject_sheets(rng: random.Random, step: int, known: Knowledge) -> list[Sheet]:
-    """Lay out subjects as the transformer draws them, so that the decoder does not forget those."""
-    full = epoch_batch(step, FULL_SUBJECTS, len(subjects())).tolist()
-    half = epoch_batch(step, 4, len(subjects())).tolist()
-    sheets = [full_sheet(rng, (n, roughened(known.full[n], RECALL_NOISE)), 0.2) for n in full]
-    return [*sheets, half_sheet(rng, [(n, roughened(known.half[n], 2 * RECALL_NOISE)) for n in half])]
+def subject_sheets(rng: random.Random, step: int, full: Drawings, half: Drawings) -> list[Sheet]:
+    """Lay out the step's subjects at full size, then the common ones, and last a sheet of half-size ones."""
+
+    def piece(drawings: Drawings, subject: int) -> Piece:
+        return subject, roughened(rng.choice(drawings[subject]), RECALL_NOISE)
+
+    singles = epoch_batch(step, FULL_SUBJECTS, len(full)).tolist() + [favourite(rng) for _ in range(COMMON_SUBJECTS)]
+    sheets = [full_sheet(rng, piece(full, subject), 0.2) for subject in singles]
+    halves = [*rng.sample(sorted(half), 3), rng.choice([favourite(rng), rng.choice(sorted(half))])]
+    return [*sheets, half_sheet(rng, [piece(half, subject) for subject in halves])]
 
 
 def train_vae(run: Path, steps: int) -> None:
-    vae = restored(new_vae(), run / "start" / "vae.pt")
+    painter = restored(Painter(), latest(run, "transformer.pt"))
     known = knowledge(run)
+    if not (run / "drawings.pt").exists():
+        torch.save(subject_drawings(painter.student, known.codes), run / "drawings.pt")
+    drawings = torch.load(run / "drawings.pt", weights_only=True)
     compiled_encode = torch.compile(encode, dynamic=False)
 
     def loss_at(step: int) -> dict[str, Tensor]:
         rng = random.Random(step)
         references = [random_reference(rng) for _ in range(REFERENCES)]
-        full, half = compiled_encode(vae, 2 * torch.stack(references) - 1)
+        full, half = compiled_encode(painter.vae, 2 * torch.stack(references) - 1)
         artwork = full[:, :ARTWORK_CHANNELS]
         half = half[..., ::2, ::2]
-        sheets = reference_sheets(rng, artwork[:FULL_REFERENCES], half) + subject_sheets(rng, step, known)
-        losses, ratios = decoded(vae, sheets, known.empty, references)
+        sheets = reference_sheets(rng, artwork[:FULL_REFERENCES], half)
+        first_subject = len(sheets)
+        sheets += subject_sheets(rng, step, *drawings)
+        losses, ratios = decoded(painter.vae, sheets, known.empty, references)
         usual = torch.tensor([brightness_latent(reference_brightness(sprite)) for sprite in references])
         brightness = (full[:, BRIGHTNESS] - usual[:, None, None]).square().mean()
         # Holding the latents' power near one stops them from outgrowing the noise.
         power = torch.stack([artwork.square().mean(), half.square().mean()])
         return {
-            "loss": losses.mean() + 0.01 * brightness + 0.01 * power.log().square().sum(),
+            "loss": losses.mean() + 0.02 * brightness + 0.01 * power.log().square().sum(),
             "reference_dB": ratios[:FULL_REFERENCES].mean(),
-            "half_reference_dB": ratios[FULL_REFERENCES],
-            "subject_dB": ratios[FULL_REFERENCES + 1 : -1].mean(),
+            "half_reference_dB": ratios[FULL_REFERENCES:first_subject].mean(),
+            "subject_dB": ratios[first_subject : first_subject + FULL_SUBJECTS].mean(),
+            "common_dB": ratios[first_subject + FULL_SUBJECTS : -1].mean(),
             "half_subject_dB": ratios[-1],
             "brightness": brightness,
             "power": power.mean(),
         }
 
-    train(vae, loss_at, run / "vae.pt", steps, rate=1.5e-3)
+    train(painter.vae, loss_at, run / "vae.pt", steps, RATE)

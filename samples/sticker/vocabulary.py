@@ -18,7 +18,7 @@ LETTER = r"[\p{L}\p{N}&&\P{Han}]"
 
 @cache
 def template_words() -> list[str]:
-    """The words that only the template uses. In a prompt they mean no more than an unknown word does."""
+    """List the words that only the template uses. In a prompt they mean no more than an unknown word does."""
     system_words = spelled(SYSTEM_TURN.replace(SPECIALS[1], "").replace(SPECIALS[2], "")).split("_")
     return [word for word in ["user", *system_words] if word not in lexicon()]
 
@@ -30,7 +30,7 @@ def vocabulary() -> dict[str, int]:
 
 
 def longest_match(words: list[str], last: str = "") -> str:
-    """A pattern for the longest of the words. Sharing their openings makes it far faster than a list of them."""
+    """Build a pattern for the longest of the words. Sharing their openings makes it far faster than a list."""
     endings: dict[str, list[str]] = {}
     for word in words:
         if word:
@@ -56,5 +56,5 @@ def tokenizer() -> Tokenizer:
 
 @lru_cache(maxsize=1)
 def encoded(prompt: str) -> Encoding:
-    """A training prompt is tokenised to check it and again to read it, so the last one is kept."""
+    """Tokenise a prompt. The last is cached, as training tokenises each to check it and again to read it."""
     return tokenizer().encode(prompt)
