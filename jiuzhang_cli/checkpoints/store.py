@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile
-from jiuzhang_cli.checkpoints.formats.stored import TensorFile, Tensors
+from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weight_files import check_no_adapter, weight_files
@@ -105,17 +105,25 @@ class WeightStore:
         """The part's tensors, named and laid out as its plans read them."""
         folder = part.stem.rpartition("/")[0]
         origin = f"{source.name}/{folder}" if folder and not part.source else source.name
+        planned = manifest(part.plans)
         tensors: Tensors = {}
         for stored_name, stored in self._tensors(source, part.stem).items():
             name = part.rename(stored_name)
             if name in tensors:
                 raise ModelError(f"{origin}: {name} is stored twice, the second time as {stored_name}.")
-            tensor = stored.in_working_type()
+            tensor = _as_planned_in(stored, planned.get(name))
             if len(tensor.spec.shape) >= 2 and part.is_transposed(name):
                 tensor = tensor.transposed()
             tensors[name] = tensor
         tensors |= part.added
         return StoredWeights(part.domain, origin, tensors)
+
+
+def _as_planned_in(stored: StoredTensor, planned: Spec | None) -> StoredTensor:
+    """Give a tensor in a type that its plan can read. A lone number may be stored with any count of axes."""
+    tensor = stored if planned and planned.dtype == stored.spec.dtype else stored.in_working_type()
+    is_lone_number = planned and planned.shape == (1,) and tensor.spec.level == 1 and not tensor.spec.is_packed
+    return tensor.reshaped((1,)) if is_lone_number else tensor
 
 
 def _tall_stacks(tensors: Tensors, plan: Plan) -> Tensors:

@@ -8,7 +8,7 @@ from jiuzhang_cli.checkpoints.formats.casts import CASTS
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.pieces import WHOLE, Piece
-from jiuzhang_cli.engine.plan import FLOATS, Plan, Spec
+from jiuzhang_cli.engine.plan import FLOAT8, FLOATS, Plan, Spec
 from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.machines.packing import matrix_size
@@ -45,7 +45,7 @@ class StoredWeights:
 
     def spec(self, name: str) -> Spec:
         spec = self.tensors[name].spec
-        if spec.dtype not in FLOATS and not spec.is_packed:
+        if spec.dtype not in (*FLOATS, FLOAT8) and not spec.is_packed:
             supported = ", ".join([*FLOATS, *CASTS])
             raise ModelError(f"{self.origin}: {name} is {spec.dtype}. Supported: {supported}.")
         return spec
@@ -106,8 +106,9 @@ class RandomWeights:
         centre = 1.0 if is_vector and not name.endswith("bias") else 0.0
         spread = 0.1 if is_vector else (3 / fan_in) ** 0.5
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        values = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
-        values.uniform_(centre - spread, centre + spread, generator=generator)
+        dtype = getattr(torch, spec.dtype)
+        values = torch.empty(spec.shape, dtype=torch.float16 if spec.dtype == FLOAT8 else dtype)
+        values = values.uniform_(centre - spread, centre + spread, generator=generator).to(dtype)
         return Buffer.of(values if piece == WHOLE else values.chunk(piece.total)[piece.number].clone())
 
     def read_ahead(self, name: str, piece: Piece = WHOLE) -> None:

@@ -114,7 +114,7 @@ def command(
         tracing.begin(loaded, answer.sampler.seed, answer)
     streams = not (own.json or output or tracing)
     progress = console.progress("Writing", answer.most_tokens, wanted=not (streams or tracing))
-    caching = prompt_cache.serving(engine, answer.cached_ids) if prompt_cache else nullcontext()
+    caching = prompt_cache.serving(engine, answer) if prompt_cache else nullcontext()
     with loaded.unchanged_weights(), caching, progress as advance:
         if streams:
             for piece in filter(None, printed_text(engine.events(ticket))):

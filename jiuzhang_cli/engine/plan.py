@@ -23,6 +23,7 @@ DTYPE_BYTES = {
     "float32": 4,
     "bfloat16": 2,
     "float16": 2,
+    "float8_e4m3fn": 1,
     "int64": 8,
     "int32": 4,
     "int16": 2,
@@ -31,6 +32,7 @@ DTYPE_BYTES = {
     "bool": 1,
 }
 FLOATS = ("float32", "bfloat16", "float16")
+FLOAT8 = "float8_e4m3fn"  # which only a matrix of weights may be, in a plan that asks for it
 PLAIN = "plain"
 TURNED = "turned"  # the last two axes have changed places in memory, which only a kernel needs to know
 

@@ -25,6 +25,7 @@ class ModelType(NamedTuple):
     tokenizer: str = ""  # the class that transformers gives it, where its files name none
     overrules_tokenizer: bool = False  # whether it gets that class even where its files name another
     check_tokenizer: Lazy = ""  # refuses more of tokenizer_config.json, given that and the vocabulary's size
+    stop_tokens: tuple[str, ...] = ()  # that end its turn, and that its configs may not list
 
 
 class Published(NamedTuple):

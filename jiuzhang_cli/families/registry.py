@@ -15,6 +15,8 @@ FOLDERS = (
     "qwen",
     "gemma",
     "hunyuan",
+    "phi",
+    "ministral",
     "gpt2",
     "bert",
     "nomic",

@@ -14,23 +14,51 @@ Pairing = Literal["halves", "neighbours"]
 
 
 def sinusoids_rule(
-    positions: Spec, *, frequencies: tuple[float, ...], axes: tuple[int, ...], scale: float = 1.0
+    positions: Spec,
+    is_long: Spec | None = None,
+    *,
+    frequencies: tuple[float, ...],
+    axes: tuple[int, ...],
+    scale: float = 1.0,
+    growth: float = 0.0,
+    period: int = 1,
 ) -> Spec:
-    require(len(axes) == len(frequencies), "each frequency needs an axis")
+    require(len(frequencies) == len(axes) * (1 if is_long is None else 2), "each frequency needs an axis")
+    require(is_long in (None, Spec(positions.shape[:-1], "int64")), "each token needs one integer to say if it is long")
+    require(period > 0, "the period must be above 0")
     require(all(0 <= axis < positions.shape[-1] for axis in axes), "the positions have too few axes")
-    return Spec((*positions.shape[:-1], 2 * len(frequencies)))
+    return Spec((*positions.shape[:-1], 2 * len(axes)))
 
 
 @machine(sinusoids_rule, per_element(10), tables=("frequencies", "axes"))
 def sinusoids(
-    positions: Tensor, *, frequencies: tuple[float, ...], axes: tuple[int, ...], scale: float = 1.0
+    positions: Tensor,
+    is_long: Tensor | None = None,
+    *,
+    frequencies: tuple[float, ...],
+    axes: tuple[int, ...],
+    scale: float = 1.0,
+    growth: float = 0.0,
+    period: int = 1,
 ) -> Tensor:
-    """The cosines, then the sines, of each frequency times the position on that frequency's axis."""
+    """Compute the cosines, then the sines, of each frequency times the position on that frequency's axis.
+
+    With `is_long`, there are two sets of frequencies, and a token where that is not 0 takes the second.
+    With `growth`, a token's values are also multiplied by 1 + growth * ln(1 + position // period).
+    """
     import torch
 
     chosen = positions[..., torch.as_tensor(axes, device=positions.device)]
-    angles = chosen.float() * torch.as_tensor(frequencies, dtype=torch.float32, device=positions.device)
-    return scale * torch.cat([angles.cos(), angles.sin()], dim=-1)
+    rates = torch.as_tensor(frequencies, dtype=torch.float32, device=positions.device)
+    if is_long is not None:
+        short, long = rates.chunk(2)
+        rates = torch.where(is_long[..., None] != 0, long, short)
+    angles = chosen.float() * rates
+    table = scale * torch.cat([angles.cos(), angles.sin()], dim=-1)
+    if not growth:
+        return table
+    periods = positions[..., :1].clamp(min=0) // period
+    return table * (1 + growth * periods.float().log1p())
 
 
 def rope_rule(x: Spec, table: Spec, *, pairing: Pairing, head_width: int = 0) -> Spec:
@@ -44,7 +72,7 @@ def rope_rule(x: Spec, table: Spec, *, pairing: Pairing, head_width: int = 0) ->
 
 @machine(rope_rule, per_element(3))
 def rope(x: Tensor, table: Tensor, *, pairing: Pairing, head_width: int = 0) -> Tensor:
-    """Rotates every head by a table from `sinusoids`. Where `head_width` is more than the table's, the rest stays."""
+    """Rotate every head by a table from `sinusoids`. Where `head_width` is more than the table's, the rest stays."""
     import torch
 
     turned = table.shape[-1]

@@ -13,9 +13,9 @@ from jiuzhang_cli.models.attention_rules import AttentionRule, Cached
 from jiuzhang_cli.models.config import MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
 from jiuzhang_cli.models.experts import Experts, expert_storage, routed_experts
 from jiuzhang_cli.models.layers import embedding, gated_mlp, linear, rms_norm, silu, sinusoids, split
-from jiuzhang_cli.models.rotary import read_rotary, rope_section
+from jiuzhang_cli.models.rotary import LongRope, QueryGrowth, read_rotary, rope_section
 from jiuzhang_cli.models.storage import HEAD, Storage, resolve_tying
-from jiuzhang_cli.models.text import Sizes, refuse_shared_switches, text_plan, wanted_tokens
+from jiuzhang_cli.models.text import IS_LONG, Sizes, refuse_shared_switches, text_plan, wanted_tokens
 
 # What transformers' config classes start from, where a config leaves a size out.
 USUAL_SIZES = {
@@ -49,6 +49,9 @@ class Decoder:
     windows: tuple[int | None, ...] = ()  # by layer: how many tokens a query sees, itself included
     experts: tuple[Experts | None, ...] = ()  # by layer
     fused_projections: bool = False  # whether q, k and v are one matrix, and a shared expert's gate and up another
+    stacked_projections: bool = False  # whether one matrix has all of q, then k, then v, and another gate and then up
+    long_rope: LongRope | None = None
+    query_growth: QueryGrowth | None = None
     storage: Storage = Storage(unread=("*.rotary_emb.inv_freq", HEAD))
 
     @classmethod
@@ -109,35 +112,69 @@ class Decoder:
         w = plan.root
         x = embedding(w.model.embed_tokens, inputs.ids, self.vocabulary, self.width)
         angles = rotary(w.model, inputs.positions, self)
+        query_angles = rotary_for_queries(w.model, inputs.positions, self) or angles
         for layer in range(self.layers):
-            x = block(w.model.layers[layer], x, angles, Cached(inputs.cache_rows), self, layer)
+            x = block(w.model.layers[layer], x, angles, Cached(inputs.cache_rows), self, layer, query_angles)
         x = rms_norm(w.model.norm, wanted_tokens(w.model, x, inputs), self.eps)
         head = w.model.embed_tokens if self.tied else w.lm_head
         return plan.finish(logits=call("linear", x, head.weight(self.vocabulary, self.width)))
 
 
 def rotary(w: Scope, positions: Value, c: Decoder, axes: tuple[int, ...] = ()) -> Value:
-    """RoPE's cosines and sines."""
-    return sinusoids(w.rotary_emb, positions, c.frequencies, axes, c.rope_scale)
+    """Compute RoPE's cosines and sines. With LongRoPE, that declares the input which chooses their frequencies."""
+    if c.long_rope is None:
+        return sinusoids(w.rotary_emb, positions, c.frequencies, axes, c.rope_scale)
+    is_long = positions.builder.input(IS_LONG, 1, "tokens", dtype="int64")
+    both = c.frequencies + c.long_rope.frequencies
+    axes = (0,) * len(c.frequencies)
+    return call("sinusoids", positions, is_long, at=w.rotary_emb, frequencies=both, axes=axes, scale=c.rope_scale)
 
 
-def block(w: Scope, x: Value, angles: Value, attend: AttentionRule, c: Decoder, layer: int) -> Value:
+def rotary_for_queries(w: Scope, positions: Value, c: Decoder) -> Value | None:
+    """Compute cosines and sines that also apply any growth of the queries, which then needs no step in each layer."""
+    if c.query_growth is None:
+        return None
+    rate, period = c.query_growth
+    return call(
+        "sinusoids",
+        positions,
+        at=w.rotary_emb.queries,
+        frequencies=c.frequencies,
+        axes=(0,) * len(c.frequencies),
+        scale=c.rope_scale,
+        growth=rate,
+        period=period,
+    )
+
+
+def block(
+    w: Scope, x: Value, angles: Value, attend: AttentionRule, c: Decoder, layer: int, query_angles: Value | None = None
+) -> Value:
     window = c.windows[layer] if c.windows else None
     normed = rms_norm(w.input_layernorm, x, c.eps)
-    x = x + named("attention_out", attention(w.self_attn, normed, angles, attend, c, window))
+    x = x + named("attention_out", attention(w.self_attn, normed, angles, attend, c, window, query_angles))
     normed = rms_norm(w.post_attention_layernorm, x, c.eps)
     experts = c.layer_experts(layer)
-    fed = mixture(w.mlp, normed, c, experts) if experts else mlp(w.mlp, normed, c.inner, c.mlp_bias)
+    fed = mixture(w.mlp, normed, c, experts) if experts else dense_mlp(w.mlp, normed, c)
     return named("residual", x + named("mlp_out", fed))
 
 
-def attention(w: Scope, x: Value, angles: Value, attend: AttentionRule, c: Decoder, window: int | None) -> Value:
-    q, k, v = fused_qkv(w.qkv_proj, x, c) if c.fused_projections else qkv(w, x, c)
+def attention(
+    w: Scope,
+    x: Value,
+    angles: Value,
+    attend: AttentionRule,
+    c: Decoder,
+    window: int | None,
+    query_angles: Value | None = None,
+) -> Value:
+    q, k, v = qkv(w, x, c)
     if c.qk_norm == "before_rope":
         q = rms_norm(w.q_norm, q, c.eps, c.head_width)
         k = rms_norm(w.k_norm, k, c.eps, c.head_width)
-    q = call("rope", q, angles, pairing="halves")
-    k = call("rope", k, angles, pairing="halves")
+    partly = {"head_width": c.head_width} if angles.width < c.head_width else {}
+    q = call("rope", q, query_angles or angles, pairing="halves", **partly)
+    k = call("rope", k, angles, pairing="halves", **partly)
     if c.qk_norm == "after_rope":
         q = rms_norm(w.query_layernorm, q, c.eps, c.head_width)
         k = rms_norm(w.key_layernorm, k, c.eps, c.head_width)
@@ -146,14 +183,29 @@ def attention(w: Scope, x: Value, angles: Value, attend: AttentionRule, c: Decod
 
 
 def qkv(w: Scope, x: Value, c: Decoder) -> tuple[Value, Value, Value]:
+    if c.fused_projections:
+        return fused_qkv(w.qkv_proj, x, c)
+    if c.stacked_projections:
+        return stacked_qkv(w.qkv_proj, x, c)
     q = linear(w.q_proj, x, c.heads * c.head_width, c.qkv_bias)
     k = linear(w.k_proj, x, c.kv_heads * c.head_width, c.qkv_bias)
     v = linear(w.v_proj, x, c.kv_heads * c.head_width, c.qkv_bias)
     return q, k, v
 
 
+def stacked_qkv(w: Scope, x: Value, c: Decoder) -> tuple[Value, Value, Value]:
+    key_start = c.heads * c.head_width
+    value_start = key_start + c.kv_heads * c.head_width
+    end = value_start + c.kv_heads * c.head_width
+    stacked = linear(w, x, end, c.qkv_bias)
+    q = call("take", stacked, at=w.q, axis=-1, start=0, end=key_start)
+    k = call("take", stacked, at=w.k, axis=-1, start=key_start, end=value_start)
+    v = call("take", stacked, at=w.v, axis=-1, start=value_start, end=end)
+    return q, k, v
+
+
 def fused_qkv(w: Scope, x: Value, c: Decoder) -> tuple[Value, Value, Value]:
-    """The matrix has a group of rows for each KV head: its queries, its key and its value."""
+    """Project with a matrix that has a group of rows for each KV head: its queries, its key and its value."""
     key_start = c.heads // c.kv_heads * c.head_width
     value_start = key_start + c.head_width
     group_width = value_start + c.head_width
@@ -167,6 +219,13 @@ def fused_qkv(w: Scope, x: Value, c: Decoder) -> tuple[Value, Value, Value]:
 def fused_mlp(w: Scope, x: Value, inner: int) -> Value:
     up, gate = split(linear(w.gate_and_up_proj, x, 2 * inner), 2)
     return linear(w.down_proj, silu(gate) * up, x.width)
+
+
+def dense_mlp(w: Scope, x: Value, c: Decoder) -> Value:
+    if not c.stacked_projections:
+        return mlp(w, x, c.inner, c.mlp_bias)
+    gated = call("swiglu", linear(w.gate_up_proj, x, 2 * c.inner, c.mlp_bias))
+    return linear(w.down_proj, gated, x.width, c.mlp_bias)
 
 
 def mlp(w: Scope, x: Value, inner: int, bias: bool) -> Value:

@@ -22,12 +22,26 @@ class Rotary(NamedTuple):
     scale: float = 1.0  # the factor on every cosine and sine
 
 
+class LongRope(NamedTuple):
+    """The frequencies that every position takes once its text has more than `after` tokens."""
+
+    frequencies: tuple[float, ...]
+    after: int
+
+
+class QueryGrowth(NamedTuple):
+    """Queries are multiplied by 1 + rate * ln(1 + position // period), which keeps attention sharp in a long text."""
+
+    rate: float
+    period: int
+
+
 def rope_frequencies(theta: float, width: int) -> tuple[float, ...]:
     return tuple((1 / _periods(theta, width)).tolist())
 
 
 def axial_rotary(w: Scope, positions: Value, widths: tuple[int, ...], theta: float) -> Value:
-    """RoPE's cosines and sines. Each position axis has its own share of a head, with a full range of frequencies."""
+    """Compute RoPE's cosines and sines. Each position axis has a share of a head, with all the frequencies."""
     frequencies: list[float] = []
     axes: list[int] = []
     for axis, width in enumerate(widths):
@@ -37,7 +51,7 @@ def axial_rotary(w: Scope, positions: Value, widths: tuple[int, ...], theta: flo
 
 
 def _periods(theta: float, width: int) -> Floats:
-    """The positions per radian of each pair of channels.
+    """Compute the positions per radian of each pair of channels.
 
     The power is taken in float64 and then rounded, so it is the same on every CPU. Torch's own depends on the CPU,
     and is one bit off in about one value of a hundred.
@@ -47,7 +61,7 @@ def _periods(theta: float, width: int) -> Floats:
 
 
 def rope_section(config: Config) -> Config:
-    """Published configs have `rope_scaling`, and transformers 5 saves `rope_parameters`."""
+    """Find RoPE's settings. Published configs have `rope_scaling`, and transformers 5 saves `rope_parameters`."""
     return config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
 
 
@@ -60,7 +74,7 @@ def rope_theta(config: Config) -> float:
 
 
 def read_rotary(config: Config, head_width: int, context: int, rotated: float = 1) -> Rotary:
-    """Where RoPE turns only a `rotated` share of each head, `head_width` is the width of that part.
+    """Read RoPE's frequencies. Where it turns only a `rotated` share of each head, `head_width` is that part's.
 
     A GGUF file may also give `divisors`, one for each frequency, in place of the settings that made them.
     """
@@ -73,6 +87,30 @@ def read_rotary(config: Config, head_width: int, context: int, rotated: float = 
         raise config.fault(f"RoPE needs {len(rotary.frequencies)} divisors, all above 0")
     frequencies = np.divide(rotary.frequencies, divisors).astype(np.float32)
     return rotary._replace(frequencies=tuple(frequencies.tolist()))
+
+
+def read_long_rope(config: Config, head_width: int, context: int) -> tuple[Rotary, LongRope]:
+    """Read LongRoPE: its frequencies for short texts, with the scale that all texts take, and those for long ones."""
+    rope = rope_section(config)
+    periods = _periods(rope_theta(config), head_width)
+    trained_context = _trained_context(config, context)
+    if trained_context < 2:
+        raise config.fault("original_max_position_embeddings must be at least 2")
+
+    def slowed_by(key: str) -> tuple[float, ...]:
+        factors = rope.items(key, float)
+        if len(factors) != len(periods) or not all(1e-6 <= factor <= 1e6 for factor in factors):
+            raise rope.fault(f"{key} must hold {len(periods)} numbers, each from 1e-06 to 1e+06")
+        return tuple((1 / (np.array(factors, np.float32) * periods)).tolist())
+
+    stretch = max(rope.positive("factor", context / trained_context), 1)
+    scale = rope.positive("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(trained_context)))
+    return Rotary(slowed_by("short_factor"), scale), LongRope(slowed_by("long_factor"), trained_context)
+
+
+def _trained_context(config: Config, context: int) -> int:
+    key = "original_max_position_embeddings"
+    return config.size(key, rope_section(config).size(key, context))
 
 
 def _scaled_rotary(config: Config, head_width: int, context: int) -> Rotary:
@@ -88,8 +126,7 @@ def _scaled_rotary(config: Config, head_width: int, context: int) -> Rotary:
     if kind == "linear":
         return Rotary(tuple((1 / periods / rope.positive("factor")).tolist()))
 
-    key = "original_max_position_embeddings"
-    trained_context = config.size(key, rope.size(key, context))
+    trained_context = _trained_context(config, context)
     if kind == "llama3":
         return _llama3(rope, 1 / periods, trained_context)
     if kind == "yarn":
@@ -101,7 +138,7 @@ def _scaled_rotary(config: Config, head_width: int, context: int) -> Rotary:
 
 
 def _llama3(rope: Config, plain: Floats, trained_context: int) -> Rotary:
-    """Slows the frequencies that turn few times in the trained context, keeps the fast ones, and blends between."""
+    """Slow the frequencies that turn few times in the trained context, keep the fast ones, and blend between."""
     factor = rope.positive("factor")
     fewest_turns = rope.positive("low_freq_factor")
     most_turns = rope.positive("high_freq_factor")
@@ -114,7 +151,7 @@ def _llama3(rope: Config, plain: Floats, trained_context: int) -> Rotary:
 
 
 def _yarn_kept_shares(rope: Config, theta: float, head_width: int, trained_context: int) -> Floats:
-    """How much of each frequency is left unscaled: all of the fast ones, none of the slow ones, and a ramp between."""
+    """Give the share of each frequency that is left unscaled: 1 if it is fast, 0 if it is slow, and a ramp between."""
     if theta <= 1:
         raise rope.fault("YaRN needs a rope_theta above 1")
 

@@ -13,6 +13,8 @@ from jiuzhang_cli.models.layers import DECODER, Table
 from jiuzhang_cli.models.storage import Storage
 
 WANTED_PREFIX = "wanted_"
+# The input that says of each token whether its sequence is past the architecture's `longest_short_text`.
+IS_LONG = "is_long"
 # A run can keep a recurrent state after each of this many of a row's last tokens.
 MOST_KEPT_STATES = 8
 
@@ -62,6 +64,12 @@ def read_architecture(config: Config, readers: Mapping[str, str]) -> Any:
     if kind not in readers:
         raise config.fault(f"the architecture {kind!r} is not supported. Supported: {', '.join(readers)}")
     return resolve(readers[kind])(config)
+
+
+def longest_short_text(architecture: TextArchitecture) -> int:
+    """Give the most tokens that a text can have before all its positions change their frequencies, as in LongRoPE."""
+    long_rope = getattr(architecture, "long_rope", None)
+    return long_rope.after if long_rope else architecture.context
 
 
 class CacheRows(NamedTuple):

@@ -10,7 +10,7 @@ from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.quantised import QuantisedWeights, packed_specs, tiled_specs
 from jiuzhang_cli.checkpoints.weights import cast_sources, manifest
 from jiuzhang_cli.engine.device import Device
-from jiuzhang_cli.engine.plan import Spec
+from jiuzhang_cli.engine.plan import FLOAT8, Spec
 from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.errors import Note
 from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
@@ -94,7 +94,7 @@ def _commonest_type(part: Part, weights: Weights) -> str:
         spec = weights.spec(name)
         dtype = "float16" if spec.is_packed else spec.dtype
         if part.traits.has_language_weights:
-            dtype = "bfloat16" if spec.is_packed else dtype
+            dtype = "bfloat16" if spec.is_packed or dtype == FLOAT8 else dtype
         elif (spec.is_packed or name in quantised) and planned.dtype == "bfloat16":
             dtype = planned.dtype
         elements[dtype] += spec.level

@@ -39,6 +39,7 @@ class Answer:
     prompt_ids: list[int]
     max_tokens: int
     context: int  # the model's, which the prompt and the answer share
+    longest_short_text: int  # past this many tokens, the model reads all of them with other frequencies
     eos_ids: Collection[int]
     sampler: Sampler
     bans: Bans
@@ -77,6 +78,16 @@ class Answer:
     def positions(self) -> int:
         """Count the most tokens that its sequence can come to hold. The last token is never fed back."""
         return len(self.prompt_ids) + self.most_tokens - 1
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.ids) > self.longest_short_text
+
+    @property
+    def longest_reading(self) -> int:
+        """Count the most tokens that are read in one go: the prompt, or the whole text once that becomes long."""
+        becomes_long = len(self.prompt_ids) <= self.longest_short_text < self.positions
+        return self.longest_short_text if becomes_long else len(self.prompt_ids)
 
     @property
     def cached_ids(self) -> list[int]:

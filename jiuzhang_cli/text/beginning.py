@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from jiuzhang_cli.checkpoints.tokenizers.continuation import begun_part
 from jiuzhang_cli.declared import chosen_seed, options_of
 from jiuzhang_cli.errors import PastContext, UsageError
+from jiuzhang_cli.models.text import longest_short_text
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.chats import forbids_reasoning
 from jiuzhang_cli.text.choices import Choices
@@ -77,6 +78,7 @@ def begin_answer(
         prompt_ids=prompt,
         max_tokens=max_tokens,
         context=model.architecture.context,
+        longest_short_text=longest_short_text(model.architecture),
         eos_ids=() if request.ignore_eos or is_dry else model.eos_ids,
         sampler=Sampler(sampling, seed, prompt),
         bans=bans,

@@ -16,7 +16,7 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Stage
 from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.errors import ModelError
-from jiuzhang_cli.models.text import WANTED_PREFIX, Sizes
+from jiuzhang_cli.models.text import IS_LONG, WANTED_PREFIX, Sizes, longest_short_text
 from jiuzhang_cli.multimodal.prompts import PicturePlans, Pictures, SpliceInputs
 from jiuzhang_cli.runtime.loading import unchanged
 from jiuzhang_cli.runtime.session import Session
@@ -151,6 +151,14 @@ class Decoding:
             self._outputs = {}
             self.editor = editor
 
+    def is_long(self, tokens: int) -> bool:
+        """Say whether a text of so many tokens takes the model's frequencies for long texts."""
+        return tokens > longest_short_text(self.model.architecture)
+
+    def open(self, tokens: int) -> PagedSequence:
+        """Open an empty sequence, in which to read a text of so many tokens."""
+        return self.pool.open(self.is_long(tokens))
+
     def run(self, feeds: Sequence[Feed], name: str) -> np.ndarray:
         """Give a row of logits for each wanted token, which the next run overwrites. A trace shows the `name`.
 
@@ -250,6 +258,8 @@ class Decoding:
         inputs = {"ids": np.array([ids]), "positions": np.array([positions]), "wanted": np.array(wanted)}
         for axes in stage.plan.pond["positions"].shape[2:]:  # such as time, row and column, which text has alike
             inputs["positions"] = inputs["positions"][..., None].repeat(axes, axis=-1)
+        if IS_LONG in stage.plan.pond:
+            inputs[IS_LONG] = np.array([[feed.sequence.is_long for feed in feeds for _ in feed.ids]], np.int64)
         for table, shelf in self.pool.shelves.items():
             rows = inputs[table] = np.array([shelf.row(feed.growth) for feed in feeds])
             if WANTED_PREFIX + table in stage.plan.pond:

@@ -191,7 +191,7 @@ class ModelDrafter:
         self.answer = answer
         self.decoding = model.decoding
         self.pool = model.decoding.pool
-        self.sequence = self.pool.open()
+        self.sequence = self.decoding.open(len(answer.ids))
         self.record = Record()
         self._fed: list[int] = []  # the guesses at its sequence's end
         self._has_failed = False
@@ -203,6 +203,9 @@ class ModelDrafter:
     def chance(self) -> float:
         ids = self.answer.ids
         self._take_back_wrong_guesses()
+        if self.decoding.is_long(len(ids)) != self.sequence.is_long:
+            self.pool.close(self.sequence)
+            self.sequence = self.decoding.open(len(ids))
         is_worth_reading = _is_worth_reading(len(ids) - self.sequence.length, self.cost, likely_remaining(self.answer))
         chance = self.record.chance(ids)
         return chance if is_worth_reading and not (self._has_failed or self.model.has_failed) else 0.0

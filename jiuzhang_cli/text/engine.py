@@ -248,7 +248,7 @@ class TextEngine:
     def _start_reading(self, ticket: Ticket) -> None:
         """Give the request an empty sequence. It finds what the pool still holds of it when its turn comes."""
         self._leave_pool(ticket)
-        ticket.sequence = self.decoding.pool.open()
+        ticket.sequence = self.decoding.pool.open(ticket.answer.is_long)
         ticket.reading = ticket.answer.ids
         if self.head and self.decoding.has_head:
             ticket.head = self.head.drafter_for(ticket.answer, ticket.sequence)
@@ -306,7 +306,7 @@ class TextEngine:
             return
         drafting = 0.0 if reader in feeds else self._add_guesses(feeds)
         chunk = feeds[reader].ids if reader in feeds else ()
-        name = "prefill" if chunk else "lookahead" if any(feed.guesses for feed in feeds.values()) else "decode"
+        name = _name_of_pass(feeds, reader)
         start = perf_counter()
         logits = self.decoding.run(list(feeds.values()), name)
         seconds = perf_counter() - start
@@ -340,6 +340,7 @@ class TextEngine:
         answer = ticket.answer
         start = ticket.sequence.length
         ends = [
+            len(answer.ids) - _is_rereading(ticket),  # its newest token is then decoded as usual
             len(answer.ids),
             self.decoding.furthest_end(start, answer.wanted, beside=decoded),
             start + (self.pace.tokens if self.pace else self.sizes.tokens),
@@ -354,7 +355,8 @@ class TextEngine:
         for ticket, feed in feeds.items():
             answer = ticket.answer
             rows = sum(len(each.ids) for each in feeds.values())
-            room = min(self.sizes.positions - len(answer.ids), min(self.sizes.logit_tokens, self.sizes.tokens) - rows)
+            longest = self.sizes.positions if answer.is_long else min(self.sizes.positions, answer.longest_short_text)
+            room = min(longest - len(answer.ids), min(self.sizes.logit_tokens, self.sizes.tokens) - rows)
             most = min(answer.most_guesses, DRAFT_ROWS - 1, room)
             if most <= 0:
                 continue
@@ -428,7 +430,7 @@ class TextEngine:
             ticket.events.append(Finished(self._result(ticket)))
         elif len(answer.ids) > self.sizes.positions:
             self._leave_pool(ticket)
-        elif answer.ids is not ticket.reading:
+        elif answer.ids is not ticket.reading or answer.is_long != ticket.sequence.is_long:
             self._start_reading(ticket)
 
     def _result(self, ticket: Ticket) -> TextResult:
@@ -467,6 +469,18 @@ def _feed(ticket: Ticket, count: int) -> Feed:
 
 def _unread(ticket: Ticket) -> Growth:
     return Growth(ticket.sequence, len(ticket.answer.ids) - ticket.sequence.length)
+
+
+def _name_of_pass(feeds: dict[Ticket, Feed], reader: Ticket | None) -> str:
+    if reader is not None and reader in feeds:
+        return "reread" if _is_rereading(reader) else "prefill"
+    return "lookahead" if any(feed.guesses for feed in feeds.values()) else "decode"
+
+
+def _is_rereading(ticket: Ticket) -> bool:
+    """Say whether an answer that is under way is being read again, with the frequencies for long texts."""
+    answer = ticket.answer
+    return ticket.sequence.is_long and bool(answer.token_ids) and ticket.sequence.length + 1 < len(answer.ids)
 
 
 def _is_decoding(ticket: Ticket) -> bool:

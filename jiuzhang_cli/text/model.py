@@ -14,8 +14,9 @@ from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.checkpoints.weight_files import TEXT, is_at_hand
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import ModelError, PastContext, UsageError, ignore_note
-from jiuzhang_cli.families.registry import ASSISTANTS
+from jiuzhang_cli.families.registry import ASSISTANTS, model_type
 from jiuzhang_cli.models.heads import Assistant, TakesHead
+from jiuzhang_cli.models.storage import with_scales
 from jiuzhang_cli.models.text import Sizes, TextArchitecture, read_architecture, text_architecture
 from jiuzhang_cli.multimodal.prompts import PicturePlans, Prompt
 from jiuzhang_cli.runtime.budget import Headroom, Placement
@@ -94,12 +95,13 @@ class TextModel:
 
     @cached_property
     def eos_ids(self) -> set[int]:
-        """The config, the generation config and the tokenizer can each name their own."""
+        """Collect the tokens that end an answer. The configs, the tokenizer and the family each name their own."""
         ids = {*self.config.items("eos_token_id", int, ()), *self.generation_config.eos_ids}
         ids.update(self.config.section("text_config").items("eos_token_id", int, ()))
-        if self.has_tokenizer and "eos_token" in self.tokenizer.special_tokens:
-            token = self.tokenizer.token_id(self.tokenizer.special_tokens["eos_token"])
-            ids |= set() if token is None else {token}
+        if self.has_tokenizer:
+            stops = model_type(self.config.get("model_type", str)).stop_tokens
+            spellings = filter(None, [self.tokenizer.special_tokens.get("eos_token"), *stops])
+            ids.update(token for token in map(self.tokenizer.token_id, spellings) if token is not None)
         return ids
 
     @cached_property
@@ -187,7 +189,11 @@ class TextModel:
         for_head = architecture.head_plans(sizes) if sizes.has_head and isinstance(architecture, TakesHead) else []
         decoder = Part(TEXT, [*self._plans.values(), *for_head], storage.unread, storage.plan_name, storage.transposed)
         parts = [*(pictures.parts if pictures else ()), decoder]
-        return self.loras.applied(parts) if self.loras else parts
+        if self.loras:
+            parts = self.loras.applied(parts)
+        if storage.scaled:
+            parts[-1] = replace(parts[-1], plans=[with_scales(plan, storage.scaled) for plan in parts[-1].plans])
+        return parts
 
 
 def _open_draft(model: TextModel) -> TextModel | AssistantModel | None:

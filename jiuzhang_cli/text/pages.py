@@ -36,8 +36,8 @@ class Label(NamedTuple):
         return blake2b(repr(self).encode(), digest_size=32).digest()
 
 
-def labels_of(keys: Sequence[Hashable]) -> list[Label]:
-    sequence = PagedSequence()
+def labels_of(keys: Sequence[Hashable], is_long: bool = False) -> list[Label]:
+    sequence = PagedSequence(is_long=is_long)
     sequence.extend(keys)
     return sequence.labels
 
@@ -48,9 +48,13 @@ def common_length(one: Sequence[Hashable], other: Sequence[Hashable]) -> int:
 
 
 class PagedSequence:
-    """The tokens that one request has in the pool, and the pages that hold them."""
+    """The tokens that one request has in the pool, and the pages that hold them.
 
-    def __init__(self, shelves: Iterable["Shelf"] = ()) -> None:
+    If it `is_long`, all its tokens take the model's frequencies for long texts, so it shares no page with a short one.
+    """
+
+    def __init__(self, shelves: Iterable["Shelf"] = (), is_long: bool = False) -> None:
+        self.is_long = is_long
         self.length = 0
         self.settled = 0  # the tokens after these are guesses, which may be taken back
         self.labels: list[Label] = []
@@ -59,9 +63,10 @@ class PagedSequence:
 
     def extend(self, keys: Sequence[Hashable]) -> None:
         first = self.length
+        origin = b"long" if self.is_long else b""
         while self.length < first + len(keys):
             if not self.length % PAGE_TOKENS:
-                self.labels.append(Label(self.labels[-1].after if self.labels else b"", ()))
+                self.labels.append(Label(self.labels[-1].after if self.labels else origin, ()))
             before, earlier = self.labels[-1]
             taken = self.length - first
             added = keys[taken : taken + PAGE_TOKENS - len(earlier)]
@@ -328,8 +333,8 @@ class PagePool:
             self.shelves[name] = kind(own, columns, rows)
         self.has_states = any(isinstance(shelf, StateShelf) for shelf in self.shelves.values())
 
-    def open(self) -> PagedSequence:
-        return PagedSequence(self.shelves.values())
+    def open(self, is_long: bool = False) -> PagedSequence:
+        return PagedSequence(self.shelves.values(), is_long)
 
     def has_room(self, growths: Sequence[Growth]) -> bool:
         return all(sum(map(shelf.lacking, growths)) <= shelf.available for shelf in self.shelves.values())
@@ -346,13 +351,13 @@ class PagePool:
 
         Give how far any page matches them, which is where they part from every earlier sequence.
         """
-        labels = labels_of(keys)
+        labels = labels_of(keys, sequence.is_long)
         matches = {shelf: [shelf.matches(label) for label in labels] for shelf in self.shelves.values()}
         ends = set(_matched_ends(matches.values()))
         stops = {next((stretch.start for stretch in unbroken if end in stretch), end) for end in ends}
         for length in sorted((stop for stop in stops if stop > sequence.length), reverse=True):
             if needed := _needed_at(length, matches):
-                self._move(sequence, needed, labels_of(keys[:length]), length)
+                self._move(sequence, needed, labels_of(keys[:length], sequence.is_long), length)
                 break
         return max(ends, default=0)
 

@@ -121,8 +121,8 @@ class Patching:
         probe = Probe(self.model, self._sizes())
         source, source_logits = self._read_source(probe)
         base, base_logits = probe.read(self.ids, watching(self.model, self.ids, {"residual", self.over}))
-        pool = probe.decoding.pool
-        pool.catch_up(pool.open(), self.ids)  # a sequence that holds the pages, so that no trial takes them over
+        holder = probe.decoding.open(len(self.ids))  # it holds the pages, so that no trial takes them over
+        probe.decoding.pool.catch_up(holder, self.ids)
         unpatched = self._measure(base_logits)
         effects = []
         for layer in range(len(self.layouts)):
@@ -250,7 +250,7 @@ class Patching:
         while waiting:
             batch: list[tuple[Trial, Feed]] = []
             while waiting and len(batch) < sizes.rows:
-                sequence = pool.open()
+                sequence = probe.decoding.open(len(self.ids))
                 pool.catch_up(sequence, self.ids[: waiting[-1].start])
                 feeds = [*(feed for _, feed in batch), Feed(sequence, self.ids[sequence.length :])]
                 fits = sum(len(feed.ids) for feed in feeds) <= sizes.tokens

@@ -43,7 +43,7 @@ class Probe:
     def read(self, ids: Sequence[int], watching: SequenceEdits) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Give each kept pond as [tokens, channels], and the last token's logits. The pages stay in the pool."""
         self.decoding.use_editor(watching.editor)
-        sequence = self.decoding.pool.open()
+        sequence = self.decoding.open(len(ids))
         for row in self.decoding.read(sequence, ids, len(ids) if watching.needs_every_logit else 1, edits=watching):
             check_finite(row)
         self.decoding.pool.close(sequence)

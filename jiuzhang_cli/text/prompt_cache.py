@@ -22,6 +22,7 @@ from jiuzhang_cli.checkpoints.weight_files import loaded_checksum
 from jiuzhang_cli.engine.states import PAGE_TOKENS
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import is_stream
+from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.engine import TextEngine
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.pages import Label, PagePool, Shelf, StateShelf, common_length, labels_of
@@ -53,9 +54,9 @@ class PromptCache:
             raise UsageError(f"Cannot use {path} as `prompt_cache`: {error.strerror}.") from error
 
     @contextmanager
-    def serving(self, engine: TextEngine, prompt: Sequence[int]) -> Iterator[None]:
+    def serving(self, engine: TextEngine, answer: Answer) -> Iterator[None]:
         """Give the engine what the file has of the prompt, and after the block store what the engine has of it."""
-        entries = Entries(engine.decoding.pool, prompt, self._conditions(engine))
+        entries = Entries(engine.decoding.pool, labels_of(answer.cached_ids, answer.is_long), self._conditions(engine))
         if self.path.exists():
             with self._noting_failure("read"), self._opened(os.O_RDONLY) as file:
                 entries.read(file)
@@ -106,9 +107,9 @@ class Entry(NamedTuple):
 class Entries:
     """Moves a prompt's pages between the file and the pool."""
 
-    def __init__(self, pool: PagePool, prompt: Sequence[int], conditions: bytes) -> None:
+    def __init__(self, pool: PagePool, labels: list[Label], conditions: bytes) -> None:
         self.shelves = list(pool.shelves.values())
-        self.labels = labels_of(prompt)
+        self.labels = labels
         self.conditions = conditions
         self.found: set[Entry] = set()  # what the file has of the prompt
         self.lasting: list[Entry] = []  # its first entries, which are whole pages of the prompt and so can stay

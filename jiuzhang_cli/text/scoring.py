@@ -166,7 +166,7 @@ class Scoring:
         for window in self._windows():
             ids = [*self.opening, *self.ids[window.start : window.end]]
             scored = window.end - window.first_scored
-            sequence = decoding.pool.open()
+            sequence = decoding.open(len(ids))
             yield from decoding.read(sequence, ids[:-1], wanted=scored, edits=edits)
             decoding.pool.close(sequence)
 

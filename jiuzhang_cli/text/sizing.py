@@ -27,7 +27,7 @@ def lone_sizes(answer: Answer, keeps_prompt: bool = False) -> Sizes:
     logit_tokens = DRAFT_ROWS if answer.looks_ahead or answer.choices or answer.scores_prompt else 1
     spare_states = (DRAFT_ROWS if answer.looks_ahead else bool(answer.choices)) + keeps_prompt * 2 * KEPT_FOR_EACH
     return Sizes(
-        tokens=max(min(len(answer.prompt_ids), CHUNK_TOKENS), logit_tokens),
+        tokens=max(min(answer.longest_reading, CHUNK_TOKENS), logit_tokens),
         positions=answer.positions,
         logit_tokens=logit_tokens,
         windows=None if keeps_prompt else 1,

@@ -174,13 +174,15 @@ def conv2d(d):
 def sinusoids(d):
     count, axes = d.size(), d.choice([1, 3])
     positions = torch.randint(-50, 9000, (d.size(3), d.size(9), axes), generator=d.generator)
-    frequencies = tuple(d.floats(count).sigmoid().tolist())
+    is_long = d.choice([[], [torch.randint(2, positions.shape[:2], generator=d.generator)]])
+    frequencies = tuple(d.floats(count * (1 + len(is_long))).sigmoid().tolist())
     return Case(
-        [positions],
+        [positions, *is_long],
         {
             "frequencies": frequencies,
             "axes": tuple(d.randrange(axes) for _ in range(count)),
             "scale": d.choice([1.0, 1.2]),
+            **d.choice([{}, {"growth": 0.1, "period": d.size(3000)}]),
         },
     )
 

@@ -25,7 +25,7 @@ WAYS = [
 
 def logits_after_each(model, ids):
     decoding = Decoding(model, Sizes(len(ids), len(ids), logit_tokens=len(ids)))
-    return np.stack([row.copy() for row in decoding.read(decoding.pool.open(), ids, wanted=len(ids))])
+    return np.stack([row.copy() for row in decoding.read(decoding.open(len(ids)), ids, wanted=len(ids))])
 
 
 def finished(engine, *requests):

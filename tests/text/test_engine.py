@@ -19,6 +19,7 @@ from tests.helpers import checkpoints, qwen_checkpoints
 from tests.helpers.engines import check_pages, finished, lone_ticket, said
 from tests.helpers.gemma_checkpoints import gemma
 from tests.helpers.head_checkpoints import qwen_with_head
+from tests.helpers.long_checkpoints import phi
 
 ANSWER = {"max_tokens": 3, "ignore_eos": True, "logprobs": 2}
 KINDS = ["plain", "window", "recurrent"]
@@ -28,12 +29,14 @@ KINDS = ["plain", "window", "recurrent"]
 def models(tmp_path_factory):
     new = tmp_path_factory.mktemp
     plain = checkpoints.llama(new("plain"), hidden_size=192)
+    switching = phi(new("switching"))
     windows = gemma(new("gemma"), "gemma 4 e2b")
     return {
         "plain": jiuzhang_cli.load(plain).text,
         "quantised": jiuzhang_cli.load(plain, quant="q8").text,
         "window": jiuzhang_cli.load(checkpoints.llama(new("window"), **checkpoints.FAMILIES["mistral"])).text,
         "both": jiuzhang_cli.load(windows).text,
+        "switching": jiuzhang_cli.load(switching, draft=str(switching)).text,
         "drafted": jiuzhang_cli.load(plain, draft=str(plain)).text,
         "headed": jiuzhang_cli.load(qwen_with_head(new("headed"), "qwen3_5")).text,
         "recurrent": jiuzhang_cli.load(qwen_checkpoints.qwen(new("hybrid"), "qwen3_5_moe")).text,
@@ -68,7 +71,7 @@ def random_request(chance, texts):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", [*KINDS, "quantised", "both"])
+@pytest.mark.parametrize("kind", [*KINDS, "quantised", "both", "switching"])
 def test_any_schedule_gives_the_bits_of_lone_runs_and_leaks_no_page(models, reckless, monkeypatch, kind, seed):
     chance = random.Random(f"{kind} {seed}")
     sizes = Sizes(

@@ -32,9 +32,12 @@ from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.plan import TURNED, Attributes, Plan, Spec, Step
 from jiuzhang_cli.engine.scheduler import Bind, Launch
+from jiuzhang_cli.machines.fused import USUAL_FUSIONS
 
 # Compiling kernels takes seconds the first time. A plan earns that back if it decodes text, or is this heavy.
 HEAVY_FLOPS = 2e10
+# Only Torch has a kernel for the one that is left out.
+FUSIONS_FOR_TEXT = tuple(name for name in USUAL_FUSIONS if name != "gated_add")
 
 # A step goes to the first kernel that accepts it, or else to its machine's plain compute.
 COMPILED_KERNELS: tuple[type[Kernel], ...] = (
@@ -64,6 +67,7 @@ COMPILED_KERNELS: tuple[type[Kernel], ...] = (
     recurrence.LogDecay,
     recurrence.DeltaRule,
     rowwise.SigmoidGate,
+    rowwise.Swiglu,
     rowwise.Embedding,
     rowwise.Sinusoids,
     rowwise.Rope,
@@ -142,7 +146,8 @@ class CpuBackend:
         return TorchTeam(self.threads) if openmp_parallel() else self.own_team
 
     def lower(self, plan: Plan) -> Plan:
-        fusions = (fuse, encoder_products.fuse_activations)
+        only = FUSIONS_FOR_TEXT if plan.traits.by_token else USUAL_FUSIONS
+        fusions = (partial(fuse, only=only), encoder_products.fuse_activations)
         return rewritten(plan, drop_unread, share_rows, *fusions, widen_vectors, narrow_caches, turn_keys, hoist)
 
     def kernels(self, plan: Plan, steps: Iterable[Step], specs: Mapping[str, Spec]) -> dict[Step, Kernel]:

@@ -3,7 +3,6 @@
 `w` is a scope in the checkpoint, `x` the hidden states and `c` the configuration.
 """
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
@@ -27,11 +26,10 @@ from jiuzhang_cli.models.layers import (
     times,
 )
 from jiuzhang_cli.models.rotary import Rotary
-from jiuzhang_cli.models.storage import HEAD, Storage, resolve_tying
+from jiuzhang_cli.models.storage import HEAD, Storage, resolve_tying, unnested
 from jiuzhang_cli.models.text import CacheRows, Sizes, text_plan, wanted_tokens
 
 # Where a multimodal checkpoint has its decoder. Gemma 3 was published with the first spelling.
-NESTED = re.compile(r"^(language_model\.model|model\.language_model|language_model)\.")
 TOWERS = (
     "*vision_tower.*",
     "*audio_tower.*",
@@ -89,7 +87,7 @@ class Gemma:
         return len(self.layers) - self.sharing_layers
 
     def for_tensors(self, names: Collection[str]) -> "Gemma":
-        renamed = {name: HEAD if name.endswith(HEAD) else NESTED.sub("model.", name) for name in names}
+        renamed = {name: unnested(name) for name in names}
         # Some checkpoints still ship the matrices for keys and values of the layers that share another's.
         spare = [f"*.{layer}.self_attn.[kv]_*" for layer in range(self.first_sharing_layer, len(self.layers))]
         storage = STORAGE._replace(renamed=renamed, unread=(*STORAGE.unread, *spare))

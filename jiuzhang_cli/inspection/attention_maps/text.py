@@ -72,7 +72,8 @@ class TextSubject:
         return self.answer.positions, self.answer.positions
 
     def follows(self, event: Event) -> bool:
-        return event.stage.plan.traits.by_token
+        """Say whether a run reads new tokens of the text. Those that are read again have their rows already."""
+        return event.stage.plan.traits.by_token and event.stage.name != "reread"
 
     def add(self, layer: str, attention: Attention, start: int, weights: np.ndarray) -> None:
         mean = weights.mean(axis=0)

@@ -24,7 +24,7 @@ from jiuzhang_cli.inspection.divergence.layers import save_error_plot
 from jiuzhang_cli.inspection.divergence.matching import Matching
 from jiuzhang_cli.inspection.divergence.names import RENAMED_ON_LOADING, NameMap
 from jiuzhang_cli.inspection.divergence.process import Process
-from jiuzhang_cli.inspection.divergence.replays import EncoderReplay, Files, ImageReplay, Logs, TextReplay
+from jiuzhang_cli.inspection.divergence.replays import EncoderReplay, Files, ImageReplay, Logs, TextReplay, TextRun
 from jiuzhang_cli.inspection.tracing.log_reading import TraceLog, read_log
 from jiuzhang_cli.inspection.tracing.log_writing import LogWriter
 from jiuzhang_cli.inspection.tracing.options import DiffOptions
@@ -110,11 +110,11 @@ class Against:
         self.log(record, event)
         if isinstance(self.work, Answer) and event.index == 0 and "ids" in event.buffers:
             ids = event.buffers["ids"].numpy()[0].tolist()
+            table = next(step.reads[-1] for step in event.stage.plan.steps if step.action == "update_cache")
+            start = rows_of(event.buffers[table].numpy())[0].start
             if not self.text.runs:
-                table = next(step.reads[-1] for step in event.stage.plan.steps if step.action == "update_cache")
-                start = rows_of(event.buffers[table].numpy())[0].start
                 self.text.cached.extend(self.work.prompt_ids[:start])
-            self.text.runs.append(ids)
+            self.text.runs.append(TextRun(ids, start, len(self.work.ids)))
 
     def compare(self, results: Sequence[Any]) -> None:
         """`results` are the token ids or the pictures."""

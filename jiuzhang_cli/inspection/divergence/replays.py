@@ -28,9 +28,15 @@ def values_file(folder: Path, stage: str, iteration: int, step: int, layout: int
     return folder / f"{stage}-{iteration}-{step}-{layout}.npy"
 
 
+class TextRun(NamedTuple):
+    ids: list[int]
+    start: int  # how many tokens come before them
+    known: int  # how many the whole text has by then, read or not
+
+
 class TextReplay(NamedTuple):
     cached: list[int]  # the tokens that jz held before its first run
-    runs: list[list[int]]  # the tokens that each run was fed
+    runs: list[TextRun]
     pictures: Sequence[Image] = ()  # the prompt's
 
 

@@ -14,9 +14,6 @@ from jiuzhang_cli.inspection.divergence.recording import replaying
 from jiuzhang_cli.inspection.divergence.replays import EncoderReplay, Files, Logs, TextReplay
 from jiuzhang_cli.multimodal.pixels import on_white
 
-# transformers has no class for the decoder of these by itself.
-ONLY_WITH_TOWER = ("qwen3_vl", "qwen3_vl_moe")
-
 
 def check(model: str, model_type: str) -> None:
     if model_type not in transformers.CONFIG_MAPPING:
@@ -29,7 +26,7 @@ def check(model: str, model_type: str) -> None:
 @torch.inference_mode()
 def replay(files: Files, work: TextReplay, logs: Logs, threads: int) -> None:
     torch.set_num_threads(threads)
-    needs_whole_model = bool(work.pictures) or (not files.weights and _model_type(files) in ONLY_WITH_TOWER)
+    needs_whole_model = bool(work.pictures) or (not files.weights and _comes_only_with_tower(files))
     kind = transformers.AutoModelForImageTextToText if needs_whole_model else transformers.AutoModelForCausalLM
     model = _loaded(kind, files, scratch=logs.theirs.parent)
     cache_name = _cache_name(model)
@@ -41,10 +38,20 @@ def replay(files: Files, work: TextReplay, logs: Logs, threads: int) -> None:
         output = decoder(torch.tensor([ids]), use_cache=True, **{cache_name: cache}, **next(other_inputs))
         return getattr(output, cache_name)
 
+    _expect_length(model, work.runs[0].known)
     cache = fed(work.cached, None) if work.cached else None
     with replaying(recorded, logs):
-        for ids in work.runs:
-            cache = fed(ids, cache)
+        for run in work.runs:
+            _expect_length(model, run.known)
+            cache = fed(run.ids, cache if run.start else None)
+
+
+def _expect_length(model: Any, tokens: int) -> None:
+    """Have any LongRoPE choose its frequencies for a text of this length, and keep them for each chunk of the text."""
+    for module in model.modules():
+        if getattr(module, "rope_type", None) == "longrope":
+            module.forward(torch.zeros(1), torch.tensor([[tokens - 1]]))
+            module.original_inv_freq = module.inv_freq.clone()
 
 
 @torch.inference_mode()
@@ -103,7 +110,7 @@ def _picture_inputs(model: Any, files: Files, work: TextReplay) -> Iterator[dict
     pictures = processor([on_white(picture) for picture in work.pictures], return_tensors="pt")
     grids = pictures.image_grid_thw
     patches = pictures.pixel_values.split(grids.prod(1).tolist())
-    runs = [work.cached, *work.runs] if work.cached else work.runs
+    runs = [ids for ids in (work.cached, *(run.ids for run in work.runs)) if ids]
     ids = torch.tensor([list(chain(*runs))])
     is_picture = ids == model.config.image_token_id
     # The answer may spell the placeholder too.
@@ -121,8 +128,10 @@ def _picture_inputs(model: Any, files: Files, work: TextReplay) -> Iterator[dict
         yield inputs
 
 
-def _model_type(files: Files) -> str:
-    return str(transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False).model_type)
+def _comes_only_with_tower(files: Files) -> bool:
+    """Say whether transformers has no class for the checkpoint's decoder by itself."""
+    config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+    return type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 class DecoderAlone(torch.nn.Module):

@@ -18,7 +18,8 @@ class Format(IntEnum):
     bfloat16 = 0
     float16 = 1
     float32 = 2
-    vars().update({name: number for number, name in enumerate(FORMATS, start=3)})  # the quantised ones
+    float8_e4m3fn = 3
+    vars().update({name: number for number, name in enumerate(FORMATS, start=4)})  # the quantised ones
 
 
 PACKED_FORMATS = tuple(Format[name] for name in FORMATS)
@@ -179,9 +180,18 @@ class Embedding(NamedTuple):
 class Sinusoids(NamedTuple):
     out: Address
     positions: Address
+    is_long: Address  # for each token, whether it takes the second set of frequencies
     frequencies: Address
-    frequency_count: int
+    frequency_count: int  # in one set
     scale: float
+    growth: float
+    period: int
+
+
+class Swiglu(NamedTuple):
+    out: Address
+    x: Address
+    width: int  # of the output, which is half that of `x`
 
 
 class Rope(NamedTuple):

@@ -17,6 +17,7 @@ from jiuzhang_cli.backends.cpu.compiled.arguments import (
     Gate,
     Rope,
     Sinusoids,
+    Swiglu,
 )
 from jiuzhang_cli.backends.cpu.compiled.language import by_format
 from jiuzhang_cli.backends.cpu.compiled.scalars import read, read_int, write
@@ -64,6 +65,15 @@ def sigmoid_gate(start: int, end: int, a: Gate, scratch: int) -> None:
             store(a.out, index, left, times_sigmoid(load(a.x, index, left), gates))
 
 
+def swiglu(start: int, end: int, a: Swiglu, scratch: int) -> None:
+    for token in range(start, end):
+        for lane in range(0, a.width, LANES):
+            left = a.width - lane
+            gates = load(a.x, 2 * token * a.width + lane, left)
+            values = load(a.x, (2 * token + 1) * a.width + lane, left)
+            store(a.out, token * a.width + lane, left, silu(gates) * values)
+
+
 def rope(start: int, end: int, a: Rope, scratch: int) -> None:
     half = a.turned_width // 2
     for token in range(start, end):
@@ -109,7 +119,10 @@ def embedding(start: int, end: int, a: Embedding, scratch: int) -> None:
 
 def sinusoids(start: int, end: int, a: Sinusoids, scratch: int) -> None:
     for token in range(start, end):
+        position = read_int(a.positions, token)
+        first = a.frequency_count if a.is_long and read_int(a.is_long, token) else 0
+        scale = a.scale * (1 + a.growth * math.log(1 + max(position, 0) // a.period))
         for index in range(a.frequency_count):
-            angle = np.float32(read_int(a.positions, token)) * read(a.frequencies, index)
-            write(a.out, 2 * token * a.frequency_count + index, math.cos(angle) * a.scale)
-            write(a.out, (2 * token + 1) * a.frequency_count + index, math.sin(angle) * a.scale)
+            angle = np.float32(position) * read(a.frequencies, first + index)
+            write(a.out, 2 * token * a.frequency_count + index, math.cos(angle) * scale)
+            write(a.out, (2 * token + 1) * a.frequency_count + index, math.sin(angle) * scale)

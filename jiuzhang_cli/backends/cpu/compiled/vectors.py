@@ -40,7 +40,7 @@ CONVERTS_FLOAT16 = converts_float16(numba.config.CPU_FEATURES)
 
 FLOATS = ir.VectorType(F32, LANES)
 INTS = ir.VectorType(I32, LANES)
-ELEMENT_BYTES = {Format.bfloat16: 2, Format.float16: 2, Format.float32: 4}
+ELEMENT_BYTES = {Format.float8_e4m3fn: 1, Format.bfloat16: 2, Format.float16: 2, Format.float32: 4}
 # Adding it rounds to an integer, since a sum this large has no bits for a fraction.
 ROUNDER = 1.5 * 2**23
 # A scale is at least this, since even a run of zeros needs one to divide by.
@@ -76,7 +76,7 @@ def emit_first_lanes(builder: Builder, count: Value) -> Value:
 
 def emit_load(builder: Builder, format: Format, address: Value, index: Value, count: Value = None) -> Value:
     """Widens a vector of `format` to float32. Lanes from `count` on are zero, and their memory is not touched."""
-    element = F32 if format == Format.float32 else I16
+    element = F32 if format == Format.float32 else ir.IntType(8 * ELEMENT_BYTES[format])
     lanes = ir.VectorType(element, LANES)
     source = builder.bitcast(pointer(builder, address, element, index), lanes.as_pointer())
     if count is None:
@@ -88,7 +88,23 @@ def emit_load(builder: Builder, format: Format, address: Value, index: Value, co
         return builder.bitcast(builder.shl(builder.zext(stored, INTS), ints(16)), FLOATS)
     if format == Format.float16:
         return emit_widen_float16(builder, stored)
+    if format == Format.float8_e4m3fn:
+        return emit_widen_float8(builder, stored)
     return stored
+
+
+def emit_widen_float8(builder: Builder, stored: Value) -> Value:
+    """Widen bytes that hold a sign, four bits of exponent biased by 7, and three of fraction.
+
+    Moved into a float16, whose exponent has one more bit and is biased by 15, they spell a 256th of their value.
+    """
+    shorts = ir.VectorType(I16, LANES)
+    top_of_exponent = shorts([0x4000] * LANES)
+    moved = builder.shl(builder.sext(stored, shorts), shorts([7] * LANES))
+    finite = builder.and_(moved, builder.not_(top_of_exponent))
+    # NaN has all seven bits set, so only there does adding one carry into the exponent's top bit.
+    if_nan = builder.and_(builder.add(finite, shorts([1 << 7] * LANES)), top_of_exponent)
+    return builder.fmul(emit_widen_float16(builder, builder.or_(finite, if_nan)), floats(256.0))
 
 
 def emit_widen_float16(builder: Builder, stored: Value) -> Value:

@@ -64,14 +64,17 @@ class Sinusoids(Kernel):
         return positions.dtype == "int64" and positions.shape[-1] == 1
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
-        (positions,) = reads
+        positions, *is_long = reads
         frequencies = np.array(self.options["frequencies"], np.float32)
         sinusoids = arguments.Sinusoids(
             out=out.address,
             positions=positions.address,
+            is_long=is_long[0].address if is_long else 0,
             frequencies=frequencies.ctypes.data,
-            frequency_count=len(frequencies),
+            frequency_count=len(self.options["axes"]),
             scale=self.options.get("scale", 1.0),
+            growth=self.options.get("growth", 0.0),
+            period=self.options.get("period", 1),
         )
         return [Op(Routine("rowwise.sinusoids"), sinusoids, positions.level, out.nbytes, table=frequencies)]
 
@@ -109,6 +112,14 @@ class SigmoidGate(Float32Kernel):
             out=out.address, x=x.address, gates=gates.address, width=x.shape[-1], gate_width=gates.shape[-1]
         )
         return [Op(Routine("rowwise.sigmoid_gate"), gate, self.level // gate.width, 4 * self.level)]
+
+
+class Swiglu(Float32Kernel):
+    machines = ("swiglu",)
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        swiglu = arguments.Swiglu(out=out.address, x=reads[0].address, width=out.shape[-1])
+        return [Op(Routine("rowwise.swiglu"), swiglu, self.level // swiglu.width, 8 * self.level)]
 
 
 class TakeTokens(Kernel):

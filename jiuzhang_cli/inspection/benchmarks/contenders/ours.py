@@ -34,7 +34,7 @@ class LoneSequence:
     def __init__(self, model: TextModel, prompt_tokens: int, positions: int) -> None:
         self.decoding = Decoding(model, Sizes(min(prompt_tokens, CHUNK_TOKENS), positions))
         self.pool = self.decoding.pool
-        self.sequence = self.pool.open()
+        self.sequence = self.decoding.open(self.decoding.sizes.positions)
         self.ids: list[int] = []
 
     def feed(self, ids: list[int], name: str = "prefill") -> np.ndarray:
@@ -50,7 +50,7 @@ class LoneSequence:
         """Go back to the first tokens. Any that the pool no longer holds are read again."""
         kept = self.ids[:length]
         self.pool.close(self.sequence)
-        self.sequence = self.pool.open()
+        self.sequence = self.decoding.open(self.decoding.sizes.positions)
         self.pool.catch_up(self.sequence, kept)
         self.ids = kept[: self.sequence.length]
         if len(self.ids) < length:
