@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jiuzhang_cli.checkpoints.lora_option import Lora, read_lora
-from jiuzhang_cli.checkpoints.lora_settings import settings_file
+from jiuzhang_cli.checkpoints.lora.option import Lora, read_lora
+from jiuzhang_cli.checkpoints.lora.settings import settings_file
 from jiuzhang_cli.checkpoints.sources.identity import digest_of
 from jiuzhang_cli.declared import Declared, Option, converted, options_of
 from jiuzhang_cli.errors import UsageError

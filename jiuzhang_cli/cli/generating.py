@@ -87,7 +87,7 @@ def input_files(declaration: type[Declared], keywords: dict[str, Any]) -> Iterat
 def lora_files(*loras: Any) -> Iterator[Path]:
     """List the files of these LoRAs, with the settings that PEFT keeps beside each."""
     for lora in loras:
-        from jiuzhang_cli.checkpoints.lora_option import read_lora
+        from jiuzhang_cli.checkpoints.lora.option import read_lora
 
         path, _ = read_lora(lora)
         yield from (path, path.with_name("adapter_config.json"))

@@ -6,11 +6,11 @@ from functools import partial
 
 from jiuzhang_cli.checkpoints.comfy.layouts import TransformerLayout
 from jiuzhang_cli.checkpoints.comfy.transformer_tensors import lora_parts
+from jiuzhang_cli.checkpoints.lora.merging import LoraCache
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.part_file import Layout, PartFiles
 from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, VAE
 from jiuzhang_cli.engine.plan import Shape
-from jiuzhang_cli.images.lora_cache import LoraCache
 from jiuzhang_cli.images.request import ImageRequest
 
 FILE_OPTIONS = frozenset({"lora", "text_encoder", "vae"})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
-from jiuzhang_cli.checkpoints.lora_option import Lora, read_loras
+from jiuzhang_cli.checkpoints.lora.option import Lora, read_loras
 from jiuzhang_cli.declared import Declared, option, seed_option
 from jiuzhang_cli.editing import edit_option
 from jiuzhang_cli.errors import UsageError

@@ -29,7 +29,7 @@ def read_draft(given: Any) -> str:
 
 def read_loras(given: Any) -> tuple[tuple[Path, float], ...]:
     """Find each LoRA's file and weight. The paths are absolute, so they hold in another folder or process."""
-    from jiuzhang_cli.checkpoints import lora_option
+    from jiuzhang_cli.checkpoints.lora import option as lora_option
 
     return tuple((path.absolute(), weight) for path, weight in lora_option.read_loras(given))
 

@@ -26,7 +26,7 @@ from jiuzhang_cli.text.generation_config import GenerationConfig
 from jiuzhang_cli.text.request import TextRequest
 
 if TYPE_CHECKING:
-    from jiuzhang_cli.checkpoints.lora_steps import TextLoras
+    from jiuzhang_cli.checkpoints.lora.steps import TextLoras
     from jiuzhang_cli.text.schemas.guard import SchemaCompiler
 
 MEMORY_ADVICE = "Lower `max_tokens`, shorten the prompt, or try a smaller model."
@@ -81,7 +81,7 @@ class TextModel:
     def loras(self) -> "TextLoras | None":
         if not self.session.options.lora:
             return None
-        from jiuzhang_cli.checkpoints.lora_steps import TextLoras
+        from jiuzhang_cli.checkpoints.lora.steps import TextLoras
 
         return TextLoras(self.session.options.lora, self.config, self.architecture, self.session.weights.store)
 

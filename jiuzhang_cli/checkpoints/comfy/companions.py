@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from jiuzhang_cli.checkpoints.formats.original_layout import vae_tensors
-from jiuzhang_cli.checkpoints.formats.spellings import Rule, current_vae_name, respelled
+from jiuzhang_cli.checkpoints.formats.spellings import Rule, current_vae_name, respelled, vae_tensors
 from jiuzhang_cli.checkpoints.formats.stored import Tensors
 from jiuzhang_cli.checkpoints.gguf.conversion import QK_NORM_NAMES, Conversion
 from jiuzhang_cli.models.config import Config

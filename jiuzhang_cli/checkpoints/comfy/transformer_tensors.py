@@ -6,8 +6,8 @@ import numpy as np
 
 from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX, Destination, TransformerLayout
 from jiuzhang_cli.checkpoints.comfy.quantisation import Weight, weights_of
-from jiuzhang_cli.checkpoints.formats.lora_keys import KEY, LoraKey, flat_name, role_of
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
+from jiuzhang_cli.checkpoints.lora.keys import KEY, LoraKey, flat_name, role_of
 from jiuzhang_cli.checkpoints.weights import refuse_unusable
 from jiuzhang_cli.errors import ModelError
 

@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from jiuzhang_cli.checkpoints.formats.original_layout import split_parts
 from jiuzhang_cli.checkpoints.formats.stored import TensorFile
 from jiuzhang_cli.checkpoints.sources.identity import sha256_of
-from jiuzhang_cli.checkpoints.sources.inferred_configs import InferredConfigs
 from jiuzhang_cli.checkpoints.sources.source import Source, Unreachable
+from jiuzhang_cli.families.stable_diffusion.inferred_configs import InferredConfigs
+from jiuzhang_cli.families.stable_diffusion.original_layout import split_parts
 from jiuzhang_cli.models.config import Config
 
 VOCABULARY_FILES = ("tokenizer/vocab.json", "tokenizer/merges.txt")

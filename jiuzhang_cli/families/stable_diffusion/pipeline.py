@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from jiuzhang_cli.checkpoints.formats.original_layout import vae_tensors
-from jiuzhang_cli.checkpoints.formats.spellings import current_vae_name
+from jiuzhang_cli.checkpoints.formats.spellings import current_vae_name, vae_tensors
+from jiuzhang_cli.checkpoints.lora.merging import LoraCache
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.part_file import PartFiles
 from jiuzhang_cli.checkpoints.sources.source import Source
@@ -26,11 +26,11 @@ from jiuzhang_cli.families.stable_diffusion.settings import (
     skipped_steps,
     strength_of,
 )
+from jiuzhang_cli.families.stable_diffusion.spellings import lora_parts
 from jiuzhang_cli.families.stable_diffusion.unet import Unet
 from jiuzhang_cli.images.components import check_components, component_class
 from jiuzhang_cli.images.family import PromptKeys
 from jiuzhang_cli.images.inpainting import Mask
-from jiuzhang_cli.images.lora_cache import LoraCache
 from jiuzhang_cli.images.prompt_syntax import is_weighted
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.diffusion_config import DIFFUSION_RULES, read_schedule
@@ -90,7 +90,7 @@ class StableDiffusion:
         height, width = (side * self.vae.scale for side in self.unet.sample_size)
         self._chooser = SettingsChooser(source.name, self.scheduler, self.grid, (width, height))
         self._plans = PlanCache()
-        self._loras = LoraCache()
+        self._loras = LoraCache(lora_parts)
         self._vae_files = PartFiles(vae_tensors)
 
     def job(self, request: ImageRequest) -> StableDiffusionJob:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jiuzhang_cli.checkpoints.formats.spellings import current_clip_name
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer
@@ -14,6 +13,7 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.families.stable_diffusion.clip import CONTEXT, Clip
 from jiuzhang_cli.families.stable_diffusion.clip_tokenizer import ClipTokenizer
+from jiuzhang_cli.families.stable_diffusion.spellings import current_clip_name
 from jiuzhang_cli.images.prompt_syntax import is_weighted, sections
 from jiuzhang_cli.multimodal.plan_cache import PlanCache
 from jiuzhang_cli.multimodal.runner import Runner, check_finite, token_rows

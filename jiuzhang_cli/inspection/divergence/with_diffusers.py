@@ -7,8 +7,7 @@ import diffusers
 import torch
 from PIL import Image
 
-from jiuzhang_cli.checkpoints.formats.original_layout import vae_tensors
-from jiuzhang_cli.checkpoints.formats.spellings import current_vae_name
+from jiuzhang_cli.checkpoints.formats.spellings import current_vae_name, vae_tensors
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.images.inpainting import Mask
 from jiuzhang_cli.images.request import ImageRequest

@@ -1,16 +1,17 @@
-"""LoRA files, checked against a model's plans and merged into its weights in float32 as those are loaded."""
+"""A picture model's LoRAs, checked against its plans and merged into its weights in float32 as those are loaded."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile
-from jiuzhang_cli.checkpoints.formats.lora_keys import LoraKey, Role, flat_name, parse_key
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
-from jiuzhang_cli.checkpoints.lora_settings import LoraSettings
+from jiuzhang_cli.checkpoints.lora.keys import KeyReader, Role, flat_name
+from jiuzhang_cli.checkpoints.lora.option import Lora
+from jiuzhang_cli.checkpoints.lora.settings import LoraSettings
 from jiuzhang_cli.checkpoints.weights import StoredWeights, listed
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.pieces import WHOLE, Piece
@@ -21,14 +22,6 @@ from jiuzhang_cli.machines.packing import matrix_size, widened
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-# From a tensor of a LoRA and its name, to what it is for each layer. That is nothing if the name is in no known style.
-KeyReader = Callable[[str, StoredTensor], Mapping[LoraKey, StoredTensor]]
-
-
-def unet_keys(name: str, tensor: StoredTensor) -> Mapping[LoraKey, StoredTensor]:
-    key = parse_key(name)
-    return {} if key is None else {key: tensor}
 
 
 class LowRank(NamedTuple):
@@ -69,9 +62,7 @@ Update = LowRank | Difference
 class Loras:
     """Files, each with its strength. They are checked at once, so that a wrong one is refused before any download."""
 
-    def __init__(
-        self, files: Sequence[tuple[Path, float]], plans: Sequence[Plan], read_keys: KeyReader = unet_keys
-    ) -> None:
+    def __init__(self, files: Sequence[Lora], plans: Sequence[Plan], read_keys: KeyReader) -> None:
         self.files = list(files)
         self._read_keys = read_keys
         self._updates: dict[str | None, dict[str, list[Update]]] = defaultdict(lambda: defaultdict(list))
@@ -103,6 +94,37 @@ class Loras:
                 raise ModelError(f"{path} gives alpha twice for {pond.name}: as a tensor, and in its settings.")
             scale = settings[pond.domain].scale(pond.name.removesuffix(".weight"), rank)
             updates.append(LowRank(tensors["down"], tensors["up"], tensors.get("alpha"), strength * scale, lora.file))
+
+
+class LoraCache:
+    """The last request's LoRAs, kept so that the next need not merge them again."""
+
+    def __init__(self, read_keys: KeyReader) -> None:
+        self._read_keys = read_keys
+        self._loras = Loras([], [], self._read_keys)
+        self._versions: dict[Path, tuple[int, ...]] = {}
+
+    def adapter(self, files: Sequence[Lora], plans: Sequence[Plan]) -> Callable[[Weights], Weights]:
+        """Return the function that merges these files into the weights of these plans.
+
+        A file that has changed since the last request is refused once, and read anew after that. So no request gets
+        the old weights, and no batch mixes old and new unnoticed.
+        """
+        versions = {path: _version(path) for path, _ in files}
+        changed = [path for path, version in versions.items() if self._versions.get(path, version) != version]
+        if changed:
+            self._loras = Loras([], [], self._read_keys)
+            self._versions = {}
+            raise ModelError(f"{changed[0]} has changed since its weights were merged. Run again to use the new ones.")
+        if self._loras.files != list(files):
+            self._loras = Loras(files, plans, self._read_keys)
+            self._versions = versions
+        return self._loras.merged
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _tensors_by_weight(

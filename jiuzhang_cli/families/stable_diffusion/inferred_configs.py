@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from jiuzhang_cli.checkpoints.formats.original_layout import TOKEN_EMBEDDING, DiffusionParts, numbers_in
+from jiuzhang_cli.checkpoints.formats.spellings import numbers_in
 from jiuzhang_cli.checkpoints.formats.stored import TensorFile, Tensors
 from jiuzhang_cli.engine.plan import Shape
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.families.stable_diffusion.clip import WRONG_END_TOKEN
+from jiuzhang_cli.families.stable_diffusion.original_layout import TOKEN_EMBEDDING, DiffusionParts
 from jiuzhang_cli.families.stable_diffusion.unet_config import SIZE_NUMBERS
 
 # Shapes do not show how attention is divided into heads, so these are the published models' values.

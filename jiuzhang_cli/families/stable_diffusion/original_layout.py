@@ -4,16 +4,16 @@ Whatever lies outside those prefixes is not needed: schedule tables, say, or an 
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from jiuzhang_cli.checkpoints.formats import spellings
+from jiuzhang_cli.checkpoints.formats.spellings import VAE_PREFIXES, numbers_in, under, vae_tensors
 from jiuzhang_cli.checkpoints.formats.stored import Tensors
 from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.families.stable_diffusion import spellings
 
 UNET_PREFIXES = ("model.diffusion_model.",)
-VAE_PREFIXES = ("first_stage_model.", "vae.")
 CLIP_PREFIXES = ("cond_stage_model.transformer.", "conditioner.embedders.0.transformer.")
 # The second is SD-Turbo's, whose file is laid out like SDXL's.
 OPEN_CLIP_PREFIXES = ("cond_stage_model.model.", "conditioner.embedders.0.model.")
@@ -25,8 +25,6 @@ UNSUPPORTED_MARKS = {
     "edm_vpred.sigma_max": "EDM's noise levels",
 }
 
-# Left by training.
-UNUSED_IN_VAE = ("model_ema.", "loss.")
 # These serve to compare a text with a picture, or only count from zero. Merged models have the last in odd places.
 UNUSED_IN_CLIP = "logit_scale|attn_mask|position_ids"
 PROJECTION = "text_projection"
@@ -49,25 +47,20 @@ class DiffusionParts(NamedTuple):
 def split_parts(stored: Tensors, origin: str) -> DiffusionParts:
     _refuse_other_models(stored, origin)
     tensors = {name: tensor.in_working_type() for name, tensor in stored.items()}
-    if open_clip := _under(tensors, OPEN_CLIP_PREFIXES):
+    if open_clip := under(tensors, OPEN_CLIP_PREFIXES):
         text_encoder = _with_separate_qkv(_renamed(open_clip, spellings.open_clip_name))
     else:
-        text_encoder = _renamed(_under(tensors, CLIP_PREFIXES), spellings.current_clip_name)
+        text_encoder = _renamed(under(tensors, CLIP_PREFIXES), spellings.current_clip_name)
     embedding = text_encoder.get(TOKEN_EMBEDDING)
     is_sd2 = bool(open_clip) or (embedding is not None and embedding.spec.shape[1:] == (SD2_TEXT_WIDTH,))
     text_encoder = {name: tensor for name, tensor in text_encoder.items() if _is_used_in_text_encoder(name, is_sd2)}
     return DiffusionParts(
-        _unet(tensors), vae_tensors(_under(tensors, VAE_PREFIXES)), text_encoder, _second_encoder(tensors), is_sd2
+        _unet(tensors), vae_tensors(under(tensors, VAE_PREFIXES)), text_encoder, _second_encoder(tensors), is_sd2
     )
 
 
-def numbers_in(names: Iterable[str], pattern: str) -> set[int]:
-    """The numbers that follow `pattern` at the start of any name."""
-    return {int(match[1]) for name in names if (match := re.match(pattern + r"(\d{1,4})\.", name))}
-
-
 def _refuse_other_models(tensors: Tensors, origin: str) -> None:
-    unet = _under(tensors, UNET_PREFIXES)
+    unet = under(tensors, UNET_PREFIXES)
     embedders = numbers_in(tensors, r"conditioner\.embedders\.")
     # The refiner embeds the picture's size as the base model does, but has only one text encoder.
     if embedders == {0} and numbers_in(unet, r"label_emb\."):
@@ -81,43 +74,20 @@ def _refuse_other_models(tensors: Tensors, origin: str) -> None:
             raise ModelError(f"{origin} was trained with {training}, which is not supported.")
 
 
-def _under(tensors: Tensors, prefixes: Iterable[str]) -> Tensors:
-    """The tensors under the first of the prefixes that has any, with the prefix removed."""
-    for prefix in prefixes:
-        if found := {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}:
-            return found
-    return {}
-
-
 def _renamed(tensors: Tensors, rename: Callable[[str], str]) -> Tensors:
     return {rename(name): tensor for name, tensor in tensors.items()}
 
 
 def _unet(tensors: Tensors) -> Tensors:
-    unet = _under(tensors, UNET_PREFIXES)
+    unet = under(tensors, UNET_PREFIXES)
     # The input convolution is number 0. The first block's layers follow, and then its downsampler, if it has one.
     downsamplers = numbers_in((name for name in unet if ".0.op." in name), r"input_blocks\.")
     first_block_end = min(downsamplers, default=len(numbers_in(unet, r"input_blocks\.")))
     return _renamed(unet, partial(spellings.original_unet_name, layers_per_block=max(first_block_end - 1, 0)))
 
 
-def vae_tensors(tensors: Tensors) -> Tensors:
-    """From a VAE in either layout, by itself or as a part of a whole model."""
-    stored = _under(tensors, VAE_PREFIXES) or tensors
-    blocks = len(numbers_in(stored, r"decoder\.up\."))
-    vae: Tensors = {}
-    for stored_name, tensor in stored.items():
-        if stored_name.startswith(UNUSED_IN_VAE):
-            continue
-        name = spellings.original_vae_name(stored_name, blocks)
-        # Attention's matrices are stored as convolutions of size one.
-        is_matrix = ".attentions." in name and tensor.spec.shape[2:] in ((1,), (1, 1))
-        vae[name] = tensor.in_working_type().reshaped(tensor.spec.shape[:2]) if is_matrix else tensor
-    return vae
-
-
 def _second_encoder(tensors: Tensors) -> Tensors:
-    stored = _with_separate_qkv(_renamed(_under(tensors, SECOND_ENCODER_PREFIXES), spellings.open_clip_name))
+    stored = _with_separate_qkv(_renamed(under(tensors, SECOND_ENCODER_PREFIXES), spellings.open_clip_name))
     encoder = {name: tensor for name, tensor in stored.items() if not re.search(UNUSED_IN_CLIP, name)}
     if PROJECTION in encoder and len(encoder[PROJECTION].spec.shape) == 2:  # OpenCLIP stores it as [in, out]
         encoder[f"{PROJECTION}.weight"] = encoder.pop(PROJECTION).transposed()

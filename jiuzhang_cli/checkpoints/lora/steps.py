@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from glob import escape
 
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
-from jiuzhang_cli.checkpoints.lora import checked_rank, matrix_shape
-from jiuzhang_cli.checkpoints.lora_option import Lora
-from jiuzhang_cli.checkpoints.lora_text import TextLora, bare_name, experts_refusal, read_text_lora, scaled
+from jiuzhang_cli.checkpoints.lora.merging import checked_rank, matrix_shape
+from jiuzhang_cli.checkpoints.lora.option import Lora
+from jiuzhang_cli.checkpoints.lora.text import TextLora, bare_name, experts_refusal, read_text_lora, scaled
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.store import WeightStore
 from jiuzhang_cli.checkpoints.weights import listed, manifest

@@ -10,11 +10,11 @@ import numpy as np
 from jiuzhang_cli.checkpoints.changes import WatchedFile
 from jiuzhang_cli.checkpoints.formats.gguf_file import read_gguf, unpacked
 from jiuzhang_cli.checkpoints.formats.gguf_header import read_header
-from jiuzhang_cli.checkpoints.formats.lora_keys import Role
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.gguf.conversion import conversion_named
-from jiuzhang_cli.checkpoints.lora_settings import LoraSettings
+from jiuzhang_cli.checkpoints.lora.keys import Role
+from jiuzhang_cli.checkpoints.lora.settings import LoraSettings
 from jiuzhang_cli.checkpoints.weights import listed
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
