@@ -5,7 +5,7 @@ from pathlib import Path
 from jiuzhang_cli.checkpoints.gguf.source import GgufSource
 from jiuzhang_cli.checkpoints.sources.source import MODULES
 from jiuzhang_cli.checkpoints.weight_files import TEXT
-from jiuzhang_cli.images.registry import writes_and_draws
+from jiuzhang_cli.images.model import writes_and_draws
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.decoding import Decoding

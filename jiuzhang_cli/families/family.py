@@ -42,7 +42,18 @@ class Published(NamedTuple):
 class Pipeline(NamedTuple):
     """One kind of checkpoint that draws pictures."""
 
+    title: str
+    alias: str  # a model of this kind, for messages to suggest
     family: Lazy  # its `ImageFamily`
+    oracle: Lazy = ""  # its `Oracle`, if diffusers can run it
+
+
+class FileKind(NamedTuple):
+    """A picture model, or its denoiser alone, in one file with no configs."""
+
+    marker: str  # a tensor that no other kind of model has
+    open: Lazy  # takes the model's name, its tensors, any `config` option and a `Note`, and returns a `Source`
+    formats: tuple[Literal["safetensors", "gguf", "pickle"], ...] = ("safetensors", "gguf")
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,7 @@ class Family:
     title: str
     model_types: Mapping[str, ModelType] = field(default_factory=dict)
     pictures: Mapping[str, Pipeline] = field(default_factory=dict)  # by diffusers' class, or else by model_type
+    single_file: FileKind | None = None
     gguf: Mapping[str, Lazy] = field(default_factory=dict)  # a `Conversion` for each `general.architecture`
     word_rules: Mapping[str, Lazy] = field(default_factory=dict)  # a `WordRules` for each `tokenizer.ggml.pre`
     tokenizers: Mapping[str, Lazy] = field(default_factory=dict)  # a `TokenizerClass` by transformers' name for it

@@ -20,9 +20,9 @@ FOLDERS = (
     "gpt2",
     "bert",
     "nomic",
+    "stable_diffusion",
     "qwen_image",
     "klein",
-    "stable_diffusion",
     "hunyuan_image",
 )
 
@@ -51,6 +51,7 @@ GGUF_ARCHITECTURES = merged(lambda family: family.gguf)
 WORD_RULES = merged(lambda family: family.word_rules)
 TOKENIZERS = merged(lambda family: family.tokenizers)
 PUBLISHED = merged(lambda family: family.aliases)
+FILE_KINDS = [family.single_file for family in FAMILIES.values() if family.single_file]
 CALL_FORMATS = [name for family in FAMILIES.values() for name in family.call_formats]
 
 TEXT_ARCHITECTURES = {name: kind.text for name, kind in MODEL_TYPES.items() if kind.text}

@@ -56,9 +56,6 @@ FamilyJob = TypeVar("FamilyJob", bound=Job)
 class ImageFamily(Protocol[FamilyJob]):
     """One checkpoint of a family. Making it reads and checks the configs, and no weights."""
 
-    title: ClassVar[str]
-    alias: ClassVar[str]  # a model of the family, for messages to suggest
-    kinds: ClassVar[Sequence[str]]  # its pipeline classes in model_index.json, or its model types in config.json
     accepts: ClassVar[frozenset[str]]  # of a request's fields, beside those that every family takes
     stems: ClassVar[Sequence[str]]  # of its weight files
     occasional_files: ClassVar[Sequence[str]]  # the small files that only some requests read

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.declared import chosen_seed, options_of
-from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.families.registry import PIPELINES, TEXT_ARCHITECTURES, resolve
 from jiuzhang_cli.images.drawing import Drawing
+from jiuzhang_cli.images.family import ImageFamily
 from jiuzhang_cli.images.pipeline import Pipeline
 from jiuzhang_cli.images.prompt_syntax import AS_WORDS, is_weighted
-from jiuzhang_cli.images.registry import FAMILIES, family_of
 from jiuzhang_cli.images.request import EMPTY_PROMPT, ImageRequest
 from jiuzhang_cli.multimodal.prompts import Writer
 from jiuzhang_cli.runtime.session import Session
@@ -19,6 +20,27 @@ if TYPE_CHECKING:
     from jiuzhang_cli.editing.language import Place
 
 FOR_ANY_FAMILY = ("prompt_syntax", "edit")
+
+
+def writes_and_draws(source: Source) -> bool:
+    """Say whether a checkpoint that writes text draws pictures too."""
+    return source.config("config.json").get("model_type", str, "") in PIPELINES
+
+
+def pipeline_name(source: Source) -> str:
+    """Find a checkpoint's key in `PIPELINES`: its class in diffusers' layout, or its model type in transformers'."""
+    supported = "Supported: " + ", ".join(dict.fromkeys(kind.title for kind in PIPELINES.values()))
+    if source.is_text_model():
+        name = source.config("config.json").get("model_type", str, "unknown")
+        advice = "A text model goes with `jz gen-text`" if name in TEXT_ARCHITECTURES else supported
+        refusal = ModelError(f"{source.name} ({name}) is not a supported image pipeline. {advice}.")
+    else:
+        index = source.config("model_index.json")
+        name = index.get("_class_name", str)
+        refusal = index.fault(f"the pipeline {name!r} is not supported. {supported}")
+    if name not in PIPELINES:
+        raise refusal
+    return name
 
 
 class ImageModel:
@@ -32,7 +54,7 @@ class ImageModel:
         self.session = session
         self.name = name
         self.write = write
-        self.family = family_of(source)(source)
+        self.family: ImageFamily[Any] = resolve(PIPELINES[pipeline_name(source)].family)(source)
         self.stems = self.family.stems
         self._pipeline = Pipeline(self.family, source, session)
 
@@ -86,7 +108,7 @@ class ImageModel:
             asked.append("size=auto")
         for name in asked:
             if name not in self.family.accepts:
-                example = next(family.alias for family in FAMILIES if name in family.accepts)
+                example = next(kind.alias for kind in PIPELINES.values() if name in resolve(kind.family).accepts)
                 raise UsageError(
                     f"{self.source.name} does not take `{name}`. That needs a model such as `model={example}`."
                 )

@@ -12,6 +12,7 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.errors import ModelError, Note, RunError, UsageError, ignore_note
+from jiuzhang_cli.families.registry import PIPELINES
 from jiuzhang_cli.models.text import Sizes, text_architecture
 from jiuzhang_cli.runtime.options import Options
 
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
 
 # On Linux a GPU's driver is reached through one of these: NVIDIA's, AMD's, that of WSL, and those of Jetson boards.
 DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvgpu", "/dev/nvmap")
-# These kinds of text model draw pictures too, which is most of their work.
-ALSO_DRAW = ("hunyuan_image_3_moe",)
 
 
 class GpuFault(Exception):
@@ -52,8 +51,8 @@ def _is_better_on_cpu(source: Source, options: Options) -> bool:
 
     A GPU unpacks every packed weight anew for each token, which the CPU's kernels never do.
     """
-    if not source.is_text_model() or source.config("config.json").get("model_type", str, "") in ALSO_DRAW:
-        return False
+    if not source.is_text_model() or source.config("config.json").get("model_type", str, "") in PIPELINES:
+        return False  # a text model that draws too spends most of its work on that
     if sys.platform == "darwin":
         return True
     if options.is_16_bit:  # which those kernels do not work in

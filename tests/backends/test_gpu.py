@@ -13,11 +13,9 @@ from PIL import Image
 from jiuzhang_cli import load
 from jiuzhang_cli.backends.gpu.backend import GpuBackend
 from jiuzhang_cli.backends.reference.backend import ReferenceBackend
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import (
-    klein_pipeline,
-    qwen_image_pipeline,
-    stable_diffusion_pipeline,
-)
+from jiuzhang_cli.families.klein.oracle import KleinOracle
+from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
+from jiuzhang_cli.families.stable_diffusion.oracle import StableDiffusionOracle
 from jiuzhang_cli.inspection.benchmarks.contenders.ours import LoneSequence
 from jiuzhang_cli.runtime.devices import find_device
 from jiuzhang_cli.runtime.session import Session
@@ -140,10 +138,10 @@ def test_text_in_16_bits_errs_no_more_than_transformers(device, tmp_path, kind, 
 @pytest.mark.parametrize(
     ("kind", "pipeline", "latent_shape"),
     [
-        ("sd", stable_diffusion_pipeline, (1, 4, 8, 8)),
-        ("sdxl", stable_diffusion_pipeline, (1, 4, 8, 8)),
-        ("qwen", qwen_image_pipeline, (1, 16, 4, 4)),
-        ("klein", klein_pipeline, (1, 32, 4, 4)),
+        ("sd", StableDiffusionOracle().load, (1, 4, 8, 8)),
+        ("sdxl", StableDiffusionOracle().load, (1, 4, 8, 8)),
+        ("qwen", QwenImageOracle().load, (1, 16, 4, 4)),
+        ("klein", KleinOracle().load, (1, 32, 4, 4)),
     ],
 )
 def test_pictures_in_bfloat16_err_no_more_than_diffusers(jz, device, request, kind, pipeline, latent_shape):

@@ -17,7 +17,8 @@ from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.engine.buffers import spec_of
 from jiuzhang_cli.errors import ModelError
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline, qwen_image_pipeline
+from jiuzhang_cli.families.klein.oracle import KleinOracle
+from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
 from jiuzhang_cli.machines.packing import packed_spec, widened
 from tests.helpers import comfy_files as comfy
 from tests.helpers import gguf_files
@@ -36,7 +37,7 @@ class Case:
         self.jz = jz
         self.folder = folder
         self.is_klein = is_klein
-        self.pipeline = (klein_pipeline if is_klein else qwen_image_pipeline)(folder)
+        self.pipeline = (KleinOracle().load if is_klein else QwenImageOracle().load)(folder)
         as_one_file = comfy.klein_transformer if is_klein else comfy.qwen_transformer
         self.transformer = as_one_file(comfy.tensors_in(folder / "transformer"))
 

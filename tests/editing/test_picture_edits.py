@@ -12,8 +12,9 @@ from PIL import Image
 
 from jiuzhang_cli import ImageRequest, UsageError, load
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
+from jiuzhang_cli.families.klein.oracle import KleinOracle
+from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
 from jiuzhang_cli.images.saving import encoded
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline, qwen_image_pipeline
 from tests.helpers import hunyuan_checkpoints, sd_checkpoints
 from tests.helpers.hooks import hooked
 
@@ -55,7 +56,7 @@ def assert_draws_alike(model, pipeline, edit, hooks, last_block, ours, theirs):
 
 
 def test_the_sticker_equals_hooks(sticker):
-    pipeline = qwen_image_pipeline(ALIASES["sticker"])
+    pipeline = QwenImageOracle().load(ALIASES["sticker"])
     blocks = pipeline.transformer.transformer_blocks
     head = blocks[0].attn.to_q.out_features // blocks[0].attn.heads
     vector = torch.linspace(-1, 1, blocks[0].attn.to_q.out_features)
@@ -112,7 +113,7 @@ def test_a_unet_equals_hooks(sd):
 
 def test_klein_equals_hooks(klein):
     """The tokens that are edited first lie on both sides of the place where the text's stream ends."""
-    pipeline = klein_pipeline(klein)
+    pipeline = KleinOracle().load(klein)
     doubles, singles = pipeline.transformer.transformer_blocks, pipeline.transformer.single_transformer_blocks
     width = singles[0].attn.to_out.out_features
     edit = ["layers.0.mlp_out[token=-200:520] *= 3", f"layers.{len(doubles)}.attention_out *= -1"]

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizers import pre_tokenizers
 
-from jiuzhang_cli.inspection.divergence.with_diffusers import scheduler_for
+from jiuzhang_cli.families.stable_diffusion.oracle import scheduler_for
 from tests.helpers.checkpoints import edit_json, randomised
 
 MERGES = ["l i", "g h", "li gh", "ligh t", "o u", "s e</w>", "a t</w>", "d u", "s k</w>", "! !</w>"]

@@ -13,7 +13,7 @@ import torch
 import transformers
 from PIL import Image
 
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline
+from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
 from tests.helpers.checkpoints import edit_json
 from tests.helpers.config_changes import QWEN_CHANGES, SCHEDULER, SD_CHANGES, SD_SCHEDULERS
 from tests.helpers.pictures import picture
@@ -188,7 +188,7 @@ def test_stable_diffusion_with_a_textual_inversion_in_added_tokens(jz, own_sd):
 
 
 def test_qwen_image_as_it_is_saved_today(jz, qwen, tmp_path, monkeypatch):
-    pipeline = qwen_image_pipeline(qwen)
+    pipeline = QwenImageOracle().load(qwen)
     attributes = ["image_processor", "tokenizer"]  # the reference here has no video processor to save
     monkeypatch.setattr(type(pipeline.processor), "get_attributes", classmethod(lambda _: attributes))
     pipeline.save_pretrained(tmp_path / "saved")
@@ -239,4 +239,4 @@ def test_varied_qwen_image_configs_agree_or_are_refused(jz, own_qwen, share):
     assert apply_unless_refused(jz, own_qwen, shuffled_share(QWEN_CHANGES, share, 3), *options) > 2
     outcome = draw(jz, own_qwen, *options, "--image-size", 64)
     settings = {"image": Image.open("a.png"), "output_resolution": 64, "width": 32, "height": 64}
-    assert_drew_as(outcome, qwen_image_pipeline(own_qwen), **settings)
+    assert_drew_as(outcome, QwenImageOracle().load(own_qwen), **settings)

@@ -12,7 +12,7 @@ from jiuzhang_cli import ImageRequest, ModelError, load
 from jiuzhang_cli.declared import options_of
 from jiuzhang_cli.engine.builder import Builder
 from jiuzhang_cli.engine.scheduler import Scheduler
-from jiuzhang_cli.images.registry import FAMILIES
+from jiuzhang_cli.families.registry import PIPELINES, resolve
 from tests.helpers.pictures import picture
 from tests.helpers.sd_checkpoints import write_lora
 
@@ -162,7 +162,8 @@ def test_two_models_in_two_threads_do_not_disturb_each_other(sd, qwen):
 
 
 def test_every_field_of_a_request_is_taken_by_some_family():
-    accepted = {name.partition("=")[0] for family in FAMILIES for name in family.accepts}  # as in size=auto
+    families = [resolve(kind.family) for kind in PIPELINES.values()]
+    accepted = {name.partition("=")[0] for family in families for name in family.accepts}  # as in size=auto
     assert accepted | {"seed", "count", "no_metadata", "edit"} == set(options_of(ImageRequest))
 
 

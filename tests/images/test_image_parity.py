@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
+from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
 from jiuzhang_cli.images.schedules.flow import flow_sigmas
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline
 from jiuzhang_cli.models.config import Config
 from tests.helpers.checkpoints import edit_json
 
 
 def assert_same_picture(jz, folder, prompt, options, **settings):
     expected = np.array(
-        qwen_image_pipeline(folder)(prompt, generator=torch.Generator().manual_seed(11), **settings).images[0]
+        QwenImageOracle().load(folder)(prompt, generator=torch.Generator().manual_seed(11), **settings).images[0]
     )
     assert expected.std() > 10
     for backend in ("tuned", "reference"):

@@ -14,9 +14,9 @@ from PIL import Image
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
+from jiuzhang_cli.families.klein.oracle import KleinOracle
 from jiuzhang_cli.families.klein.pipeline import fitted_mu
 from jiuzhang_cli.families.klein.references import fitted
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import klein_pipeline
 from jiuzhang_cli.multimodal.pixels import on_white
 from tests.helpers import comfy_files
 from tests.helpers.checkpoints import edit_json, randomised
@@ -33,7 +33,7 @@ def own_klein(klein, tmp_path):
 
 
 def assert_same_picture(jz, folder, options, backends=("tuned",), negative=None, **settings):
-    pipeline = klein_pipeline(folder)
+    pipeline = KleinOracle().load(folder)
     if negative:
         settings["negative_prompt_embeds"] = pipeline.encode_prompt(negative)[0]
     expected = np.array(pipeline(prompt=PROMPT, generator=torch.Generator().manual_seed(11), **settings).images[0])

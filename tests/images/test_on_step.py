@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import jiuzhang_cli as jz
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline, stable_diffusion_pipeline
+from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
+from jiuzhang_cli.families.stable_diffusion.oracle import StableDiffusionOracle
 
 
 def watched_in_diffusers(pipeline, estimate, **keywords):
@@ -36,7 +37,7 @@ def test_a_flows_estimates_are_those_of_diffusers(qwen):
     def estimate(velocity, timestep, latents, result):
         return latents - timestep / 1000 * velocity
 
-    expected = watched_in_diffusers(qwen_image_pipeline(qwen), estimate)
+    expected = watched_in_diffusers(QwenImageOracle().load(qwen), estimate)
     steps, result = watched(qwen)
     for step, (latents, clean) in zip(steps, expected, strict=True):
         assert np.allclose(step.latents.ravel(), latents.ravel(), atol=1e-3)
@@ -45,7 +46,7 @@ def test_a_flows_estimates_are_those_of_diffusers(qwen):
 
 
 def test_a_unets_estimates_are_those_of_diffusers(sd):
-    pipeline = stable_diffusion_pipeline(sd)
+    pipeline = StableDiffusionOracle().load(sd)
     pipeline.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipeline.scheduler.config)
     expected = watched_in_diffusers(pipeline, lambda prediction, timestep, latents, result: result[1])
     for step, (_, clean) in zip(watched(sd, sampler="euler")[0], expected, strict=True):

@@ -11,9 +11,9 @@ from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.scheduler import Scheduler
+from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
 from jiuzhang_cli.families.qwen_image.references import References
 from jiuzhang_cli.images.request import ImageRequest
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.runtime.options import Options
 from tests.helpers.checkpoints import edit_json
@@ -44,7 +44,7 @@ def test_pictures_match_diffusers_with_the_cache_on_and_off(jz, qwen, count, siz
             {"negative_prompt": negative, "true_cfg_scale": 3},
         )
     settings |= {"num_inference_steps": 3, "output_resolution": 96, "generator": torch.Generator().manual_seed(5)}
-    expected = np.array(qwen_image_pipeline(qwen)("swap them", image=pictures, **settings).images[0])
+    expected = np.array(QwenImageOracle().load(qwen)("swap them", image=pictures, **settings).images[0])
     for more in (
         [],
         ["--no-prefix-cache"],
@@ -77,7 +77,7 @@ def test_the_bundled_vae_encodes_as_diffusers_does():
     image = torch.rand(1, 32, 64, 4) * 2 - 1
     (weights,) = model.session.weights.load(model.source, [Part("vae/diffusion_pytorch_model", [plan], ["*"])], "")
     latents = scheduler.run(scheduler.load(plan, weights), image=image)["latents"].torch()
-    vae = qwen_image_pipeline(ALIASES["sticker"]).vae
+    vae = QwenImageOracle().load(ALIASES["sticker"]).vae
     expected = vae.encode(image.permute(0, 3, 1, 2)[:, :, None]).latent_dist.mode()
     unscaled = latents * torch.tensor(vae.config.latents_std)
     torch.testing.assert_close(unscaled, expected[:, :, 0].permute(0, 2, 3, 1), rtol=1e-4, atol=1e-4)

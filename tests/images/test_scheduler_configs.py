@@ -11,11 +11,11 @@ import torch
 
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.families.stable_diffusion.oracle import scheduler_for
 from jiuzhang_cli.images.schedules.diffusion import Schedule
 from jiuzhang_cli.images.schedules.diffusion_config import DIFFUSION_RULES, choose_sampler, read_schedule
 from jiuzhang_cli.images.schedules.diffusion_samplers import SAMPLERS, DiffusionSampler
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
-from jiuzhang_cli.inspection.divergence.with_diffusers import scheduler_for
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.samplers import linear_step_plan
 from tests.helpers.config_changes import SCHEDULER, SD_CHANGES, SD_SCHEDULERS

@@ -18,9 +18,9 @@ from jiuzhang_cli.backends.cpu.kernels import products
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.families.stable_diffusion.clip_tokenizer import ClipTokenizer
+from jiuzhang_cli.families.stable_diffusion.oracle import StableDiffusionOracle
 from jiuzhang_cli.images.schedules.diffusion import Schedule
 from jiuzhang_cli.images.schedules.diffusion_samplers import METHODS, SAMPLERS, updates_of
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import stable_diffusion_pipeline
 from jiuzhang_cli.machines.norms import group_norm
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.models.config import Config
@@ -68,7 +68,7 @@ def photograph(width, height):
 )
 def test_each_sampler_from_noise_and_from_a_picture(jz, request, model, sampler):
     folder = request.getfixturevalue(model)
-    pipeline = stable_diffusion_pipeline(folder)
+    pipeline = StableDiffusionOracle().load(folder)
     assert_close(drawn(jz, folder, "--sampler", sampler, "--steps", 6), reference(pipeline, sampler, steps=6))
     editor = diffusers.StableDiffusionImg2ImgPipeline(**pipeline.components, requires_safety_checker=False)
     expected = reference(editor, sampler, steps=7, image=photograph(45, 70), strength=0.6)
@@ -86,7 +86,7 @@ def test_each_sampler_from_noise_and_from_a_picture(jz, request, model, sampler)
     ],
 )
 def test_odd_sizes_negatives_and_no_guidance(jz, sd, backend, options, settings):
-    assert_close(drawn(jz, sd, "--backend", backend, *options), reference(stable_diffusion_pipeline(sd), **settings))
+    assert_close(drawn(jz, sd, "--backend", backend, *options), reference(StableDiffusionOracle().load(sd), **settings))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -104,7 +104,7 @@ def test_odd_sizes_negatives_and_no_guidance(jz, sd, backend, options, settings)
 )
 def test_the_schedulers_config_is_followed(jz, own_sd, sampler, changes):
     edit_json(own_sd / "scheduler/scheduler_config.json", **changes)
-    assert_close(drawn(jz, own_sd, "--sampler", sampler), reference(stable_diffusion_pipeline(own_sd), sampler))
+    assert_close(drawn(jz, own_sd, "--sampler", sampler), reference(StableDiffusionOracle().load(own_sd), sampler))
 
 
 @pytest.mark.parametrize("spacing", [None, "leading", "trailing"])
@@ -131,11 +131,11 @@ def test_the_noise_levels_are_diffusers_to_the_last_bit(kind):
 def test_a_distilled_unet_with_no_mid_block(jz, tmp_path):
     blocks = {"down_block_types": ("CrossAttnDownBlock2D",) * 3, "up_block_types": ("CrossAttnUpBlock2D",) * 3}
     folder = stable_diffusion(tmp_path / "tiny", mid_block_type=None, layers_per_block=1, **blocks)
-    assert_close(drawn(jz, folder), reference(stable_diffusion_pipeline(folder)))
+    assert_close(drawn(jz, folder), reference(StableDiffusionOracle().load(folder)))
 
 
 def test_a_long_prompt_is_encoded_in_chunks(jz, sd):
-    pipeline, prompt = stable_diffusion_pipeline(sd), "x y " * 50
+    pipeline, prompt = StableDiffusionOracle().load(sd), "x y " * 50
 
     @torch.no_grad()
     def embedded(*texts):
@@ -170,7 +170,7 @@ def test_token_ids_equal_transformers(tokenizers, text):
 def test_products_on_either_kind_of_processor(jz, sd, monkeypatch, is_torch_narrow):
     monkeypatch.setattr(products, "is_torch_narrow", lambda: is_torch_narrow)
     monkeypatch.setattr(products, "MOST_ROWS", 100)
-    assert_close(drawn(jz, sd), reference(stable_diffusion_pipeline(sd)))
+    assert_close(drawn(jz, sd), reference(StableDiffusionOracle().load(sd)))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 from jiuzhang_cli import ImageRequest, load
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline
+from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
 from tests.helpers.stickers import QUARTERS, at, colour, same_outline
 
 ORANGE = (240, 130, 20)
@@ -168,7 +168,7 @@ def test_two_references_are_drawn_as_diffusers_draws_them(jz, cached):
     arrow().save("a.png")
     ring(90).save("b.png")
     settings = {"image": [arrow(), ring(90)], "output_resolution": 128, "use_kv_cache": cached}
-    pipeline = qwen_image_pipeline(ALIASES["sticker"])
+    pipeline = QwenImageOracle().load(ALIASES["sticker"])
     expected = np.array(pipeline(prompt, generator=torch.Generator().manual_seed(11), **settings).images[0])
     assert shows(at(expected, "top"), ring(64))
     options = [] if cached else ["--no-prefix-cache"]

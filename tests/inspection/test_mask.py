@@ -22,7 +22,7 @@ from PIL import Image
 from jiuzhang_cli.attention.checks import Block, run_checks
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline
+from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
 from jiuzhang_cli.inspection.masks import plot
 from jiuzhang_cli.inspection.masks.cells import CAUSAL, KINDS, SAME_IMAGE, Squares, raster
 from jiuzhang_cli.inspection.masks.plot import outline
@@ -237,7 +237,7 @@ def test_a_real_request_has_the_layout_that_diffusers_builds(jz, own_qwen, monke
     build = QwenImage21Transformer2DModel.build_token_metadata
     spy = staticmethod(lambda *arguments: seen.append(build(*arguments)) or seen[-1])
     monkeypatch.setattr(QwenImage21Transformer2DModel, "build_token_metadata", spy)
-    qwen_image_pipeline(own_qwen)("swap", image=pictures, output_resolution=64, num_inference_steps=2)
+    QwenImageOracle().load(own_qwen)("swap", image=pictures, output_resolution=64, num_inference_steps=2)
     np.save("ids.npy", seen[0][0].numpy())
     pictures[0].save("a.png"), pictures[1].save("b.png")
     for file in own_qwen.rglob("*.safetensors"):

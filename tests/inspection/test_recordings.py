@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from jiuzhang_cli import UsageError, record
-from jiuzhang_cli.inspection.benchmarks.contenders.diffusers_image import qwen_image_pipeline, stable_diffusion_pipeline
+from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
+from jiuzhang_cli.families.stable_diffusion.oracle import StableDiffusionOracle
 from jiuzhang_cli.inspection.divergence.names import NameMap
 from tests.helpers import checkpoints
 from tests.helpers.traces import IDS, PROMPT, report
@@ -90,7 +91,7 @@ def test_logits_that_are_changed_after_the_last_layer_differ(jz, port):
 
 def test_a_transposed_kernel_is_traced_from_a_recording_of_the_unet_alone(jz, sd):
     traced(jz, "gen-image", "a fox", "-m", sd, "--size", "64x64", "--steps", 1, "--seed", 1, "--sampler", "ddim")
-    pipeline = stable_diffusion_pipeline(sd)
+    pipeline = StableDiffusionOracle().load(sd)
 
     def record_unet():
         with record(pipeline.unet, "port.jsonl"):
@@ -106,7 +107,7 @@ def test_a_transposed_kernel_is_traced_from_a_recording_of_the_unet_alone(jz, sd
 
 def test_a_prefix_and_a_target_that_the_reference_runs_together(jz, qwen):
     traced(jz, "gen-image", "a fox", "-m", qwen, "--size", "64x32", "--steps", 2, "--seed", 1)
-    pipeline = qwen_image_pipeline(qwen)
+    pipeline = QwenImageOracle().load(qwen)
     with record(pipeline.transformer, "port.jsonl"):
         pipeline("a fox", width=64, height=32, num_inference_steps=2, generator=torch.manual_seed(1))
     assert diff(jz, 0, "jz.jsonl", "port.jsonl")["left_out"]["no_such_call"] == 0

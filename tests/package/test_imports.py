@@ -102,10 +102,12 @@ def test_tests_share_code_only_through_their_helpers():
         assert not [name for name in imported_by(file) if name.startswith("tests.") and ".test_" in name], file
 
 
-def test_only_the_inspection_tools_import_a_peer():
+def test_only_oracles_and_the_inspection_tools_import_a_peer():
     for module, names in IMPORTS.items():
         peers = {name.partition(".")[0] for name in names} & {"transformers", "diffusers"}
-        assert not peers or module.startswith("jiuzhang_cli.inspection."), module
+        oracles = [name for name in names if name.endswith(".oracle")]
+        may_compare = module.startswith("jiuzhang_cli.inspection.") or module.endswith(".oracle")
+        assert may_compare or not (peers or oracles), module
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)

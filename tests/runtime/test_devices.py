@@ -20,8 +20,6 @@ from jiuzhang_cli.checkpoints.weights import RandomWeights
 from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.scheduler import Scheduler
-from jiuzhang_cli.families.registry import TEXT_ARCHITECTURES
-from jiuzhang_cli.images.registry import BY_KIND
 from jiuzhang_cli.runtime import devices
 from jiuzhang_cli.runtime.devices import find_device
 from tests.helpers import checkpoints, gguf_files
@@ -303,10 +301,6 @@ print(devices.may_have_gpu(), "torch" in sys.modules)
 """
     finished = run_python(script, platform, text_files[kind])
     assert finished.stdout == "True False\n", finished.stderr
-
-
-def test_every_text_model_that_draws_is_left_to_the_gpu():
-    assert set(devices.ALSO_DRAW) == BY_KIND.keys() & TEXT_ARCHITECTURES.keys()
 
 
 def test_two_schedulers_on_two_threads_each_give_torch_their_own_count():

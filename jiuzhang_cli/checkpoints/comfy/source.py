@@ -1,45 +1,48 @@
 """A transformer in a single file, presented as if it lay in a diffusers folder."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile
-from jiuzhang_cli.checkpoints.comfy.layouts import LAYOUTS, PREFIX, QWEN_IMAGE, TransformerLayout
+from jiuzhang_cli.checkpoints.comfy.layouts import TransformerLayout
 from jiuzhang_cli.checkpoints.comfy.transformer_tensors import transformer_tensors
 from jiuzhang_cli.checkpoints.formats.stored import TensorFile, Tensors
 from jiuzhang_cli.checkpoints.sources.identity import sha256_of
-from jiuzhang_cli.checkpoints.sources.source import Source, Unreachable
+from jiuzhang_cli.checkpoints.sources.locate import locate
+from jiuzhang_cli.checkpoints.sources.single_file import Layout, SingleFile
+from jiuzhang_cli.checkpoints.sources.source import Alias, Source, Unreachable
 from jiuzhang_cli.checkpoints.weight_files import TRANSFORMER
-from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.errors import ModelError, Note
 from jiuzhang_cli.models.config import Config
 
-KLEIN_BY_WIDTH = {3072: "klein", 4096: "black-forest-labs/FLUX.2-klein-9B"}
+
+class TransformerFiles(NamedTuple):
+    """How the single files of one family are laid out: its transformer's, its text encoder's and its VAE's."""
+
+    pipeline: str  # diffusers' class for the family
+    published_model: Callable[[str, Tensors], str]  # from a file's name and tensors, the model whose configs it takes
+    transformer: TransformerLayout
+    text_encoder: Layout
+    vae: Layout
+
+    def open(self, name: str, stored: TensorFile, configs: str | None, note: Note) -> Source:
+        """Open a transformer's file, beside the model `configs` or else the published one."""
+        if configs is None:
+            configs = Alias(self.published_model(name, stored.tensors))
+            note(
+                f"Using the configs and default steps of {configs}. "
+                "For a base or Turbo file, name its model with `config`."
+            )
+        return TransformerFile(name, stored, self, locate(configs, None, None, note))
 
 
-def layout_of(tensors: Tensors) -> TransformerLayout | None:
-    """None if they are not those of a known transformer."""
-    return next((layout for layout in LAYOUTS if {layout.marker, PREFIX + layout.marker} & tensors.keys()), None)
+class TransformerFile(SingleFile):
+    """A transformer alone. Its companion supplies all else: configs, tokenizer, text encoder and VAE."""
 
-
-def published_model(name: str, tensors: Tensors, layout: TransformerLayout) -> str:
-    """The one whose configs a file takes, unless the user names another."""
-    if layout is QWEN_IMAGE:
-        return "qwen-image"
-    modulation = tensors.get(layout.marker) or tensors[PREFIX + layout.marker]
-    for width, model in KLEIN_BY_WIDTH.items():
-        if modulation.spec.shape[:1] == (3 * width,):
-            return model
-    raise ModelError(f"{name} is a FLUX.2 model, but not klein 4B or 9B. If it is a klein, give its `config`.")
-
-
-class TransformerFile(Source):
-    """`companion`, a model in the diffusers layout, supplies all else: configs, tokenizer, text encoder and VAE."""
-
-    def __init__(self, name: str, stored: TensorFile, layout: TransformerLayout, companion: Source) -> None:
-        super().__init__(name, companion.folder)
-        self.path = stored.file.location
-        self.companion = companion
-        self._transformer = stored._replace(tensors=transformer_tensors(stored, layout))
+    def __init__(self, name: str, stored: TensorFile, files: TransformerFiles, companion: Source) -> None:
+        super().__init__(name, stored, companion, companion.folder)
+        self._transformer = stored._replace(tensors=transformer_tensors(stored, files.transformer))
         try:
             pipeline = companion.config("model_index.json").get("_class_name", str)
         except Unreachable as error:
@@ -47,8 +50,8 @@ class TransformerFile(Source):
                 f"{name} needs the configs and tokenizer of {companion.name}, which are not cached and cannot be "
                 "downloaded now. Run it once when online, or pass `config` with a diffusers-layout folder."
             ) from error
-        if pipeline != layout.pipeline:
-            raise ModelError(f"{name} needs a {layout.pipeline} as its `config`, and {companion.name} is not one.")
+        if pipeline != files.pipeline:
+            raise ModelError(f"{name} needs a {files.pipeline} as its `config`, and {companion.name} is not one.")
 
     def embedded_part(self, stem: str) -> TensorFile | None:
         return self._transformer if stem == TRANSFORMER else None

@@ -19,10 +19,10 @@ def transformer_tensors(stored: TensorFile, layout: TransformerLayout) -> Tensor
     refuse_unusable(weight.values for weight in weights.values())  # every layer is read, so nothing need be downloaded
     tensors: Tensors = {}
     for stored_name, weight in weights.items():
-        layer, _, kind = stored_name.removeprefix(PREFIX).rpartition(".")
+        layer, dot, kind = stored_name.removeprefix(PREFIX).rpartition(".")
         kind = "weight" if kind == "scale" else kind  # the publisher's word for a norm's
         for planned_layer, tensor in _shared_out(weight, layer, layout.destination(layer)).items():
-            name = f"{planned_layer}.{kind}"
+            name = f"{planned_layer}{dot}{kind}"
             if name in tensors:
                 raise ModelError(f"{stored.file.path}: {name} is stored twice, the second time as {stored_name}.")
             tensors[name] = tensor

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile
-from jiuzhang_cli.checkpoints.comfy.layouts import LAYOUTS
 from jiuzhang_cli.checkpoints.gguf.file_names import gguf_models
 from jiuzhang_cli.checkpoints.sources.folder import Folder
 from jiuzhang_cli.checkpoints.sources.source import ALIASES, Alias, Source, typed_path
 from jiuzhang_cli.errors import ModelError, Note, UsageError
+from jiuzhang_cli.families.registry import FILE_KINDS, resolve
 
 if TYPE_CHECKING:
-    from jiuzhang_cli.checkpoints.formats.tensor_files import Reader
     from jiuzhang_cli.checkpoints.gguf.source import GgufSource
 
 # A repository, and perhaps the tag of one of its GGUF files, or the path of any one file.
@@ -123,38 +122,32 @@ def _on_hub(model: str, revision: str | None, variant: str | None, note: Note, c
 
 
 def _from_gguf(gguf: "GgufSource", note: Note, configs: str | None) -> Source:
-    """A picture model's file may name no architecture, so it is known by its tensors."""
+    """Tell a text model's file from a picture model's. The second may name no architecture, so go by its tensors."""
     file = gguf.named_weight_files()[0]
     start = gguf.holder.read(file, 0, min(NAMES_END, gguf.holder.size(file)))
-    if not any(layout.marker.encode() in start for layout in LAYOUTS):
+    if not any(kind.marker.encode() in start for kind in FILE_KINDS if "gguf" in kind.formats):
         _refuse_configs(gguf.name, configs)
         return gguf
-
-    from jiuzhang_cli.checkpoints.formats.gguf_file import read_gguf
-
     gguf.holder.fetch([file])
-    return _single_file(gguf.name, gguf.holder.held(file), note, configs, read_gguf)
+    return _single_file(gguf.name, gguf.holder.held(file), note, configs, is_gguf=True)
 
 
-def _single_file(
-    model: str, file: WatchedFile, note: Note, configs: str | None, read: "Reader | None" = None
-) -> Source:
-    """Either a whole Stable Diffusion model, or a transformer by itself."""
-    from jiuzhang_cli.checkpoints.comfy.source import TransformerFile, layout_of, published_model
+def _single_file(model: str, file: WatchedFile, note: Note, configs: str | None, is_gguf: bool = False) -> Source:
+    """Have a picture model's file opened by the family whose marker is among its tensors."""
+    from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX
+    from jiuzhang_cli.checkpoints.formats.gguf_file import read_gguf
     from jiuzhang_cli.checkpoints.formats.tensor_files import PICKLE_SUFFIXES, open_tensors
-    from jiuzhang_cli.checkpoints.sources.single_file import SingleFile
 
-    stored = open_tensors(file, read)
-    layout = None if file.path.suffix.lower() in PICKLE_SUFFIXES else layout_of(stored.tensors)
-    if layout is None:
-        companion = locate(configs or Alias("sd15"), None, None, note)
-        return SingleFile(model, stored, companion, borrows_configs=configs is not None)
-    if configs is None:
-        configs = Alias(published_model(model, stored.tensors, layout))
-        note(
-            f"Using the configs and default steps of {configs}. For a base or Turbo file, name its model with `config`."
-        )
-    return TransformerFile(model, stored, layout, locate(configs, None, None, note))
+    stored = open_tensors(file, read_gguf if is_gguf else None)
+    file_format = "gguf" if is_gguf else "pickle" if file.path.suffix.lower() in PICKLE_SUFFIXES else "safetensors"
+    for kind in FILE_KINDS:
+        if file_format in kind.formats and {kind.marker, PREFIX + kind.marker} & stored.tensors.keys():
+            source: Source = resolve(kind.open)(model, stored, configs, note)
+            return source
+    raise ModelError(
+        f"{model} is not a whole model, nor a transformer that is read from one file. "
+        "For any other model, name its folder; for a LoRA, use `lora`."
+    )
 
 
 def _refuse_folder_of_gguf(model: str, folder: Path) -> None:

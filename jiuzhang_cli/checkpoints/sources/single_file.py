@@ -1,78 +1,50 @@
-"""A whole Stable Diffusion model in one file, presented as if it were a diffusers folder."""
+"""Files of weights with no configs: a whole picture model, its denoiser, or a part such as its VAE."""
 
-import shlex
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 
-from jiuzhang_cli.checkpoints.formats.stored import TensorFile
-from jiuzhang_cli.checkpoints.sources.identity import sha256_of
-from jiuzhang_cli.checkpoints.sources.source import Source, Unreachable
-from jiuzhang_cli.families.stable_diffusion.inferred_configs import InferredConfigs
-from jiuzhang_cli.families.stable_diffusion.original_layout import split_parts
-from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
+from jiuzhang_cli.checkpoints.formats.stored import TensorFile, Tensors
+from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
+from jiuzhang_cli.checkpoints.sources.source import Source
 
-VOCABULARY_FILES = ("tokenizer/vocab.json", "tokenizer/merges.txt")
-
-
-def _of_first_tokenizer(file: str) -> str:
-    """Name the first tokenizer's copy of a file, since SDXL's two have the same vocabulary."""
-    return file.replace("tokenizer_2/", "tokenizer/")
+# From a file's tensors to the part's, named and shaped as in a diffusers folder.
+Layout = Callable[[Tensors], Tensors]
 
 
 class SingleFile(Source):
-    """The file holds only weights. `companion`, a model in the diffusers layout, supplies CLIP's vocabulary.
+    """A model in one file, presented as a diffusers folder. `companion` is a real one, and supplies the rest."""
 
-    With `borrows_configs` it supplies every config and tokenizer file too. Otherwise those are inferred.
-    """
+    borrows_configs = True  # or else they are inferred from the tensors
 
-    def __init__(self, name: str, stored: TensorFile, companion: Source, borrows_configs: bool) -> None:
+    def __init__(self, name: str, stored: TensorFile, companion: Source, folder: Path) -> None:
+        super().__init__(name, folder)
         self.path = stored.file.location
-        super().__init__(name, self.path.parent)
         self.companion = companion
-        self.borrows_configs = borrows_configs
-        self.stored = stored
-        self.parts = split_parts(self.stored.tensors, name)
-        self.inferred = InferredConfigs(self.stored, self.parts, name).by_file
 
-    def find(self, file: str) -> Path | None:
-        if self.borrows_configs and file != "model_index.json":
-            return self.companion.find(file)
-        if _of_first_tokenizer(file) in VOCABULARY_FILES:
-            return self._vocabulary_file(_of_first_tokenizer(file))
-        return self.path if file in self.inferred else None
 
-    def content(self, file: str) -> bytes:
-        if self.borrows_configs:
-            return self.companion.content(file)
-        self.need(file)
-        return self.companion.content(_of_first_tokenizer(file))
+class PartFile(Source):
+    """Weights that take the place of one part's. They are checked against the plans of the model's own config."""
 
-    def check_unchanged(self) -> None:
-        self.stored.file.check_unchanged()
-
-    def config(self, file: str, optional: bool = False) -> Config:
-        if self.borrows_configs:
-            return self.companion.config(file, optional)
-        if file in self.inferred:
-            return Config(self.inferred[file](), self.name)
-        return super().config(file, optional)
-
-    def identity(self, weight_files: Iterable[str]) -> str:
-        borrowed = self.companion.identity(()) if self.borrows_configs else ""
-        return sha256_of(self.stored.file.chunks()) + borrowed
-
-    def files(self, weight_files: Iterable[str]) -> list[Path]:
-        return [self.path, *self.companion.files(())]
+    def __init__(self, path: Path, layout: Layout) -> None:
+        super().__init__(str(path), path.parent)
+        stored = open_tensors(path)
+        self._part = stored._replace(tensors=layout(restored_tensors(stored)))
 
     def embedded_part(self, stem: str) -> TensorFile:
-        folder = stem.partition("/")[0]
-        return self.stored._replace(tensors=getattr(self.parts, folder, {}))
+        return self._part
 
-    def _vocabulary_file(self, file: str) -> Path:
-        try:
-            return self.companion.need(file)
-        except Unreachable as error:
-            raise Unreachable(
-                f"{self.name} needs CLIP's vocabulary, which is not cached and cannot be downloaded now. "
-                f"Run `jz pull {shlex.quote(self.name)}` when online, or pass `config` with a diffusers-layout folder."
-            ) from error
+
+class PartFiles:
+    """One source for each path, so that a later request finds the weights that are already held."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._opened: dict[Path, PartFile] = {}
+
+    def get(self, path: Path | None) -> PartFile | None:
+        if path is None:
+            return None
+        if path.absolute() not in self._opened:
+            self._opened[path.absolute()] = PartFile(path, self._layout)
+        return self._opened[path.absolute()]

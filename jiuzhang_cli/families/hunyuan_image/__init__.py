@@ -1,6 +1,6 @@
 """HunyuanImage-3.0, whose one decoder both writes and draws."""
 
-from jiuzhang_cli.families.family import Family, ModelType, Published
+from jiuzhang_cli.families.family import Family, ModelType, Pipeline, Published
 
 LICENCE = "Tencent Hunyuan; excludes EU, UK, South Korea"
 
@@ -9,6 +9,11 @@ FAMILY = Family(
     model_types={
         "hunyuan_image_3_moe": ModelType(
             "hunyuan_image.backbone:Backbone.read", prompter="hunyuan_image.prompter:HunyuanImagePrompter"
+        )
+    },
+    pictures={
+        "hunyuan_image_3_moe": Pipeline(
+            "HunyuanImage-3.0", "hunyuan-image-distil", "hunyuan_image.pipeline:HunyuanImage"
         )
     },
     aliases={

@@ -24,9 +24,6 @@ from jiuzhang_cli.multimodal.runner import Runner
 
 
 class HunyuanImage:
-    title: ClassVar[str] = "HunyuanImage-3.0"
-    alias: ClassVar[str] = "hunyuan-image-distil"
-    kinds: ClassVar[Sequence[str]] = ("hunyuan_image_3_moe",)
     accepts: ClassVar[frozenset[str]] = frozenset(
         {"prompt", "size", "size=auto", "steps", "guidance", "sampler", "image", "system", "reason", "temperature"}
     )

@@ -9,8 +9,6 @@ import numpy as np
 from PIL import Image
 
 from jiuzhang_cli.attention.layout import Layout
-from jiuzhang_cli.checkpoints.comfy.companions import klein_vae_tensors, qwen3_tensors
-from jiuzhang_cli.checkpoints.comfy.layouts import KLEIN
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TRANSFORMER, VAE
@@ -18,6 +16,7 @@ from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.families.klein import sequence
+from jiuzhang_cli.families.klein.files import FILES
 from jiuzhang_cli.families.klein.references import fitted, is_kv_variant
 from jiuzhang_cli.families.klein.text_encoder import TOKENS, TextEncoder
 from jiuzhang_cli.families.klein.transformer import Transformer
@@ -59,9 +58,6 @@ class KleinJob(Job):
 
 
 class Klein:
-    title: ClassVar[str] = "FLUX.2 klein"
-    alias: ClassVar[str] = "klein"
-    kinds: ClassVar[Sequence[str]] = ("Flux2KleinPipeline",)
     accepts: ClassVar[frozenset[str]] = FILE_OPTIONS.union(
         {"prompt", "size", "steps", "guidance", "negative", "sampler", "image", "image_size"}
     )
@@ -89,7 +85,7 @@ class Klein:
         self.scheduler = SchedulerConfig(source, component_class(index, "scheduler"), FLOW_RULES)
         self.tokenizer = prompt_tokenizer(source, self.encoder.decoder.vocabulary, TOKENS, thinks=False)
         self._plans = PlanCache()
-        self._files = OwnFiles(KLEIN, qwen3_tensors, klein_vae_tensors)
+        self._files = OwnFiles(FILES)
 
     def job(self, request: ImageRequest) -> KleinJob:
         check_count(request.references, MOST_REFERENCES)

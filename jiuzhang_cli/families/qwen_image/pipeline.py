@@ -7,8 +7,6 @@ from typing import ClassVar
 
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.attention.rule import filled
-from jiuzhang_cli.checkpoints.comfy.companions import qwen3_vl_tensors, qwen_image_vae_tensors
-from jiuzhang_cli.checkpoints.comfy.layouts import QWEN_IMAGE
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TRANSFORMER, VAE
@@ -19,6 +17,7 @@ from jiuzhang_cli.families.qwen.preprocessor import IMAGE_PROCESSOR_FILE, PROCES
 from jiuzhang_cli.families.qwen.vision import VisionTower
 from jiuzhang_cli.families.qwen_image.denoisers import CachedPrefix, WholeSequence
 from jiuzhang_cli.families.qwen_image.features import text_features
+from jiuzhang_cli.families.qwen_image.files import FILES
 from jiuzhang_cli.families.qwen_image.limits import TrainingLimits
 from jiuzhang_cli.families.qwen_image.prompt import PromptTokenizer, TemplatedPrompt
 from jiuzhang_cli.families.qwen_image.references import GRID, References
@@ -59,9 +58,6 @@ class QwenImageJob(Job):
 
 
 class QwenImage:
-    title: ClassVar[str] = "Qwen-Image-2.1"
-    alias: ClassVar[str] = "qwen-image"
-    kinds: ClassVar[Sequence[str]] = ("QwenImage21Pipeline",)
     accepts: ClassVar[frozenset[str]] = FILE_OPTIONS.union(
         {"prompt", "size", "steps", "guidance", "negative", "sampler", "image", "image_size", "no_prefix_cache"}
     )
@@ -95,7 +91,7 @@ class QwenImage:
         self._plans = PlanCache()
         self._first_lengths: list[int] = []  # of the first request's prompts
         self._token_multiple = 1
-        self._files = OwnFiles(QWEN_IMAGE, qwen3_vl_tensors, qwen_image_vae_tensors)
+        self._files = OwnFiles(FILES)
 
     @cached_property
     def tower(self) -> VisionTower:
@@ -193,7 +189,7 @@ class QwenImage:
             return None
         if not self.limits.takes_references:
             raise UsageError(
-                f"{self.source.name} was not trained for `image`. Use one that was, such as `model={self.alias}`."
+                f"{self.source.name} was not trained for `image`. Use one that was, such as `model=qwen-image`."
             )
         check_count(pictures, self.limits.most_references or MOST_REFERENCES)
         only_side = self.limits.reference_side

@@ -1,13 +1,24 @@
-"""Stable Diffusion 1.x and SDXL."""
+"""Stable Diffusion 1.x, 2.x and XL."""
 
-from jiuzhang_cli.families.family import Family, Published
+from jiuzhang_cli.families.family import Family, FileKind, Pipeline, Published
 
 PARTS = ("text_encoder", "unet", "vae")
 XL_PARTS = ("text_encoder", "text_encoder_2", "unet", "vae")
+ORACLE = "stable_diffusion.oracle:StableDiffusionOracle"
+SD = Pipeline("Stable Diffusion 1.x and 2.x", "sd15", "stable_diffusion.pipeline:StableDiffusion", ORACLE)
+XL = Pipeline("SDXL", "sdxl", "stable_diffusion.xl:StableDiffusionXl", ORACLE)
+TASKS = ("", "Img2Img", "Inpaint")  # diffusers has a class for each
 
 FAMILY = Family(
     "Stable Diffusion",
     tokenizers={"CLIPTokenizer": "stable_diffusion.clip_tokenizer:TOKENIZER"},
+    pictures={
+        **{f"StableDiffusion{task}Pipeline": SD for task in TASKS},
+        **{f"StableDiffusionXL{task}Pipeline": XL for task in TASKS},
+    },
+    single_file=FileKind(
+        "input_blocks.0.0.weight", "stable_diffusion.single_file:open_file", ("safetensors", "pickle")
+    ),
     aliases={
         "sd15": Published(
             "stable-diffusion-v1-5/stable-diffusion-v1-5", "image", 4_300_000_000, "CreativeML OpenRAIL-M", PARTS

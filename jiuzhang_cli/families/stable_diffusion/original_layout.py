@@ -66,9 +66,7 @@ def _refuse_other_models(tensors: Tensors, origin: str) -> None:
     if embedders == {0} and numbers_in(unet, r"label_emb\."):
         raise ModelError(f"{origin} is an SDXL refiner, which is not supported. Use a base model.")
     if "input_blocks.0.0.weight" not in unet:
-        raise ModelError(
-            f"{origin} is not a whole SD 1.x, 2.x or XL model. For any other, name its folder; for a LoRA, use `lora`."
-        )
+        raise ModelError(f"{origin} is not a whole SD 1.x, 2.x or XL model. For any other, name its folder.")
     for mark, training in UNSUPPORTED_MARKS.items():
         if mark in tensors:
             raise ModelError(f"{origin} was trained with {training}, which is not supported.")

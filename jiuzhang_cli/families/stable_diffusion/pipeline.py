@@ -10,7 +10,7 @@ import numpy as np
 from jiuzhang_cli.checkpoints.formats.spellings import current_vae_name, vae_tensors
 from jiuzhang_cli.checkpoints.lora.merging import LoraCache
 from jiuzhang_cli.checkpoints.parts import Part
-from jiuzhang_cli.checkpoints.sources.part_file import PartFiles
+from jiuzhang_cli.checkpoints.sources.single_file import PartFiles
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, UNET, VAE
 from jiuzhang_cli.engine.buffers import Array, Buffer
@@ -50,13 +50,6 @@ CLIP_TOKENIZERS = ("CLIPTokenizer", "CLIPTokenizerFast")
 
 
 class StableDiffusion:
-    title: ClassVar[str] = "Stable Diffusion 1.x and 2.x"
-    alias: ClassVar[str] = "sd15"
-    kinds: ClassVar[Sequence[str]] = (
-        "StableDiffusionPipeline",
-        "StableDiffusionImg2ImgPipeline",
-        "StableDiffusionInpaintPipeline",
-    )
     accepts: ClassVar[frozenset[str]] = frozenset(
         {"prompt", "size", "steps", "guidance", "negative", "sampler", "init", "strength", "lora", "prediction_type"}
         | {"mask", "vae", "clip_skip", "spacing", "prompt_syntax"}

@@ -21,13 +21,6 @@ TURBO_DEFAULTS = Defaults(steps=4, guidance=1.0, clip_skip=2)
 
 
 class StableDiffusionXl(StableDiffusion):
-    title: ClassVar[str] = "SDXL"
-    alias: ClassVar[str] = "sdxl"
-    kinds: ClassVar[Sequence[str]] = (
-        "StableDiffusionXLPipeline",
-        "StableDiffusionXLImg2ImgPipeline",
-        "StableDiffusionXLInpaintPipeline",
-    )
     stems: ClassVar[Sequence[str]] = (TEXT_ENCODER, TEXT_ENCODER_2, UNET, VAE)
     defaults = Defaults(steps=30, guidance=5.0, clip_skip=2)
 

@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from jiuzhang_cli.checkpoints.comfy.source import TransformerFile
 from jiuzhang_cli.checkpoints.gguf.source import GgufSource
 from jiuzhang_cli.checkpoints.sources.locate import locate
 from jiuzhang_cli.checkpoints.sources.single_file import SingleFile
@@ -75,7 +74,7 @@ def _check_same_weights(peer: str, workload: Workload) -> None:
         return
     # llama.cpp is given a conversion of our weights, so those may be random.
     lacks_weights = options.random_weights and peer != "llama.cpp"
-    is_one_file = source.named_weight_files() or isinstance(source, SingleFile | TransformerFile)
+    is_one_file = source.named_weight_files() or isinstance(source, SingleFile)
     if lacks_weights or options.variant or is_one_file:
         raise UsageError(f"`against={peer}` needs a model folder's default weights, so that both read the same.")
 
@@ -90,7 +89,7 @@ def check_settled(names: Sequence[str], workload: Workload) -> None:
     if "openvino" in names and workload.arithmetic != "float32":
         raise UsageError("`against=openvino` compares the two in float32. Leave `dtype` out.")
     if "openvino" in names and not Path(workload.folder, "unet").exists():
-        raise UsageError(f"`against=openvino` takes only Stable Diffusion and SDXL, and {workload.model} is neither.")
+        raise UsageError(f"`against=openvino` takes only a model with a UNet, and {workload.model} has none.")
 
 
 def other_entries(workload: Workload, peers: Sequence[str]) -> list[Entry]:

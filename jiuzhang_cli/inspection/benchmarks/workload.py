@@ -5,10 +5,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from jiuzhang_cli.declared import options_of
 from jiuzhang_cli.runtime.options import Options
+
+if TYPE_CHECKING:
+    from jiuzhang_cli.images.request import ImageRequest
 
 # As in llama-bench: a prompt into an empty cache, and single tokens from an empty cache.
 PREFILL_TOKENS = 512
@@ -75,6 +78,7 @@ class Workload:
     has_chat: bool = True
     has_draft: bool = False
     peer_steps: int = 0  # `steps`, or the model's own
+    guidance: float = 1.0
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)  # options may hold paths
@@ -95,6 +99,15 @@ class Workload:
         """Only for a workload that has been settled."""
         assert self.options.threads
         return self.options.threads
+
+    def image_request(self) -> "ImageRequest":
+        """Make the request that every contender draws, with its references read."""
+        from jiuzhang_cli.images.request import ImageRequest
+
+        fields = {"size": self.size, "steps": self.steps, "image": self.images, "image_size": self.image_size}
+        return ImageRequest.from_keywords({"prompt": IMAGE_PROMPT, **fields}).with_pictures_read(
+            self.options.max_memory
+        )
 
     def token_ids(self, count: int) -> list[int]:
         return [(FIRST_TOKEN_ID + index) % self.vocabulary for index in range(count)]

@@ -7,7 +7,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from jiuzhang_cli.checkpoints.comfy.source import TransformerFile
 from jiuzhang_cli.checkpoints.gguf.source import GgufSource
 from jiuzhang_cli.checkpoints.sources.single_file import SingleFile
 from jiuzhang_cli.declared import options_of
@@ -210,7 +209,7 @@ class Against:
 
     def _files(self) -> Files:
         source = self.model.source
-        if isinstance(source, SingleFile | TransformerFile):
+        if isinstance(source, SingleFile):
             return Files(source.companion.need("model_index.json").parent, None, [source.path.absolute()])
         if isinstance(source, GgufSource):
             pieces = [source.need(file).absolute() for file in source.named_weight_files()]

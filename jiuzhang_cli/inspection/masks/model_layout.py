@@ -5,7 +5,7 @@ from dataclasses import replace
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.registry import writes_and_draws
+from jiuzhang_cli.images.model import writes_and_draws
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.inspection.masks.report import ModelFacts
 from jiuzhang_cli.model import Model

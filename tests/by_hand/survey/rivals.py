@@ -132,7 +132,9 @@ def diffusers_draw(*arguments):
     from PIL import Image
 
     from jiuzhang_cli.checkpoints.sources.source import ALIASES
-    from jiuzhang_cli.inspection.benchmarks.contenders import diffusers_image as pipelines
+    from jiuzhang_cli.families.klein.oracle import KleinOracle
+    from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
+    from jiuzhang_cli.families.stable_diffusion.oracle import StableDiffusionOracle
 
     parser = argparse.ArgumentParser()
     for flag in ("-m", "--size", "--lora", "--init", "--batch"):
@@ -145,12 +147,10 @@ def diffusers_draw(*arguments):
     settings = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value is not None}
     model = settings.pop("m")
     if model == "sticker":
-        pipeline = pipelines.qwen_image_pipeline(ALIASES["sticker"])
+        pipeline = QwenImageOracle().load(ALIASES["sticker"])
         settings["size"] = "128x128"
     else:
-        pipeline = (pipelines.stable_diffusion_pipeline if model == "full-sd" else pipelines.klein_pipeline)(
-            Path(model)
-        )
+        pipeline = (StableDiffusionOracle().load if model == "full-sd" else KleinOracle().load)(Path(model))
     if lora := settings.pop("lora", None):
         pipeline.load_lora_weights(".", weight_name=lora)
     if init := settings.pop("init", None):

@@ -7,14 +7,13 @@ from time import perf_counter
 import numpy as np
 
 from jiuzhang_cli.errors import Note
-from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.inspection.benchmarks.contenders import ours
 from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender
 from jiuzhang_cli.inspection.benchmarks.lineups import UNCACHED
 from jiuzhang_cli.inspection.benchmarks.pictures import keep_picture
 from jiuzhang_cli.inspection.benchmarks.results import OURS, Figures
 from jiuzhang_cli.inspection.benchmarks.work import WorkCounter
-from jiuzhang_cli.inspection.benchmarks.workload import IMAGE_PROMPT, WARM_UP_STEPS, Workload
+from jiuzhang_cli.inspection.benchmarks.workload import WARM_UP_STEPS, Workload
 
 SEED = 0
 
@@ -25,16 +24,7 @@ class Picture(Contender):
 
     def __init__(self, workload: Workload, note: Note) -> None:
         super().__init__(workload, note)
-        self.request = ImageRequest.from_keywords(
-            {
-                "prompt": IMAGE_PROMPT,
-                "size": workload.size,
-                "steps": workload.steps,
-                "image": workload.images,
-                "image_size": workload.image_size,
-                "no_prefix_cache": self.no_prefix_cache,
-            }
-        ).with_pictures_read(workload.options.max_memory)
+        self.request = replace(workload.image_request(), no_prefix_cache=self.no_prefix_cache)
         model = ours.open_model(workload, note)
         self.pictures = model.pictures
         self.device = model.session.device
@@ -49,6 +39,7 @@ class Picture(Contender):
             arithmetic=arithmetic.get("unet") or arithmetic.get("transformer") or arithmetic["text"],
             size=settings.size,
             peer_steps=settings.steps,
+            guidance=settings.guidance,
         )
         self.conditions = {"device": self.device.description, "steps": settings.steps, "guidance": settings.guidance}
 

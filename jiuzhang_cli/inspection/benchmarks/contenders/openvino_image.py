@@ -1,4 +1,4 @@
-"""OpenVINO in float32. It runs the UNet and the VAE's decoder, inside diffusers' pipeline for Stable Diffusion."""
+"""OpenVINO in float32. It runs the UNet and the VAE's decoder, inside diffusers' pipeline."""
 
 import sys
 from collections.abc import Callable

@@ -1,0 +1,52 @@
+"""Qwen-Image in diffusers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import transformers
+from PIL.Image import Image
+
+from jiuzhang_cli.families.qwen_image.files import FILES
+from jiuzhang_cli.images.oracle import TransformerOracle
+from jiuzhang_cli.images.settings import Settings
+
+
+class StillsProcessor(transformers.Qwen3VLProcessor):  # type: ignore[misc]
+    """The stock processor without its video half, which would need torchvision."""
+
+    def check_argument_for_proper_class(self, argument_name: str, argument: Any) -> None:
+        pass
+
+
+class QwenImageOracle(TransformerOracle):
+    files = FILES
+    text_encoder = "Qwen3VLForConditionalGeneration"
+    transformer = "QwenImage21Transformer2DModel"
+    vae = "AutoencoderKLQwenImage21"
+
+    def assembled(self, folder: Path, weights: dict[str, Any], parts: dict[str, Any]) -> Any:
+        """Put the pipeline together by hand, so that it gets a processor that needs no torchvision."""
+        processor = StillsProcessor(
+            image_processor=transformers.Qwen2VLImageProcessorPil.from_pretrained(folder / "processor"),
+            tokenizer=transformers.AutoTokenizer.from_pretrained(folder / "processor", trust_remote_code=False),
+            chat_template=(folder / "processor/chat_template.jinja").read_text(encoding="utf-8"),
+        )
+        for name, kind in (("vae", self.vae), ("transformer", self.transformer)):
+            if name not in parts:
+                parts[name] = getattr(diffusers, kind).from_pretrained(folder / name, **weights)
+        return diffusers.QwenImage21Pipeline(
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(folder / "scheduler"),
+            processor=processor,
+            sample_sigmas=json.loads((folder / "model_index.json").read_bytes()).get("sample_sigmas"),
+            **parts,
+        )
+
+    def guidance(self, settings: Settings) -> dict[str, Any]:
+        """Name the negative prompt even if it is empty, since the pipeline does not guide without one."""
+        return {"true_cfg_scale": settings.guidance, "negative_prompt": settings.negative}
+
+    def reference(self, picture: Image) -> Image:
+        """Keep the picture's transparency, which the model sees."""
+        return picture
