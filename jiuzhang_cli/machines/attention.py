@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from jiuzhang_cli.attention.rule import Visibility, filled, visibility
 from jiuzhang_cli.engine.machine import machine, require
@@ -22,10 +22,14 @@ Segments = Sequence[Sequence[int]] | None
 MASK_ROWS = 256
 # Where Torch has no fused kernel it builds all the scores, so queries go in slabs that have at most this many.
 SLAB_SCORES = 1 << 28
+# A head is widened by so many channels to hold its sink. Torch's fused kernels take widths in eights.
+SINK_CHANNELS = 8
+
+Read = TypeVar("Read")
 
 
 def split_heads(x: Tensor, head_width: int) -> Tensor:
-    """As [rows, heads, tokens, head width]."""
+    """Reshape tokens to [rows, heads, tokens, head width]."""
     return x.reshape(len(x), -1, x.shape[-1] // head_width, head_width).transpose(1, 2)
 
 
@@ -33,8 +37,13 @@ def join_heads(x: Tensor, shape: Shape) -> Tensor:
     return x.transpose(1, 2).reshape(shape)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None = None) -> Tensor:
-    """All are [rows, heads, tokens, head width]. If `causal`, the queries are the last of the keys."""
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None = None, sinks: Tensor | None = None
+) -> Tensor:
+    """Mix the values. All are [rows, heads, tokens, head width], but for causal attention's `sinks`, one a head.
+
+    If `causal`, the queries are the last of the keys.
+    """
     import torch
 
     queries = q.shape[2]
@@ -42,8 +51,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None = N
         in_reach = window + queries - 1
         k = k[:, :, -in_reach:]
         v = v[:, :, -in_reach:]
-    is_masked = causal and queries > 1
-    mixed = _attend_causally(q, k, v, window or k.shape[2]) if is_masked else _attend_to_all(q, k, v)
+    is_masked = causal and (queries > 1 or sinks is not None)
+    mixed = _attend_causally(q, k, v, window or k.shape[2], sinks) if is_masked else _attend_to_all(q, k, v)
     # Torch's fused kernel can take a row of NaN scores for a masked one and give zeros, hiding a damaged model.
     nan_if_damaged = 0 * (q.sum(dtype=torch.float32) + k.sum(dtype=torch.float32))
     return mixed + nan_if_damaged
@@ -63,13 +72,35 @@ def _attend_to_all(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]
 
 
-def _attend_causally(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+def attend_with_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """Mix the values that the mask allows. `sinks` broadcast to [rows, heads, queries].
+
+    A sink is one more logit in the softmax, with no value. Torch's kernels have none, so it becomes a key that every
+    query sees. That key is 1 in a new channel, in which a query holds its sink.
+    """
+    import torch.nn.functional as F
+
+    if sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    width = q.shape[-1]
+    scale = width**-0.5
+    q = F.pad(q, (0, SINK_CHANNELS))
+    k, v = (F.pad(x, (0, SINK_CHANNELS, 1, 0)) for x in (k, v))
+    q[..., width] = sinks / scale
+    k[:, :, 0, width].fill_(1)
+    mask = F.pad(mask, (1, 0), value=True)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)[..., :width]
+
+
+def _attend_causally(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None) -> Tensor:
     import torch
     import torch.nn.functional as F
 
     queries = q.shape[2]
     earlier = k.shape[2] - queries
-    if earlier == 0 and queries <= min(window, _queries_per_slab(q, k)):
+    if sinks is not None:
+        sinks = sinks[:, None]
+    elif earlier == 0 and queries <= min(window, _queries_per_slab(q, k)):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     parts = []
     for start in range(0, queries, MASK_ROWS):
@@ -79,12 +110,12 @@ def _attend_causally(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
         diagonal = earlier + start
         mask = torch.ones(end - start, earlier + end, dtype=torch.bool, device=q.device)
         mask = mask.tril(diagonal).triu(diagonal - window + 1)
-        parts.append(F.scaled_dot_product_attention(q[:, :, start:end], keys, values, mask, enable_gqa=True))
+        parts.append(attend_with_mask(q[:, :, start:end], keys, values, mask, sinks))
     return torch.cat(parts, dim=2)
 
 
 def _visible(seen: Visibility, x: Tensor) -> Tensor:
-    """The keys or values that a segment's queries see, end to end."""
+    """Join the keys or values that a segment's queries see, end to end."""
     import torch
 
     spans = [*seen.spans, (seen.start, seen.end)] if seen.causal else seen.spans
@@ -101,7 +132,7 @@ def check_heads(q: Spec, key_width: int, head_width: int) -> None:
 
 
 def head_width_of(plan: Plan, step: Step) -> int:
-    """Of any attention step. One that reads a cache has it from the cache's shape."""
+    """Return the head width of any attention step. One that reads a cache has it from the cache's shape."""
     caches = [plan.pond[name] for name in step.reads if plan.pond[name].role == "cache"]
     width: int = caches[0].shape[3] if caches else step.options["head_width"]
     return width
@@ -130,7 +161,7 @@ def attention_flops(out: Spec, q: Spec, k: Spec, v: Spec, *, head_width: int, se
 
 @machine(attention_rule, attention_flops, kind="attention", rowwise=True)
 def attention(q: Tensor, k: Tensor, v: Tensor, *, head_width: int, segments: Segments) -> Tensor:
-    """One product per segment, over just the keys that it sees. A query that sees none gives zeros."""
+    """Attend by one product per segment, over just the keys that it sees. A query that sees none gives zeros."""
     import torch
 
     shape = q.shape
@@ -171,48 +202,65 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, *, head
     )
 
 
-def cached_attention_rule(q: Spec, keys: Spec, values: Spec, rows: Spec, *, window: int | None = None) -> Spec:
+def sinks_and_rows(last_reads: Sequence[Read]) -> tuple[Read | None, Read]:
+    """Name what `cached_attention` reads after its caches. The table of pages is last, as in any step on a cache."""
+    require(len(last_reads) in (1, 2), "it takes a table of pages, and perhaps sinks before that")
+    return last_reads[0] if len(last_reads) == 2 else None, last_reads[-1]
+
+
+def cached_attention_rule(q: Spec, keys: Spec, values: Spec, *last: Spec, window: int | None = None) -> Spec:
+    sinks, rows = sinks_and_rows(last)
     check_cache(keys, q, rows)
     require(window is None or window > 0, "a window holds at least the query itself")
     require(keys.shape == values.shape, "the key and value caches differ")
     _, heads, _, head_width = keys.shape
     check_heads(q, heads * head_width, head_width)
+    require(sinks is None or sinks.shape == (q.shape[-1] // head_width,), "each query head needs one sink")
     return Spec(q.shape)
 
 
-def cached_attention_flops(out: Spec, q: Spec, keys: Spec, values: Spec, rows: Spec, window: int | None = None) -> int:
-    positions = most_positions(keys, rows)
+def cached_attention_flops(out: Spec, q: Spec, keys: Spec, values: Spec, *last: Spec, window: int | None = None) -> int:
+    positions = most_positions(keys, last[-1])
     seen_on_average = positions - min(q.shape[1], positions) // 2
     return 4 * q.level * min(seen_on_average, window or seen_on_average)
 
 
 def _attend_to_cache(
-    q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, causal: bool, window: int | None = None
+    q: Tensor, keys: Tensor, values: Tensor, last: Sequence[Tensor], causal: bool, window: int | None = None
 ) -> Tensor:
     import torch
 
+    sinks, rows = sinks_and_rows(last)
+    sinks = None if sinks is None else sinks.to(q.dtype)
     parts = []
     for row, (queries,) in by_row(rows, q):
         first = first_seen(row.start, window)
         seen_keys, seen_values = (history(cache, row, first).to(q.dtype).contiguous() for cache in (keys, values))
-        parts.append(attend(split_heads(queries[None], keys.shape[3]), seen_keys, seen_values, causal, window))
+        parts.append(attend(split_heads(queries[None], keys.shape[3]), seen_keys, seen_values, causal, window, sinks))
     return join_heads(torch.cat(parts, dim=2), q.shape)
 
 
 @machine(cached_attention_rule, cached_attention_flops, kind="attention")
-def cached_attention(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, *, window: int | None = None) -> Tensor:
-    """Causal attention for the newest tokens of each row, whose own keys are already in the cache."""
-    return _attend_to_cache(q, keys, values, rows, causal=True, window=window)
+def cached_attention(q: Tensor, keys: Tensor, values: Tensor, *last: Tensor, window: int | None = None) -> Tensor:
+    """Attend causally for the newest tokens of each row, whose own keys are already in the cache.
+
+    The `last` read is the table of pages. Before it may come a sink for each query head.
+    """
+    return _attend_to_cache(q, keys, values, last, causal=True, window=window)
+
+
+def cached_image_attention_rule(q: Spec, keys: Spec, values: Spec, rows: Spec) -> Spec:
+    return cached_attention_rule(q, keys, values, rows)
 
 
 def cached_image_attention_flops(out: Spec, q: Spec, keys: Spec, values: Spec, rows: Spec) -> int:
     return 4 * q.level * most_positions(keys, rows)
 
 
-@machine(cached_attention_rule, cached_image_attention_flops, kind="attention")
+@machine(cached_image_attention_rule, cached_image_attention_flops, kind="attention")
 def cached_image_attention(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Tensor:
-    """Like `cached_attention`, but the newest tokens are one image, and so all see each other."""
-    return _attend_to_cache(q, keys, values, rows, causal=False)
+    """Attend as `cached_attention` does, but the newest tokens are one image, and so all see each other."""
+    return _attend_to_cache(q, keys, values, [rows], causal=False)
 
 
 def prefixed_attention_rule(q: Spec, k: Spec, v: Spec, keys: Spec, values: Spec, rows: Spec, *, text: int = 0) -> Spec:
@@ -232,7 +280,7 @@ def prefixed_attention_flops(out: Spec, q: Spec, k: Spec, v: Spec, keys: Spec, *
 def prefixed_attention(
     q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, rows: Tensor, *, text: int = 0
 ) -> Tensor:
-    """Attention for one image, which sees all of a cached prefix and all of itself, and is not cached.
+    """Attend for one image, which sees all of a cached prefix and all of itself, and is not cached.
 
     So its rows have no tokens: each starts and ends where its prefix ends.
     The first `text` tokens come before the image. They are causal, and are not cached either.

@@ -1,15 +1,17 @@
 """A mixture of experts. Which ones run depends on the data, so the whole mixture is one machine of fixed shape.
 
-It reads the tokens, a score for each expert, perhaps a scale for each, and then the matrices as they are stored: a set
-for each expert in turn, or one set in which each matrix is all the experts' own, stacked along its rows. A set is a
-gate, an up and a down matrix, or two matrices if the first two are fused.
+It reads the tokens, a score for each expert, perhaps a scale for each, perhaps biases, and then the matrices as they
+are stored: a set for each expert in turn, or one set in which each matrix is all the experts' own, stacked along its
+rows. A set is a gate, an up and a down matrix, or two matrices if the first two are fused. There is one vector of
+biases for each matrix of a set, with all the experts' own end to end.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from math import prod
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
@@ -25,7 +27,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Fused = Literal["gate_up", "up_gate"]
-Activation = Literal["silu", "tanh_gelu"]
+Activation = Literal["silu", "tanh_gelu", "clamped"]
+Read = TypeVar("Read")
 
 
 class Mixture(NamedTuple):
@@ -36,22 +39,31 @@ class Mixture(NamedTuple):
     scaled: bool = False  # whether a vector with a factor for each expert's share is read before the matrices
     fused: Fused | None = None  # the order of the gate's and the up matrix's rows, where they are one matrix
     activation: Activation = "silu"
+    limit: float = 0.0  # of the `clamped_gate`
+    gain: float = 0.0
+    biased: bool = False
 
     @property
     def set_size(self) -> int:
         return 2 if self.fused else 3
 
+    def sorted(self, weights: Sequence[Read]) -> tuple[Read | None, Sequence[Read], Sequence[Read]]:
+        """Sort the reads that follow the scores into the scales, the biases and the matrices."""
+        vectors = self.scaled + self.biased * self.set_size
+        return weights[0] if self.scaled else None, weights[self.scaled : vectors], weights[vectors:]
+
     def selection(self, scores: Spec, weights: Sequence[object]) -> Selection:
-        """`weights` are all the reads that follow the scores."""
+        """Say where the matrices are, given the reads that follow the scores."""
         experts = scores.shape[-1]
-        matrices = len(weights) - self.scaled
-        stacked = 1 if matrices == self.set_size * experts else experts
-        return Selection(first_read=2 + self.scaled, alternatives=experts, stacked=stacked)
+        *_, matrices = self.sorted(weights)
+        stacked = 1 if len(matrices) == self.set_size * experts else experts
+        return Selection(first_read=2 + len(weights) - len(matrices), alternatives=experts, stacked=stacked)
 
     def expert_specs(self, scores: Spec, weights: Sequence[Spec]) -> list[Spec]:
-        """Of the first expert's matrices."""
+        """Return the specs of the first expert's matrices."""
+        *_, matrices = self.sorted(weights)
         first = Piece(0, self.selection(scores, weights).stacked)
-        return [first.spec(matrix) for matrix in weights[self.scaled :][: self.set_size]]
+        return [first.spec(matrix) for matrix in matrices[: self.set_size]]
 
 
 def experts_rule(x: Spec, scores: Spec, *weights: Spec, **attributes: Any) -> Spec:
@@ -60,19 +72,24 @@ def experts_rule(x: Spec, scores: Spec, *weights: Spec, **attributes: Any) -> Sp
     require(scores.shape[:-1] == x.shape[:-1], "each token needs a score for each expert")
     require(1 <= mixture.top <= experts, "a token must choose at least one expert, and at most all")
     require(mixture.fused in (None, "gate_up", "up_gate"), "the order of the fused matrices is unknown")
-    require(mixture.activation in ("silu", "tanh_gelu"), "the activation is unknown")
-    matrices = weights[mixture.scaled :]
+    require(mixture.activation in get_args(Activation), "the activation is unknown")
+    require((mixture.activation == "clamped") == (mixture.limit > 0), "a clamped gate, and no other, has a limit")
+    require(bool(weights), "it needs the experts' weights")
+    scales, biases, matrices = mixture.sorted(weights)
     require(len(matrices) >= mixture.set_size, "each expert needs a gate, an up and a down matrix")
-    require(not mixture.scaled or weights[0].shape == (experts,), "each expert needs a scale")
+    require(scales is None or scales.shape == (experts,), "each expert needs a scale")
 
     stacked = mixture.selection(scores, weights).stacked
     width = x.shape[-1]
     _, inner = matrix_size(matrices[mixture.set_size - 1])
     widening = [(2 * inner, width)] if mixture.fused else [(inner, width)] * 2
-    sizes = [(stacked * rows, columns) for rows, columns in [*widening, (width, inner)]]
+    one_set = [*widening, (width, inner)]
+    sizes = [(stacked * rows, columns) for rows, columns in one_set]
     are_sized = list(map(matrix_size, matrices)) == sizes * (experts // stacked)
     require(are_sized, "each expert needs a gate, an up and a down matrix")
     require(all(matrix.shape[0] % stacked == 0 for matrix in matrices), "a packed block holds rows of two experts")
+    bias_shapes = [(experts * rows,) for rows, _ in one_set] if mixture.biased else []
+    require([bias.shape for bias in biases] == bias_shapes, "each row of each expert needs a bias")
     return Spec(x.shape)
 
 
@@ -86,14 +103,14 @@ def experts_flops(out: Spec, x: Spec, scores: Spec, *weights: Spec, **attributes
 
 
 def experts_traffic(out: Spec, x: Spec, scores: Spec, *weights: Spec, **attributes: Any) -> int:
-    """An upper bound, since tokens may choose the same experts."""
+    """Count the most bytes that it can touch, since tokens may choose the same experts."""
     mixture = Mixture(**attributes)
     reached = min(mixture.top * prod(x.shape[:-1]), scores.shape[-1])
     return 2 * x.nbytes + reached * sum(matrix.nbytes for matrix in mixture.expert_specs(scores, weights))
 
 
 def experts_temporaries(out: Spec, x: Spec, scores: Spec, *weights: Spec, **attributes: Any) -> int:
-    """The routing, the output, and one expert's work if every token chooses it. A GPU copies an expert from a stack."""
+    """Count the routing, the output, one expert's work if every token chooses it, and a GPU's copy of that expert."""
     mixture = Mixture(**attributes)
     matrices = mixture.expert_specs(scores, weights)
     width, inner = matrix_size(matrices[-1])
@@ -104,26 +121,34 @@ def experts_temporaries(out: Spec, x: Spec, scores: Spec, *weights: Spec, **attr
 
 
 def choices(scores: Tensor, scales: Tensor | None, mixture: Mixture) -> tuple[Tensor, Tensor]:
-    """For each token: the experts that it chooses, and the share that it gives each."""
+    """Return the experts that each token chooses, and the share that it gives each."""
     scores = scores.flatten(0, -2)
     best, chosen = scores.topk(mixture.top)
     shares = best.softmax(-1) if mixture.renormalise else scores.softmax(-1).gather(1, chosen)
     return chosen, shares if scales is None else shares * scales[chosen]
 
 
-def one_expert(x: Tensor, matrices: Sequence[Matrix], mixture: Mixture) -> Tensor:
+def clamped_gate(gate: Tensor, up: Tensor, limit: float, gain: float) -> Tensor:
+    gate = gate.clamp(max=limit)
+    return (up.clamp(-limit, limit) + 1) * gate * (gain * gate).sigmoid()
+
+
+def one_expert(x: Tensor, matrices: Sequence[Matrix], biases: Sequence[Tensor], mixture: Mixture) -> Tensor:
+    *widening, down = zip_longest(matrices, biases)
     if mixture.fused is None:
-        gate, up = (linear(x, matrix) for matrix in matrices[:2])
+        gate, up = (linear(x, *layer) for layer in widening)
     elif mixture.fused == "gate_up":
-        gate, up = linear(x, matrices[0]).chunk(2, dim=-1)
+        gate, up = linear(x, *widening[0]).chunk(2, dim=-1)
     else:
-        up, gate = linear(x, matrices[0]).chunk(2, dim=-1)
+        up, gate = linear(x, *widening[0]).chunk(2, dim=-1)
+    if mixture.activation == "clamped":
+        return linear(clamped_gate(gate, up, mixture.limit, mixture.gain), *down)
     activated = silu(gate) if mixture.activation == "silu" else gelu(gate, approximate="tanh")
-    return linear(activated * up, matrices[-1])
+    return linear(activated * up, *down)
 
 
 def in_turn(experts: Sequence[int], matrices: Sequence[Matrix], set_size: int, stacked: int) -> Iterator[list[Buffer]]:
-    """The matrices of each of these experts. Streamed ones are fetched now, while the next expert's are read ahead."""
+    """Yield the matrices of each of these experts. Streamed ones are fetched while the next are read ahead."""
 
     def pieces(expert: int) -> list[tuple[Buffer, Piece]]:
         stack, place = divmod(expert, stacked)
@@ -155,12 +180,13 @@ def in_turn(experts: Sequence[int], matrices: Sequence[Matrix], set_size: int, s
     selection=experts_selection,
 )
 def mixture_of_experts(x: Tensor, scores: Tensor, *weights: Any, **attributes: Any) -> Tensor:
-    """Each chosen expert runs once, on the tokens that chose it. The others are never read."""
+    """Run each chosen expert once, on the tokens that chose it. The others are never read."""
     import torch
 
     mixture = Mixture(**attributes)
     inputs = x.flatten(0, -2)
-    chosen, shares = choices(scores, weights[0] if mixture.scaled else None, mixture)
+    scales, biases, all_matrices = mixture.sorted(weights)
+    chosen, shares = choices(scores, scales, mixture)
     # This is the one value that the host reads, so a GPU is waited for once.
     experts, counts = np.unique(Buffer.of(chosen).numpy(), return_counts=True)
     by_expert = chosen.flatten().argsort(stable=True)
@@ -168,9 +194,10 @@ def mixture_of_experts(x: Tensor, scores: Tensor, *weights: Any, **attributes: A
     shares_of = shares.flatten()[by_expert, None].split(counts.tolist())
 
     stacked = mixture.selection(spec_of(scores), weights).stacked
-    matrices_of = in_turn(experts.tolist(), weights[mixture.scaled :], mixture.set_size, stacked)
+    matrices_of = in_turn(experts.tolist(), all_matrices, mixture.set_size, stacked)
     out = torch.zeros_like(inputs, dtype=torch.float32)
-    for tokens, share, matrices in zip(tokens_of, shares_of, matrices_of, strict=True):
+    for expert, tokens, share, matrices in zip(experts.tolist(), tokens_of, shares_of, matrices_of, strict=True):
         operands = [matrix.operand() for matrix in matrices]
-        out.index_add_(0, tokens, share * one_expert(inputs[tokens], operands, mixture))
+        own_biases = [bias.view(scores.shape[-1], -1)[expert] for bias in biases]
+        out.index_add_(0, tokens, share * one_expert(inputs[tokens], operands, own_biases, mixture))
     return out.view_as(x)

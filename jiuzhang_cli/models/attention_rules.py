@@ -13,17 +13,19 @@ from jiuzhang_cli.models.text import CacheRows
 
 class AttentionRule(Protocol):
     def __call__(self, w: Scope, q: Value, k: Value, v: Value, head_width: int, window: int | None = None) -> Value:
-        """The mixed values. `window` is how many tokens a query sees in this layer, itself included."""
+        """Return the mixed values. `window` is how many tokens a query sees in this layer, itself included."""
 
 
 class Cached(NamedTuple):
     """Causal attention over a KV cache, to which the new keys and values are first appended."""
 
     rows: CacheRows
+    has_sinks: bool = False  # whether each head has one more logit in its softmax, which is a weight
 
     def __call__(self, w: Scope, q: Value, k: Value, v: Value, head_width: int, window: int | None = None) -> Value:
         cache = appended(kv_cache(w, self.rows.keys(window), k.width // head_width, head_width), k, v)
-        return call("cached_attention", q, *cache, at=w, window=window)
+        sinks = [w.sinks(q.width // head_width)] if self.has_sinks else []
+        return call("cached_attention", q, cache.keys, cache.values, *sinks, cache.rows, at=w, window=window)
 
 
 class CachedImage(NamedTuple):
@@ -66,7 +68,7 @@ class Segmented(NamedTuple):
 
 
 def unmasked(w: Scope, q: Value, k: Value, v: Value, head_width: int, window: int | None = None) -> Value:
-    """Every query sees every key. The keys may be those of another sequence."""
+    """Let every query see every key. The keys may be those of another sequence."""
     _refuse_window(window)
     return call("attention", q, k, v, at=w, head_width=head_width, segments=None)
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from jiuzhang_cli.engine.builder import Scope, Value, call
+from jiuzhang_cli.engine.plan import Attribute
 from jiuzhang_cli.machines.experts import Activation, Fused
 from jiuzhang_cli.models.config import Config
 
@@ -36,10 +37,13 @@ class Experts(NamedTuple):
     activation: Activation = "silu"
     storage: ExpertStorage = SEPARATE
     router: str = "gate"  # the path of its matrix, under the mixture's
+    biased: bool = False  # whether the router and the experts' matrices have biases
+    limit: float = 0.0  # of the clamped activation
+    gain: float = 0.0
 
 
 def read_experts(config: Config) -> Experts:
-    """From the keys of Qwen's configs."""
+    """Read the keys of Qwen's configs."""
     experts = Experts(
         total=config.size("num_experts", most=MOST_EXPERTS),
         chosen=config.size("num_experts_per_tok"),
@@ -52,7 +56,7 @@ def read_experts(config: Config) -> Experts:
 
 
 def experts_by_layer(config: Config, layers: int) -> tuple[Experts | None, ...]:
-    """From the keys of Qwen3's configs, which may leave some layers dense."""
+    """Read the keys of Qwen3's configs, which may leave some layers dense."""
     config = config.with_aliases(num_local_experts="num_experts")
     experts = read_experts(config)._replace(renormalise=config.get("norm_topk_prob", bool, False))
     interval = config.size("decoder_sparse_step", 1)
@@ -62,7 +66,7 @@ def experts_by_layer(config: Config, layers: int) -> tuple[Experts | None, ...]:
 
 
 def expert_storage(stored_names: Collection[str]) -> ExpertStorage:
-    """The way that a checkpoint with these tensors stores its experts."""
+    """Return the way that a checkpoint with these tensors stores its experts."""
     for storage in (STACKED, STACKED_AND_FUSED):
         ending = f".experts.{storage.names[0]}"
         if any(name.endswith(ending) for name in stored_names):
@@ -71,7 +75,7 @@ def expert_storage(stored_names: Collection[str]) -> ExpertStorage:
 
 
 def routed_experts(w: Scope, x: Value, scores: Value, experts: Experts, scales: Value | None = None) -> Value:
-    """`scores` are the router's logits. `scales` has a factor for each expert's share."""
+    """Mix the chosen experts' results. `scores` are the router's logits, and `scales` a factor for each share."""
     storage = experts.storage
     widening = [(2 * experts.inner, x.width)] if storage.fused else [(experts.inner, x.width)] * 2
     sizes = dict(zip(storage.names, [*widening, (x.width, experts.inner)], strict=True))
@@ -79,11 +83,16 @@ def routed_experts(w: Scope, x: Value, scores: Value, experts: Experts, scales: 
         matrices = [w[name](experts.total * rows, columns) for name, (rows, columns) in sizes.items()]
     else:
         matrices = [w[index][name].weight(*size) for index in range(experts.total) for name, size in sizes.items()]
+    biases = [w[f"{name}_bias"](experts.total * rows) for name, (rows, _) in sizes.items() if experts.biased]
+    unusual: dict[str, Attribute] = {"biased": True} if experts.biased else {}
+    if experts.activation == "clamped":
+        unusual |= {"limit": experts.limit, "gain": experts.gain}
     return call(
         "mixture_of_experts",
         x,
         scores,
         *([] if scales is None else [scales]),
+        *biases,
         *matrices,
         at=w,
         top=experts.chosen,
@@ -91,4 +100,5 @@ def routed_experts(w: Scope, x: Value, scores: Value, experts: Experts, scales: 
         scaled=scales is not None,
         fused=storage.fused,
         activation=experts.activation,
+        **unusual,
     )

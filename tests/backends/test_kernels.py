@@ -24,6 +24,7 @@ from jiuzhang_cli.backends.cpu.kernels.rowwise import Elementwise, Embedding
 from jiuzhang_cli.backends.cpu.kernels.strassen import StrassenProduct
 from jiuzhang_cli.backends.cpu.loader import load
 from jiuzhang_cli.machines.blocks import OWN_BLOCKS
+from jiuzhang_cli.machines.experts import Mixture
 from jiuzhang_cli.machines.packing import matrix_size
 from tests.helpers.cases import CASES, Case, Draw, cases
 from tests.helpers.kernel_trials import Trial, assert_agrees, fenced, turned
@@ -172,15 +173,19 @@ def test_compiled_attention_across_blocks(queries, keys, width, monkeypatch):
 @pytest.mark.parametrize(
     ("window", "width"), [(None, 256), (None, 512), (50, 300), (1, 8), (31, 20), (96, 64), (130, 8), (299, 8)]
 )
-def test_compiled_attention_is_the_same_wherever_the_text_is_cut(window, width):
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_compiled_attention_is_the_same_wherever_the_text_is_cut(window, width, has_sinks):
     d = Draw(0)
     q = 2 * d.floats(1, 400, 3 * width)
     keys, values = d.floats(2, 7, 1, 64, width)
+    sinks = [torch.tensor([-30.0, 2.0, 9.0])] * has_sinks
 
     def attended(*cuts):
         """Each piece is a row of one run."""
         rows = torch.tensor([[3, 1, 0, 6, 5, 4, 2, start, end] for start, end in pairwise(cuts)])
-        trial = Trial("cached_attention", Case([q[:, cuts[0] : cuts[-1]], keys, values, rows], {"window": window}))
+        trial = Trial(
+            "cached_attention", Case([q[:, cuts[0] : cuts[-1]], keys, values, *sinks, rows], {"window": window})
+        )
         assert_agrees(trial.run(PagedAttention), trial.expected)
         return trial.out.torch()
 
@@ -279,7 +284,7 @@ def test_compiled_experts_that_no_token_chose_are_not_read():
     for case in cases("mixture_of_experts", 40):
         trial = Trial("mixture_of_experts", case)
         chosen = case.reads[1].topk(case.attributes["top"]).indices.unique().tolist()
-        matrices = trial.reads[2 + case.attributes["scaled"] :]
+        *_, matrices = Mixture(**case.attributes).sorted(trial.reads[2:])
         set_size = 2 if case.attributes["fused"] else 3
         for index, matrix in enumerate(matrices):
             if len(matrices) > set_size and index // set_size not in chosen:

@@ -315,7 +315,8 @@ def update_cache(d):
 def cached_attention(d):
     window = d.choice([None, d.size(150)])
     q, _, caches, rows = d.cache(window)
-    return Case([q, *caches, rows], {"window": window})
+    sinks = [4 * d.floats(q.shape[-1] // caches[0].shape[-1])] * (d.random() < 0.4)
+    return Case([q, *caches, *sinks, rows], {"window": window})
 
 
 def cached_image_attention(d):
@@ -364,15 +365,19 @@ def mixture_of_experts(d):
         "renormalise": d.random() < 0.7,
         "scaled": d.random() < 0.3,
         "fused": d.choice([None, "gate_up", "up_gate"]),
-        "activation": d.choice(["silu", "tanh_gelu"]),
+        "activation": d.choice(["silu", "tanh_gelu", "clamped"]),
+        "biased": d.random() < 0.4,
     }
+    if attributes["activation"] == "clamped":
+        attributes |= {"limit": d.choice([0.5, 7.0]), "gain": 1.702}
     sizes = [(2 * inner, width)] if attributes["fused"] else [(inner, width)] * 2
     stacked = d.choice([1, count])
     matrices = [
         d.matrix(stacked * rows, columns) for _ in range(count // stacked) for rows, columns in [*sizes, (width, inner)]
     ]
     scales = [d.floats(count)] * attributes["scaled"]
-    return Case([x, d.floats(*x.shape[:2], count), *scales, *matrices], attributes)
+    biases = [d.floats(count * rows) for rows, _ in [*sizes, (width, inner)] if attributes["biased"]]
+    return Case([x, d.floats(*x.shape[:2], count), *scales, *biases, *matrices], attributes)
 
 
 def sigmoid_gate(d):

@@ -14,7 +14,7 @@ from jiuzhang_cli.machines.packing import rearranged
 
 
 def can_pick_on_device(reads: Sequence[Buffer], top: int) -> bool:
-    """Each choice copies its expert, so with more choices than experts it is better to group the tokens."""
+    """Say whether there are no more choices than experts. Each copies its expert, so more are better grouped."""
     scores = reads[1]
     experts = scores.shape[-1]
     is_streamed = any(isinstance(read, OnDemand) for read in reads)
@@ -22,17 +22,18 @@ def can_pick_on_device(reads: Sequence[Buffer], top: int) -> bool:
 
 
 def picked_experts(x: Tensor, scores: Tensor, *weights: Any, **attributes: Any) -> Tensor:
-    """What `mixture_of_experts` gives. The matrices must be stacked."""
+    """Compute what `mixture_of_experts` gives. The matrices must be stacked."""
     mixture = Mixture(**attributes)
     inputs = x.flatten(0, -2)
-    chosen, shares = choices(scores, weights[0] if mixture.scaled else None, mixture)
+    scales, biases, stacks = mixture.sorted(weights)
+    chosen, shares = choices(scores, scales, mixture)
 
     def pick(expert: Tensor, stack: Tensor) -> Tensor:
         return stack.view(scores.shape[-1], -1, *stack.shape[1:]).index_select(0, expert)[0]
 
     def through(token: int, expert: Tensor) -> Tensor:
-        matrices = [rearranged(stack, partial(pick, expert)) for stack in weights[mixture.scaled :]]
-        return one_expert(inputs[token], matrices, mixture)
+        matrices = [rearranged(stack, partial(pick, expert)) for stack in stacks]
+        return one_expert(inputs[token], matrices, [pick(expert, bias) for bias in biases], mixture)
 
     def mixed(token: int) -> Tensor:
         results = torch.stack([through(token, expert) for expert in chosen[token].split(1)])

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from jiuzhang_cli.backends.gpu.experts import can_pick_on_device, picked_experts
@@ -19,6 +18,7 @@ from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.machine import MACHINES, Machine
 from jiuzhang_cli.engine.plan import FLOATS, Spec, Step
 from jiuzhang_cli.engine.scheduler import Launch
+from jiuzhang_cli.machines.attention import attend_with_mask, sinks_and_rows
 
 SHORTEST_BUCKET = 256
 
@@ -66,12 +66,12 @@ def decode_attention(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
-    rows: Tensor,
-    *,
+    *last: Tensor,
     host_rows: np.ndarray,
     window: int | None = None,
 ) -> None:
     """Attend for one token a row. Torch has no attention over pages, so each row's newest positions are gathered."""
+    sinks, rows = sinks_and_rows(last)
     _, key_heads, size, head_width = keys.shape
     longest = int(host_rows[:, -1].max())
     ages = torch.arange(min(bucket(longest), window or sys.maxsize), device=q.device)
@@ -82,7 +82,8 @@ def decode_attention(
     seen_keys, seen_values = (cache[pages, :, positions % size].transpose(1, 2) for cache in (keys, values))
     # The queries that share a key head lie along that head's query axis.
     queries = q.view(len(rows), key_heads, -1, head_width).to(keys.dtype)
-    mixed = F.scaled_dot_product_attention(queries, seen_keys, seen_values, (ages <= newest)[:, None, None])
+    sinks = None if sinks is None else sinks.view(key_heads, -1)
+    mixed = attend_with_mask(queries, seen_keys, seen_values, (ages <= newest)[:, None, None], sinks)
     # As in the plain machine, a row of NaN scores must not pass for a masked one.
     mixed = mixed + 0 * queries + 0 * seen_keys[:, :, :1]
     out.copy_(mixed.reshape(out.shape))

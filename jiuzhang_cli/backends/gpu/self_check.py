@@ -71,6 +71,7 @@ def trials() -> Iterator[Trial]:
     yield _convolutions()
     yield _decoding("cached decoding", _cached_attention)
     yield _decoding("a sliding window", partial(_cached_attention, window=3))
+    yield _decoding("attention sinks", partial(_cached_attention, has_sinks=True))
     yield _decoding("attention to a cached picture", partial(_cached_attention, machine="cached_image_attention"))
     yield _prefixed()
     yield _decoding("a recurrent state", _delta_net)
@@ -184,10 +185,13 @@ def _appended(at: Scope, new: Value, rows: Value, positions: int = PAGE_TOKENS) 
     return call("update_cache", new.builder.state(at, "appended", PAGES, KEY_HEADS, positions, HEAD_WIDTH), new, rows)
 
 
-def _cached_attention(w: Scope, tokens: _Tokens, machine: str = "cached_attention", **options: Any) -> Value:
+def _cached_attention(
+    w: Scope, tokens: _Tokens, machine: str = "cached_attention", has_sinks: bool = False, **options: Any
+) -> Value:
     q, k, v = _projections(w, tokens)
     rows = q.builder.input("rows", "rows", 3, dtype="int64")
-    return call(machine, q, _appended(w.keys, k, rows), _appended(w.values, v, rows), rows, **options)
+    sinks = [w.sinks(q.width // HEAD_WIDTH)] if has_sinks else []
+    return call(machine, q, _appended(w.keys, k, rows), _appended(w.values, v, rows), *sinks, rows, **options)
 
 
 def _delta_net(w: Scope, tokens: _Tokens) -> Value:

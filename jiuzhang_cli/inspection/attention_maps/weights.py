@@ -12,7 +12,7 @@ from jiuzhang_cli.attention.rule import Segment, filled
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.engine.states import first_seen, rows_of
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.machines.attention import Segments, split_heads
+from jiuzhang_cli.machines.attention import Segments, sinks_and_rows, split_heads
 from jiuzhang_cli.machines.caches import history
 
 # Queries are taken in slabs that have about this many scores, so memory does not follow the square of the length.
@@ -31,6 +31,7 @@ class Attention(NamedTuple):
     keys: Tensor
     mask: Layout | None  # None if every query sees every key
     is_cross: bool = False  # whether the keys are another sequence. If not, the queries are the last of them.
+    sinks: Tensor | None = None  # one more logit for each head, whose weight goes to no key
 
     @property
     def heads(self) -> int:
@@ -49,7 +50,7 @@ class Attention(NamedTuple):
         return 0 if self.is_cross else self.key_count - self.query_count
 
     def slabs(self) -> Iterator[Slab]:
-        """In float32. A closed cell is exactly zero, and so is all of a row that has no key."""
+        """Yield the weights in float32. A closed cell is exactly zero, and so is all of a row that has no key."""
         key_heads, _, head_width = self.keys.shape
         keys = self.keys.float().mT * head_width**-0.5
         start = self.first_query
@@ -57,12 +58,18 @@ class Attention(NamedTuple):
             count = queries.shape[1]
             scores = (queries.float().reshape(key_heads, -1, head_width) @ keys).view(self.heads, count, -1)
             if self.mask is None:
-                weights = scores.softmax(-1)
+                weights = self._softmax(scores)
             else:
                 closed = torch.from_numpy(~self.mask.rows(start, start + count)).to(scores.device)
-                weights = scores.masked_fill_(closed, -inf).softmax(-1).masked_fill_(closed, 0)
+                weights = self._softmax(scores.masked_fill_(closed, -inf)).masked_fill_(closed, 0)
             yield Slab(start, weights)
             start += count
+
+    def _softmax(self, scores: Tensor) -> Tensor:
+        if self.sinks is None:
+            return scores.softmax(-1)
+        sinks = self.sinks.float()[:, None, None].expand(*scores.shape[:2], 1)
+        return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
 
 
 def _first_row(x: Tensor, head_width: int) -> Tensor:
@@ -82,9 +89,10 @@ def _uncached(q: Tensor, k: Tensor, v: Tensor, *, head_width: int, segments: Seg
     return Attention(queries, _first_row(k, head_width), mask, is_cross=q.shape[:-1] != k.shape[:-1])
 
 
-def _cached(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor, *, window: int | None = None) -> Attention:
+def _cached(q: Tensor, keys: Tensor, values: Tensor, *last: Tensor, window: int | None = None) -> Attention:
+    sinks, rows = sinks_and_rows(last)
     seen = _history(keys, rows, window)
-    return Attention(_first_row(q, keys.shape[3]), seen, Layout.causal(seen.shape[1], window))
+    return Attention(_first_row(q, keys.shape[3]), seen, Layout.causal(seen.shape[1], window), sinks=sinks)
 
 
 def _cached_image(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Attention:
@@ -112,7 +120,7 @@ READERS: dict[str, Callable[..., Attention]] = {
 
 
 def attention_of(event: Event) -> Attention:
-    """That of the step's first row, which under guidance is the prompt's branch."""
+    """Return the attention of the step's first row, which under guidance is the prompt's branch."""
     step = event.step
     if step.machine not in READERS:
         raise UsageError(f"`attention` cannot show the weights of {step}. Pick other layers with `ponds`.")

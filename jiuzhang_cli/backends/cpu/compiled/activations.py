@@ -88,6 +88,18 @@ def silu(builder: Builder, x: Value) -> Value:
     return emit_times_sigmoid(builder, x, x)
 
 
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
+def clamped_gate(builder: Builder, gate: Value, up: Value, limit: Value, gain: Value) -> Value:
+    """Compute the function of that name in `machines/experts.py`."""
+
+    def capped(x: Value) -> Value:
+        return builder.select(builder.fcmp_ordered(">", x, limit), limit, x)
+
+    gate = capped(gate)
+    up = emit_larger(builder, builder.fneg(limit), capped(up))
+    return builder.fmul(builder.fadd(up, floats(1.0)), emit_times_sigmoid(builder, gate, builder.fmul(gate, gain)))
+
+
 @primitive(VECTOR, VECTOR)
 def tanh_gelu(builder: Builder, x: Value) -> Value:
     slope = emit_fma(builder, builder.fmul(x, x), floats(TANH_CUBIC), floats(TANH_LINEAR))

@@ -147,6 +147,7 @@ class PagedAttention(NamedTuple):
     q: Address  # [token, head, channel]
     keys: Address  # [page, key head, channel, position]
     values: Address  # [page, key head, position, channel]
+    sinks: Address  # one for each query head
     rows: Address  # each sequence's pages, start and end
     columns: int  # of the rows
     key_heads: int
@@ -342,6 +343,9 @@ class ExpertRows(NamedTuple):
     is_fused: int
     is_up_first: int
     is_gelu: int
+    is_clamped: int
+    limit: float  # of the clamped gate
+    gain: float
 
 
 class ExpertProducts(NamedTuple):
@@ -349,6 +353,8 @@ class ExpertProducts(NamedTuple):
     results: Address
     inputs: Address
     weights: Address  # [matrix, expert] of addresses
+    first_biases: Address  # [expert, output], of the first matrix
+    second_biases: Address
     runs: Address
     input_stride: int
     result_stride: int

@@ -6,7 +6,7 @@ A run has a stretch of `inputs` and a stretch of `results` to itself, and works 
 import math
 
 from jiuzhang_cli.backends.cpu.compiled import narrow_product, wide_product
-from jiuzhang_cli.backends.cpu.compiled.activations import silu, tanh_gelu
+from jiuzhang_cli.backends.cpu.compiled.activations import clamped_gate, silu, tanh_gelu
 from jiuzhang_cli.backends.cpu.compiled.arguments import BlockRows, ExpertProducts, ExpertRows, Product, Routing
 from jiuzhang_cli.backends.cpu.compiled.language import ceil_divide, compiled
 from jiuzhang_cli.backends.cpu.compiled.scalars import read, read_int, write, write_int
@@ -19,7 +19,7 @@ wide_multiply = compiled(wide_product.multiply)
 
 @compiled
 def read_run(runs: int, run: int) -> tuple[int, int, int]:
-    """Its expert, its first row and its count of rows."""
+    """Return a run's expert, its first row and its count of rows."""
     first_word = run * RUN_WORDS
     return read_int(runs, first_word), read_int(runs, first_word + 1), read_int(runs, first_word + 2)
 
@@ -38,7 +38,7 @@ def padded(rows: int) -> int:
 
 
 def choose(start: int, end: int, a: Routing, scratch: int) -> None:
-    """Finds each token's best experts, and their shares. NaN counts as best, so that it reaches the result."""
+    """Find each token's best experts, and their shares. NaN counts as best, so that it reaches the result."""
     is_taken = scratch
     for token in range(start, end):
         scores = a.scores + 4 * token * a.experts
@@ -65,7 +65,7 @@ def choose(start: int, end: int, a: Routing, scratch: int) -> None:
 
 
 def group(start: int, end: int, a: Routing, scratch: int) -> None:
-    """Lays out the runs and gives every choice its row, by a counting sort on the expert. There is one item."""
+    """Lay out the runs and give every choice its row, by a counting sort on the expert. There is one item."""
     counts = scratch
     current_runs = scratch + 8 * a.experts
     for expert in range(a.experts):
@@ -104,7 +104,7 @@ def group(start: int, end: int, a: Routing, scratch: int) -> None:
 
 @compiled
 def put_row(a: ExpertRows, first_row: int, rows: int, row: int, source: int, scratch: int) -> None:
-    """Copies one of a run's rows to where its product reads it."""
+    """Copy one of a run's rows to where its product reads it."""
     inputs = a.inputs + 4 * first_row * a.input_stride
     if a.is_wide:
         blocking = BlockRows(inputs, source - 4 * row * a.width, a.width, padded(rows), rotated=0)
@@ -114,7 +114,7 @@ def put_row(a: ExpertRows, first_row: int, rows: int, row: int, source: int, scr
 
 
 def gather(start: int, end: int, a: ExpertRows, scratch: int) -> None:
-    """Each run's inputs become its tokens."""
+    """Fill each run's inputs with its tokens."""
     for run in range(start, end):
         _, first_row, rows = read_run(a.runs, run)
         for row in range(rows):
@@ -123,7 +123,7 @@ def gather(start: int, end: int, a: ExpertRows, scratch: int) -> None:
 
 
 def activate(start: int, end: int, a: ExpertRows, scratch: int) -> None:
-    """Each run's inputs become its activated gates times its ups, which are the two halves of its results."""
+    """Fill each run's inputs with its activated gates times its ups, which are the two halves of its results."""
     for run in range(start, end):
         _, first_row, rows = read_run(a.runs, run)
         results = a.source + 4 * first_row * a.result_stride
@@ -135,22 +135,27 @@ def activate(start: int, end: int, a: ExpertRows, scratch: int) -> None:
             for lane in range(0, a.width, LANES):
                 left = a.width - lane
                 gate = load(gates, lane, left)
-                activated = tanh_gelu(gate) if a.is_gelu else silu(gate)
-                store(gates, lane, left, activated * load(ups, lane, left))
+                up = load(ups, lane, left)
+                if a.is_clamped:
+                    gated = clamped_gate(gate, up, splat(a.limit), splat(a.gain))
+                else:
+                    gated = (tanh_gelu(gate) if a.is_gelu else silu(gate)) * up
+                store(gates, lane, left, gated)
             put_row(a, first_row, rows, row, gates, scratch)
 
 
 @compiled
 def product_of(a: ExpertProducts, number: int) -> Product:
-    """Products are numbered by run, and then by matrix. A run's results lie end to end."""
+    """Describe a product. They are numbered by run, and then by matrix. A run's results lie end to end."""
     expert, first_row, rows = read_run(a.runs, number // a.matrices)
     matrix = number % a.matrices
+    biases = a.second_biases if matrix else a.first_biases
     return Product(
         format=a.format,
         out=a.results + 4 * (first_row * a.result_stride + matrix * rows * a.outputs),
         x=a.inputs + 4 * first_row * a.input_stride,
         weight=read_int(a.weights, matrix * a.experts + expert) if rows else 0,
-        bias=0,
+        bias=biases + 4 * expert * a.outputs if biases else 0,
         up=0,
         up_bias=0,
         residual=0,
@@ -163,7 +168,7 @@ def product_of(a: ExpertProducts, number: int) -> Product:
 
 
 def multiply_narrow(start: int, end: int, a: ExpertProducts, scratch: int) -> None:
-    """The items are those of each product in turn."""
+    """Multiply for the items of each product in turn."""
     for number in range(start // a.items, ceil_divide(end, a.items)):
         product = product_of(a, number)
         if product.rows:
@@ -179,7 +184,7 @@ def multiply_wide(start: int, end: int, a: ExpertProducts, scratch: int) -> None
 
 
 def combine(start: int, end: int, a: Routing, scratch: int) -> None:
-    """Adds up each token's results, best expert first, so the sum does not depend on the other tokens."""
+    """Add up each token's results, best expert first, so the sum does not depend on the other tokens."""
     for token in range(start, end):
         for lane in range(0, a.width, LANES):
             left = a.width - lane

@@ -283,6 +283,21 @@ def line_at(a: PagedAttention, token: int, key_head: int, line: int) -> int:
     return (((token + line // a.group) * a.key_heads + key_head) * a.group + line % a.group) * a.head_width
 
 
+@compiled
+def start_softmax(a: PagedAttention, key_head: int, lines: int, scratch: int) -> None:
+    """Start each line's running softmax: empty, or with its head's sink as a first score that has no value."""
+    if not a.sinks:
+        fill(scratch + TOTALS_AT, lines * LANES, splat(0.0))
+        fill(scratch + PEAKS_AT, lines, splat(-math.inf))
+        return
+    for line in range(lines):
+        write(scratch + PEAKS_AT, line, read(a.sinks, key_head * a.group + line % a.group) / LN_2)
+        weight = splat(1 / LANES)
+        for lane in range(0, a.head_width, LANES):  # an infinite query must give NaN, and not vanish into the sink
+            weight = fma(get(scratch + QUERIES_AT, line * padded(a.head_width) + lane), splat(0.0), weight)
+        put(scratch + TOTALS_AT, line * LANES, weight)
+
+
 def attend(start: int, end: int, a: PagedAttention, scratch: int) -> None:
     """Attend for items that are each a block of one row's tokens, for one key head. A short row leaves some empty."""
     width = a.head_width
@@ -304,8 +319,7 @@ def attend(start: int, end: int, a: PagedAttention, scratch: int) -> None:
             for lane in range(0, width, LANES):
                 put(scratch + QUERIES_AT, line * stride + lane, load(a.q, source + lane, width - lane) * scale)
         fill(mixed, lines * stride, splat(0.0))
-        fill(scratch + TOTALS_AT, lines * LANES, splat(0.0))
-        fill(scratch + PEAKS_AT, lines, splat(-math.inf))
+        start_softmax(a, key_head, lines, scratch)
         attend_pages(a, row, key_head, row.start + skipped, tokens, scratch)
         for line in range(lines):
             target = line_at(a, token, key_head, line)

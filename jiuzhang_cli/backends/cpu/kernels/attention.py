@@ -19,6 +19,7 @@ from jiuzhang_cli.backends.cpu.program import HEAVY, Op
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import TURNED, Spec
 from jiuzhang_cli.engine.states import PAGE_TOKENS
+from jiuzhang_cli.machines.attention import sinks_and_rows
 
 # Without a mask, Torch's own kernel is at full speed on heads wider than this.
 WIDEST_UNMASKED_HEAD = 160
@@ -32,7 +33,7 @@ WIDEST_GROUP = 96 << 10
 
 
 def most_queries(head_width: int) -> int:
-    """That a work item of the wide routine has room for. Each item copies all its keys, so more is cheaper."""
+    """Count the queries that a work item of the wide routine has room for. Each item copies all its keys."""
     return PANEL * (QUERY_PANELS_BYTES // query_panel_bytes(head_width))
 
 
@@ -69,14 +70,15 @@ class PagedAttention(Kernel):
     machines = ("cached_attention",)
 
     def accepts(self) -> bool:
-        q, keys, values, _ = self.operands.reads
+        q, keys, values, *sinks, _ = self.operands.reads
         group_width = q.shape[-1] // keys.shape[1]
         fits_scratch = group_width // keys.shape[3] <= MOST_LINES and group_width <= WIDEST_GROUP
         are_readable = is_paged(keys) and keys.format == TURNED and values == Spec(keys.shape, keys.dtype)
-        return are_float32(q) and are_readable and fits_scratch
+        return are_float32(q, *sinks) and are_readable and fits_scratch
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
-        q, keys, values, rows = reads
+        q, keys, values, *last = reads
+        sinks, rows = sinks_and_rows(last)
         _, key_heads, _, head_width = keys.shape
         row_count, columns = rows.shape
         group = q.shape[-1] // (key_heads * head_width)
@@ -89,6 +91,7 @@ class PagedAttention(Kernel):
             q=q.address,
             keys=keys.address,
             values=values.address,
+            sinks=0 if sinks is None else sinks.address,
             rows=rows.address,
             columns=columns,
             key_heads=key_heads,

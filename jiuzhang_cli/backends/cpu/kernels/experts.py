@@ -72,10 +72,11 @@ class MixtureOfExperts(Kernel):
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
         regions = self.regions.addresses(workspace)
+        scales, biases, matrices = self.mixture.sorted(reads[2:])
         routing = Routing(
             out=out.address,
             scores=reads[1].address,
-            scales=reads[2].address if self.mixture.scaled else 0,
+            scales=0 if scales is None else scales.address,
             chosen=regions["chosen"],
             shares=regions["shares"],
             places=regions["places"],
@@ -91,11 +92,10 @@ class MixtureOfExperts(Kernel):
             most_runs=self.most_runs,
         )
         x = reads[0]
-        matrices = reads[self.selection.first_read :]
         if any(isinstance(matrix, OnDemand) for matrix in matrices):
-            experts = self._one_at_a_time(x, matrices, workspace)
+            experts = self._one_at_a_time(x, matrices, biases, workspace)
         else:
-            experts = self._expert_ops(x, regions, self._addresses(matrices), regions["runs"], self.most_runs)
+            experts = self._expert_ops(x, regions, self._addresses(matrices), biases, regions["runs"], self.most_runs)
         return [
             Op(Routine("experts.choose"), routing, self.tokens, 16 * self.choices * self.experts),
             Op(Routine("experts.group"), routing, 1, 0),
@@ -108,13 +108,15 @@ class MixtureOfExperts(Kernel):
         return self.operands.has_many_rows and not (matrix.is_packed or self.operands.plan.traits.by_token)
 
     def _addresses(self, matrices: Sequence[Buffer]) -> np.ndarray:
-        """Of every expert's matrices, as [matrix of a set, expert]."""
+        """List the addresses of every expert's matrices, as [matrix of a set, expert]."""
         starts = np.array([matrix.address for matrix in matrices], np.int64).reshape(-1, self.mixture.set_size)
         offsets = np.arange(self.selection.stacked)[:, None] * [matrix.nbytes for matrix in self.matrices]
         return np.ascontiguousarray((starts + offsets).T)
 
-    def _one_at_a_time(self, x: Buffer, matrices: Sequence[Buffer], workspace: Buffer) -> Work:
-        """For streamed experts. Between their ops, the host fetches the next one and points the ops at it."""
+    def _one_at_a_time(
+        self, x: Buffer, matrices: Sequence[Buffer], biases: Sequence[Buffer], workspace: Buffer
+    ) -> Work:
+        """Run streamed experts in turn. Between their ops, the host fetches the next one and points the ops at it."""
         all_runs = self.regions.buffer(workspace, "runs").numpy()
         own_runs = np.zeros((ceil_divide(self.tokens, ROW_BLOCK), RUN_WORDS), np.int64)
         addresses = np.zeros((self.mixture.set_size, self.experts), np.int64)
@@ -134,15 +136,18 @@ class MixtureOfExperts(Kernel):
             turns = each_expert()
 
         def advance() -> None:
-            """Past the last chosen expert, the runs stay empty and nothing is held."""
+            """Move to the next expert. Past the last chosen one, the runs stay empty and nothing is held."""
             own_runs[:] = 0
             next(turns, None)
 
-        ops = self._expert_ops(x, self.regions.addresses(workspace), addresses, own_runs.ctypes.data, len(own_runs))
+        regions = self.regions.addresses(workspace)
+        ops = self._expert_ops(x, regions, addresses, biases, own_runs.ctypes.data, len(own_runs))
         return [start, advance, *[*ops, advance] * self.most_chosen]
 
-    def _expert_ops(self, x: Buffer, regions: dict[str, int], addresses: np.ndarray, runs: int, count: int) -> Work:
-        """Takes the tokens of `count` runs through their experts."""
+    def _expert_ops(
+        self, x: Buffer, regions: dict[str, int], addresses: np.ndarray, biases: Sequence[Buffer], runs: int, count: int
+    ) -> Work:
+        """Take the tokens of `count` runs through their experts."""
         tokens = ExpertRows(
             inputs=regions["inputs"],
             source=x.address,
@@ -155,17 +160,28 @@ class MixtureOfExperts(Kernel):
             is_fused=self.mixture.fused is not None,
             is_up_first=self.mixture.fused == "up_gate",
             is_gelu=self.mixture.activation == "tanh_gelu",
+            is_clamped=self.mixture.activation == "clamped",
+            limit=float(self.mixture.limit),
+            gain=float(self.mixture.gain),
         )
         gated = tokens._replace(source=regions["results"], width=self.inner, is_wide=self._is_wide(self.matrices[-1]))
         return [
             Op(Routine("experts.gather"), tokens, count, 4 * self.choices * self.width),
-            self._products(self.matrices[0], addresses[:-1], regions, runs, count),
+            self._products(self.matrices[0], addresses[:-1], biases[:-1], regions, runs, count),
             Op(Routine("experts.activate"), gated, count, 16 * self.choices * self.inner),
-            self._products(self.matrices[-1], addresses[-1:], regions, runs, count),
+            self._products(self.matrices[-1], addresses[-1:], biases[-1:], regions, runs, count),
         ]
 
-    def _products(self, matrix: Spec, addresses: np.ndarray, regions: dict[str, int], runs: int, count: int) -> Op:
-        """Multiplies each run's inputs by its expert's matrix in each row of `addresses`."""
+    def _products(
+        self,
+        matrix: Spec,
+        addresses: np.ndarray,
+        biases: Sequence[Buffer],
+        regions: dict[str, int],
+        runs: int,
+        count: int,
+    ) -> Op:
+        """Multiply each run's inputs by its expert's matrix in each row of `addresses`, and add any bias."""
         outputs, width = matrix_size(matrix)
         is_wide = self._is_wide(matrix)
         panels = ceil_divide(outputs, PANEL)
@@ -175,6 +191,8 @@ class MixtureOfExperts(Kernel):
             results=regions["results"],
             inputs=regions["inputs"],
             weights=addresses.ctypes.data,
+            first_biases=biases[0].address if biases else 0,
+            second_biases=biases[-1].address if biases else 0,
             runs=runs,
             input_stride=self.input_stride,
             result_stride=self.result_stride,
