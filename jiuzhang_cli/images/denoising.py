@@ -1,7 +1,7 @@
 """The one denoising loop."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class Denoiser(Protocol):
     """A network that has been given its prompts."""
 
     def predict(self, latents: Array, timestep: float) -> Buffer:
-        """Its prediction of noise or velocity, with a row for each guidance branch."""
+        """Predict the noise or the velocity, with a row for each guidance branch."""
 
 
 class Sampler(Protocol):
@@ -30,13 +30,28 @@ class Sampler(Protocol):
 
     @property
     def timesteps(self) -> Sequence[float]:
-        """One for each step that runs."""
+        """List the timestep of each step that runs."""
+
+    @property
+    def first_noise_scale(self) -> float:
+        """Return what pure noise is multiplied by, to start from it."""
+
+    def mixture(self, step: int) -> tuple[float, float]:
+        """Return the weights of clean latents and of noise before a step. After the last step they are 1 and 0."""
 
     def inputs(self, step: int, prediction: Buffer, earlier: Mapping[str, Buffer], noise: Noise) -> Mapping[str, Array]:
-        """`earlier` has the plan's outputs from the step before, and is empty at the first."""
+        """Return the plan's other inputs. `earlier` has its outputs from the step before, if there was one."""
 
     def estimate(self, step: int, latents: np.ndarray, outputs: Mapping[str, Buffer]) -> np.ndarray:
         """Give the clean latents that a step aimed at, from the `latents` that it started on and its `outputs`."""
+
+
+class Start(NamedTuple):
+    """Where one picture's denoising begins."""
+
+    latents: np.ndarray
+    # For a masked sampler: the `mask`, and the `original` and `original_noise` that it puts back after each step.
+    kept: Mapping[str, np.ndarray] = {}
 
 
 # Takes a step's index, the latents after it, and its estimate of the clean ones.
@@ -48,18 +63,21 @@ def denoise(
     denoiser: Denoiser,
     sampler: Sampler,
     settings: Settings,
-    latents: Array,
+    start: Start,
     noise: Noise,
     on_step: Callable[[], None],
     watcher: Watcher | None = None,
 ) -> Buffer:
-    """The clean latents."""
+    """Run the sampler's steps, and return the clean latents."""
+    latents: Array = start.latents
     guidance = {} if settings.negative is None else {"guidance": np.array([settings.guidance], np.float32)}
     outputs: Mapping[str, Buffer] = {}
     for step, timestep in enumerate(sampler.timesteps):
         before = _copied(latents) if watcher else np.empty(0)
         prediction = denoiser.predict(latents, timestep)
         inputs = sampler.inputs(step, prediction, outputs, noise)
+        if start.kept:
+            inputs = {**inputs, **start.kept, "original_weights": np.array(sampler.mixture(step + 1), np.float32)}
         outputs = runner.run(sampler.plan, latents=latents, **inputs, **guidance)
         latents = outputs["next_latents"]
         # Reading a GPU would stall it. There the check after the loop serves, as a NaN reaches every later step.

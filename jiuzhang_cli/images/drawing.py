@@ -34,7 +34,8 @@ class Drawing:
         self.name = name
         self.seeds = seeds
         self.request = job.request
-        self.settings = job.settings
+        self.settings = job.recorded_settings
+        self.drawn_size = job.settings.size  # which a masked picture is scaled back from
         self.prompt_keys = job.prompt_keys
         self.warnings = [*job.settings.warnings, *_near_copy_warnings(job, seeds)]
         # `timesteps` counts the steps that really run, which are fewer when starting from a picture.
@@ -66,7 +67,7 @@ class Drawing:
         with self._session.in_use(), self.timings.of("reasoning"):
             self._job = replace(self._for_seed(seed, self._write, on_token), keep=self._job.keep)
         self._reasoned_seed = seed
-        self._drawn_with[seed] = self._job.settings
+        self._drawn_with[seed] = self._job.recorded_settings
         self.prompt_keys = self._job.prompt_keys
         self.warnings += [warning for warning in self._job.settings.warnings if warning not in self.warnings]
 
@@ -79,7 +80,8 @@ class Drawing:
             picture = _finished(self._job, self._pipeline.pixels(seed, on_step, watcher))
         if self._records:
             options = self._session.options
-            picture.info["parameters"] = parameters.describe(self.request, self._job.settings, options, self.name, seed)
+            settings = self._job.recorded_settings
+            picture.info["parameters"] = parameters.describe(self.request, settings, options, self.name, seed)
         return picture
 
     def _tell_watcher(self, seed: int, index: int, latents: np.ndarray, estimate: np.ndarray) -> None:
@@ -132,7 +134,7 @@ class Drawing:
 
 def _finished(job: Job, pixels: np.ndarray) -> Image.Image:
     picture = Image.fromarray(pixels)
-    return job.finish(picture) if job.finish else picture
+    return job.canvas.finished(picture) if job.canvas else picture
 
 
 def _near_copy_warnings(job: Job, seeds: range) -> list[str]:

@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, TypeVar
 
-from PIL.Image import Image
+import numpy as np
 
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
-from jiuzhang_cli.engine.buffers import Array, Buffer
+from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.images.canvas import Canvas
 from jiuzhang_cli.images.denoising import Denoiser, Sampler
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.settings import Settings
@@ -41,13 +43,23 @@ class Job:
     adapt: Adapter = unchanged  # merges any LoRAs into the weights
     facts: Mapping[str, int] = field(default_factory=dict)  # figures for a trace to report
     prompt_keys: PromptKeys | None = None
-    finish: Callable[[Image], Image] | None = None  # from the decoded picture to the one that was asked for
+    canvas: Canvas | None = None  # if it starts from a picture
     # Where even the tokens or the size depend on the seed, this job is only sized, and `for_seed` gives one to run.
     for_seed: "Callable[[int, Writer, Callable[[], None]], Job] | None" = None
     reasoning_tokens: int = 0  # the most that `for_seed` has the model write. It calls its last argument after each.
     seed: int | None = None  # of a job that `for_seed` gave
     missing_files: Sequence[str] = ()  # without which the job can be sized, and not run
     keep: "Sequence[Place]" = ()  # the ponds whose values are to be gathered
+
+    @property
+    def init_plans(self) -> list[Plan]:
+        """List the plans that encode the `init` picture, for the VAE's part."""
+        return [self.canvas.plan] if self.canvas else []
+
+    @property
+    def recorded_settings(self) -> Settings:
+        """Return the settings of the finished picture, which with a mask need not have the size that is drawn."""
+        return self.canvas.recorded(self.settings) if self.canvas else self.settings
 
 
 FamilyJob = TypeVar("FamilyJob", bound=Job)
@@ -73,8 +85,8 @@ class ImageFamily(Protocol[FamilyJob]):
     def attention_layout(self, job: FamilyJob) -> Layout | None:
         """The sequence that the denoiser attends over, or None if its attention is not block-causal."""
 
-    def first_latents(self, runner: Runner, job: FamilyJob, noise: Noise) -> Array:
-        """Where one picture's denoising starts."""
+    def first_latents(self, runner: Runner, job: FamilyJob, noise: Noise) -> np.ndarray:
+        """Draw the noise that one picture starts from, shaped as the sampler takes it."""
 
     def condition(self, runner: Runner, job: FamilyJob) -> Denoiser:
         """Encodes the prompts and any references. The result serves every seed."""

@@ -31,7 +31,7 @@ class Mask(NamedTuple):
         init = request.init_picture
         if mask is None or init is None:
             return None
-        if abs(mask.width * init.height / (mask.height * init.width) - 1) > SHAPE_TOLERANCE:
+        if not have_one_shape(mask.size, init.size):
             raise UsageError(
                 f"The `mask` is {mask.width}x{mask.height}, and the `init` picture {init.width}x{init.height}. "
                 "Give them the same shape."
@@ -49,11 +49,16 @@ class Mask(NamedTuple):
     def applied(self, drawn: Image.Image, size: Size) -> Image.Image:
         """Paste the redrawn pixels over the original, at this size. The original's transparency stays."""
         is_opaque = np.asarray(self.original.getchannel("A")).min() == 255
-        mode = "RGB" if is_opaque else "RGBA"
+        mode = drawn.mode if is_opaque else "RGBA"
         result = self.original.convert(mode).resize(size, Image.Resampling.LANCZOS)
         result.paste(drawn.resize(size, Image.Resampling.LANCZOS), mask=Image.fromarray(self.redrawn(size)))
         result.info = {}
         return result
+
+
+def have_one_shape(size: Size, other: Size) -> bool:
+    """Say whether a picture of one size can be scaled to the other with no stretching to speak of."""
+    return abs(size[0] * other[1] / (size[1] * other[0]) - 1) <= SHAPE_TOLERANCE
 
 
 def redrawn_cells(redrawn: np.ndarray, side: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """From a job and a seed to pixels: condition, denoise, decode."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -10,7 +11,7 @@ from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.denoising import Denoiser, Watcher, denoise
+from jiuzhang_cli.images.denoising import Denoiser, Start, Watcher, denoise
 from jiuzhang_cli.images.family import ImageFamily, Job
 from jiuzhang_cli.multimodal.noise import Noise
 from jiuzhang_cli.multimodal.pixels import to_bytes
@@ -64,20 +65,26 @@ class Pipeline:
         if runner.editor:
             runner.editor.begin_picture()
         noise = Noise(seed, job.latent_shape, runner.session.dry)
-        first_latents = self.family.first_latents(runner, job, noise)
+        start = self._start(job, noise)
         if self._denoiser is None:
             self._denoiser = self.family.condition(runner, job)
         self._is_denoising = True
         try:
             with runner.phase("denoise"):
-                sampler = job.sampler
-                latents = denoise(runner, self._denoiser, sampler, job.settings, first_latents, noise, on_step, watcher)
+                latents = denoise(runner, self._denoiser, job.sampler, job.settings, start, noise, on_step, watcher)
         finally:
             self._is_denoising = False
         pixels = self.decoded(latents)
         if runner.editor:
             runner.editor.end_picture()
         return pixels
+
+    def _start(self, job: Job, noise: Noise) -> Start:
+        draw_noise = partial(self.family.first_latents, self.runner, job, noise)
+        if job.canvas is None:
+            return Start(draw_noise() * job.sampler.first_noise_scale)
+        with self.runner.phase("vae_encode"):
+            return job.canvas.begin(self.runner, job.sampler, noise, draw_noise)
 
     def decoded(self, latents: Buffer) -> np.ndarray:
         """Give the pixels of some latents of the loaded job."""

@@ -57,18 +57,12 @@ class Vae:
         """Image pixels along one side of a latent pixel."""
         return 1 << (len(self.widths) - 1)
 
-    def encode_plan(self, height: int, width: int, inpaints: bool) -> Plan:
-        """From pixels in [-1, 1] to a draw from the posterior, mixed with `noise` by the two `weights`.
-
-        Inpainting also needs the draw with no noise, which is then the output `clean`.
-        """
+    def encode_plan(self, height: int, width: int) -> Plan:
+        """Build the plan from pixels in [-1, 1] to a draw from the posterior."""
         plan = Builder("vae_encode", "vae", traits=VAE)
         moments = encode(plan.root, plan.input("image", 1, height, width, RGB), self)
-        shape = (1, height // self.scale, width // self.scale, self.channels)
-        x = call("gaussian", moments, plan.input("draw", *shape))
-        x = call("affine", x, scale=(self.scaling,), shift=(-self.shift * self.scaling,))
-        latents = call("weighted_sum", plan.input("weights", 2), x, plan.input("noise", *shape))
-        return plan.finish(clean=x, latents=latents) if inpaints else plan.finish(latents=latents)
+        x = call("gaussian", moments, plan.input("draw", 1, height // self.scale, width // self.scale, self.channels))
+        return plan.finish(latents=call("affine", x, scale=(self.scaling,), shift=(-self.shift * self.scaling,)))
 
     def decode_plan(self, height: int, width: int) -> Plan:
         """From latents of this height and width to pixels in about [-1, 1]."""

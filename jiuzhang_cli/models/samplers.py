@@ -6,16 +6,17 @@ from jiuzhang_cli.engine.plan import Plan, Shape
 from jiuzhang_cli.models.layers import SAMPLER
 
 
-def euler_plan(domain: str, shape: Shape, branches: int) -> Plan:
-    """Moves the latents along a flow, from `sigmas[0]` to `sigmas[1]`."""
+def euler_plan(domain: str, shape: Shape, branches: int, is_masked: bool = False) -> Plan:
+    """Build the step that moves the latents along a flow, from `sigmas[0]` to `sigmas[1]`."""
     plan = Builder("sampler", domain, traits=SAMPLER)
     velocity = _guided_input(plan, "velocity", shape, branches)
     latents = plan.input("latents", 1, *shape)
-    return plan.finish(next_latents=call("euler", latents, velocity, plan.input("sigmas", 2)))
+    next_latents = call("euler", latents, velocity, plan.input("sigmas", 2))
+    return plan.finish(next_latents=_within_mask(plan, next_latents) if is_masked else next_latents)
 
 
 def linear_step_plan(domain: str, shape: Shape, branches: int, carries: bool = False, is_masked: bool = False) -> Plan:
-    """Any diffusion sampler's step, since they differ only in their weights.
+    """Build any diffusion sampler's step, since they differ only in their weights.
 
     It estimates the clean latents, and mixes that with the latents, the estimate before and fresh noise. A sampler that
     `carries` also hands a second mix of them on to its next step.
@@ -37,7 +38,7 @@ def linear_step_plan(domain: str, shape: Shape, branches: int, carries: bool = F
 
 
 def _within_mask(plan: Builder, latents: Value) -> Value:
-    """Where the mask is 0, the original picture takes the place of the latents, with as much noise as they have."""
+    """Put the original picture back where the mask is 0, with as much noise as the latents have."""
     mask = plan.input("mask", *latents.shape)
     terms = [plan.input(name, *latents.shape) for name in ("original", "original_noise")]
     original = call("weighted_sum", plan.input("original_weights", 2), *terms)
@@ -45,7 +46,7 @@ def _within_mask(plan: Builder, latents: Value) -> Value:
 
 
 def _guided_input(plan: Builder, name: str, shape: Shape, branches: int) -> Value:
-    """An input with a row for each branch. With two, guidance mixes them into one."""
+    """Declare an input with a row for each branch. With two, guidance mixes them into one."""
     rows = plan.input(name, branches, *shape)
     if branches == 1:
         return rows

@@ -21,12 +21,12 @@ from jiuzhang_cli.families.hunyuan_image.sequence import TokenSequence
 from jiuzhang_cli.families.hunyuan_image.sizes import nearest_bucket
 from jiuzhang_cli.families.hunyuan_image.template import GENERATION_FILE, Template, latent_grid
 from jiuzhang_cli.families.hunyuan_image.vae import Vae
+from jiuzhang_cli.images.canvas import Canvas, leading_size
 from jiuzhang_cli.images.family import Job, PromptKeys
 from jiuzhang_cli.images.request import ImageRequest
-from jiuzhang_cli.images.schedules.flow import FlowSampler, read_shift, shifted_sigmas
+from jiuzhang_cli.images.schedules.flow import flow_sampler, read_shift, shifted_sigmas
 from jiuzhang_cli.images.settings import Settings, refuse_all_samplers_but_euler
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.samplers import euler_plan
 from jiuzhang_cli.multimodal.plan_cache import PlanCache
 from jiuzhang_cli.multimodal.prompts import Prompt, Writer
 from jiuzhang_cli.units import Size
@@ -102,6 +102,10 @@ class JobBuilder:
         return BOT_TASKS[task]
 
     def _size(self, request: ImageRequest, references: References | None) -> Size | None:
+        if request.size == "auto" and request.init is not None:
+            raise UsageError("`size=auto` cannot take effect: the `init` picture sets the shape. Leave it out.")
+        if leading := leading_size(request):
+            return nearest_bucket(leading, self.template.buckets)
         size = request.given_size
         if size and size not in self.template.buckets:
             width, height = nearest_bucket(size, self.template.buckets)
@@ -174,10 +178,12 @@ class JobBuilder:
         sigmas = shifted_sigmas(np.linspace(1, 0, settings.steps + 1), read_shift(self.generation, "flow_shift", 3.0))
         tokenizer = self.template.vocabulary.tokenizer
         words = {index: sequence.ids[index] for index in sequence.guided}
+        canvas = Canvas.of(checked.request, size, partial(self._plans.get, self.vae.encode_plan))
         return HunyuanImageJob(
             request=checked.request,
             settings=settings,
-            sampler=FlowSampler(self._plans.get(euler_plan, "text", shape, slots), sigmas.tolist()),
+            sampler=flow_sampler(self._plans, "text", shape, slots, sigmas.tolist(), canvas),
+            canvas=canvas,
             latent_shape=shape,
             prompt_keys=PromptKeys(tokenizer, words) if tokenizer else None,
             seed=seed,

@@ -4,19 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+import numpy as np
+
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.attention.rule import Segment, filled
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
 from jiuzhang_cli.checkpoints.weight_files import TEXT
-from jiuzhang_cli.engine.buffers import Array, Buffer
+from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.families.hunyuan_image import system_prompts, tensors
 from jiuzhang_cli.families.hunyuan_image.backbone import Backbone
 from jiuzhang_cli.families.hunyuan_image.denoiser import CachedPrefix
 from jiuzhang_cli.families.hunyuan_image.jobs import HunyuanImageJob, JobBuilder
 from jiuzhang_cli.families.hunyuan_image.template import Template
 from jiuzhang_cli.families.hunyuan_image.vae import Vae
+from jiuzhang_cli.images.canvas import INIT_OPTIONS
 from jiuzhang_cli.images.denoising import Denoiser
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.multimodal.noise import Noise, rounded_to_bfloat16
@@ -24,7 +27,7 @@ from jiuzhang_cli.multimodal.runner import Runner
 
 
 class HunyuanImage:
-    accepts: ClassVar[frozenset[str]] = frozenset(
+    accepts: ClassVar[frozenset[str]] = INIT_OPTIONS.union(
         {"prompt", "size", "size=auto", "steps", "guidance", "sampler", "image", "system", "reason", "temperature"}
     )
     stems: ClassVar[Sequence[str]] = (TEXT,)
@@ -49,11 +52,10 @@ class HunyuanImage:
             groups.append(tensors.DISTILLED)
         plans = [job.branches.prefix_plan, job.branches.step_plan, job.sampler.plan]
         decoder = Part(TEXT, plans, tensors.all_but(*groups))
-        if job.references is None:
-            return [decoder, Part(TEXT, [job.decode_plan], tensors.all_but(tensors.VAE_DECODER))]
-        vae_plans = [*job.references.vae_part.plans, job.decode_plan]
-        vae = Part(TEXT, vae_plans, tensors.all_but(tensors.VAE_ENCODER, tensors.VAE_DECODER))
-        return [job.references.vision_part, decoder, vae]
+        encode_plans = [*job.init_plans, *(job.references.vae_part.plans if job.references else [])]
+        unread = tensors.all_but(tensors.VAE_ENCODER, tensors.VAE_DECODER)
+        vae = Part(TEXT, [job.decode_plan], unread).with_optional(encode_plans, tensors.VAE_ENCODER)
+        return [job.references.vision_part, decoder, vae] if job.references else [decoder, vae]
 
     def attention_layout(self, job: HunyuanImageJob) -> Layout:
         """Each token that stands for a number is named, to show that it lies outside its picture's block."""
@@ -63,8 +65,8 @@ class HunyuanImage:
         segments = sorted([*job.sequence.blocks, *(Segment(index, index + 1) for index in names)])
         return replace(Layout.of(filled(segments, len(job.sequence)), target.image_id), names=names)
 
-    def first_latents(self, runner: Runner, job: HunyuanImageJob, noise: Noise) -> Array:
-        """The publisher's code draws for each reference's posterior first, and draws this noise in bfloat16."""
+    def first_latents(self, runner: Runner, job: HunyuanImageJob, noise: Noise) -> np.ndarray:
+        """Draw as the publisher's code does: first for each reference's posterior, and then the noise in bfloat16."""
         for shape in job.references.latent_shapes if job.references else ():
             noise.draw(shape)
         return rounded_to_bfloat16(noise.draw())

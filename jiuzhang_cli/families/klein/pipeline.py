@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import ClassVar
 
@@ -12,16 +13,17 @@ from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TRANSFORMER, VAE
-from jiuzhang_cli.engine.buffers import Array, Buffer
+from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.families.klein import sequence
 from jiuzhang_cli.families.klein.files import FILES
-from jiuzhang_cli.families.klein.references import fitted, is_kv_variant
+from jiuzhang_cli.families.klein.references import fitted, is_kv_variant, shrunk_size
 from jiuzhang_cli.families.klein.text_encoder import TOKENS, TextEncoder
 from jiuzhang_cli.families.klein.transformer import Transformer
 from jiuzhang_cli.families.klein.vae import FoldedVae
 from jiuzhang_cli.images.branches import BranchesInTurn
+from jiuzhang_cli.images.canvas import INIT_OPTIONS, Canvas, chosen_size, leading_size, size_on_grid
 from jiuzhang_cli.images.chat_prompts import prompt_tokenizer
 from jiuzhang_cli.images.components import check_components, component_class
 from jiuzhang_cli.images.denoising import Denoiser
@@ -29,15 +31,16 @@ from jiuzhang_cli.images.family import Job
 from jiuzhang_cli.images.own_files import FILE_OPTIONS, OwnFiles
 from jiuzhang_cli.images.references import check_count, reference_latents
 from jiuzhang_cli.images.request import ImageRequest
-from jiuzhang_cli.images.schedules.flow import FLOW_RULES, FlowSampler, even_sigmas, flow_sigmas
+from jiuzhang_cli.images.schedules.flow import FLOW_RULES, even_sigmas, flow_sampler, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
-from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt, refuse_all_samplers_but_euler
+from jiuzhang_cli.images.settings import Settings, negative_prompt, refuse_all_samplers_but_euler
 from jiuzhang_cli.models.autoencoder import Vae
 from jiuzhang_cli.models.picture_layers import Grid
-from jiuzhang_cli.models.samplers import euler_plan
 from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.pixels import on_white
 from jiuzhang_cli.multimodal.plan_cache import PlanCache
 from jiuzhang_cli.multimodal.runner import Runner, check_finite
+from jiuzhang_cli.units import Size
 
 DEFAULT_SIDE = 1024
 DISTILLED_STEPS = 4
@@ -59,7 +62,7 @@ class KleinJob(Job):
 
 class Klein:
     accepts: ClassVar[frozenset[str]] = FILE_OPTIONS.union(
-        {"prompt", "size", "steps", "guidance", "negative", "sampler", "image", "image_size"}
+        INIT_OPTIONS, {"prompt", "size", "steps", "guidance", "negative", "sampler", "image", "image_size"}
     )
     stems: ClassVar[Sequence[str]] = (TEXT_ENCODER, TRANSFORMER, VAE)
     occasional_files: ClassVar[Sequence[str]] = ()
@@ -89,28 +92,31 @@ class Klein:
 
     def job(self, request: ImageRequest) -> KleinJob:
         check_count(request.references, MOST_REFERENCES)
-        if request.references and is_kv_variant(self.source):
+        if (request.references or request.mask is not None) and is_kv_variant(self.source):
             raise ModelError(
-                f"{self.source.name} is klein's KV variant, whose way of reading an `image` is not supported. "
-                "Edit with the plain klein 9B."
+                f"{self.source.name} is klein's KV variant, whose way of reading an `image` or a `mask` "
+                "is not supported. Edit with the plain klein 9B."
             )
         vae = self.vae.with_widths_of(self._files.vae_shapes(request))
         scale = vae.scale
         references = [fitted(picture, request.image_size or DEFAULT_SIDE, scale) for picture in request.references]
-        grids = [(picture.height // scale, picture.width // scale) for picture in references]
         settings = self._settings(request, references)
+        canvas = Canvas.of(request, settings.size, partial(self._plans.get, FoldedVae.encode_plan, vae))
+        if canvas and canvas.mask:  # as in diffusers, the picture to inpaint is also the first reference
+            references.insert(0, on_white(canvas.mask.original).resize(settings.size, Image.Resampling.LANCZOS))
+        grids = [(picture.height // scale, picture.width // scale) for picture in references]
         prompts = [self.tokenizer.ids(text) for text in settings.branch_prompts]
         width, height = (side // scale for side in settings.size)
         tokens = height * width
         sigmas = flow_sigmas(
             self.scheduler.config, even_sigmas(settings.steps), tokens, fitted_mu(tokens, settings.steps)
         )
-        sampler_plan = self._plans.get(euler_plan, "transformer", (tokens, self.vae.channels), len(prompts))
         denoise_plan = self._plans.get(self.transformer.plan, TOKENS, tokens, sum(map(prod, grids)))
         return KleinJob(
             request=request,
             settings=settings,
-            sampler=FlowSampler(sampler_plan, sigmas),
+            sampler=flow_sampler(self._plans, "transformer", (tokens, vae.channels), len(prompts), sigmas, canvas),
+            canvas=canvas,
             latent_shape=(height, width, self.vae.channels),
             adapt=self._files.loras.adapter(request.lora, [denoise_plan]),
             prompt_keys=self.tokenizer.keys(prompts[0]),
@@ -125,17 +131,18 @@ class Klein:
         )
 
     def parts(self, job: KleinJob) -> Sequence[Part]:
+        encode_plans = [*job.init_plans, *job.encode_plans]
         parts = [
             Part(TEXT_ENCODER, job.encoder_plans, self.encoder.unread),
             Part(TRANSFORMER, [job.denoise_plan, job.sampler.plan], Transformer.unread),
-            Part(VAE, [job.decode_plan], FoldedVae.unread).with_optional(job.encode_plans, Vae.encoder_weights),
+            Part(VAE, [job.decode_plan], FoldedVae.unread).with_optional(encode_plans, Vae.encoder_weights),
         ]
         return self._files.placed(job.request, parts)
 
     def attention_layout(self, job: KleinJob) -> Layout:
         return sequence.layout(len(job.prompts[0]), job.latent_shape[:2], job.grids)
 
-    def first_latents(self, runner: Runner, job: KleinJob, noise: Noise) -> Array:
+    def first_latents(self, runner: Runner, job: KleinJob, noise: Noise) -> np.ndarray:
         return noise.draw().reshape(1, -1, self.vae.channels)
 
     def condition(self, runner: Runner, job: KleinJob) -> Denoiser:
@@ -158,17 +165,20 @@ class Klein:
 
     def _settings(self, request: ImageRequest, references: Sequence[Image.Image]) -> Settings:
         refuse_all_samplers_but_euler(request, self.source.name)
-        size = request.given_size or (references[-1].size if references else (DEFAULT_SIDE, DEFAULT_SIDE))
-        check_grid(size, self.vae.scale)
         guidance = self._guidance(request)
         return Settings(
             prompt=request.prompt or "",
             negative=negative_prompt(request, guidance),
-            size=size,
+            size=self._size(request, references),
             steps=request.steps or (DISTILLED_STEPS if self.is_distilled else BASE_STEPS),
             guidance=guidance,
             sampler=request.sampler or self.scheduler.default_sampler(),
         )
+
+    def _size(self, request: ImageRequest, references: Sequence[Image.Image]) -> Size:
+        if leading := leading_size(request):
+            return size_on_grid(shrunk_size(leading, DEFAULT_SIDE), self.vae.scale)
+        return chosen_size(request, self.vae.scale, references[-1].size if references else (DEFAULT_SIDE, DEFAULT_SIDE))
 
     def _guidance(self, request: ImageRequest) -> float:
         if not self.is_distilled:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
+import numpy as np
+
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.attention.rule import filled
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TRANSFORMER, VAE
-from jiuzhang_cli.engine.buffers import Array, Buffer
+from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.families.qwen.preprocessor import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE, Preprocessor
@@ -24,16 +26,16 @@ from jiuzhang_cli.families.qwen_image.references import GRID, References
 from jiuzhang_cli.families.qwen_image.text_encoder import TextEncoder
 from jiuzhang_cli.families.qwen_image.transformer import Transformer
 from jiuzhang_cli.families.qwen_image.vae import SCALE, Vae
+from jiuzhang_cli.images.canvas import INIT_OPTIONS, Canvas, chosen_size
 from jiuzhang_cli.images.components import check_components, component_class
 from jiuzhang_cli.images.denoising import Denoiser
 from jiuzhang_cli.images.family import Job
 from jiuzhang_cli.images.own_files import FILE_OPTIONS, OwnFiles
 from jiuzhang_cli.images.references import check_count
 from jiuzhang_cli.images.request import ImageRequest
-from jiuzhang_cli.images.schedules.flow import FLOW_RULES, FlowSampler, even_sigmas, flow_sigmas
+from jiuzhang_cli.images.schedules.flow import FLOW_RULES, even_sigmas, flow_sampler, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
-from jiuzhang_cli.images.settings import Settings, check_grid, negative_prompt, refuse_all_samplers_but_euler
-from jiuzhang_cli.models.samplers import euler_plan
+from jiuzhang_cli.images.settings import Settings, negative_prompt, refuse_all_samplers_but_euler
 from jiuzhang_cli.multimodal.noise import Noise
 from jiuzhang_cli.multimodal.plan_cache import PlanCache
 from jiuzhang_cli.multimodal.runner import Runner
@@ -59,7 +61,8 @@ class QwenImageJob(Job):
 
 class QwenImage:
     accepts: ClassVar[frozenset[str]] = FILE_OPTIONS.union(
-        {"prompt", "size", "steps", "guidance", "negative", "sampler", "image", "image_size", "no_prefix_cache"}
+        INIT_OPTIONS,
+        {"prompt", "size", "steps", "guidance", "negative", "sampler", "image", "image_size", "no_prefix_cache"},
     )
     stems: ClassVar[Sequence[str]] = (TEXT_ENCODER, TRANSFORMER, VAE)
     occasional_files: ClassVar[Sequence[str]] = (f"processor/{PROCESSOR_FILE}", f"processor/{IMAGE_PROCESSOR_FILE}")
@@ -109,7 +112,8 @@ class QwenImage:
         )
         width, height = (side // SCALE for side in settings.size)
         sigmas = flow_sigmas(self.scheduler.config, self._unshifted_sigmas(request), height * width)
-        sampler_plan = self._plans.get(euler_plan, "transformer", (height * width, self.vae.channels), len(prompts))
+        canvas = Canvas.of(request, settings.size, self._init_plan)
+        shape = (height * width, self.vae.channels)
         deepstack = min(len(self.tower.deepstack), self.encoder.decoder.layers) if references else 0
         denoiser = WholeSequence if request.no_prefix_cache else CachedPrefix
         prefixes = [prompt.prefix for prompt in prompts]
@@ -119,7 +123,8 @@ class QwenImage:
         return QwenImageJob(
             request=request,
             settings=replace(settings, warnings=warnings),
-            sampler=FlowSampler(sampler_plan, sigmas),
+            sampler=flow_sampler(self._plans, "transformer", shape, len(prompts), sigmas, canvas),
+            canvas=canvas,
             latent_shape=(height, width, self.vae.channels),
             adapt=self._files.loras.adapter(request.lora, denoiser_plans),
             missing_files=self.tokenizer.missing_files,
@@ -134,7 +139,7 @@ class QwenImage:
 
     def parts(self, job: QwenImageJob) -> Sequence[Part]:
         vision_plans = [job.references.vision_plan] if job.references else []
-        encode_plans = job.references.vae_plans if job.references else []
+        encode_plans = [*job.init_plans, *(job.references.vae_plans if job.references else [])]
         parts = [
             Part(TEXT_ENCODER, job.encoder_plans, TextEncoder.unread).with_optional(vision_plans, VisionTower.weights),
             Part(TRANSFORMER, [*job.denoiser_plans, job.sampler.plan], ()),
@@ -147,8 +152,8 @@ class QwenImage:
         whole = job.prompts[0].prefix.then(job.latent_shape[:2])
         return Layout.of(filled(whole.images, len(whole)), whole.images[-1].image_id)
 
-    def first_latents(self, runner: Runner, job: QwenImageJob, noise: Noise) -> Array:
-        """A token for each latent pixel."""
+    def first_latents(self, runner: Runner, job: QwenImageJob, noise: Noise) -> np.ndarray:
+        """Draw a token for each latent pixel."""
         return noise.draw().reshape(1, -1, self.vae.channels)
 
     def condition(self, runner: Runner, job: QwenImageJob) -> Denoiser:
@@ -159,6 +164,9 @@ class QwenImage:
 
     def decode(self, runner: Runner, job: QwenImageJob, latents: Buffer) -> Buffer:
         return runner.run(job.decode_plan, latents=latents.view(Spec((1, *job.latent_shape))))["image"]
+
+    def _init_plan(self, height: int, width: int) -> Plan:
+        return self._plans.get(self.vae.encode_plan, height, width, self.limits.drawn_channels)
 
     def _multiple_for(self, prompts: Sequence[TemplatedPrompt]) -> int:
         """Of tokens, that the plans have room for. A model that draws only once takes no more memory than it needs."""
@@ -201,6 +209,7 @@ class QwenImage:
 
     def _settings(self, request: ImageRequest, references: References | None) -> Settings:
         refuse_all_samplers_but_euler(request, self.source.name)
+        self.limits.check_strength(request)
         guidance = 1.0 if request.guidance is None else request.guidance
         return Settings(
             prompt=request.prompt or "",
@@ -213,14 +222,9 @@ class QwenImage:
         )
 
     def _size(self, request: ImageRequest, references: References | None) -> Size:
-        only_size = self.limits.only_size
-        default_size = references.pictures[-1].size if references else (DEFAULT_SIDE, DEFAULT_SIDE)
-        size = request.given_size or only_size or default_size
-        if only_size and size != only_size:
-            width, height = only_size
-            raise UsageError(f"{self.source.name} was trained only at {width}x{height}. Leave `size` out.")
-        check_grid(size, GRID)
-        return size
+        if self.limits.only_size:
+            return self.limits.checked_size(request, GRID)
+        return chosen_size(request, GRID, references.pictures[-1].size if references else (DEFAULT_SIDE, DEFAULT_SIDE))
 
     def _unshifted_sigmas(self, request: ImageRequest) -> Sequence[float]:
         """The checkpoint's stored schedule, unless it has none or the request names its steps."""

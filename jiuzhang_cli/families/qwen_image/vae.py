@@ -60,8 +60,8 @@ class Vae:
             std=std,
         )
 
-    def encode_plan(self, height: int, width: int) -> Plan:
-        """From pixels in [-1, 1] to the posterior's mean, normalised."""
+    def encode_plan(self, height: int, width: int, kept: int | None = None) -> Plan:
+        """Build the plan from pixels in [-1, 1] to the posterior's normalised mean, with zeros past `kept` channels."""
         plan = Builder("vae_encode", "vae", traits=VAE)
         w = plan.root.encoder
         x = plan.input("image", 1, height, width, RGBA)
@@ -74,8 +74,8 @@ class Vae:
         x = conv(w.conv_out, silu(norm(w.norm_out, x)), 2 * self.channels)
         moments = conv(plan.root.quant_conv, x, x.width, size=1)
         posterior_mean = call("take", moments, axis=-1, start=0, end=self.channels)
-        scale = tuple(1 / std for std in self.std)
-        shift = tuple(-mean / std for mean, std in zip(self.mean, self.std, strict=True))
+        scale = tuple(1 / std if kept is None or channel < kept else 0.0 for channel, std in enumerate(self.std))
+        shift = tuple(-mean * factor for mean, factor in zip(self.mean, scale, strict=True))
         return plan.finish(latents=call("affine", posterior_mean, scale=scale, shift=shift))
 
     def decode_plan(self, height: int, width: int) -> Plan:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -15,22 +14,15 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, UNET, VAE
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.errors import ModelError
-from jiuzhang_cli.families.stable_diffusion.canvas import Canvas
 from jiuzhang_cli.families.stable_diffusion.clip import Clip
-from jiuzhang_cli.families.stable_diffusion.job import StableDiffusionJob, UnetDenoiser
+from jiuzhang_cli.families.stable_diffusion.job import InpaintingCanvas, StableDiffusionJob, UnetCanvas, UnetDenoiser
 from jiuzhang_cli.families.stable_diffusion.prompts import PromptWork, TextEncoder
-from jiuzhang_cli.families.stable_diffusion.settings import (
-    Defaults,
-    SettingsChooser,
-    size_on_grid,
-    skipped_steps,
-    strength_of,
-)
+from jiuzhang_cli.families.stable_diffusion.settings import Defaults, SettingsChooser, skipped_steps
 from jiuzhang_cli.families.stable_diffusion.spellings import lora_parts
 from jiuzhang_cli.families.stable_diffusion.unet import Unet
+from jiuzhang_cli.images.canvas import Canvas
 from jiuzhang_cli.images.components import check_components, component_class
 from jiuzhang_cli.images.family import PromptKeys
-from jiuzhang_cli.images.inpainting import Mask
 from jiuzhang_cli.images.prompt_syntax import is_weighted
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.diffusion_config import DIFFUSION_RULES, read_schedule
@@ -92,21 +84,19 @@ class StableDiffusion:
         if any(is_weighted(text, request.prompt_syntax) for text in request.texts):
             emphasis = "Original" if self.encoders[0].clip.norms_features else "No norm"  # in the web UI's words
             settings = replace(settings, extras={**settings.extras, "Emphasis": emphasis})
-        schedule = read_schedule(
-            self.scheduler, settings.sampler, settings.steps, skipped_steps(request, settings), request.spacing
-        )
+        canvas = self._canvas(request, settings.size)
+        skipped = skipped_steps(canvas.strength, settings.steps) if canvas else 0
+        schedule = read_schedule(self.scheduler, settings.sampler, settings.steps, skipped, request.spacing)
         schedule = replace(schedule, steps_offset=self._steps_offset(settings.sampler))
         prompts = self._prompts(request, settings)
         clip_tokenizer = self.encoders[0].tokenizer
         prompt_ids = prompts[0].ids[0].ravel().tolist()
         branches = len(settings.branch_prompts)
-        mask = Mask.of(request)
-        drawn_size = size_on_grid(settings.size, self.grid)
-        width, height = (side // self.vae.scale for side in drawn_size)
+        width, height = (side // self.vae.scale for side in settings.size)
         latent_shape = (height, width, self.vae.channels)
         unet_plan = self._plans.get(self.unet.plan, height, width, branches, len(prompt_ids), self.prompt_widths)
         carries = SAMPLERS[settings.sampler].carries
-        is_masked = mask is not None and not self.unet.inpaints
+        is_masked = request.mask is not None and not self.unet.inpaints
         sampler_plan = self._plans.get(linear_step_plan, "unet", latent_shape, branches, carries, is_masked)
         return StableDiffusionJob(
             request=request,
@@ -118,8 +108,7 @@ class StableDiffusion:
             prompt_keys=PromptKeys(clip_tokenizer.tokenizer, dict(enumerate(prompt_ids))) if clip_tokenizer else None,
             missing_files=[file for encoder in self.encoders for file in encoder.missing_files],
             prompts=prompts,
-            finish=partial(mask.applied, size=settings.size) if mask else None,
-            canvas=self._canvas(request, mask, drawn_size),
+            canvas=canvas,
             unet_plan=unet_plan,
             decode_plan=self._plans.get(self.vae.decode_plan, height, width),
         )
@@ -127,18 +116,13 @@ class StableDiffusion:
     def parts(self, job: StableDiffusionJob) -> Sequence[Part]:
         unet = Part(UNET, [job.unet_plan, job.sampler.plan], ())
         vae = Part(VAE, [job.decode_plan], (), current_vae_name, source=self._vae_files.get(job.request.vae))
-        encode_plans = [job.canvas.plan] if job.canvas else []
-        return [*(work.part for work in job.prompts), unet, vae.with_optional(encode_plans, Vae.encoder_weights)]
+        return [*(work.part for work in job.prompts), unet, vae.with_optional(job.init_plans, Vae.encoder_weights)]
 
     def attention_layout(self, job: StableDiffusionJob) -> None:
         return None
 
-    def first_latents(self, runner: Runner, job: StableDiffusionJob, noise: Noise) -> Array:
-        if job.canvas is None:
-            scaled: np.ndarray = noise.draw() * job.sampler.first_noise_scale
-            return scaled
-        with runner.phase("vae_encode"):
-            return job.canvas.begin(runner, job.sampler, noise)
+    def first_latents(self, runner: Runner, job: StableDiffusionJob, noise: Noise) -> np.ndarray:
+        return noise.draw()
 
     def condition(self, runner: Runner, job: StableDiffusionJob) -> UnetDenoiser:
         branches = len(job.settings.branch_prompts)
@@ -175,10 +159,9 @@ class StableDiffusion:
         clip_skip = request.clip_skip or self.defaults.clip_skip
         return [encoder.work(prompts, count, clip_skip) for encoder, prompts in chunked.items()]
 
-    def _canvas(self, request: ImageRequest, mask: Mask | None, size: Size) -> Canvas | None:
+    def _canvas(self, request: ImageRequest, size: Size) -> Canvas | None:
         if request.init is None and not self.unet.inpaints:
             return None
         width, height = size
-        inpaints = self.unet.inpaints or mask is not None
-        plan = self._plans.get(self.vae.encode_plan, height, width, inpaints)
-        return Canvas(plan, request.init_picture, mask, strength_of(request), self.unet.inpaints)
+        kind = InpaintingCanvas if self.unet.inpaints else UnetCanvas
+        return kind(request, self._plans.get(self.vae.encode_plan, height, width))

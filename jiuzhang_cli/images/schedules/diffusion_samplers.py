@@ -46,7 +46,7 @@ SAMPLERS = METHODS | {
 
 
 def follows_spacing(name: str) -> bool:
-    """Whether the sampler's steps depend on the config's `timestep_spacing`."""
+    """Say whether the sampler's steps depend on the config's `timestep_spacing`."""
     usual = METHODS[name.removesuffix(KARRAS)].intervals
     if usual is intervals.multistep:
         return not name.endswith(KARRAS)
@@ -64,17 +64,16 @@ class DiffusionSampler:
         self.plan = plan
         self.updates = updates_of(name, schedule)
         self.timesteps = [update.interval.timestep for update in self.updates]
-        self.first_sigma = self.updates[0].interval.sigma
+        first_sigma = self.updates[0].interval.sigma
         # Euler's samplers start from sigma * noise, where the others start from latents of unit variance.
         starts_undivided = name.startswith("euler") and schedule.spacing("linspace") != "leading"
-        self.first_noise_scale = self.first_sigma / hypot(1, self.first_sigma) if starts_undivided else 1.0
+        self.first_noise_scale = first_sigma / hypot(1, first_sigma) if starts_undivided else 1.0
         self._prediction_type = prediction_type
         self._zeros = np.zeros(plan.pond["latents"].shape, np.float32)
-        self._kept: Mapping[str, Array] = {}
 
-    def keep(self, mask: Array, original: Array, original_noise: Array) -> None:
-        """Gives a masked plan what it puts back in the coming picture."""
-        self._kept = {"mask": mask, "original": original, "original_noise": original_noise}
+    def mixture(self, step: int) -> tuple[float, float]:
+        sigma = self.updates[step].interval.sigma if step < len(self.updates) else 0.0
+        return 1 / hypot(1, sigma), sigma / hypot(1, sigma)
 
     def inputs(self, step: int, prediction: Buffer, earlier: Mapping[str, Buffer], noise: Noise) -> Mapping[str, Array]:
         update = self.updates[step]
@@ -89,9 +88,6 @@ class DiffusionSampler:
         if "carried" in self.plan.pond:
             inputs["carried"] = earlier.get("carry", self._zeros)
             inputs["carry_weights"] = np.array(update.carry_weights(), np.float32)
-        if self._kept:
-            sigma = self.updates[step + 1].interval.sigma if step + 1 < len(self.updates) else 0.0
-            inputs |= {**self._kept, "original_weights": np.array([1, sigma], np.float32) / hypot(1, sigma)}
         return inputs
 
     def estimate(self, step: int, latents: np.ndarray, outputs: Mapping[str, Buffer]) -> np.ndarray:

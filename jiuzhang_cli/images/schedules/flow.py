@@ -6,10 +6,14 @@ from math import exp
 import numpy as np
 
 from jiuzhang_cli.engine.buffers import Array, Buffer
-from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.engine.plan import Plan, Shape
+from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.images.canvas import Canvas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerClass, SchedulerRules
 from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.samplers import euler_plan
 from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.plan_cache import PlanCache
 
 TRAINING_TIMESTEPS = 1000
 # Past this, every noise level is 1 in float32 anyway.
@@ -32,11 +36,17 @@ FLOW_RULES = SchedulerRules(
 class FlowSampler:
     """Feeds noise levels to `models.samplers.euler_plan`."""
 
+    first_noise_scale = 1.0
+
     def __init__(self, plan: Plan, sigmas: Sequence[float]) -> None:
-        """`sigmas` has the level before each step, and the one after the last."""
+        """Take `sigmas`: the level before each step, and the one after the last."""
         self.plan = plan
         self._sigmas = np.array(sigmas, np.float32)
         self.timesteps: list[float] = (TRAINING_TIMESTEPS * self._sigmas[:-1]).tolist()
+
+    def mixture(self, step: int) -> tuple[float, float]:
+        sigma = float(self._sigmas[step])
+        return 1 - sigma, sigma
 
     def inputs(self, step: int, prediction: Buffer, earlier: Mapping[str, Buffer], noise: Noise) -> Mapping[str, Array]:
         return {"velocity": prediction, "sigmas": self._sigmas[step : step + 2]}
@@ -49,13 +59,33 @@ class FlowSampler:
         return np.asarray(reached + further * (reached - latents))
 
 
+def flow_sampler(
+    plans: PlanCache, domain: str, shape: Shape, branches: int, sigmas: Sequence[float], canvas: Canvas | None
+) -> FlowSampler:
+    """Make a job's sampler. With a canvas it starts part of the way down `sigmas`, and keeps what a mask leaves."""
+    plan = plans.get(euler_plan, domain, shape, branches, bool(canvas and canvas.mask))
+    return FlowSampler(plan, sigmas[_skipped_steps(canvas, sigmas) :] if canvas else sigmas)
+
+
+def _skipped_steps(canvas: Canvas, sigmas: Sequence[float]) -> int:
+    """Count the steps that the strength leaves out. diffusers rounds those that run up here, and down for a UNet."""
+    steps = len(sigmas) - 1
+    skipped = min(int(steps - steps * canvas.strength), steps - 1)
+    if not skipped and sigmas[0] >= 1 and canvas.strength < 1 and not canvas.mask:
+        raise UsageError(
+            f"`init` cannot take effect: `strength={canvas.strength:g}` with `steps={steps}` skips no step, "
+            "and so starts from pure noise. Lower the strength, or raise the steps."
+        )
+    return skipped
+
+
 def even_sigmas(steps: int) -> list[float]:
-    """The noise level before each step, from 1 down, before any shift."""
+    """List the noise level before each step, from 1 down, before any shift."""
     return list(np.linspace(1, 1 / steps, steps))
 
 
 def flow_sigmas(config: Config, unshifted: Sequence[float], tokens: int, mu: float | None = None) -> list[float]:
-    """The noise levels, shifted as the config says for a picture of this many tokens, and a final 0.
+    """Shift the noise levels as the config says for a picture of this many tokens, and add a final 0.
 
     A family that works out its own dynamic shift gives that as `mu`.
     """
@@ -70,7 +100,7 @@ def flow_sigmas(config: Config, unshifted: Sequence[float], tokens: int, mu: flo
 
 
 def shifted_sigmas(unshifted: np.ndarray, shift: float) -> np.ndarray:
-    """A shift above 1 spends more of the steps at high noise. It works in float32, as the references do."""
+    """Shift the noise levels, in float32 as the references do. Above 1, more of the steps are spent at high noise."""
     sigmas = unshifted.astype(np.float32)
     shifted: np.ndarray = shift * sigmas / (1 + (shift - 1) * sigmas)
     return shifted
@@ -99,7 +129,7 @@ def _usable_shift(config: Config, cause: str, shift: float) -> float:
 
 
 def _configured_mu(config: Config, tokens: int) -> float:
-    """It follows a straight line in the token count, and goes on past both of the line's ends."""
+    """Read mu off the config's straight line in the token count, which goes on past both of its ends."""
     base_tokens = config.size("base_image_seq_len", 256)
     max_tokens = config.size("max_image_seq_len", 4096)
     if base_tokens >= max_tokens:
