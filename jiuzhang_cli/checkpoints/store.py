@@ -67,7 +67,8 @@ class WeightStore:
         for part in parts:
             weights = self._random.setdefault((source, part.stem, part.domain), RandomWeights(part.domain, {}))
             for name, spec in manifest(part.plans).items():
-                weights.specs[name] = Spec(spec.shape, variant_dtype) if variant_dtype else stated.get(name, spec)
+                usual = Spec(spec.shape, variant_dtype) if variant_dtype else stated.get(name, spec)
+                weights.specs[name] = part.stated_spec(name, usual)
                 if part.is_transposed(name):  # which is a plain tensor, and is stated as it is stored
                     weights.specs[name] = weights.specs[name]._replace(shape=spec.shape)
         return [self._random[source, part.stem, part.domain] for part in parts]
@@ -115,7 +116,7 @@ class WeightStore:
             if len(tensor.spec.shape) >= 2 and part.is_transposed(name):
                 tensor = tensor.transposed()
             tensors[name] = tensor
-        tensors |= part.added
+        tensors = (part.arrange(tensors) if part.arrange else tensors) | part.added
         return StoredWeights(part.domain, origin, tensors)
 
 

@@ -1,8 +1,11 @@
 """The weights of one domain: those in a checkpoint, checked strictly against the plans, or random ones."""
 
+import math
 import zlib
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+
+import numpy as np
 
 from jiuzhang_cli.checkpoints.formats.casts import CASTS
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
@@ -87,6 +90,13 @@ def cast_sources(weights: Weights) -> dict[str, Spec]:
     return {name: Spec((nbytes,), "uint8") for name, nbytes in sizes.items() if nbytes}
 
 
+def _random_mxfp4(name: str, spec: Spec, piece: Piece) -> Buffer:
+    """Draw blocks of random codes, whose mean size is about 3, each after a scale that is a power of two."""
+    blocks = np.random.default_rng(zlib.crc32(name.encode())).integers(0, 256, spec.shape, np.uint8)
+    blocks[..., 0] = 127 - round(math.log2(3 * math.sqrt(matrix_size(spec)[1])))
+    return Buffer(piece.spec(spec), blocks.reshape(piece.total, -1)[piece.number].copy())
+
+
 class RandomWeights:
     """Weights that depend only on their names, scaled so that activations stay near one."""
 
@@ -98,9 +108,11 @@ class RandomWeights:
         return self.specs[name]
 
     def buffer(self, name: str, piece: Piece = WHOLE) -> Buffer:
+        spec = self.specs[name]
+        if spec.format == "MXFP4":
+            return _random_mxfp4(name, spec, piece)
         import torch
 
-        spec = self.specs[name]
         fan_in = spec.level // spec.shape[0]
         is_vector = fan_in == 1
         centre = 1.0 if is_vector and not name.endswith("bias") else 0.0

@@ -66,5 +66,6 @@ class Family:
     word_rules: Mapping[str, Lazy] = field(default_factory=dict)  # a `WordRules` for each `tokenizer.ggml.pre`
     tokenizers: Mapping[str, Lazy] = field(default_factory=dict)  # a `TokenizerClass` by transformers' name for it
     call_formats: tuple[Lazy, ...] = ()  # each `CallFormat` in which its templates write a tool's call
+    channels: Mapping[str, Lazy] = field(default_factory=dict)  # a `ChannelFormat`, by a text that its templates hold
     aliases: Mapping[str, Published] = field(default_factory=dict)
     builds_on: tuple[str, ...] = ()  # the folders of the families whose code and names it uses

@@ -18,6 +18,7 @@ FOLDERS = (
     "phi",
     "ministral",
     "gpt2",
+    "gpt_oss",
     "bert",
     "nomic",
     "stable_diffusion",
@@ -50,6 +51,7 @@ PIPELINES = merged(lambda family: family.pictures)
 GGUF_ARCHITECTURES = merged(lambda family: family.gguf)
 WORD_RULES = merged(lambda family: family.word_rules)
 TOKENIZERS = merged(lambda family: family.tokenizers)
+CHANNEL_FORMATS = merged(lambda family: family.channels)
 PUBLISHED = merged(lambda family: family.aliases)
 FILE_KINDS = [family.single_file for family in FAMILIES.values() if family.single_file]
 CALL_FORMATS = [name for family in FAMILIES.values() for name in family.call_formats]

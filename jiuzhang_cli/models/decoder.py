@@ -50,6 +50,7 @@ class Decoder:
     experts: tuple[Experts | None, ...] = ()  # by layer
     fused_projections: bool = False  # whether q, k and v are one matrix, and a shared expert's gate and up another
     stacked_projections: bool = False  # whether one matrix has all of q, then k, then v, and another gate and then up
+    has_sinks: bool = False  # whether each head has one more logit in its softmax
     long_rope: LongRope | None = None
     query_growth: QueryGrowth | None = None
     storage: Storage = Storage(unread=("*.rotary_emb.inv_freq", HEAD))
@@ -113,8 +114,9 @@ class Decoder:
         x = embedding(w.model.embed_tokens, inputs.ids, self.vocabulary, self.width)
         angles = rotary(w.model, inputs.positions, self)
         query_angles = rotary_for_queries(w.model, inputs.positions, self) or angles
+        attend = Cached(inputs.cache_rows, self.has_sinks)
         for layer in range(self.layers):
-            x = block(w.model.layers[layer], x, angles, Cached(inputs.cache_rows), self, layer, query_angles)
+            x = block(w.model.layers[layer], x, angles, attend, self, layer, query_angles)
         x = rms_norm(w.model.norm, wanted_tokens(w.model, x, inputs), self.eps)
         head = w.model.embed_tokens if self.tied else w.lm_head
         return plan.finish(logits=call("linear", x, head.weight(self.vocabulary, self.width)))
@@ -233,7 +235,7 @@ def mlp(w: Scope, x: Value, inner: int, bias: bool) -> Value:
 
 
 def mixture(w: Scope, x: Value, c: Decoder, experts: Experts) -> Value:
-    routed = routed_experts(w.experts, x, linear(w[experts.router], x, experts.total), experts)
+    routed = routed_experts(w.experts, x, linear(w[experts.router], x, experts.total, experts.biased), experts)
     if not experts.shared:
         return routed
     inner = experts.shared * c.inner

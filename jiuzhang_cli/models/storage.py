@@ -1,10 +1,10 @@
 """How the tensors in a text model's files differ from the weights of its plan."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jiuzhang_cli.engine.plan import FLOAT8, Plan, Pond, Spec, Step
 
@@ -22,6 +22,8 @@ class Storage(NamedTuple):
     renamed: Mapping[str, str] = MappingProxyType({})  # from a stored name to the plan's
     is_nested: bool = False  # whether the names may start as NESTED does
     scaled: frozenset[str] = frozenset()  # the matrices stored in 8-bit floats, each with a `weight_scale_inv`
+    packed: Mapping[str, str] = MappingProxyType({})  # by pattern, the type of block that the config says they are in
+    arrange: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # makes the plan's tensors from the stored ones
 
     def plan_name(self, stored_name: str) -> str:
         name = unnested(stored_name) if self.is_nested else stored_name.removeprefix(self.prefix)

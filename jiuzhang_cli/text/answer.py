@@ -174,8 +174,8 @@ class Answer:
         self._say(self.stream.add(None if token in self.eos_ids else token, is_last=self.finish_reason is not None))
         if self.stream.stop_string:
             self.finish_reason = "stop"
-        elif self.calls and self.stream.openings and self.stream.openings.opened:
-            self.events += self.calls.open(*self.stream.openings.opened)
+        elif self.calls and self.stream.opened:
+            self.events += self.calls.open(*self.stream.opened)
             if self.thinking:
                 self.thinking.start_answer()
 
@@ -217,8 +217,11 @@ class Answer:
             self.events.append(Text(parts.answer))
 
     def _allowed(self, vocabulary: int) -> np.ndarray | None:
-        """Says of each token whether it may come next. None allows them all."""
+        """Say of each token whether it may come next. None allows them all."""
         allowed = guard.allowed() if (guard := self.binding) else None
+        if self.thinking and (only := self.thinking.next_tokens()):
+            allowed = np.zeros(vocabulary, bool)
+            allowed[only] = True
         banned = list(self.bans.banned(self.prompt_ids, self.token_ids, self.eos_ids)) if self.bans else []
         if self.is_constrained and not self.is_answering:  # the answer is still to come
             banned += self.eos_ids

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import TYPE_CHECKING
 
 from jiuzhang_cli.checkpoints.tokenizers.continuation import begun_part
@@ -9,6 +10,7 @@ from jiuzhang_cli.declared import chosen_seed, options_of
 from jiuzhang_cli.errors import PastContext, UsageError
 from jiuzhang_cli.models.text import longest_short_text
 from jiuzhang_cli.text.answer import Answer
+from jiuzhang_cli.text.channels import Channels, channel_format
 from jiuzhang_cli.text.chats import forbids_reasoning
 from jiuzhang_cli.text.choices import Choices
 from jiuzhang_cli.text.generation_config import Bans
@@ -43,12 +45,16 @@ def begin_answer(
     thinking = _thinking(model, request, prompt)
     bans = model.generation_config.bans
     if thinking and forbids_reasoning(request):
-        prompt, bans = _without_reasoning(model, thinking, prompt, bans)
+        ending, banned = thinking.without_reasoning(model.tokenizer)
+        prompt = [*prompt, *ending]
+        bans = reduce(Bans.with_token, banned, bans)
     _check(model, request, prompt)
     sampling = model.generation_config.sampling(request)
     schema_guard = None if request.schema is None else model.schema_compiler.guard(request.schema)
     calls = _calls(model, request, [seed, *prompt])
-    guard = calls.first_guard(schema_guard) if calls else schema_guard
+    calls_open_in_text = calls is not None and not isinstance(thinking, Channels)  # and not in a message's header
+    guard = calls.first_guard(schema_guard) if calls and (calls_open_in_text or calls.is_required) else schema_guard
+    openings = calls.opening_filter(at_start_only=request.schema is not None) if calls and calls_open_in_text else None
     if request.tools and not calls and (opening := _call_token(model)) is not None:  # earlier calls might tempt it
         bans = bans.with_token(opening)
     may_reason = thinking is not None and thinking.phase != "answer"
@@ -72,7 +78,7 @@ def begin_answer(
         continued=prompt if _continues(request, "reasoning", "answer") else [],
         stops=() if is_dry else request.stop,
         thinking=thinking,
-        openings=calls.opening_filter(at_start_only=request.schema is not None) if calls and not is_dry else None,
+        openings=None if is_dry else openings,
     )
     answer = Answer(
         prompt_ids=prompt,
@@ -147,8 +153,10 @@ def _call_token(model: TextModel) -> int | None:
 
 
 def _thinking(model: TextModel, request: TextRequest, prompt: list[int]) -> Thinking | None:
-    """None unless this is a chat with a thinking model."""
+    """Prepare to tell the reasoning from the answer, if this is a chat with a thinking model."""
     template = model.chat_template if request.is_chat else None
+    if template and (form := channel_format(template)):
+        return Channels(form, model.tokenizer, request, prompt)
     marks = marks_in(template.text) if template else None
     if marks is None:
         if request.hide_reasoning:
@@ -162,24 +170,13 @@ def _thinking(model: TextModel, request: TextRequest, prompt: list[int]) -> Thin
     return Thinking(marks, opening_token, _end_of(model, prompt))
 
 
-def _without_reasoning(model: TextModel, thinking: Thinking, prompt: list[int], bans: Bans) -> tuple[list[int], Bans]:
-    """Keep the model from thinking, where its template has not: close reasoning that is open, or ban its opening."""
-    if thinking.phase == "reasoning":
-        thinking.start_answer()
-        return [*prompt, *model.tokenizer.encode(thinking.marks.closing, add_special_tokens=False)], bans
-    if thinking.phase == "undecided" and thinking.opening_token is not None:
-        thinking.start_answer()
-        return prompt, bans.with_token(thinking.opening_token)
-    return prompt, bans
-
-
 def _continues(request: TextRequest, *parts: str) -> bool:
     """Say whether the new text goes on from raw text, or from one of these parts of the assistant's last message."""
     return not request.is_chat or begun_part(request.chat, request.template_arg or {}) in parts
 
 
 def _refuse_sampling(request: TextRequest) -> None:
-    """For a choice with no reasoning before it, in which nothing is drawn at random."""
+    """Refuse sampling options for a choice with no reasoning before it, in which nothing is drawn at random."""
     for name in options_of(Sampling):
         says_greedy = name == "temperature" and request.temperature == 0
         if request.is_set(name) and not says_greedy:

@@ -9,6 +9,7 @@ from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.families.registry import model_type, resolve
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.multimodal.prompts import Prompt
+from jiuzhang_cli.text.channels import channel_format
 from jiuzhang_cli.text.messages import Message
 from jiuzhang_cli.text.request import TextRequest
 
@@ -38,7 +39,9 @@ def forbids_reasoning(request: TextRequest) -> bool:
 def _variables(template: ChatTemplate, request: TextRequest) -> dict[str, Any]:
     variables = dict(request.template_arg or {})
     if effort := request.reasoning_effort:
-        of_effort = {THINKING_SWITCH: effort != "none", "reasoning_effort": effort}
+        channels = channel_format(template)
+        word = channels.efforts.get(effort, effort) if channels else effort
+        of_effort = {THINKING_SWITCH: effort != "none", "reasoning_effort": word}
         variables = {name: value for name, value in of_effort.items() if template.uses(name)} | variables
     if variables.get(THINKING_SWITCH) is False and not template.uses(THINKING_SWITCH):
         del variables[THINKING_SWITCH]  # the model does not think, or is kept from it in another way

@@ -188,6 +188,7 @@ class TextModel:
         storage = architecture.storage
         for_head = architecture.head_plans(sizes) if sizes.has_head and isinstance(architecture, TakesHead) else []
         decoder = Part(TEXT, [*self._plans.values(), *for_head], storage.unread, storage.plan_name, storage.transposed)
+        decoder = replace(decoder, packed=storage.packed, arrange=storage.arrange)
         parts = [*(pictures.parts if pictures else ()), decoder]
         if self.loras:
             parts = self.loras.applied(parts)

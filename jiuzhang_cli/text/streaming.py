@@ -145,12 +145,16 @@ class TextStream:
             text += self.detokeniser.flush()
         text = self.whole_filter.add(text, is_last).translate(self.removals)
         is_last |= bool(self.whole_filter.found)
-        parts = self.thinking.add(text, is_last) if self.thinking else Parts(answer=text)
+        parts = self.thinking.add(text, is_last, token) if self.thinking else Parts(answer=text)
         answer = parts.answer
         if self.openings:
             answer = self.openings.add(answer, is_last, mark)
-            is_last |= bool(self.openings.opened)
-        return parts._replace(answer=self.answer_filter.add(answer, is_last))
+        return parts._replace(answer=self.answer_filter.add(answer, is_last or bool(self.opened)))
+
+    @property
+    def opened(self) -> tuple[str, str] | None:
+        """The opening of the call that has ended the text, if one has, and any text after that."""
+        return next((part.opened for part in (self.openings, self.thinking) if part and part.opened), None)
 
     @property
     def _is_reasoning(self) -> bool:

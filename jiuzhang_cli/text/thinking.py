@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
+
 # The whitespace that a model may write before an answer that a schema or a choice constrains.
 MOST_BLANK_TOKENS = 2
 
@@ -22,7 +24,7 @@ KNOWN_MARKS = (
 
 
 def marks_in(template: str) -> Marks | None:
-    """A thinking model's chat template handles earlier reasoning, or opens new reasoning itself."""
+    """Find the marks of a thinking model, whose template handles earlier reasoning or opens new reasoning itself."""
     return next((marks for marks in KNOWN_MARKS if marks.opening in template or marks.closing in template), None)
 
 
@@ -55,22 +57,38 @@ class Thinking:
             self.phase = "reasoning"
         elif end_of_prompt.rstrip().endswith(marks.closing):  # the template has switched thinking off
             self.phase = "answer"
+        self.opened: tuple[str, str] | None = None  # if it meets a call: the opening, and any text after that
         self._held = ""  # text whose part is not yet known
         self._has_reasoned = continues
         self._blank_tokens = 0
 
     @property
     def is_reasoning(self) -> bool:
-        """Also while the opening mark is partly written."""
+        """Say whether it is reasoning, or has written part of the opening mark."""
         return self.phase == "reasoning" or (self.phase == "undecided" and bool(self._held.strip()))
 
+    def without_reasoning(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+        """Rule out reasoning where the template has not. Give the tokens to end the prompt with, and those to ban."""
+        if self.phase == "reasoning":
+            self.start_answer()
+            return tokenizer.encode(self.marks.closing, add_special_tokens=False), []
+        if self.phase == "undecided" and self.opening_token is not None:
+            self.start_answer()
+            return [], [self.opening_token]
+        return [], []
+
+    def next_tokens(self) -> list[int] | None:
+        """List the only tokens that may come next, if the model's way of marking its parts leaves it few."""
+        return None
+
     def may_put_off_answer(self, token: int, text: str) -> bool:
-        """Whether this token may precede a constrained answer, as it opens reasoning or is the space after it."""
+        """Say whether this token may precede a constrained answer, as it opens reasoning or is the space after it."""
         if self.phase == "undecided":
             return token == self.opening_token
         return self.phase == "after reasoning" and text.isspace() and self._blank_tokens < MOST_BLANK_TOKENS
 
-    def add(self, text: str, is_last: bool) -> Parts:
+    def add(self, text: str, is_last: bool, token: int | None = None) -> Parts:
+        """Sort the text that has come with a token."""
         self._held += text
         unsorted = self._held
         if self.phase == "after reasoning":

@@ -1,6 +1,8 @@
-"""Writes the 1B shape as a GGUF file of random blocks, for `jz bench text -m FILE.gguf --against llama.cpp`.
+"""Writes a GGUF file of random blocks, for `jz bench text -m FILE.gguf --against llama.cpp`.
 
-python -m tests.by_hand.random_gguf Q4_K_M|Q8_0 FILE.gguf
+python -m tests.by_hand.random_gguf Q4_K_M|Q8_0|gpt-oss FILE.gguf
+
+The first two are the 1B shape. The last is a sixth of gpt-oss-20b: 4 layers, and that share of its vocabulary.
 """
 
 import json
@@ -19,10 +21,13 @@ def random_blocks(type_name, rows, columns):
     """Some rows of random bits, repeated. Their scales give weights of about 0.02."""
     block = GGUF_BLOCKS[type_name]
     blocks = np.random.default_rng(rows).integers(0, 256, (257, columns // block.columns, block.nbytes), np.uint8)
-    scale = {"Q8_0": 3e-4, "Q4_K": 8e-5, "Q6_K": 1.5e-5}[type_name]
-    for start, value in ((block.scale, scale), (block.offset, 7.5 * scale)):
-        if start is not None:
-            blocks[..., start : start + 2] = np.array([value], np.float16).view(np.uint8)
+    if type_name == "MXFP4":
+        blocks[..., 0] = 120
+    else:
+        scale = {"Q8_0": 3e-4, "Q4_K": 8e-5, "Q6_K": 1.5e-5}[type_name]
+        for start, value in ((block.scale, scale), (block.offset, 7.5 * scale)):
+            if start is not None:
+                blocks[..., start : start + 2] = np.array([value], np.float16).view(np.uint8)
     return np.resize(blocks, (rows, blocks[0].size))
 
 
@@ -57,6 +62,60 @@ def make(mix, path):
         add_matrix(f"blk.{layer}.ffn_up", inner, width)
         add_matrix(f"blk.{layer}.attn_v", keys, width, is_finer)
         add_matrix(f"blk.{layer}.ffn_down", width, inner, is_finer)
+    finish(writer)
+
+
+def make_gpt_oss(path, layers=4, vocabulary=201088 // 6 // 64 * 64):
+    """Use the types of the usual file: MXFP4 for the experts, and Q8_0 for the other large matrices."""
+    width, heads, key_heads, head_width, experts = 2880, 64, 8, 64, 32
+    writer = gguf.GGUFWriter(path, "gpt-oss")
+    writer.add_context_length(131072)
+    writer.add_embedding_length(width)
+    writer.add_block_count(layers)
+    writer.add_feed_forward_length(width)
+    writer.add_expert_feed_forward_length(width)
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(4)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(key_heads)
+    writer.add_key_length(head_width)
+    writer.add_value_length(head_width)
+    writer.add_sliding_window(128)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_freq_base(150000.0)
+    writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+    writer.add_rope_scaling_factor(32.0)
+    writer.add_rope_scaling_orig_ctx_len(4096)
+    add_byte_vocabulary(writer, vocabulary)
+    random = np.random.default_rng(0)
+
+    def add_floats(name, *shape, mean=0.0):
+        writer.add_tensor(name, random.normal(mean, 0.02, shape).astype(np.float32))
+
+    def add_matrix(name, type_name, *rows, columns=width):
+        blocks = random_blocks(type_name, np.prod(rows), columns)
+        blocks = blocks[random.permutation(len(blocks))].reshape(*rows, -1)
+        writer.add_tensor(f"{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[type_name])
+        if name.startswith("blk"):
+            add_floats(f"{name}.bias", *rows)
+
+    for name in ("token_embd", "output"):
+        add_matrix(name, "Q8_0", vocabulary)
+    add_floats("output_norm.weight", width, mean=1.0)
+    for block in (f"blk.{layer}" for layer in range(layers)):
+        for name, size in {"attn_norm": width, "post_attention_norm": width, "attn_sinks": heads}.items():
+            add_floats(f"{block}.{name}.weight", size, mean=1.0)
+        for name, count in {"attn_q": heads, "attn_k": key_heads, "attn_v": key_heads}.items():
+            add_matrix(f"{block}.{name}", "Q8_0", count * head_width)
+        add_matrix(f"{block}.attn_output", "Q8_0", width, columns=heads * head_width)
+        add_floats(f"{block}.ffn_gate_inp.weight", experts, width)
+        add_floats(f"{block}.ffn_gate_inp.bias", experts)
+        for name in ("gate", "up", "down"):
+            add_matrix(f"{block}.ffn_{name}_exps", "MXFP4", experts, width)
+    finish(writer)
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -80,4 +139,5 @@ def add_byte_vocabulary(writer, size):
 
 
 if __name__ == "__main__":
-    make(*sys.argv[1:])
+    kind, file = sys.argv[1:]
+    make_gpt_oss(file) if kind == "gpt-oss" else make(kind, file)

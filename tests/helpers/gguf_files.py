@@ -68,7 +68,7 @@ def write(target, architecture, metadata, tensors=(), matrix_type=Type.F32, piec
             writer.add_tensor(name, values)
             continue
         stays_exact = values.ndim == 1 or name.removesuffix(".weight").endswith(EXACT)
-        stored_type = Type.F32 if stays_exact else matrix_type
+        stored_type = Type.F32 if stays_exact else matrix_type(name) if callable(matrix_type) else matrix_type
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), stored_type), raw_dtype=stored_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -10,10 +10,10 @@ import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
 
-from tests.helpers.checkpoints import VOCABULARY, edit_json, edit_weights
+from tests.helpers.checkpoints import edit_json, edit_weights
 from tests.helpers.gemma_checkpoints import CONFIGS, FULL, SLIDING, as_gguf, gemma
 from tests.helpers.imports import HEAVY, modules_after
-from tests.helpers.text_parity import BACKENDS, oracle
+from tests.helpers.text_parity import BACKENDS, answer, assert_as_transformers, oracle, random_ids
 from tests.helpers.traces import assert_agrees
 
 E2B = "gemma 4 e2b"
@@ -23,24 +23,6 @@ MOE = "gemma 4 26b"
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
     return cache(lambda name: gemma(tmp_path_factory.mktemp("gemma"), name))
-
-
-def random_ids(length):
-    return torch.randint(VOCABULARY, (length,), generator=torch.Generator().manual_seed(length)).tolist()
-
-
-def answer(jz, model, ids, *options):
-    options = ["-n", 6, "--ignore-eos", "--logprobs", 5, "--json", *options]
-    return jz("gen-text", "-m", model, "--ids", ",".join(map(str, ids)), *options).json
-
-
-def assert_as_transformers(result, model, tolerance=1e-4):
-    with torch.no_grad():
-        logits = model(torch.tensor([result["prompt_ids"] + result["token_ids"][:-1]])).logits
-    expected = logits[0, -len(result["token_ids"]) :].log_softmax(-1)
-    found = torch.tensor(result["logprobs"])
-    torch.testing.assert_close(found[..., 1], expected.gather(1, found[..., 0].long()), rtol=0, atol=tolerance)
-    torch.testing.assert_close(found[..., 1], expected.topk(5).values, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

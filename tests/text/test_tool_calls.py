@@ -382,8 +382,8 @@ def test_a_results_picture_keeps_its_place_under_a_template_without_tools(llama)
 @pytest.mark.parametrize(
     "name",
     at_hand(
-        *("GLM-4.6", "openai-gpt-oss-120b", "deepseek-ai-DeepSeek-V3.1", "google-gemma-2-2b-it"),
-        *("gpt-oss-20b/chat_template.jinja", "Phi-4-mini-instruct/tokenizer_config.json"),
+        *("GLM-4.6", "deepseek-ai-DeepSeek-V3.1", "google-gemma-2-2b-it"),
+        "Phi-4-mini-instruct/tokenizer_config.json",
     ),
 )
 def test_other_published_formats_are_unknown(name):

@@ -70,7 +70,9 @@ def _last_term(step: LoggedStep) -> str:
 
 
 def _layer_of(step: LoggedStep, written: dict[PondKey, LoggedStep]) -> str:
-    """The path of the first weight that the step reads, or nothing. Weights are the ponds that no step writes."""
+    """Find the path of the first weight that the step reads, if any. Weights are the ponds that no step writes."""
+    if step.machine == "cached_attention":  # its sinks belong to the module around it
+        return ""
     for name in step.reads[1:]:
         if (step.stage, name) not in written and "." in name and not name.endswith("_cache"):
             return name.rpartition(".")[0]

@@ -67,10 +67,14 @@ def replay_encoder(files: Files, work: EncoderReplay, logs: Logs, threads: int) 
 
 
 def _loaded(kind: Any, files: Files, scratch: Path) -> Any:
-    """A config can name an attention kernel on the hub, so the library's plain one is asked for."""
+    """Load the model with the library's plain code, since a config or a quantised weight can fetch a hub's kernel."""
     file = _one_file(files.weights, scratch) if files.weights else None
+    config = None if file else transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+    if quantisation := getattr(config, "quantization_config", None):
+        quantisation["dequantize"] = True
     return kind.from_pretrained(
         file.parent if file else files.folder,
+        config=config if quantisation else None,
         gguf_file=file and file.name,
         variant=files.variant,
         dtype=torch.float32,

@@ -1,8 +1,8 @@
 """How a family describes its calls. The grammar, the reader and the test of a template all derive from this."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 ID = "\0"  # stands for a call's id, where a model writes one
 ID_PATTERN = "[A-Za-z0-9]{9}"
@@ -40,6 +40,9 @@ class CallFormat(NamedTuple):
     has_short_ids: bool = False  # whether its templates demand ids of the ID_PATTERN
     has_text_beside_calls: bool = True  # whether its templates have a place for that
     system_mark: str = ""  # templates that lack it forget the system text unless the question comes last
+    # These change the messages, and each tool, where its templates would fail on them or leave some out.
+    fit_history: Callable[[list[dict[str, Any]]], list[dict[str, Any]]] = list
+    fit_tool: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
     @property
     def marks(self) -> list[str]:

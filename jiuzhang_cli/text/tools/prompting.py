@@ -50,6 +50,8 @@ def fitted(template: ChatTemplate, request: TextRequest, messages: Sequence[Mess
     is_plain = bool(request.callable_tools) and call_format(template, request) == PLAIN
     tools = request.tools if request.callable_tools and not is_plain else None
     form = format_of(template)
+    if tools and form:
+        tools = tuple(map(form.fit_tool, tools))
     chat = list(messages)
     if any("tool_calls" in message for message in chat):
         chat = _history(chat, form, (template.for_tools if tools else template).text)
@@ -67,7 +69,7 @@ def _history(chat: list[Message], form: CallFormat | None, template_text: str) -
         chat = [message | {"content": ""} if "tool_calls" in message else message for message in chat]
     if form and form.system_mark not in template_text:
         chat = _with_system_in_question(chat)
-    return chat
+    return form.fit_history(chat) if form else chat
 
 
 def _with_tools_described(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
