@@ -24,6 +24,7 @@ FOLDERS = (
     "stable_diffusion",
     "qwen_image",
     "klein",
+    "z_image",
     "hunyuan_image",
 )
 

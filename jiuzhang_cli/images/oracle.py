@@ -1,6 +1,7 @@
 """How diffusers runs a picture model, for `against`, benchmarks and tests. Generation never imports this file."""
 
 import inspect
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,6 +13,7 @@ from PIL import Image
 from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX
 from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
 from jiuzhang_cli.checkpoints.comfy.source import TransformerFiles
+from jiuzhang_cli.checkpoints.comfy.transformer_tensors import with_tokens_as_rows
 from jiuzhang_cli.checkpoints.formats.stored import Tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.sources.single_file import Layout
@@ -106,7 +108,8 @@ class TransformerOracle(Oracle):
     ) -> Any:
         parts = {}
         if file:
-            tensors = {name.removeprefix(PREFIX): values for name, values in values_in(file).items()}
+            stored = values_in(file, partial(with_tokens_as_rows, self.files.transformer))
+            tensors = {name.removeprefix(PREFIX): values for name, values in stored.items()}
             parts["transformer"] = getattr(diffusers, self.transformer).from_single_file(
                 tensors, config=str(folder), subfolder="transformer", dtype=torch.float32
             )

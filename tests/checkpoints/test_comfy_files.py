@@ -71,23 +71,6 @@ def configs_of(folder):
     return shutil.copytree(folder, "configs", ignore=shutil.ignore_patterns("*.safetensors*"))
 
 
-def lora_for(tensors, pattern, down="lora_A", up="lora_B", spell=lambda layer: f"diffusion_model.{layer}", alpha=None):
-    """A LoRA of rank 4 for the matrices that match, and the tensors with half of it merged in."""
-    torch.manual_seed(1)
-    lora = {}
-    merged = {name: tensor.float() for name, tensor in tensors.items()}
-    for name, matrix in merged.items():
-        if matrix.ndim == 2 and re.search(pattern, name):
-            layer = spell(name.removesuffix(".weight"))
-            lora[f"{layer}.{down}.weight"] = 0.15 * torch.randn(4, matrix.shape[1])
-            lora[f"{layer}.{up}.weight"] = 0.15 * torch.randn(len(matrix), 4)
-            lora |= {f"{layer}.alpha": torch.tensor(alpha)} if alpha else {}
-            update = lora[f"{layer}.{up}.weight"] @ lora[f"{layer}.{down}.weight"]
-            merged[name] = matrix + 0.5 * (alpha or 4) / 4 * update
-    save_file(lora, "style.safetensors")
-    return merged
-
-
 @pytest.mark.parametrize("kind", ["16-bit", "fp8", "scaled fp8", "int8"])
 def test_three_files_need_no_other_weights(case, kind, in_process):
     transformer = meant = case.transformer
@@ -127,7 +110,7 @@ def test_gguf_files_and_a_lora_on_them(case, in_process):
     if not case.is_klein:  # whose encoder is quicker
         assert_agrees(case.jz, "diffusers", *DRAWING, *files)
     assert 0 < case.difference(*files, "--quant", "q8") <= 16  # which rounds the activations to 8 bits
-    case.give_diffusers(lora_for(meant, "attn|mlp"))
+    case.give_diffusers(comfy.lora_for(meant, "attn|mlp"))
     assert case.difference(*files, "--lora", "style.safetensors:0.5") <= 2
 
 
@@ -147,7 +130,7 @@ def test_a_refolded_tensor_that_is_not_quantised_and_one_whose_shape_is_wrong(tm
 
 def test_an_extracted_lora_has_whole_differences(case):
     """As the Turbo LoRA of Qwen-Image has for its norms. ComfyUI adds each, times the strength."""
-    merged = lora_for(case.transformer, "attn", "lora_down", "lora_up")
+    merged = comfy.lora_for(case.transformer, "attn", "lora_down", "lora_up")
     lora = load_file("style.safetensors")
     for name in [name for name in merged if re.search(r"norm(_[qk])?\.(weight|scale)|gate_up|qkv", name)]:
         difference = 0.5 * merged[name].std() * torch.randn_like(merged[name]) + (merged[name].ndim == 1)
@@ -165,12 +148,12 @@ def test_loras_that_diffusers_loads(case, style):
     in_folder = comfy.tensors_in(case.folder / "transformer")
     trained_on = case.transformer if case.is_klein else in_folder
     if style == "diffusers":
-        lora_for(in_folder, "blocks", spell=lambda layer: f"transformer.{layer}")
+        comfy.lora_for(in_folder, "blocks", spell=lambda layer: f"transformer.{layer}")
     elif style == "ai-toolkit":
-        lora_for(trained_on, "." if case.is_klein else "blocks")
+        comfy.lora_for(trained_on, "." if case.is_klein else "blocks")
     else:
         pattern = "blocks" if case.is_klein else "attn"
-        lora_for(trained_on, pattern, "lora_down", "lora_up", lambda name: f"lora_unet_{name.replace('.', '_')}", 6.0)
+        comfy.lora_for(trained_on, pattern, "lora_down", "lora_up", comfy.kohya_name, 6.0)
     case.pipeline.load_lora_weights(".", weight_name="style.safetensors", adapter_name="style")
     case.pipeline.set_adapters("style", 0.5)
     assert case.difference("-m", case.folder, "--lora", "style.safetensors:0.5") <= 2
@@ -221,7 +204,7 @@ def test_files_of_the_wrong_kind_are_refused(jz, qwen, klein):
     request += ["--config", klein]
     jz(*request, "--text-encoder", "model.safetensors").refuses(3, "model.safetensors", "missing")
     jz(*request, "--text-encoder", "absent.safetensors").refuses(2, "--text-encoder", "absent")
-    lora_for(comfy.tensors_in(qwen / "transformer"), "img_mlp")
+    comfy.lora_for(comfy.tensors_in(qwen / "transformer"), "img_mlp")
     jz(*request, "--lora", "style.safetensors").refuses(3, "not a LoRA for this model")
 
 

@@ -7,7 +7,7 @@ from functools import reduce
 import gguf
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 HADAMARD = np.array([[1, 1, 1, -1], [1, 1, -1, 1], [1, -1, 1, 1], [-1, 1, 1, 1]]) / 2
 
@@ -140,3 +140,24 @@ def write_gguf(path, tensors, kind=gguf.GGMLQuantizationType.Q8_0, refolded=()):
     writer.write_tensors_to_file()
     writer.close()
     return meant
+
+
+def lora_for(tensors, pattern, down="lora_A", up="lora_B", spell=lambda layer: f"diffusion_model.{layer}", alpha=None):
+    """Write a LoRA of rank 4 for the matrices that match, and return the tensors with half of it merged in."""
+    torch.manual_seed(1)
+    lora = {}
+    merged = {name: tensor.float() for name, tensor in tensors.items()}
+    for name, matrix in merged.items():
+        if matrix.ndim == 2 and re.search(pattern, name):
+            layer = spell(name.removesuffix(".weight"))
+            lora[f"{layer}.{down}.weight"] = 0.15 * torch.randn(4, matrix.shape[1])
+            lora[f"{layer}.{up}.weight"] = 0.15 * torch.randn(len(matrix), 4)
+            lora |= {f"{layer}.alpha": torch.tensor(alpha)} if alpha else {}
+            update = lora[f"{layer}.{up}.weight"] @ lora[f"{layer}.{down}.weight"]
+            merged[name] = matrix + 0.5 * (alpha or 4) / 4 * update
+    save_file(lora, "style.safetensors")
+    return merged
+
+
+def kohya_name(layer):
+    return f"lora_unet_{layer.replace('.', '_')}"

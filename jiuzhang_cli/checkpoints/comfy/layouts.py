@@ -18,6 +18,8 @@ class Destination(NamedTuple):
 class TransformerLayout(NamedTuple):
     # By a pattern for the stored name, in which a dot also matches kohya's underscore. `{}` takes the block's number.
     destinations: Mapping[str, Destination]
+    # Learned tokens, which belong to no layer. Each is a matrix of one row, which a GGUF file may store as a vector.
+    tokens: tuple[str, ...] = ()
 
     def destination(self, layer: str) -> Destination:
         """Find where a stored layer goes. One that the table lacks keeps its name."""

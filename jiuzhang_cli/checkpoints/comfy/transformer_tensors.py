@@ -26,7 +26,14 @@ def transformer_tensors(stored: TensorFile, layout: TransformerLayout) -> Tensor
             if name in tensors:
                 raise ModelError(f"{stored.file.path}: {name} is stored twice, the second time as {stored_name}.")
             tensors[name] = tensor
-    return tensors
+    return with_tokens_as_rows(layout, tensors)
+
+
+def with_tokens_as_rows(layout: TransformerLayout, tensors: Tensors) -> Tensors:
+    """Turn each learned token that is stored as a vector into the matrix of one row that it stands for."""
+    tokens = {name: tensor.in_working_type() for name, tensor in tensors.items() if name.endswith(layout.tokens)}
+    vectors = {name: token for name, token in tokens.items() if len(token.spec.shape) == 1}
+    return tensors | {name: vector.reshaped((1, *vector.spec.shape)) for name, vector in vectors.items()}
 
 
 def lora_parts(layout: TransformerLayout, name: str, tensor: StoredTensor) -> dict[LoraKey, StoredTensor]:

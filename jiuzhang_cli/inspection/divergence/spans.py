@@ -5,6 +5,7 @@ It also leaves out padding that nothing reads.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import accumulate, pairwise, permutations
 
 from jiuzhang_cli.inspection.tracing.log_reading import TraceLog
@@ -42,11 +43,21 @@ class Spans:
                 for start, end in pairwise(cuts[: cuts.index(length) + 1]):
                     spans |= {(start, end), (end - 1, end)}
             if length % PADDED_MULTIPLE == 0:
-                spans |= {(0, unpadded) for unpadded in history if 1 < unpadded < length}
+                spans.update(_unpadded_spans(history, length))
             for first, second in permutations(set(history), 2):
                 if first + second == length:
                     spans |= {(0, first), (first, length)}
         return spans
+
+
+def _unpadded_spans(history: tuple[int, ...], length: int) -> Iterator[tuple[int, int]]:
+    """Yield where each run's tokens lie if they were padded, whether in a row of their own or after the runs before."""
+    start = 0
+    for tokens in history:
+        for first in {0, start}:
+            if tokens > 1 and first + tokens < length:
+                yield first, first + tokens
+        start += tokens + -tokens % PADDED_MULTIPLE
 
 
 def _length_histories(log: TraceLog) -> set[tuple[int, ...]]:
