@@ -144,7 +144,7 @@ def _read(path: Path) -> tuple[Kind, dict[str, np.ndarray]]:
 
 def _read_control_vector(path: Path) -> dict[str, np.ndarray]:
     """Give each direction by its layer. As in llama.cpp, direction.N follows layer N, and layer 0 has none."""
-    from jiuzhang_cli.checkpoints.formats.gguf_file import read_gguf
+    from jiuzhang_cli.checkpoints.gguf.reading import read_gguf
 
     stored = read_gguf(WatchedFile(path))
     if other := next((name for name in stored.tensors if not DIRECTION.fullmatch(name)), None):

@@ -17,7 +17,7 @@ from jiuzhang_cli.embeddings.reading import Reader, Tokens
 from jiuzhang_cli.embeddings.recipe import PROMPT_NAMES, read_recipe
 from jiuzhang_cli.embeddings.request import Embeddings, EmbedOptions, Ranked, Ranking, RankOptions
 from jiuzhang_cli.errors import ModelError, UsageError
-from jiuzhang_cli.families.registry import TEXT_ARCHITECTURES
+from jiuzhang_cli.families.registry import PUBLISHED, TEXT_ARCHITECTURES
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.encoder import Encoder, encoder_architecture, is_classifier
 from jiuzhang_cli.multimodal.runner import Runner
@@ -32,7 +32,7 @@ GPU_TOKENS = 16384
 # Texts are tokenised this many at a time, since the library takes hundreds of bytes for each token.
 TOKENISED_AT_ONCE = 512
 # Models whose prompts are in their model cards, and not in their files.
-PROMPTED_BY_CARD = re.compile(r"\b(bge|e5|nomic)\b", re.IGNORECASE)
+PROMPTED_BY_CARD = re.compile(r"\b(bge|e5)\b", re.IGNORECASE)
 
 # It is called once for each text that has been read.
 Progress = Callable[[], None]
@@ -180,7 +180,7 @@ class EmbeddingModel:
         if any(map(self.recipe.prompt_for, PROMPT_NAMES)):
             return False
         has_others = any(self.recipe.prompts.values())
-        return has_others or self.architecture.is_causal or bool(PROMPTED_BY_CARD.search(self.source.name))
+        return has_others or self.architecture.expects_prompt or bool(PROMPTED_BY_CARD.search(self.source.name))
 
     @property
     def _run_tokens(self) -> int:
@@ -223,7 +223,7 @@ class EmbeddingModel:
         """Normalise and shorten pooled vectors. Those that `dimensions` shortens keep a length of one."""
         if dimensions is None:
             return (_unit(vectors) if self.recipe.normalises else vectors)[:, : self.dimensions]
-        if self.config.get("model_type", str) == "nomic_bert":  # which was trained to be cut after a layer norm
+        if self.architecture.centres_before_cutting:
             return _unit((vectors - vectors.mean(1, keepdims=True))[:, :dimensions])
         return _unit(vectors[:, :dimensions]) if self.recipe.normalises else vectors[:, :dimensions]
 
@@ -234,7 +234,8 @@ def _encoder_config(source: Source) -> Config:
         raise ModelError(f"{source.name} is an image model. Use it with `jz gen-image`, or `draw` in Python.")
     config = source.config("config.json")
     if config.get("model_type", str) in TEXT_ARCHITECTURES and not source.find(MODULES):
-        raise ModelError(f"{source.name} writes text, and was not made for embeddings. Try minilm, or minilm-rank.")
+        suited = ", or ".join(alias for alias, model in PUBLISHED.items() if model.kind in ("embedding", "rank"))
+        raise ModelError(f"{source.name} writes text, and was not made for embeddings. Try {suited}.")
     return config
 
 

@@ -15,7 +15,7 @@ class Device:
     name = "cpu"
     description = "cpu"
     is_host = True
-    # Beside the ponds: the tokenizer, the compiled kernels and their workspace, as measured on SmolLM2 and SD 1.5.
+    # Beside the ponds: the tokenizer, the compiled kernels and their workspace, as measured on text and pictures.
     reserve_bytes = 250_000_000
     # Whether Torch can attend here without building all the scores, as long as the heads are not grouped.
     fuses_attention = True

@@ -26,6 +26,7 @@ class ModelType(NamedTuple):
     overrules_tokenizer: bool = False  # whether it gets that class even where its files name another
     check_tokenizer: Lazy = ""  # refuses more of tokenizer_config.json, given that and the vocabulary's size
     stop_tokens: tuple[str, ...] = ()  # that end its turn, and that its configs may not list
+    oracle_names: Lazy = ""  # for `--against`: a map from its layers' names to those that transformers gives them
 
 
 class Published(NamedTuple):
@@ -37,6 +38,7 @@ class Published(NamedTuple):
     licence: str
     parts: tuple[str, ...] = ()  # the folders that hold a pipeline's weights
     draft: str = ""  # the alias of a small model that guesses ahead for it
+    onnx: str = ""  # for `jz bench`: the hub id of its ONNX files, if that is another
 
 
 class Pipeline(NamedTuple):

@@ -44,6 +44,14 @@ class Encoder(Protocol):
     def is_causal(self) -> bool: ...
 
     @property
+    def expects_prompt(self) -> bool:
+        """Say whether all such models were trained with a prompt before each text."""
+
+    @property
+    def centres_before_cutting(self) -> bool:
+        """Say whether it was trained for its vectors to be shortened after a layer norm."""
+
+    @property
     def token_types(self) -> int:
         """Count the types that it tells apart. With one, it takes no notice of them."""
 
@@ -87,6 +95,8 @@ class CausalEncoder:
 
     decoder: Decoder
     is_causal = True
+    expects_prompt = True
+    centres_before_cutting = False
     token_types = 1
 
     @property

@@ -28,7 +28,7 @@ HARMLESS = (
     # Speculative decoding, which gives the same answers.
     *("use_mtp", "prompt_lookup_num_tokens", "max_matching_ngram_size", "assistant_confidence_threshold"),
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_lookbehind", "target_lookbehind"),
-    # HunyuanImage's own, which its template and its picture side read.
+    # Those of a model that also draws, which its prompter and its picture side read.
     *("sequence_template", "use_system_prompt", "bot_task", "drop_think", "moe_impl"),
     *("diff_infer_steps", "diff_guidance_scale", "flow_shift"),
     # Settings of a beam search, which `num_beams` would turn on.

@@ -1,4 +1,4 @@
-"""Drafting with a head, which guesses from the main model's hidden state: Qwen3.5's own, or Gemma 4's assistant.
+"""Drafting with a head, which guesses from the main model's hidden state: the checkpoint's own, or an assistant.
 
 A head has no pool. It works on the pages of the answer's own sequence, so it is shared, given up and read again with
 them.

@@ -15,9 +15,14 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import jiuzhang_cli
-from jiuzhang_cli.checkpoints.formats.gguf_header import TYPE_NAMES, read_header
+from jiuzhang_cli.checkpoints.gguf.reading import TYPE_NAMES, read_header
+from jiuzhang_cli.checkpoints.gguf.writing import write_gguf
+from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.text import text_architecture
 from tests.helpers import checkpoints, gguf_files
 from tests.helpers.budgets import tightest
 from tests.helpers.checkpoints import FAMILIES
@@ -341,3 +346,26 @@ def test_a_mutated_header_runs_or_is_refused(quantised, tmp_path, capfd):
 
     survives()
     assert capfd.readouterr() == ("", "")
+
+
+def written(folder, file):
+    """Convert a folder as `jz bench` does for llama.cpp."""
+    config = Config(json.loads((folder / "config.json").read_text()), "config.json")
+    weights = [(name, tensor.float().numpy()) for name, tensor in load_file(folder / "model.safetensors").items()]
+    write_gguf(file, config.values["model_type"], text_architecture(config), weights)
+    return file
+
+
+@pytest.mark.parametrize("family", ["mistral, no window", "qwen2", "qwen3"])
+def test_what_a_benchmark_writes_has_the_converters_tensors(tmp_path, family):
+    folder = checkpoints.llama(tmp_path / "model", **FAMILIES[family])
+    files = written(folder, tmp_path / "ours.gguf"), gguf_files.convert(folder, tmp_path / "theirs.gguf", Type.F16)
+    ours, theirs = ({tensor.name: tensor.data for tensor in gguf.GGUFReader(file).tensors} for file in files)
+    assert ours.keys() == theirs.keys()
+    assert all(np.array_equal(ours[name], theirs[name]) for name in ours)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3 moe", "gpt2"])
+def test_a_benchmark_writes_no_model_that_it_would_change(tmp_path, family):
+    with pytest.raises(UsageError, match="Give its GGUF file"):
+        written(checkpoints.llama(tmp_path / "model", **FAMILIES[family]), tmp_path / "ours.gguf")

@@ -17,9 +17,9 @@ from jiuzhang_cli.backends.cpu.kernels.rowwise import Embedding
 from jiuzhang_cli.backends.cpu.loader import load
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
-from jiuzhang_cli.checkpoints.formats.gguf_header import PLAIN_TYPES, TYPE_NAMES
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
+from jiuzhang_cli.checkpoints.gguf.reading import PLAIN_TYPES, TYPE_NAMES
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
 from jiuzhang_cli.machines.lookups import embedding

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX
-from jiuzhang_cli.checkpoints.formats.gguf_file import unpacked
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
+from jiuzhang_cli.checkpoints.gguf.reading import unpacked
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import FLOATS, Spec
 from jiuzhang_cli.errors import ModelError

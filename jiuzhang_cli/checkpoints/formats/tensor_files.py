@@ -4,11 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile, reading
-from jiuzhang_cli.checkpoints.formats.gguf_file import read_gguf
-from jiuzhang_cli.checkpoints.formats.gguf_header import LFS_POINTER_START
 from jiuzhang_cli.checkpoints.formats.pickle_file import read_pickle
 from jiuzhang_cli.checkpoints.formats.safetensors_file import read_safetensors
 from jiuzhang_cli.checkpoints.formats.stored import TensorFile
+from jiuzhang_cli.checkpoints.gguf.reading import LFS_POINTER_START, read_gguf
 from jiuzhang_cli.errors import ModelError
 
 Reader = Callable[[WatchedFile], TensorFile]

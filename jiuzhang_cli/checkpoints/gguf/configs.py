@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jiuzhang_cli.checkpoints.formats.gguf_header import Entry
 from jiuzhang_cli.checkpoints.gguf.conversion import POOLING, Conversion, conversion_named, keys_under
+from jiuzhang_cli.checkpoints.gguf.reading import Entry
 from jiuzhang_cli.families.registry import GGUF_ARCHITECTURES
 from jiuzhang_cli.models.config import Config
 

@@ -12,8 +12,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from jiuzhang_cli.checkpoints.formats.gguf_header import Entry
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
+from jiuzhang_cli.checkpoints.gguf.reading import Entry
 from jiuzhang_cli.families.registry import GGUF_ARCHITECTURES, resolve
 from jiuzhang_cli.models.config import Config
 

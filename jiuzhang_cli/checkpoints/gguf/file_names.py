@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 PIECE = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
-# As in Llama-3.2-1B-Q4_K_M.gguf. A publisher may offer a mix of its own beside that, as UD-Q4_K_M.
+# As in Model-1B-Q4_K_M.gguf. A publisher may offer a mix of its own beside that, as UD-Q4_K_M.
 TAG = re.compile(r"(?:^|[-._/])(?P<tag>(?:UD-)?(?:[IT]?Q\d\w*|B?FP?\d\d|MXFP4\w*))\.gguf$", re.IGNORECASE)
-# As in gemma-4-E2B_q4_0-it.gguf. Other words follow it, so only the usual spellings count.
+# As in model-1B_q4_0-it.gguf. Other words follow it, so only the usual spellings count.
 INNER_TAG = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:\d|K|NL|X{0,2}[SML]))*|B?FP?(?:16|32)|MXFP4(?:_MOE)?)(?![a-z0-9])",
     re.IGNORECASE,

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jiuzhang_cli.checkpoints.formats.gguf_file import read_gguf
-from jiuzhang_cli.checkpoints.formats.gguf_header import Entry, Header, read_header
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.gguf import configs
 from jiuzhang_cli.checkpoints.gguf.conversion import Tower, keys_under
 from jiuzhang_cli.checkpoints.gguf.file_names import by_tag, is_tower_file, pieces_of
+from jiuzhang_cli.checkpoints.gguf.reading import Entry, Header, read_gguf, read_header
 from jiuzhang_cli.checkpoints.gguf.vocabulary import Vocabulary
 from jiuzhang_cli.checkpoints.sources.hub import HubSource
 from jiuzhang_cli.checkpoints.sources.identity import sha256_of

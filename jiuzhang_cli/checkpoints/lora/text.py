@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile
-from jiuzhang_cli.checkpoints.formats.gguf_file import read_gguf, unpacked
-from jiuzhang_cli.checkpoints.formats.gguf_header import read_header
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.gguf.conversion import conversion_named
+from jiuzhang_cli.checkpoints.gguf.reading import read_gguf, read_header, unpacked
 from jiuzhang_cli.checkpoints.lora.keys import Role
 from jiuzhang_cli.checkpoints.lora.settings import LoraSettings
 from jiuzhang_cli.checkpoints.weights import listed

@@ -135,8 +135,8 @@ def _from_gguf(gguf: "GgufSource", note: Note, configs: str | None) -> Source:
 def _single_file(model: str, file: WatchedFile, note: Note, configs: str | None, is_gguf: bool = False) -> Source:
     """Have a picture model's file opened by the family whose marker is among its tensors."""
     from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX
-    from jiuzhang_cli.checkpoints.formats.gguf_file import read_gguf
     from jiuzhang_cli.checkpoints.formats.tensor_files import PICKLE_SUFFIXES, open_tensors
+    from jiuzhang_cli.checkpoints.gguf.reading import read_gguf
 
     stored = open_tensors(file, read_gguf if is_gguf else None)
     file_format = "gguf" if is_gguf else "pickle" if file.path.suffix.lower() in PICKLE_SUFFIXES else "safetensors"

@@ -185,7 +185,7 @@ class Source:
     def is_encoder(self) -> bool:
         """Say whether this is an embedding model or a ranker. The hub is not asked about what may be a text model.
 
-        A text model may list modules too, as Qwen3-Reranker and gte-Qwen2 do. It stays one unless we can embed with it.
+        A text model may list modules too, as some rerankers do. It stays a text model unless we can embed with it.
         """
         if not self.is_text_model():
             return False

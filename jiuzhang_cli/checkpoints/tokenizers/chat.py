@@ -19,7 +19,7 @@ from jiuzhang_cli.text_input import STDIN, parse_json, read_text
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 # Many checkpoints do not flag the marks of their turns as special, so those in the template are known by their form.
-# Gemma 4's have a bar at only one end.
+# Some have a bar at only one end.
 TURN_MARK = re.compile(r"<[|｜][^<>]+>|<[^<>]+[|｜]>")
 # A chat in which a tool is called, to see how a template writes that.
 TRIAL_TOOL: dict[str, Any] = {

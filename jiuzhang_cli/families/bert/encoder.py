@@ -35,6 +35,8 @@ class Bert:
     head: tuple[str, str] | None  # of a ranker: where its two layers are stored
     padding_id: int | None = None  # of RoBERTa, whose positions start just after this number
     is_causal = False
+    expects_prompt = False
+    centres_before_cutting = False
 
     @classmethod
     def read(cls, config: Config) -> "Bert":

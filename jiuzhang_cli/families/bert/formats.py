@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jiuzhang_cli.checkpoints.formats.gguf_header import Entry
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
 from jiuzhang_cli.checkpoints.gguf.conversion import POOLING, Conversion, in_layers
+from jiuzhang_cli.checkpoints.gguf.reading import Entry
 from jiuzhang_cli.checkpoints.tokenizers.rules import (
     SENTENCEPIECE_TOKENS,
     TokenizerClass,

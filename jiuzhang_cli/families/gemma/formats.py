@@ -5,7 +5,6 @@ from typing import Any
 
 from tokenizers import normalizers
 
-from jiuzhang_cli.checkpoints.formats.gguf_header import Entry
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
 from jiuzhang_cli.checkpoints.gguf.conversion import (
     DECODER_KEYS,
@@ -14,6 +13,7 @@ from jiuzhang_cli.checkpoints.gguf.conversion import (
     in_layers,
     stack_of_experts,
 )
+from jiuzhang_cli.checkpoints.gguf.reading import Entry
 from jiuzhang_cli.checkpoints.tokenizers.rules import (
     SENTENCEPIECE_BPE,
     SPACE_MARK,

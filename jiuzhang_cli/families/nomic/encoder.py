@@ -42,6 +42,8 @@ class NomicBert:
     dtype: str
     storage = Storage((*UNREAD, "*.rotary_emb.inv_freq"), prefix="bert.")
     is_causal = False
+    expects_prompt = True
+    centres_before_cutting = True
 
     @classmethod
     def read(cls, config: Config) -> "NomicBert":
@@ -122,3 +124,16 @@ GGUF_NAMES = {
     ),
 }
 GGUF = formats.GGUF._replace(fixed={"model_type": "nomic_bert"}, names=GGUF_NAMES, may_rank=False)
+
+# How transformers renames the publisher's layers as it loads them. It splits Wqkv in three.
+RENAMED_ON_LOADING = {
+    "encoder.layers": "layers",
+    "emb_ln": "embeddings.LayerNorm",
+    "attn.Wqkv": None,
+    "attn.out_proj": "self_attn.o_proj",
+    "fc11": "up_proj",
+    "fc12": "gate_proj",
+    "fc2": "down_proj",
+    "norm1": "post_attention_layernorm",
+    "norm2": "post_mlp_layernorm",
+}

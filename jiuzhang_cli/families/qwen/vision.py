@@ -1,4 +1,4 @@
-"""Qwen3-VL's vision tower, which Qwen3.5 and Qwen-Image's text encoder share.
+"""Qwen3-VL's vision tower, which Qwen3.5 has too.
 
 Patches come in 2x2 groups, and each group leaves as one token of the language model.
 """

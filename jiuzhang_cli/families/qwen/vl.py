@@ -23,7 +23,7 @@ from jiuzhang_cli.models.text import (
     wanted_tokens,
 )
 
-# Where transformers' Qwen3VLTextConfig differs from Llama's.
+# Where transformers' Qwen3VLTextConfig differs from the shared decoder's defaults.
 DEFAULTS = {"head_dim": 128, "rope_theta": 500_000.0, "max_position_embeddings": 128_000}
 MOE_DEFAULTS = {
     "rope_theta": 500_000.0,

@@ -15,13 +15,14 @@ from jiuzhang_cli.embeddings.request import EmbedOptions, RankOptions
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.engine.states import rows_of
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.families.registry import model_type, resolve
 from jiuzhang_cli.images.prompt_syntax import AS_WORDS, is_weighted
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.inspection.divergence.comparison import RecordingComparison, compare_with_recording
 from jiuzhang_cli.inspection.divergence.isolation import Dictation, IsolatedComparison, Isolation, save_own_error_plot
 from jiuzhang_cli.inspection.divergence.layers import save_error_plot
 from jiuzhang_cli.inspection.divergence.matching import Matching
-from jiuzhang_cli.inspection.divergence.names import RENAMED_ON_LOADING, NameMap
+from jiuzhang_cli.inspection.divergence.names import NameMap
 from jiuzhang_cli.inspection.divergence.process import Process
 from jiuzhang_cli.inspection.divergence.replays import EncoderReplay, Files, ImageReplay, Logs, TextReplay, TextRun
 from jiuzhang_cli.inspection.tracing.log_reading import TraceLog, read_log
@@ -89,7 +90,8 @@ class Against:
         if isinstance(work, Encoding):
             if isinstance(self.model.source, GgufSource):
                 raise UsageError("transformers reads no encoder's GGUF file. For `against`, use the model's folder.")
-            self.name_map = self.name_map.over(RENAMED_ON_LOADING.get(self._kind(), {}))
+            if renamed := model_type(self._kind()).oracle_names:
+                self.name_map = self.name_map.over(resolve(renamed))
             work.shares_runs = False  # transformers packs no texts
             return
         if isinstance(work, Answer):

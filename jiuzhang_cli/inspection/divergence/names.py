@@ -11,20 +11,6 @@ from jiuzhang_cli.text_input import read_json
 
 LONGEST_PREFIX = 2  # in dotted parts
 MOST_MAP_ENTRIES = 10_000
-# By model_type, how transformers renames a publisher's layers as it loads them. It splits nomic's Wqkv in three.
-RENAMED_ON_LOADING = {
-    "nomic_bert": {
-        "encoder.layers": "layers",
-        "emb_ln": "embeddings.LayerNorm",
-        "attn.Wqkv": None,
-        "attn.out_proj": "self_attn.o_proj",
-        "fc11": "up_proj",
-        "fc12": "gate_proj",
-        "fc2": "down_proj",
-        "norm1": "post_attention_layernorm",
-        "norm2": "post_mlp_layernorm",
-    }
-}
 
 
 class NameMap:
@@ -67,7 +53,7 @@ class NameMap:
 
 
 class Reprefixing(NamedTuple):
-    """A wrapper adds a prefix to every name in it, as `transformer.` in GPT-2, and one side may lack the wrapper."""
+    """A wrapper adds a prefix such as `transformer.` to every name in it, and one side may lack the wrapper."""
 
     old: str
     new: str

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,13 +11,13 @@ import llama_cpp as llama
 import numpy as np
 
 from jiuzhang_cli.children import PYTHON
-from jiuzhang_cli.errors import Note, RunError
+from jiuzhang_cli.errors import Note, RunError, UsageError
 from jiuzhang_cli.inspection.benchmarks.contenders.contender import BatchContender, TextContender
+from jiuzhang_cli.inspection.benchmarks.lineups import GGUF_TYPES
 from jiuzhang_cli.inspection.benchmarks.quality import divergence
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_SIZE, PREFILL_TOKENS, Workload
 
-CONVERTER = "jiuzhang_cli.inspection.benchmarks.to_gguf"
 # Room in its cache past the workload's context and its decoded tokens, which is more than any run feeds it.
 SPARE_POSITIONS = 896
 # It warms up on this many tokens, and a long context is made of copies of them.
@@ -31,7 +32,7 @@ class LlamaContext:
     def __init__(self, workload: Workload, sequences: int, flash_attention: bool) -> None:
         file = Path(workload.gguf_file or Path(workload.scratch, "model.gguf"))
         if not file.exists():  # in another process, so that converting does not count towards this one's memory
-            subprocess.run([*PYTHON, "-m", CONVERTER, workload.to_json(), file], check=True)
+            subprocess.run([*PYTHON, "-m", __name__, workload.to_json(), file], check=True)
         llama.llama_backend_init()
         model_settings = llama.llama_model_default_params()
         model_settings.n_gpu_layers = 0
@@ -143,3 +144,36 @@ class LlamaCppBatch(BatchContender):
 
     def advance(self, tokens: list[int], position: int) -> np.ndarray:
         return self.engine.run(tokens, [position] * BATCH_SIZE, range(BATCH_SIZE))
+
+
+def convert(workload: Workload, target: Path) -> None:
+    """Write the benchmark's weights as a GGUF file, and have llama.cpp itself quantise them."""
+    from jiuzhang_cli.checkpoints.gguf.writing import write_gguf
+    from jiuzhang_cli.checkpoints.weights import manifest
+    from jiuzhang_cli.model import Model
+    from jiuzhang_cli.models.text import Sizes
+
+    model = Model(workload.model, workload.with_options(quant="none").options)
+    (part,) = model.text.parts(Sizes(1, 1), None, advice="")
+    (weights,) = model.session.weights.load(model.source, [part], advice="")
+    arrays = ((name, weights.buffer(name).numpy()) for name in manifest(part.plans))
+    write_gguf(target, model.text.config.get("model_type", str), model.text.architecture, arrays)
+    if workload.options.quant != "none":
+        quantise(target, GGUF_TYPES[workload.options.quant])
+
+
+def quantise(file: Path, gguf_type: str) -> None:
+    """Replace the file with its quantised form."""
+    plain = file.replace(file.with_suffix(".f16"))
+    settings = llama.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{gguf_type}")
+    if llama.llama_model_quantize(bytes(plain), bytes(file), ctypes.byref(settings)):
+        raise RunError(f"llama.cpp could not quantise to {gguf_type}.")
+    plain.unlink()
+
+
+if __name__ == "__main__":
+    try:
+        convert(Workload.from_json(sys.argv[1]), Path(sys.argv[2]))
+    except (RunError, UsageError) as error:
+        sys.exit(str(error))

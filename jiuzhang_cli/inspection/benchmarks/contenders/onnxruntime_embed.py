@@ -7,12 +7,13 @@ import tokenizers
 from jiuzhang_cli.checkpoints.sources.locate import locate
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.errors import Note, UsageError
+from jiuzhang_cli.families.registry import PUBLISHED
 from jiuzhang_cli.inspection.benchmarks.contenders.embedding import BatchingContender
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
 from jiuzhang_cli.model import Model
 
 # Where a model's ONNX files are published, if that is another repository.
-EXPORTS = {ALIASES["minilm"]: "Xenova/all-MiniLM-L6-v2"}
+EXPORTS = {model.source: model.onnx for model in PUBLISHED.values()}
 
 
 class OnnxRuntime(BatchingContender):
