@@ -177,8 +177,8 @@ def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
 
 
 def test_the_worked_example_quotes_the_source():
-    source = "".join((ROOT / "jiuzhang_cli/models" / file).read_text() for file in ("gpt2.py", "registry.py"))
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/adding-a-model.md").read_text())
+    source = (ROOT / "jiuzhang_cli/families/gpt2/decoder.py").read_text()
+    blocks = re.findall(r"(?s)```python\n(?!# families/)(.*?)```", (ROOT / "docs/adding-a-model.md").read_text())
     assert blocks and all(line.strip() in source for block in blocks for line in block.splitlines())
 
 
