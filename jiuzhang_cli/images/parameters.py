@@ -148,7 +148,7 @@ def _request_fields(request: ImageRequest) -> dict[str, str]:
         fields |= {"Masked": "True", "Mask cells": "Any pixel"}
     if request.image:
         fields["References"] = str(len(request.image))
-    if request.negative == "":  # SDXL tells this from none at all
+    if request.negative == "":  # some models tell this from none at all
         fields["Empty negative prompt"] = "True"
     if any(is_weighted(text, request.prompt_syntax) for text in request.texts):
         fields["Prompt syntax"] = request.prompt_syntax or "auto"

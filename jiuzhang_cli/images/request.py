@@ -37,7 +37,7 @@ class ImageRequest(Declared):
 
     prompt: str | None = option("What to draw.", "PROMPT")
     size: Size | Literal["auto"] | None = option(
-        "Default: the model's own. auto lets HunyuanImage choose.", "WxH", read=read_size
+        "Default: the model's own. auto lets a model that writes choose.", "WxH", read=read_size
     )
     steps: int | None = option("Denoising steps. Default: the model's own.", "N", least=1, most=1000)
     guidance: float | None = option("Above 1, follow the prompt harder.", "G", least=0, most=100)
@@ -45,7 +45,7 @@ class ImageRequest(Declared):
     prompt_syntax: Literal["auto", "plain", "a1111"] | None = option(
         "Default: auto, which is a1111 for a text with a weight such as (lilies:1.4)."
     )
-    clip_skip: int | None = option("Read CLIP's Nth layer from the end. Default: 1, and 2 for SDXL.", "N", least=1)
+    clip_skip: int | None = option("Read CLIP's Nth layer from the end. Default: the model's own.", "N", least=1)
     count: int | None = option("Picture i has seed + i and is named out-i.png.", "N", least=1, most=10_000)
     sampler: str | None = option(
         "For SD: ddim, euler, euler-a, dpmpp-2m, dpmpp-2m-sde, dpmpp-2s, dpmpp-sde, unipc or lcm. "
@@ -84,9 +84,9 @@ class ImageRequest(Declared):
     prediction_type: Literal["epsilon", "v_prediction", "v"] | None = option(
         "What the UNet predicts, if its file does not say."
     )
-    system: str | None = option("For HunyuanImage: the system prompt. Default: the model's own.", "TEXT")
+    system: str | None = option("The system prompt, for a model that writes. Default: the model's own.", "TEXT")
     reason: Literal["none", "recaption", "think"] | None = option(
-        "What HunyuanImage writes before it draws. Default: the model's own."
+        "What the model writes before it draws. Default: the model's own."
     )
     temperature: float | None = option("Of that reasoning; 0 is greedy.", "T", least=0, most=100)
     edit: "tuple[Edit, ...]" = edit_option()

@@ -13,7 +13,7 @@ from jiuzhang_cli.models.text import CacheRows
 
 class AttentionRule(Protocol):
     def __call__(self, w: Scope, q: Value, k: Value, v: Value, head_width: int, window: int | None = None) -> Value:
-        """Return the mixed values. `window` is how many tokens a query sees in this layer, itself included."""
+        """Mix the values. `window` is how many tokens a query sees in this layer, itself included."""
 
 
 class Cached(NamedTuple):

@@ -49,23 +49,26 @@ class Vae:
 
     @classmethod
     def read_shifted(cls, config: Config) -> "Vae":
-        """Read the config for a pipeline that applies its `shift_factor`. Stable Diffusion's would ignore that."""
+        """Read the config for a pipeline that applies its `shift_factor`. Older pipelines ignore that."""
         return replace(cls.read(config.with_values(shift_factor=None)), shift=config.get("shift_factor", float, 0.0))
 
     @property
     def scale(self) -> int:
-        """Image pixels along one side of a latent pixel."""
+        """Count the image pixels along one side of a latent pixel."""
         return 1 << (len(self.widths) - 1)
 
     def encode_plan(self, height: int, width: int) -> Plan:
-        """Build the plan from pixels in [-1, 1] to a draw from the posterior."""
+        """Build the plan from pixels in [-1, 1] to a draw from the posterior, mixed with `noise` by the two `weights`.
+
+        Inpainting also needs the draw with no noise, which is then the output `clean`.
+        """
         plan = Builder("vae_encode", "vae", traits=VAE)
         moments = encode(plan.root, plan.input("image", 1, height, width, RGB), self)
         x = call("gaussian", moments, plan.input("draw", 1, height // self.scale, width // self.scale, self.channels))
         return plan.finish(latents=call("affine", x, scale=(self.scaling,), shift=(-self.shift * self.scaling,)))
 
     def decode_plan(self, height: int, width: int) -> Plan:
-        """From latents of this height and width to pixels in about [-1, 1]."""
+        """Build the plan from latents of this height and width to pixels in about [-1, 1]."""
         plan = Builder("vae_decode", "vae", traits=VAE)
         latents = plan.input("latents", 1, height, width, self.channels)
         x = call("affine", latents, scale=(1 / self.scaling,), shift=(self.shift,))
@@ -73,7 +76,7 @@ class Vae:
 
 
 def encode(root: Scope, image: Value, c: Vae) -> Value:
-    """The posterior's means, and then the logarithms of its variances."""
+    """Compute the posterior's means, and then the logarithms of its variances."""
     w = root.encoder
     x = conv(w.conv_in, image, c.widths[0])
     for depth, channels in enumerate(c.widths):
@@ -105,7 +108,7 @@ def middle(w: Scope, x: Value, norm: GroupNorm) -> Value:
 
 
 def attention(w: Scope, x: Value, norm: GroupNorm) -> Value:
-    """One head, in which every pixel sees every other."""
+    """Attend with one head, in which every pixel sees every other."""
     x = norm(w.group_norm, x)
     q = linear(w.to_q, x, x.width, bias=True)
     k = linear(w.to_k, x, x.width, bias=True)

@@ -15,7 +15,7 @@ class ClipBlock(NamedTuple):
 
 
 def clip_block(w: Scope, x: Value, attend: AttentionRule, c: ClipBlock, unpadded: int | None = None) -> Value:
-    """With `unpadded`, only that many first tokens are keys."""
+    """Run one block. With `unpadded`, only that many first tokens are keys."""
     x = x + named("attention_out", attention(w.self_attn, layer_norm(w.layer_norm1, x, c.eps), attend, c, unpadded))
     fed = plain_mlp(w.mlp.fc1, w.mlp.fc2, layer_norm(w.layer_norm2, x, c.eps), c.inner, x.width, c.activation)
     return named("residual", x + named("mlp_out", fed))

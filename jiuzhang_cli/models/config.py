@@ -35,14 +35,14 @@ class Config:
         return self._checked(key, kind, value)
 
     def items(self, key: str, kind: type[T], default: tuple[T, ...] | None = None) -> tuple[T, ...]:
-        """A list, or a lone value as a list of one."""
+        """Read a list, or a lone value as a list of one."""
         if key in self and not isinstance(self.values[key], list):
             return (self.get(key, kind),)
         values = self.get(key, list, None if default is None else list(default))
         return tuple(self._checked(key, kind, value) for value in values)
 
     def size(self, key: str, default: int | None = None, most: int = LARGEST_SIZE) -> int:
-        """A whole number from 1 to `most`."""
+        """Read a whole number from 1 to `most`."""
         value = self.get(key, int, default)
         if not 1 <= value <= most:
             raise self.fault(f"{key} is {value}, outside 1 to {most}")
@@ -57,24 +57,24 @@ class Config:
         return value
 
     def section(self, key: str) -> "Config":
-        """The object under `key`, or an empty one."""
+        """Return the object under `key`, or an empty one."""
         return Config(self.get(key, dict, {}), self.origin)
 
     def part(self, key: str) -> "Config":
-        """A sub-model's section, whose weights have the whole model's type unless it names its own."""
+        """Return a sub-model's section. Its weights have the whole model's type unless it names its own."""
         section = self.section(key)
         return section.with_values(dtype=stored_dtype(section, default=stored_dtype(self)))
 
     def with_values(self, /, **values: Any) -> "Config":
-        """A copy in which these keys are set, whatever the file says."""
+        """Return a copy in which these keys are set, whatever the file says."""
         return Config({**self.values, **values}, self.origin)
 
     def over(self, /, **defaults: Any) -> "Config":
-        """This config laid over `defaults`. As in transformers, a key that is there and null takes no default."""
+        """Lay this config over `defaults`. As in transformers, a key that is there and null takes no default."""
         return Config({**defaults, **self.values}, self.origin)
 
     def with_aliases(self, **keys: str) -> "Config":
-        """Each argument's name is another spelling of the key that it holds, and wins over that key if it is set."""
+        """Accept other spellings of keys, given as `spelling=key`. A spelling that is set wins over its key."""
         aliased = {key: self.values[alias] for alias, key in keys.items() if alias in self}
         return self.with_values(**aliased)
 
@@ -117,6 +117,6 @@ class Config:
 
 
 def stored_dtype(config: Config, default: str = "float32") -> str:
-    """The type that the config claims for its weights, for sizing. The files themselves have the last word."""
+    """Read the type that the config claims for its weights, for sizing. The files themselves have the last word."""
     claimed = config.get("dtype", str, config.get("torch_dtype", str, default))
     return claimed if claimed in ("bfloat16", "float16", "float32") else default

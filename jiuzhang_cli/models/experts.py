@@ -43,7 +43,7 @@ class Experts(NamedTuple):
 
 
 def read_experts(config: Config) -> Experts:
-    """Read the keys of Qwen's configs."""
+    """Read the experts' sizes from the keys that most configs use."""
     experts = Experts(
         total=config.size("num_experts", most=MOST_EXPERTS),
         chosen=config.size("num_experts_per_tok"),
@@ -56,7 +56,7 @@ def read_experts(config: Config) -> Experts:
 
 
 def experts_by_layer(config: Config, layers: int) -> tuple[Experts | None, ...]:
-    """Read the keys of Qwen3's configs, which may leave some layers dense."""
+    """Read each layer's experts, or None for a layer that the config leaves dense."""
     config = config.with_aliases(num_local_experts="num_experts")
     experts = read_experts(config)._replace(renormalise=config.get("norm_topk_prob", bool, False))
     interval = config.size("decoder_sparse_step", 1)

@@ -8,14 +8,14 @@ TIME_WIDTH = 256
 
 
 def embed_time(w: Scope, timestep: Value, width: int) -> Value:
-    """`timestep` runs from 1000 to 0. Every reader of the embedding takes it through SiLU, so that is done here."""
+    """Embed a `timestep` from 1000 to 0. Every reader takes the embedding through SiLU, so that is done here."""
     x = timestep_embedding(w.time_proj, timestep, TIME_WIDTH)
     embedder = w.timestep_embedder
     return silu(plain_mlp(embedder.linear_1, embedder.linear_2, x, width, width, silu, bias=False))
 
 
 def scaled_norm(w: Scope, x: Value, scale: Value, eps: float) -> Value:
-    """A layer norm whose scale comes from the timestep, and not from a weight."""
+    """Apply a layer norm whose scale comes from the timestep, and not from a weight."""
     return call("layer_norm", x, at=w, eps=eps) * scale
 
 

@@ -8,7 +8,7 @@ LINEAR = "linear_attention"
 
 
 def layer_kinds(config: Config, usual: tuple[str, ...], cheaper: str) -> tuple[str, ...]:
-    """Each layer's kind. The `usual` kinds apply if the config does not list them."""
+    """Read each layer's kind. The `usual` kinds apply if the config does not list them."""
     kinds = config.items("layer_types", str, usual)
     if len(kinds) != len(usual) or not set(kinds) <= {FULL, cheaper}:
         raise config.fault(f"layer_types must name {FULL} or {cheaper} for each layer")
@@ -16,7 +16,7 @@ def layer_kinds(config: Config, usual: tuple[str, ...], cheaper: str) -> tuple[s
 
 
 def periodic_kinds(config: Config, layers: int, period: int, cheaper: str) -> tuple[str, ...]:
-    """For a model in which, unless the config lists the kinds, the last layer of each `period` sees every token."""
+    """Read each layer's kind. By default, only the last layer of each `period` sees every token."""
     usual = tuple(cheaper if (layer + 1) % period else FULL for layer in range(layers))
     return layer_kinds(config, usual, cheaper)
 

@@ -51,7 +51,7 @@ def embedding(w: Scope, ids: Value, count: int, width: int) -> Value:
 
 
 def conv(w: Scope, x: Value, outputs: int, size: int = 3, stride: int = 1, padding: tuple[int, int] = (1, 1)) -> Value:
-    """A square convolution. Pictures have their channels last, so a 1x1 convolution is a linear layer."""
+    """Apply a square convolution. Pictures have their channels last, so a 1x1 convolution is a linear layer."""
     weight = w.weight(outputs, x.width, size, size)
     bias = w.bias(outputs)
     if size == 1:
@@ -60,13 +60,16 @@ def conv(w: Scope, x: Value, outputs: int, size: int = 3, stride: int = 1, paddi
 
 
 def upsample(x: Value, size: tuple[int, ...] = ()) -> Value:
-    """To this height and width, or else to twice the size."""
+    """Enlarge a picture to this height and width, or else to twice its size."""
     height, width = size or (2 * x.shape[1], 2 * x.shape[2])
     return call("upsample", x, height=height, width=width)
 
 
 def timestep_frequencies(count: int) -> tuple[float, ...]:
-    """diffusers' float32 values. The exponential is taken in float64 and rounded, so it is the same on every CPU."""
+    """Compute diffusers' float32 frequencies.
+
+    The exponential is taken in float64 and rounded, so it is the same on every CPU.
+    """
     exponents = -math.log(LONGEST_TIMESTEP_PERIOD) * np.arange(count, dtype=np.float32) / count
     return tuple(np.exp(exponents, dtype=np.float64).astype(np.float32).tolist())
 
@@ -78,13 +81,13 @@ def timestep_embedding(w: Scope, timestep: Value, width: int) -> Value:
 def sinusoids(
     w: Scope, positions: Value, frequencies: tuple[float, ...], axes: tuple[int, ...] = (), scale: float = 1.0
 ) -> Value:
-    """The cosines and sines. Where a position has several axes, `axes` says which one turns each frequency."""
+    """Compute cosines and sines. Where a position has several axes, `axes` says which one turns each frequency."""
     axes = axes or (0,) * len(frequencies)
     return call("sinusoids", positions, at=w, frequencies=frequencies, axes=axes, scale=scale)
 
 
 def rms_norm(w: Scope, x: Value, eps: float, width: int | None = None, offset: float = 0.0) -> Value:
-    """With a `width`, each run of that many channels is normed by itself, as one attention head is.
+    """Apply RMSNorm to all the channels, or to each run of `width` by itself, as for attention's heads.
 
     Some models store each weight less an `offset` of one.
     """
@@ -117,13 +120,13 @@ def one_plus(x: Value) -> Value:
 
 
 def split(x: Value, parts: int) -> list[Value]:
-    """Equal parts of the channels."""
+    """Split the channels into equal parts."""
     width = x.width // parts
     return [call("take", x, axis=-1, start=start, end=start + width) for start in range(0, x.width, width)]
 
 
 def for_each_branch(x: Value, branches: int) -> Value:
-    """A copy of the one row of `x` for each guidance branch."""
+    """Repeat the one row of `x` for each guidance branch."""
     return call("concat", *[x] * branches, axis=0) if branches > 1 else x
 
 
@@ -153,7 +156,7 @@ def kv_cache(w: Scope, table: Table, heads: int, head_width: int) -> Cache:
 
 
 def appended(cache: Cache, k: Value, v: Value) -> Cache:
-    """The cache after these keys and values have been written at the end of each row."""
+    """Write these keys and values at the end of each row, and return the cache as it then is."""
     keys = call("update_cache", cache.keys, k, cache.rows)
     values = call("update_cache", cache.values, v, cache.rows)
     return Cache(keys, values, cache.rows)

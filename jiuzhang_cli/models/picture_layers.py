@@ -27,7 +27,7 @@ class GroupNorm:
 
 
 def resnet(w: Scope, x: Value, channels: int, norm: Layer, time: Value | None = None) -> Value:
-    """In a UNet, the timestep's embedding shifts each channel between the two convolutions."""
+    """Run a residual block. In a UNet, the timestep's embedding shifts each channel between the two convolutions."""
     shift = None if time is None else linear(w.time_emb_proj, time, channels, bias=True)
     y = conv(w.conv1, silu(norm(w.norm1, x)), channels)
     if shift is not None:
@@ -37,26 +37,26 @@ def resnet(w: Scope, x: Value, channels: int, norm: Layer, time: Value | None = 
 
 
 def vae_middle(w: Scope, x: Value, norm: Layer, attention: Layer) -> Value:
-    """The block that an autoencoder has at its smallest size."""
+    """Run the block that an autoencoder has at its smallest size."""
     x = resnet(w.resnets[0], x, x.width, norm)
     x = x + attention(w.attentions[0], x)
     return resnet(w.resnets[1], x, x.width, norm)
 
 
 def folded(x: Value, side: int, order: FoldOrder) -> Value:
-    """Each square of pixels as one pixel that has all their channels."""
+    """Fold each square of pixels into one pixel that has all their channels."""
     sources = _folded_places(side, x.width, order)
     return call("pool", x, factor=side, sources=tuple(sources.tolist()), channels=len(sources))
 
 
 def unfolded(x: Value, side: int, order: FoldOrder) -> Value:
-    """The inverse of `folded`."""
+    """Undo `folded`."""
     sources = _folded_places(side, x.width // side**2, order).argsort()
     return call("spread", x, factor=side, sources=tuple(sources.tolist()))
 
 
 def _folded_places(side: int, channels: int, order: FoldOrder) -> np.ndarray:
-    """For each channel of a folded pixel, the place of its value in the square as a picture stores that."""
+    """Find, for each channel of a folded pixel, the place of its value in the square as a picture stores that."""
     stored_order = ["row", "column", "channel"]
     places = np.arange(side * side * channels).reshape(side, side, channels)
     return places.transpose([stored_order.index(axis) for axis in order.split()]).ravel()

@@ -128,7 +128,7 @@ def _scaled_rotary(config: Config, head_width: int, context: int) -> Rotary:
 
     trained_context = _trained_context(config, context)
     if kind == "llama3":
-        return _llama3(rope, 1 / periods, trained_context)
+        return _by_wavelength(rope, 1 / periods, trained_context)
     if kind == "yarn":
         factor = rope.positive("factor", context / trained_context)
         kept = _yarn_kept_shares(rope, theta, head_width, trained_context)
@@ -137,7 +137,7 @@ def _scaled_rotary(config: Config, head_width: int, context: int) -> Rotary:
     raise rope.fault(f"RoPE scaling with rope_type {kind!r} is not supported")
 
 
-def _llama3(rope: Config, plain: Floats, trained_context: int) -> Rotary:
+def _by_wavelength(rope: Config, plain: Floats, trained_context: int) -> Rotary:
     """Slow the frequencies that turn few times in the trained context, keep the fast ones, and blend between."""
     factor = rope.positive("factor")
     fewest_turns = rope.positive("low_freq_factor")

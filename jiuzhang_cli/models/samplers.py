@@ -7,7 +7,7 @@ from jiuzhang_cli.models.layers import SAMPLER
 
 
 def euler_plan(domain: str, shape: Shape, branches: int, is_masked: bool = False) -> Plan:
-    """Build the step that moves the latents along a flow, from `sigmas[0]` to `sigmas[1]`."""
+    """Build the plan that moves the latents along a flow, from `sigmas[0]` to `sigmas[1]`."""
     plan = Builder("sampler", domain, traits=SAMPLER)
     velocity = _guided_input(plan, "velocity", shape, branches)
     latents = plan.input("latents", 1, *shape)
@@ -16,7 +16,7 @@ def euler_plan(domain: str, shape: Shape, branches: int, is_masked: bool = False
 
 
 def linear_step_plan(domain: str, shape: Shape, branches: int, carries: bool = False, is_masked: bool = False) -> Plan:
-    """Build any diffusion sampler's step, since they differ only in their weights.
+    """Build the plan for any diffusion sampler's step, since they differ only in their weights.
 
     It estimates the clean latents, and mixes that with the latents, the estimate before and fresh noise. A sampler that
     `carries` also hands a second mix of them on to its next step.
@@ -38,7 +38,7 @@ def linear_step_plan(domain: str, shape: Shape, branches: int, carries: bool = F
 
 
 def _within_mask(plan: Builder, latents: Value) -> Value:
-    """Put the original picture back where the mask is 0, with as much noise as the latents have."""
+    """Put the original picture where the mask is 0, with as much noise as the latents have."""
     mask = plan.input("mask", *latents.shape)
     terms = [plan.input(name, *latents.shape) for name in ("original", "original_noise")]
     original = call("weighted_sum", plan.input("original_weights", 2), *terms)

@@ -44,10 +44,10 @@ class TextArchitecture(Protocol):
     def storage(self) -> Storage: ...
 
     def for_tensors(self, names: Collection[str]) -> "TextArchitecture":
-        """The architecture that computes what transformers does for a checkpoint that stores these tensors."""
+        """Return the architecture that computes what transformers does with a checkpoint of these tensors."""
 
     def plan(self, sizes: Sizes) -> Plan:
-        """Starts with `text_plan`, and has the output `logits`."""
+        """Build the plan, which starts with `text_plan` and has the output `logits`."""
 
 
 def text_architecture(config: Config) -> TextArchitecture:
@@ -126,7 +126,7 @@ def text_plan(sizes: Sizes, dtype: str, position_axes: int | None = None) -> tup
 
 
 def spliced(w: Scope, x: Value) -> Value:
-    """The embeddings `x`, with a picture's in place of its placeholders'.
+    """Put a picture's embeddings in place of its placeholders' in `x`.
 
     It declares two inputs: `spliced` is zero at any text, and `is_text` is 1 there and 0 elsewhere.
     """
@@ -146,7 +146,7 @@ def refuse_shared_switches(config: Config) -> None:
 
 
 def refuse_windows(config: Config, context: int) -> None:
-    """For an architecture without sliding windows, where transformers would still cut its cache to the window."""
+    """Refuse a sliding window in an architecture that has none. transformers would still cut its cache to it."""
     if config.size("sliding_window", context) < context:
         raise config.fault("sliding_window is set, and this architecture has no window. If it is a leftover, remove it")
     if set(config.items("layer_types", str, ())) - {FULL}:

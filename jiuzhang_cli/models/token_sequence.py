@@ -20,7 +20,7 @@ class TokenSequence:
 
     @classmethod
     def around(cls, places: Sequence[int], length: int, grids: tuple[Grid, ...]) -> "TokenSequence":
-        """From a text of this `length`, in which one placeholder stands at each of the pictures' `places`."""
+        """Make the sequence for a text of this `length`, with one placeholder at each of the pictures' `places`."""
         return cls(tuple(end - start - 1 for start, end in pairwise([-1, *places, length])), grids)
 
     @property
@@ -35,16 +35,19 @@ class TokenSequence:
         return self.text_tokens + self.image_tokens
 
     def then(self, grid: Grid) -> "TokenSequence":
-        """The sequence with one more picture at its end."""
+        """Return the sequence with one more picture at its end."""
         return TokenSequence((*self.runs, 0), (*self.grids, grid))
 
     def padded_to(self, multiple: int) -> "TokenSequence":
-        """A longer sequence, whose plans also run this one. One with pictures stays, as their places are fixed."""
+        """Return a longer sequence, whose plans also run this one.
+
+        One with pictures stays, as their places are fixed.
+        """
         return self if self.grids else TokenSequence((len(self) + -len(self) % multiple,))
 
     @property
     def images(self) -> tuple[Segment, ...]:
-        """Each picture has its own id, so two that touch stay two."""
+        """List the pictures' segments. Each has its own id, so two that touch stay two."""
         segments = []
         end = 0
         for index, (height, width) in enumerate(self.grids):
@@ -55,16 +58,16 @@ class TokenSequence:
 
     @property
     def text_spans(self) -> list[tuple[int, int]]:
-        """Where each run of text starts and ends."""
+        """List where each run of text starts and ends."""
         starts = [0, *(image.end for image in self.images)]
         return [(start, start + run) for start, run in zip(starts, self.runs, strict=True)]
 
     def positions(self, centred: bool) -> np.ndarray:
-        """Each token's place on RoPE's three axes, shaped [1, tokens, 3].
+        """Compute each token's place on RoPE's three axes, shaped [1, tokens, 3].
 
-        Text counts up on all three. A picture holds the count on the first, has its rows and columns on the others,
-        and then advances the count by its longer side. Its grid is `centred` on zero for the transformer, and starts
-        at the count for the text encoder.
+        Text counts up on all three. A picture holds the count on the first, has its rows and columns on the others, and
+        then advances the count by its longer side. Its grid is `centred` on zero for the transformer, and starts at the
+        count for the text encoder.
         """
         pieces = []
         count = 0
@@ -77,7 +80,7 @@ class TokenSequence:
         return np.concatenate(pieces, dtype=np.int64)[None]
 
     def interleaved(self, at: Scope, text: Value, images: Value) -> Value:
-        """The whole sequence, from `text` with every run end to end and `images` with every picture."""
+        """Assemble the whole sequence, from `text` with every run end to end and `images` with every picture."""
         pieces = []
         text_taken = 0
         images_taken = 0
@@ -91,5 +94,5 @@ class TokenSequence:
         return call("concat", *pieces, at=at, axis=1)
 
     def _runs_and_grids(self) -> list[tuple[int, Grid]]:
-        """Each run with the picture after it. The last run's picture is empty."""
+        """Pair each run with the picture after it. The last run's picture is empty."""
         return list(zip(self.runs, (*self.grids, (0, 0)), strict=True))

@@ -17,7 +17,7 @@ SIDE_FILE = re.compile(r"(?<![a-z0-9])(?:mtp|dflash|eagle3|dspark|imatrix)(?![a-
 
 
 def pieces_of(file: str) -> list[str]:
-    """All the files of the model that this one belongs to."""
+    """List all the files of the model that this one belongs to."""
     match = PIECE.search(file)
     if match is None or not int(match["count"]):
         return [file]

@@ -75,7 +75,7 @@ class Header(NamedTuple):
 
 
 def read_header(read: Read, file_bytes: int, origin: str) -> Header:
-    """Only the start of the file is read, so it may still be on the hub. `origin` names it in messages."""
+    """Read the header from the start of a file, which may still be on the hub. `origin` names it in messages."""
     cursor = _Cursor(read, file_bytes, origin)
     _check_version(cursor)
     tensor_count = cursor.count(MOST_ENTRIES, "tensors")
@@ -224,7 +224,7 @@ def _named(cursor: _Cursor, count: int, read_one: Callable[[str], Any]) -> dict[
 
 
 def _entry(cursor: _Cursor, name: str) -> Entry:
-    """Its start is still counted from the start of the tensors' data."""
+    """Read one tensor's entry. Its start is still counted from the start of the tensors' data."""
     axes = cursor.number("I")
     if not 1 <= axes <= MOST_AXES:
         raise cursor.damaged(f"{name} claims {axes} axes")
@@ -249,7 +249,7 @@ def _spec(cursor: _Cursor, name: str, shape: Shape, type_number: int) -> Spec:
 
 
 def _placed(cursor: _Cursor, entries: dict[str, Entry], alignment: Any) -> dict[str, Entry]:
-    """The entries with their starts in the file. Each has bytes of its own there, so the file's size bounds them."""
+    """Give the entries their starts in the file. Each must have bytes of its own, so the file's size bounds them."""
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise cursor.damaged("general.alignment is not a power of two")
     data_start = cursor.position + -cursor.position % alignment
@@ -269,7 +269,7 @@ TRUE_SHAPE = "comfy.gguf.orig_shape."
 
 
 def read_gguf(file: WatchedFile, header: Header | None = None) -> TensorFile:
-    """A caller that has read the `header` already passes it, as a vocabulary makes that slow."""
+    """Map a file's tensors. Pass the `header` if it has been read already, as a vocabulary makes that slow."""
     if header is None:
         header = read_header(file.read, file.size, str(file.path))
     elif file.size != header.file_bytes or zlib.crc32(file.read(0, header.nbytes)) != header.checksum:
@@ -282,7 +282,7 @@ def read_gguf(file: WatchedFile, header: Header | None = None) -> TensorFile:
 
 
 def unpacked(tensor: StoredTensor, shape: Shape) -> StoredTensor:
-    """A quantised tensor's values in float32, for a shape that its blocks cannot have."""
+    """Unpack a quantised tensor to float32, for a shape that its blocks cannot have."""
     return tensor.decoded(_unpack, Spec(shape), tensor.spec.nbytes)
 
 

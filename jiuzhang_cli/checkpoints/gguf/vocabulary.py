@@ -92,7 +92,7 @@ class Vocabulary:
 
     @property
     def exists(self) -> bool:
-        """A file with none can still be given token ids."""
+        """Say whether the file has a vocabulary. One with none can still be given token ids."""
         return self.kind not in ("none", "no_vocab")
 
     def ending_ids(self) -> list[int]:
@@ -134,7 +134,7 @@ class Vocabulary:
         return Tokenizer(backend, named, (), self.settings.origin)
 
     def _word_piece(self) -> Any:
-        """The converter marks the start of a word, where WordPiece marks what goes on with one."""
+        """Build a WordPiece tokenizer. The converter marks a word's start, where WordPiece marks what continues one."""
 
         def original(token: str) -> str:
             is_mark = (token.startswith("[") and token.endswith("]")) or self._types[self._ids[token]] == CONTROL
@@ -163,7 +163,7 @@ class Vocabulary:
         return backend
 
     def _backend(self, ids: dict[str, int]) -> Any:
-        """A `tokenizers.Tokenizer` for these tokens of the vocabulary."""
+        """Build a `tokenizers.Tokenizer` for these tokens of the vocabulary."""
         backend = self._byte_level(ids) if self.kind == BYTE_LEVEL else self._marking_spaces(ids)
         backend.add_tokens(self._added)
         around = self._added_around()
@@ -173,7 +173,7 @@ class Vocabulary:
         return backend
 
     def _added_around(self) -> tuple[str, ...]:
-        """Which of `bos_token` and `eos_token` every text is given."""
+        """List which of `bos_token` and `eos_token` every text is given."""
         settings = self.settings
         if self.kind == MERGED:  # whose first files wrongly say that it takes no BOS, so llama.cpp overrules them
             settings = settings.with_values(add_bos_token=True)
@@ -191,7 +191,10 @@ class Vocabulary:
         return backend
 
     def _marking_spaces(self, ids: dict[str, int]) -> Any:
-        """SentencePiece's way. With `add_space_prefix`, a space goes before the text and after every added token."""
+        """Build a tokenizer that marks spaces as SentencePiece does.
+
+        With `add_space_prefix`, a space goes before the text and after every added token.
+        """
         is_scored = self.kind == SCORED
         merges = self._merges_by_score(ids) if is_scored else self._stored_merges(ids)
         unknown = {"unk_token": self._named["unk_token"]} if "unk_token" in self._named else {}
@@ -209,7 +212,7 @@ class Vocabulary:
             raise self.settings.fault(f"the tokenizer's merges are damaged ({str(error)[:200]!r})") from error
 
     def _stored_merges(self, ids: dict[str, int]) -> list[tuple[str, ...]]:
-        """Those that make one of these tokens."""
+        """List the file's merges that make one of these tokens."""
         self.settings.insist(**{"metaspace.prepend_scheme": "never"})
         stored = self._array("merges", str)
         if len(ids) < len(self._ids):
@@ -221,9 +224,10 @@ class Vocabulary:
         return merges
 
     def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, ...]]:
-        """SentencePiece stores no merges. It joins the two neighbours that make the token with the best score.
+        """Derive merges from the scores, since SentencePiece stores none.
 
-        Among equal scores it takes the leftmost pair, so a run of spaces grows from its start: longer tokens win.
+        It joins the two neighbours that make the token with the best score. Among equal scores it takes the leftmost
+        pair, so a run of spaces grows from its start: longer tokens win.
         """
         scores = self._scores
         is_normal = self._types == NORMAL
@@ -241,7 +245,7 @@ class Vocabulary:
 
     @cached_property
     def _named(self) -> dict[str, str]:
-        """The spellings of `bos_token` and the like."""
+        """Find the spellings of `bos_token` and the like."""
         ids = {name: self._named_id(key) for name, key in NAMED_TOKENS.items()}
         if self.kind == UNIGRAM and ids["unk_token"] is None:  # the converter may mark it only by its type
             ids["unk_token"] = next(iter(self._ids_of_types(UNKNOWN)), None)
@@ -249,7 +253,10 @@ class Vocabulary:
 
     @cached_property
     def _added(self) -> list[AddedToken]:
-        """The tokens that are found in a text before it is cut up. BOS, EOS and turn marks are, whatever their type."""
+        """List the tokens that are found in a text before it is cut up.
+
+        BOS, EOS and turn marks are, whatever their type.
+        """
         ends = {self._named_id("bos_token_id"), self._named_id("eos_token_id")}
         controls = {*self._ids_of_types(CONTROL, UNKNOWN), *(index for index in ends if index is not None)}
         controls.update(self._ids_spelled(*OPENINGS), self._spelled_endings())
@@ -278,7 +285,7 @@ class Vocabulary:
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        """The converter pads the vocabulary to the embedding's size with unused tokens, which have no text."""
+        """Map each token to its id, leaving out the unused tokens with which the converter pads the vocabulary."""
         count = int(np.flatnonzero(self._types != UNUSED).max(initial=-1)) + 1
         ids = dict(zip(self._tokens, range(count), strict=False))
         if len(ids) < count:
@@ -293,12 +300,12 @@ class Vocabulary:
         return [self._ids[spelling] for spelling in spellings if spelling in self._ids]
 
     def _named_id(self, key: str) -> int | None:
-        """Some files say that there is no such token by an id outside the vocabulary."""
+        """Read a named token's id. Some files say that there is no such token by an id outside the vocabulary."""
         index = self.settings.get(key, int, -1)
         return index if 0 <= index < len(self._tokens) and self._types[index] != UNUSED else None
 
     def _array(self, key: str, *kinds: type) -> list[Any]:
-        """All the items of an array in the file are of one kind, so the first speaks for them."""
+        """Read an array, and check its first item's type. All the items of a GGUF array are of one type."""
         items = self.settings.get(key, list)
         if items and type(items[0]) not in kinds:
             raise self.settings.fault(f"{key} should hold {kinds[0].__name__}")
@@ -306,6 +313,6 @@ class Vocabulary:
 
 
 def _halves(token: str, ids: dict[str, int]) -> list[tuple[str, str]]:
-    """Each way to make the token from two others, the longest left part first."""
+    """List each way to make the token from two others, the longest left part first."""
     cuts = range(len(token) - 1, 0, -1) if len(token) <= LONGEST_MERGED else ()
     return [(token[:cut], token[cut:]) for cut in cuts if token[:cut] in ids and token[cut:] in ids]

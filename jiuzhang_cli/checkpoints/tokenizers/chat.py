@@ -36,7 +36,10 @@ TRIAL_MESSAGES = (
 
 
 def load_chat_template(source: Source, folder: str = "") -> "ChatTemplate | None":
-    """As in transformers, the template file wins over tokenizer_config.json. Old processors use chat_template.json."""
+    """Load a model's chat template, if it has one.
+
+    As in transformers, the template file wins over tokenizer_config.json. Old processors use chat_template.json.
+    """
     if source.find(join(folder, "chat_template.jinja")):
         return ChatTemplate(source, source.text(join(folder, "chat_template.jinja")))
     for file in ("tokenizer_config.json", "chat_template.json"):
@@ -61,7 +64,7 @@ def read_chat_template(path: Path) -> "ChatTemplate":
 
 
 def _named_templates(config: Config) -> dict[str, str]:
-    """`chat_template` holds one template, a list of named ones, or an object of them."""
+    """Read `chat_template`, which holds one template, a list of named ones, or an object of them."""
     stored = config.values.get("chat_template")
     if isinstance(stored, list):
         entries = [Config(entry, config.origin) for entry in config.items("chat_template", dict)]
@@ -94,14 +97,14 @@ class ChatTemplate:
 
     @cached_property
     def for_tools(self) -> "ChatTemplate":
-        """The template for requests with tools. A few models have a separate one."""
+        """Return the template for requests with tools. A few models have a separate one."""
         if not isinstance(self._source, Path) and self._source.find(TOOL_TEMPLATE_FILE):
             return ChatTemplate(self._source, self._source.text(TOOL_TEMPLATE_FILE))
         return self if self._tool_text is None else ChatTemplate(self._source, self._tool_text)
 
     @cached_property
     def trial_chat(self) -> str:
-        """What the template makes of a call of the `TRIAL_TOOL`. It is empty if the template cannot write one."""
+        """Render a call of the `TRIAL_TOOL`. The text is empty if the template cannot write one."""
         given = {"tools": [{"type": "function", "function": TRIAL_TOOL}], "messages": list(TRIAL_MESSAGES)}
         try:
             return self._template.render(self._own_context({"bos_token": "", "eos_token": ""}) | given)
@@ -171,7 +174,7 @@ class ChatTemplate:
                 raise UsageError(f"`template_arg` {name} cannot take effect: the chat template does not use it.")
 
     def _own_context(self, special_tokens: Mapping[str, str]) -> dict[str, Any]:
-        """What transformers gives every template."""
+        """Make the variables that transformers gives every template."""
         now = datetime.now()  # the same in each rendering
 
         def refuse(reason: str) -> NoReturn:
@@ -187,7 +190,7 @@ class ChatTemplate:
 
 
 def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
-    """As transformers hands a message over: without nulls, and with any reasoning under both of its usual keys."""
+    """Prepare a message as transformers does: without nulls, and with any reasoning under both of its usual keys."""
     present = {key: value for key, value in message.items() if value is not None}
     for key in REASONING_KEYS:
         if key in present:

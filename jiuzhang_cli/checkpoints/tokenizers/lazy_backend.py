@@ -43,7 +43,7 @@ class LazyBackend:
         return self._for_text(text).encode(text, add_special_tokens=add_special_tokens)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> Any:
-        """As in the library, an added token is first spelled as the normaliser left it, and skipped by that."""
+        """Decode ids. As in the library, an added token is spelled as the normaliser left it, and skipped by that."""
         known = [index for index in ids if index < self._tokens.size()]
         spellings = [self._bare.id_to_token(index) or self._tokens.spelling(index) for index in known]
         skipped = self._special if skip_special_tokens else ()
@@ -88,6 +88,6 @@ class LazyBackend:
 
 
 def _words(encoding: Any) -> set[str]:
-    """The stretches that no merge reaches beyond, as the vocabulary would spell them."""
+    """Collect the stretches that no merge reaches beyond, as the vocabulary would spell them."""
     by_word = groupby(zip(encoding.word_ids, encoding.tokens, strict=True), key=itemgetter(0))
     return {"".join(token for _, token in tokens) for _, tokens in by_word}

@@ -36,7 +36,10 @@ def has_tokenizer(source: Source, folder: str = "") -> bool:
 
 
 def load_tokenizer(source: Source, folder: str = "", class_name: str | None = None) -> Tokenizer:
-    """The tokenizer in one of a model's folders. `class_name` is for a pipeline that fixes its tokenizer's class."""
+    """Load the tokenizer in one of a model's folders.
+
+    `class_name` is for a pipeline that fixes its tokenizer's class.
+    """
     if not has_tokenizer(source, folder):
         raise source.lacks(join(folder, "tokenizer.json"))
     if embedded := source.embedded_tokenizer():
@@ -66,7 +69,7 @@ def _vocabulary_files(source: Source, folder: str) -> list[bytes]:
 def _assemble(
     source: Source, folder: str, class_name: str | None, settings: Settings, model_config: Config
 ) -> tuple[Any, dict[str, str]]:
-    """A `tokenizers.Tokenizer`, and the spellings of `bos_token` and the like."""
+    """Build a `tokenizers.Tokenizer`, and find the spellings of `bos_token` and the like."""
     stored = _read_tokenizer_json(source, folder)
     is_byte_level = stored is not None and _is_byte_level(stored)
     kind = class_named(class_name or choose_class(settings.options, model_config, is_byte_level))
@@ -110,7 +113,7 @@ def _reading(source: Source, files: str) -> Iterator[None]:
 
 
 def _read_tokenizer_json(source: Source, folder: str) -> Any:
-    """The file as a `tokenizers.Tokenizer`, or None. Parsing it is most of the time that loading takes."""
+    """Parse any tokenizer.json as a `tokenizers.Tokenizer`. That is most of the time that loading takes."""
     file = join(folder, "tokenizer.json")
     if not source.has(file):
         return None
@@ -131,7 +134,7 @@ def _added_tokens(settings: Settings, stored: Any) -> list[Token]:
 
 
 def _named_tokens(settings: Settings, kind: TokenizerClass, stored: Any) -> dict[str, Token]:
-    """`bos_token` and the like, in the order in which any that the vocabulary lacks are given ids."""
+    """Collect `bos_token` and the like, in the order in which any that the vocabulary lacks are given ids."""
     named: dict[str, Token | None] = dict.fromkeys(STANDARD_NAMES)
     if stored is not None and stored.padding:
         named["pad_token"] = stored.padding["pad_token"]
@@ -141,7 +144,7 @@ def _named_tokens(settings: Settings, kind: TokenizerClass, stored: Any) -> dict
 
 
 def _bare_backend(source: Source, folder: str, stored: Any, kind: TokenizerClass, named: Mapping[str, Token]) -> Any:
-    """A `tokenizers.Tokenizer` with the files' vocabulary, merges and post-processor, and nothing else of theirs."""
+    """Build a `tokenizers.Tokenizer` with only the files' vocabulary, merges and post-processor."""
     if stored is None:
         vocabulary, merges = (source.text(join(folder, file)) for file in ("vocab.json", "merges.txt"))
         lines = [line for line in merges.split("\n") if line and not line.startswith("#version")]
@@ -167,7 +170,7 @@ def _bare_backend(source: Source, folder: str, stored: Any, kind: TokenizerClass
 
 
 def _add_tokens(backend: Any, added: list[Token], named: Mapping[str, Token], extra: list[Token]) -> None:
-    """A token that the backend has takes the new flags. Any other gets the next free id, whatever id its file gave."""
+    """Add the tokens. A known one takes the new flags. Any other gets the next free id, whatever id its file gave."""
     tokens = list(added)
     known = {str(token) for token in [*backend.get_added_tokens_decoder().values(), *added]}
     for token in [*named.values(), *extra]:

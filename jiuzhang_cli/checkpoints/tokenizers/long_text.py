@@ -15,7 +15,7 @@ CUT = re.compile(r"(?<=\w)(?=\W)")
 
 
 def ids_in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
-    """Together, the ids that the whole text has, with no BOS or EOS added."""
+    """Yield the text's ids a piece at a time, with no BOS or EOS added. Together they are those of the whole text."""
     start = 0
     while start < len(text):
         end = _clean_cut(tokenizer, text, start + PIECE)
@@ -25,13 +25,13 @@ def ids_in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
 
 
 def opening_ids(tokenizer: Tokenizer) -> list[int]:
-    """What the tokenizer puts before every text, such as a BOS."""
+    """List the ids that the tokenizer puts before every text, such as a BOS."""
     wrapped = tokenizer.encode("a")
     return wrapped[: wrapped.index(_ids(tokenizer, "a")[0])]
 
 
 def _clean_cut(tokenizer: Tokenizer, text: str, earliest: int) -> int:
-    """A place where the tokens before do not change with the text after. It is the end if there is none."""
+    """Find a place where the tokens before do not change with the text after, or else return the text's end."""
     for start in range(earliest, len(text), PIECE):
         for match in islice(CUT.finditer(text, start, start + PIECE), CUTS_TRIED):
             cut = match.start()

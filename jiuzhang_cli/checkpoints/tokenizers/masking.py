@@ -27,14 +27,17 @@ class Masker:
         self._kept_tags = [tag for tag in tags if not any(_folded(tag) in spelling for spelling in spellings)]
 
     def masked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Roles are not masked. They come from a fixed list, and some templates build control tokens from them."""
+        """Mask a template's inputs, but for the roles.
+
+        Those come from a fixed list, and may be part of control tokens.
+        """
         masked = {name: self._masked(value) for name, value in inputs.items()}
         for masked_message, message in zip(masked["messages"], inputs["messages"], strict=True):
             masked_message["role"] = message["role"]
         return masked
 
     def _masked(self, value: Any) -> Any:
-        """A copy of JSON data, in which every string keeps its length and can be no part of a control token."""
+        """Copy JSON data, so that every string keeps its length and can be no part of a control token."""
         if isinstance(value, str):
             name = value.strip()
             return value.replace(name, MASK * len(name)) if name in self._names else self._without_delimiters(value)
@@ -56,12 +59,12 @@ class Masker:
 
 
 def _folded(text: str) -> str:
-    """As a tokenizer's normaliser might leave it: the wide ＜ becomes <."""
+    """Fold a text as a tokenizer's normaliser might: the wide ＜ becomes <."""
     return unicodedata.normalize("NFKC", text).lower()
 
 
 def split_pieces(text: str, masked: str) -> list[str | Plain] | None:
-    """The text, with the characters that were masked as `Plain` pieces. None if it differs in any other way too."""
+    """Split the text so that the masked characters are `Plain` pieces. Return None if it differs in other ways too."""
     if len(text) != len(masked):
         return None
     pieces: list[str | Plain] = []

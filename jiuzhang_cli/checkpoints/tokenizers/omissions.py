@@ -27,7 +27,7 @@ class Labelled:
         self.inputs["messages"] = [self._message(message, number) for number, message in enumerate(messages, 1)]
 
     def first_missing_from(self, rendered: str) -> str | None:
-        """A description of the first thing whose label is not in the rendered text."""
+        """Describe the first thing whose label is not in the rendered text."""
         found = set(re.findall(rf"{self._prefix}\d{{{LABEL_DIGITS}}}", rendered))
         return next((description for label, description in self._descriptions.items() if label not in found), None)
 
@@ -45,7 +45,7 @@ class Labelled:
         return labelled
 
     def _function(self, entry: Any, description: str) -> Any:
-        """A tool or a call of one. Its name is at the top, under `function`, or in both places."""
+        """Label a tool or a call of one. Its name is at the top, under `function`, or in both places."""
         if not isinstance(entry, Mapping):
             return entry
         label = self._new_label(description)

@@ -37,7 +37,7 @@ class PackedTokenizer(NamedTuple):
 
     @classmethod
     def of(cls, backend: Any, special_tokens: dict[str, str]) -> "PackedTokenizer | None":
-        """None for a tokenizer that is not plain BPE with ids that count up, or that would not read back the same."""
+        """Pack a tokenizer, if it is plain BPE with ids that count up, and would read back the same."""
         if not _is_plain_bpe(backend):
             return None
         outline = json.loads(backend.to_str())
@@ -66,7 +66,7 @@ class PackedTokenizer(NamedTuple):
         return LazyBackend(self._build, self.tokens, self.symbols)
 
     def _build(self, ids: dict[str, int]) -> Any:
-        """A `tokenizers.Tokenizer` for these tokens of the vocabulary, and all the added ones."""
+        """Build a `tokenizers.Tokenizer` for these tokens of the vocabulary, and all the added ones."""
         spellings = {index: token for token, index in ids.items() if index < self.model_size}
         is_known = np.zeros(self.tokens.size(), bool)
         is_known[list(spellings)] = True
@@ -86,12 +86,15 @@ def _is_plain_bpe(backend: Any) -> bool:
 
 
 def _readings(backend: Any, ids: Iterable[int]) -> list[tuple[str, str]]:
-    """A token that two files flag differently keeps some of its first flags, which the library does not save."""
+    """List how each id is spelled and decoded, for comparing two tokenizers.
+
+    A token that two files flag differently keeps some of its first flags, which the library does not save.
+    """
     return [(backend.id_to_token(index), backend.decode([index])) for index in ids]
 
 
 def cache_file(inputs: Iterable[bytes]) -> Path:
-    """Its name covers the `inputs` that the tokenizer is made from, and all the code that makes it."""
+    """Name the cache's file by a hash of the tokenizer's `inputs`, and of all the code that makes it."""
     code_files = {*Path(__file__).parent.glob("*.py"), *map(file_of, TOKENIZERS.values())}
     code = [path.read_bytes() for path in sorted(code_files)]
     key = xxh3_128(f"{tokenizers.__version__} {marshal.version}".encode())
@@ -101,7 +104,7 @@ def cache_file(inputs: Iterable[bytes]) -> Path:
 
 
 def save(packed: PackedTokenizer, path: Path) -> None:
-    """Where the cache cannot be written, later runs only start more slowly."""
+    """Save a packed tokenizer. Where the cache cannot be written, later runs only start more slowly."""
     arrays = [array.tobytes() for array in (packed.tokens.bounds, packed.tokens.hashes, packed.merges)]
     plain = packed._replace(tokens=None, merges=None)._asdict()  # type: ignore[arg-type]
     content = marshal.dumps((plain, packed.tokens.joined, arrays))
@@ -111,7 +114,7 @@ def save(packed: PackedTokenizer, path: Path) -> None:
 
 
 def load(path: Path) -> PackedTokenizer | None:
-    """None if the file is missing or damaged."""
+    """Load a packed tokenizer, or return None if the file is missing or damaged."""
     try:
         stored = memoryview(path.read_bytes())
     except OSError:

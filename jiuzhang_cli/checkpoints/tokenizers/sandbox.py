@@ -35,7 +35,7 @@ class Template:
     """A template that is compiled when first rendered. Threads may share it. `name` starts its error messages."""
 
     def __init__(self, text: str, name: str, fault: type[JzError] = ModelError) -> None:
-        """Its failures are raised as a `fault`."""
+        """Hold a template whose failures are raised as a `fault`."""
         self._fault = fault
         self._text = text
         self._name = name
@@ -43,7 +43,7 @@ class Template:
 
     @cached_property
     def variables(self) -> set[str]:
-        """The names that the template reads from its context."""
+        """List the names that the template reads from its context."""
         with self._reporting_failures():
             return meta.find_undeclared_variables(self._sandbox.parse(self._text))
 
@@ -82,7 +82,7 @@ def _check_size(size: int, most: int = MOST_CHARACTERS) -> None:
 
 
 def _printed_size(value: Any) -> int:
-    """Roughly how long the value is when printed. A list that holds one string many times is long."""
+    """Estimate how long the value is when printed. A list that holds one string many times is long."""
     if isinstance(value, str):
         return len(value) + 1
     if isinstance(value, dict):
@@ -127,7 +127,7 @@ def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML, which a prompt must not."""
+    """Write JSON for a prompt. Jinja's own filter escapes HTML, which a prompt must not."""
     _check_growth("indent", ["", indent])
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
@@ -172,7 +172,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _checked(result) if isinstance(result, str) else result
 
     def concat(self, parts: Any) -> str:
-        """Joins the output of a macro or of a `set` block."""
+        """Join the output of a macro or of a `set` block."""
         return "".join(_checked(list(parts)))
 
 

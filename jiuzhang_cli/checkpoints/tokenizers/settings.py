@@ -26,7 +26,7 @@ class Settings(NamedTuple):
 
     @property
     def lists_every_added_token(self) -> bool:
-        """Newer configs do, and then no other file's list counts."""
+        """Say whether the config lists all added tokens, as newer ones do. Then no other file's list counts."""
         return "added_tokens_decoder" in self.options
 
 
@@ -77,7 +77,7 @@ def _listed_tokens(options: Config) -> dict[int, Token]:
 
 
 def _numbered_tokens(ids: Config, named: dict[str, Token | None], extra: list[Token]) -> dict[int, Token]:
-    """The tokens of added_tokens.json, which gives only spellings and ids."""
+    """Read the tokens of added_tokens.json, which gives only spellings and ids."""
     standard = [token for name, token in named.items() if name in STANDARD_NAMES and token is not None]
     special = {str(token) for token in standard + extra}
     return {

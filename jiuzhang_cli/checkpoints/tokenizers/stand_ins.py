@@ -38,13 +38,13 @@ class ControlFinder:
         return set()
 
     def is_control(self, token_id: int, matched: str) -> bool:
-        """The unknown token is not one where it stands for characters that the vocabulary lacks."""
+        """Say whether a token is a control token. The unknown token is not, where it stands for other characters."""
         if token_id not in self.spellings:
             return False
         return self.spellings[token_id] in matched or token_id not in self._unknown_ids
 
     def spans(self, text: str, encoding: Any) -> list[ControlSpan]:
-        """Each leaves out any spaces that its token swallowed."""
+        """Find the control tokens in a text. Each span leaves out any spaces that its token swallowed."""
         spans = []
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             matched = text[start:end]
@@ -71,7 +71,7 @@ class StandInEncoder:
         self._original_ids = {self._copy.token_to_id(token.content): index for index, token in added.items()}
 
     def encode(self, text: str, controls: Sequence[ControlSpan]) -> list[int]:
-        """The ids of the text, whose only control tokens are `controls`."""
+        """Encode a text whose only control tokens are `controls`."""
         text = self._with_stand_ins(text, controls)
         encoding = self._copy.encode(text)
         ids = []
@@ -93,5 +93,5 @@ class StandInEncoder:
         return "".join(parts) + text[position:]
 
     def _letter_by_letter(self, spelling: str) -> list[int]:
-        """For a vocabulary that also holds a control token as an ordinary word, as SentencePiece's do."""
+        """Encode each letter by itself, for a vocabulary that also holds a control token as an ordinary word."""
         return [token.id for letter in spelling for token in self._copy.model.tokenize(letter)]

@@ -16,12 +16,12 @@ class TokenList(Protocol):
     def size(self) -> int: ...
 
     def longest(self) -> int:
-        """In characters."""
+        """Count the characters of the longest token."""
 
     def spelling(self, index: int) -> str: ...
 
     def ids_of(self, wanted: Iterable[str]) -> dict[str, int]:
-        """Of those that the vocabulary has."""
+        """Find the ids of those `wanted` tokens that the vocabulary has."""
 
     def all_ids(self) -> dict[str, int]: ...
 

@@ -70,14 +70,14 @@ class Tokenizer:
         self.size: int = backend.get_vocab_size()
 
     def with_controls(self, spellings: Collection[str]) -> "Tokenizer":
-        """This tokenizer, with any of these spellings that are added tokens as control tokens too."""
+        """Return a tokenizer in which these spellings are control tokens too, where they are added tokens."""
         further = {spelling for spelling in spellings if spelling in self.added_tokens} - set(self.control_spellings)
         if not further:
             return self
         return Tokenizer(self._backend, self.special_tokens, further.union(self.control_spellings), self._origin)
 
     def encode(self, text: str, add_special_tokens: bool = True, most_tokens: int | None = None) -> list[int]:
-        """The ids of a text in which control tokens are read. `add_special_tokens` adds any BOS and EOS.
+        """Encode a text in which control tokens are read. `add_special_tokens` adds any BOS and EOS.
 
         A text far past `most_tokens` is refused without tokenising all of it. Near the limit, the caller checks.
         """
@@ -113,7 +113,7 @@ class Tokenizer:
         return Tokenizer(backend, self.special_tokens, self.control_spellings, self._origin)
 
     def encode_pieces(self, pieces: Sequence[str | Plain], most_tokens: int | None = None) -> list[int]:
-        """The ids of the joined pieces, with no BOS or EOS added. No `Plain` piece is any part of a control token."""
+        """Encode the joined pieces, with no BOS or EOS added. No `Plain` piece is any part of a control token."""
         texts = [piece.text if isinstance(piece, Plain) else piece for piece in pieces]
         text = "".join(texts)
         self.refuse_if_far_past(text, most_tokens)
@@ -129,7 +129,7 @@ class Tokenizer:
         return self._stand_in_encoder.encode(text, wanted)
 
     def refuse_if_far_past(self, text: str, most_tokens: int | None) -> None:
-        """Raises UsageError as soon as the count is clearly over the limit, so time and memory follow the limit."""
+        """Raise UsageError as soon as the count is clearly over the limit, so time and memory follow the limit."""
         if most_tokens is None or len(text) <= WINDOW:
             return
         counted = 0
@@ -152,7 +152,7 @@ class Tokenizer:
         return str(self._backend.id_to_token(token) or "")
 
     def tokens(self, text: str) -> list[Token]:
-        """The text's tokens, with no BOS or EOS added."""
+        """List the text's tokens, with no BOS or EOS added."""
         encoding = self._encoding(text)
         spellings = map(self._backend.id_to_token, encoding.ids)
         return [Token(spelling, *span) for spelling, span in zip(spellings, encoding.offsets, strict=True)]
@@ -168,7 +168,7 @@ class Tokenizer:
         return isinstance(self._backend.decoder, decoders.ByteLevel)
 
     def to_json(self) -> str:
-        """The whole tokenizer, in the format of tokenizer.json."""
+        """Write the whole tokenizer in the format of tokenizer.json."""
         return str(self._backend.to_str())
 
     @cached_property

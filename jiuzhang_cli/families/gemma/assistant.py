@@ -95,7 +95,7 @@ def _last_cache(w: Scope, target: Gemma, heads: Heads, cache_rows: CacheRows) ->
 
 
 def _block(w: Scope, x: Value, angles: Value, cache: Cache, c: Gemma, layer: int) -> Value:
-    """Its window is one key longer than the target's, as in transformers."""
+    """Run one of the assistant's blocks. Its window is one key longer than the target's, as in transformers."""
     heads = c.layers[layer]
     heads = heads._replace(window=heads.window and heads.window + 1)
     attended = attention(w.self_attn, norm(w.input_layernorm, x, c), angles, cache, heads, c)

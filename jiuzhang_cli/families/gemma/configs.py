@@ -51,7 +51,7 @@ def gemma4(config: Config) -> Gemma:
 
 
 def gemma4_unified(config: Config) -> Gemma:
-    """The 12B model, whose decoder has neither experts nor an embedding for each layer."""
+    """Read the config of the 12B model, whose decoder has neither experts nor an embedding for each layer."""
     text = _text_section(config).over(**GEMMA4 | {"max_position_embeddings": 262144, "sliding_window": 1024})
     text.insist(hidden_size_per_layer_input=0, enable_moe_block=False)
     return _gemma4(text)
@@ -85,7 +85,7 @@ def _gemma4(text: Config) -> Gemma:
 
 
 def _text_section(config: Config) -> Config:
-    """In a multimodal config, the whole model's word on tying is the one that counts."""
+    """Return the decoder's settings. In a multimodal config, the whole model's word on tying counts."""
     if "text_config" not in config:
         return config
     refuse_shared_switches(config)
@@ -116,7 +116,10 @@ def _kinds(text: Config, full_interval: int) -> tuple[str, ...]:
 
 
 def _sizes_of(text: Config, kinds: tuple[str, ...], kind: str) -> Config:
-    """The config as layers of one kind see it. Google publishes what differs, and transformers saves each layer's."""
+    """Return the config as layers of one kind see it.
+
+    Google publishes what differs; transformers saves each layer's.
+    """
     if "per_layer_config" in text.values:
         listed = text.section("per_layer_config").values
         by_layer = Config({number.lstrip("0") or "0": own for number, own in listed.items()}, text.origin)
@@ -144,7 +147,7 @@ def _heads(text: Config, kind: str, rope: Config, score_scale: float) -> Heads:
 
 
 def _rotary(rope: Config, width: int, context: int) -> Rotary:
-    """Proportional RoPE has the frequencies of a whole head, but stops all except the fastest."""
+    """Read RoPE's frequencies. Proportional RoPE has those of a whole head, but stops all except the fastest."""
     theta = rope.positive("rope_theta")
     if rope_kind(rope) != "proportional":
         return read_rotary(Config({"rope_parameters": dict(rope.values)}, rope.origin), width, context)

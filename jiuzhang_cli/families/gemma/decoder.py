@@ -139,7 +139,10 @@ def norm(w: Scope, x: Value, c: Gemma, width: int | None = None) -> Value:
 
 
 def rotary(w: Scope, positions: Value, heads: Heads) -> Angles:
-    """Attention divides its scores by the root of a head's width. The queries' table turns that into Gemma's scale."""
+    """Compute the angles of the keys and of the queries.
+
+    Attention divides its scores by the root of a head's width. The queries' table turns that into Gemma's scale.
+    """
     frequencies, scale = heads.rotary
     for_keys = sinusoids(w[heads.kind], positions, frequencies, scale=scale)
     gain = heads.score_scale * heads.width**0.5
@@ -149,7 +152,7 @@ def rotary(w: Scope, positions: Value, heads: Heads) -> Angles:
 
 
 def layer_inputs(w: Scope, ids: Value, x: Value, c: Gemma) -> list[Value]:
-    """Each layer's own small embedding of the tokens: partly looked up, and partly projected from the main one."""
+    """Make each layer's own small embedding of the tokens: partly looked up, and partly projected from the main one."""
     width = len(c.layers) * c.layer_input_width
     looked_up = embedding(w.embed_tokens_per_layer, ids, c.layer_input_vocabulary, width)
     looked_up = times(looked_up, c.layer_input_width**0.5)
@@ -168,7 +171,7 @@ def block(
     c: Gemma,
     layer: int,
 ) -> Value:
-    """`caches` has the newest cache of each kind of layer. A layer with one of its own puts that there."""
+    """Run one layer. `caches` has the newest cache of each kind of layer, and a layer with its own puts that there."""
     heads = c.layers[layer]
     normed = norm(w.input_layernorm, x, c)
     if layer < c.first_sharing_layer:
@@ -209,7 +212,7 @@ def mlp(w: Scope, x: Value, inner: int) -> Value:
 
 
 def mixture(w: Scope, x: Value, experts: Experts, c: Gemma) -> Value:
-    """The router and the experts each norm the residual stream in their own way."""
+    """Run the routed experts. They and the router each norm the residual stream in their own way."""
     normed = call("rms_norm", x, w.router.scale(c.width), at=w.router.scaled, eps=c.eps)
     scores = linear(w.router.proj, times(normed, c.width**-0.5), experts.total)
     scales = w.router.per_expert_scale(experts.total)

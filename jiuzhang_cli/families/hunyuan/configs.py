@@ -22,7 +22,7 @@ def hunyuan_dense(config: Config) -> Decoder:
 
 
 def _hunyuan_frequencies(config: Config, decoder: Decoder) -> tuple[float, ...]:
-    """Hunyuan's "dynamic" RoPE with an `alpha` is static, despite its name: it only raises the base."""
+    """Compute RoPE's frequencies. Hunyuan's "dynamic" kind with an `alpha` is static: it only raises the base."""
     rope = rope_section(config)
     width = decoder.head_width
     if rope_kind(rope) != "dynamic" or not rope.get("alpha", float, 0.0) or width == 2:
@@ -53,7 +53,7 @@ def _hunyuan_experts(config: Config, layer: int, dense_inner: int) -> Experts:
 
 
 def _layer_size(config: Config, key: str, layer: int, default: int) -> int:
-    """From a key that holds one number for all the layers, or one for each."""
+    """Read a layer's size from a key that holds one number for all the layers, or one for each."""
     values = config.items(key, int, (default,))
     index = 0 if len(values) == 1 else layer
     if index >= len(values) or values[index] < 1:
@@ -62,6 +62,6 @@ def _layer_size(config: Config, key: str, layer: int, default: int) -> int:
 
 
 def hunyuan(config: Config) -> Decoder:
-    """Hunyuan as first published, whose model_type does not say whether it has experts."""
+    """Read Hunyuan's config as first published, whose model_type does not say whether it has experts."""
     has_experts = any(count > 1 for count in config.items("num_experts", int, ()))
     return hunyuan_moe(config) if has_experts else hunyuan_dense(config)

@@ -1,4 +1,4 @@
-"""Stable Diffusion's autoencoder, whose latents are then folded 2x2 into channels and standardised."""
+"""The KL autoencoder, whose latents are then folded 2x2 into channels and standardised."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -35,7 +35,7 @@ def qwen3(config: Config) -> Decoder:
 
 
 def qwen3_moe(config: Config) -> Decoder:
-    """Where it has a sliding window, every layer does."""
+    """Read Qwen3-MoE's config. Where it has a sliding window, every layer does."""
     config = config.over(**QWEN_MOE)
     config.insist(layer_types=None)
     decoder = _qwen(config.with_values(max_window_layers=0))

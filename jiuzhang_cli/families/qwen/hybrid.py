@@ -107,7 +107,7 @@ class Qwen35(Qwen3Vl):
         return linear(w.o_proj, gated, c.width, c.output_bias)
 
     def queries_and_gates(self, w: Scope, x: Value, angles: Value) -> tuple[Value, Value]:
-        """Each head's query is followed by its gate, and RoPE turns only a head's first channels."""
+        """Project the queries and their gates. Each head's gate follows its query, and RoPE turns only its start."""
         c = self.decoder
         width = c.head_width
         queries_and_gates = linear(w.q_proj, x, 2 * c.heads * width, c.qkv_bias)

@@ -40,7 +40,7 @@ class Preprocessor:
             raise config.unsupported("image_std")
 
     def fitted(self, picture: Image.Image) -> Image.Image:
-        """On white, in whole tokens, and scaled if it has too many or too few pixels."""
+        """Put a picture on white and resize it to whole tokens, within the limits on its pixels."""
         config = self.config
         config.insist(do_resize=True, resample=Image.Resampling.BICUBIC)
         check_elongation(picture, MOST_ELONGATION)
@@ -56,7 +56,7 @@ class Preprocessor:
         return on_white(picture).resize((across * TOKEN_SIDE, down * TOKEN_SIDE), Image.Resampling.BICUBIC)
 
     def tower_inputs(self, picture: Image.Image, table_side: int) -> dict[str, np.ndarray]:
-        """For each patch: its pixels, its row and column, and its place in the tower's table of positions."""
+        """Make the tower's inputs: each patch's pixels, its row and column, and its place in the table of positions."""
         rows = picture.height // PATCH
         columns = picture.width // PATCH
         pixels = (fractions(on_white(picture)) - self.mean) / self.std
@@ -76,7 +76,7 @@ def _by_colour(config: Config, key: str) -> np.ndarray:
 
 
 def _in_groups(grid: np.ndarray) -> np.ndarray:
-    """From [rows, columns, ...] to [1, patches, values], with the patches that will be merged next to each other."""
+    """Reshape [rows, columns, ...] to [1, patches, values], with the patches that will be merged next to each other."""
     rows, columns = grid.shape[:2]
     groups = grid.reshape(rows // MERGE, MERGE, columns // MERGE, MERGE, -1)
     return groups.swapaxes(1, 2).reshape(1, rows * columns, -1)

@@ -63,7 +63,10 @@ class VisionTower:
         )
 
     def plan(self, patches: int) -> Plan:
-        """One picture of up to this many patches. Output `level.0` is the final one, and the DeepStack ones follow."""
+        """Build the plan for one picture of up to this many patches.
+
+        Output `level.0` is the final one, and the DeepStack ones follow.
+        """
         plan = Builder("vision", "text_encoder", self.dtype, patches=patches)
         w = plan.root.model.visual
         x = embed_patches(w.patch_embed.proj, plan.input("patches", 1, "patches", 3 * FRAMES * PATCH**2), self)
@@ -81,12 +84,12 @@ class VisionTower:
 
 
 def embed_patches(w: Scope, pixels: Value, c: VisionTower) -> Value:
-    """The checkpoint has a convolution whose stride is its size, which is one product for each patch."""
+    """Embed each patch with one product, which is what the checkpoint's strided convolution comes to."""
     return call("linear", pixels, w.weight(c.width, 3, FRAMES, PATCH, PATCH), w.bias(c.width), at=w)
 
 
 def rotary(w: Scope, positions: Value, c: VisionTower) -> Value:
-    """RoPE's cosines and sines. A patch's row turns half of each head, and its column the other half."""
+    """Compute RoPE's cosines and sines. A patch's row turns half of each head, and its column the other half."""
     return axial_rotary(w, positions, (c.head_width // 2, c.head_width // 2), c.theta)
 
 
@@ -109,5 +112,5 @@ def grouped(x: Value) -> Value:
 
 
 def project(w: Scope, x: Value, c: VisionTower) -> Value:
-    """From a group of patches to one token of the language model."""
+    """Turn a group of patches into one token of the language model."""
     return plain_mlp(w.linear_fc1, w.linear_fc2, x, x.width, c.output_width, gelu)

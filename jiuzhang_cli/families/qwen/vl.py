@@ -79,7 +79,7 @@ class Qwen3Vl:
         return replace(self, decoder=decoder.for_tensors(own_names))
 
     def plan(self, sizes: Sizes) -> Plan:
-        """Text has the same position on every axis, so only a picture's plan has more than one."""
+        """Build the plan. Text has the same position on every axis, so only a picture's plan has more than one."""
         c = self.decoder
         plan, inputs = text_plan(sizes, c.dtype, position_axes=POSITION_AXES if sizes.is_spliced else 1)
         w = plan.root
@@ -107,7 +107,7 @@ class Qwen3Vl:
 
 
 def text_section(config: Config) -> Config:
-    """The decoder's settings. Its head is tied if either they or the whole model's say so."""
+    """Return the decoder's settings. Its head is tied if either they or the whole model's say so."""
     refuse_shared_switches(config)
     if "text_config" not in config:
         return config
@@ -117,7 +117,7 @@ def text_section(config: Config) -> Config:
 
 
 def interleaved_axes(config: Config, decoder: Decoder, usual_shares: tuple[int, ...]) -> tuple[int, ...]:
-    """The axes take turns until each has had its share of the frequencies. The first axis gets the rest."""
+    """Assign each RoPE frequency an axis. The axes take turns until each has had its share; the first gets the rest."""
     rope = rope_section(config)
     rope.insist(mrope_interleaved=True)
     shares = rope.items("mrope_section", int, usual_shares)

@@ -284,7 +284,7 @@ class JsonWriter:
 
 
 class BareKeyWriter(JsonWriter):
-    """Gemma's spelling: JSON with no spaces, keys without quotes, and unescaped strings between marks."""
+    """The spelling with bare keys: JSON with no spaces, keys without quotes, and unescaped strings between marks."""
 
     separator = ","
     bare_key = r'[^:,{}\[\]<"\s][^:,{}\[\]<"\n]*'
@@ -314,7 +314,7 @@ class BareKeyWriter(JsonWriter):
 
 
 class TagWriter(JsonWriter):
-    """Qwen3.5's spelling: each argument between tags, a string unescaped and any other value as JSON."""
+    """The spelling with tags: each argument between tags, a string unescaped and any other value as JSON."""
 
     separator = ""
 

@@ -35,7 +35,7 @@ PANEL = 32
 ROW_BLOCK = 288
 PANELS_AT_ONCE = 8
 DEPTH_BLOCK = 128
-# The same for each quarter of a product by Strassen's method. Half of Stable Diffusion's least width is one such block.
+# The same for each quarter of a product by Strassen's method. Half of a UNet's usual least width is one such block.
 QUARTER_PANELS = 5
 QUARTER_DEPTH = 160
 
