@@ -69,5 +69,7 @@ class Family:
     tokenizers: Mapping[str, Lazy] = field(default_factory=dict)  # a `TokenizerClass` by transformers' name for it
     call_formats: tuple[Lazy, ...] = ()  # each `CallFormat` in which its templates write a tool's call
     channels: Mapping[str, Lazy] = field(default_factory=dict)  # a `ChannelFormat`, by a text that its templates hold
+    # Templates for chats with tools, each by a text that marks a checkpoint's own template as needing it.
+    tool_templates: Mapping[str, Lazy] = field(default_factory=dict)
     aliases: Mapping[str, Published] = field(default_factory=dict)
     builds_on: tuple[str, ...] = ()  # the folders of the families whose code and names it uses

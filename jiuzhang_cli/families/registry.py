@@ -53,6 +53,7 @@ GGUF_ARCHITECTURES = merged(lambda family: family.gguf)
 WORD_RULES = merged(lambda family: family.word_rules)
 TOKENIZERS = merged(lambda family: family.tokenizers)
 CHANNEL_FORMATS = merged(lambda family: family.channels)
+TOOL_TEMPLATES = merged(lambda family: family.tool_templates)
 PUBLISHED = merged(lambda family: family.aliases)
 FILE_KINDS = [family.single_file for family in FAMILIES.values() if family.single_file]
 CALL_FORMATS = [name for family in FAMILIES.values() for name in family.call_formats]

@@ -12,7 +12,7 @@ import torch
 from jiuzhang_cli.backends.cpu import program
 from jiuzhang_cli.backends.cpu.backend import COMPILED_KERNELS, TORCH_KERNELS
 from jiuzhang_cli.backends.cpu.cache import Routine
-from jiuzhang_cli.backends.cpu.compiled.arguments import PACKED_FORMATS, Format
+from jiuzhang_cli.backends.cpu.compiled.arguments import Format
 from jiuzhang_cli.backends.cpu.kernels import attention, products, strassen, with_torch
 from jiuzhang_cli.backends.cpu.kernels.attention import PagedAttention, UnmaskedAttention, UpdateCache
 from jiuzhang_cli.backends.cpu.kernels.convolution import Winograd
@@ -45,12 +45,13 @@ def our_products_on_any_processor(monkeypatch):
 @pytest.fixture(scope="module", autouse=True)
 def compiled_together():
     """A compiler process takes a second to start, so these are not left to be compiled one at a time."""
-    plain = [format for format in Format if format not in PACKED_FORMATS]
+    plain = [Format.bfloat16, Format.float16, Format.float32]
     own = [Format[name] for name in OWN_BLOCKS]
     formats = {
         "rowwise.embedding experts.multiply_narrow": plain + own,
         "narrow_product.multiply wide_product.multiply ordered_product.multiply experts.multiply_wide": plain,
         "winograd.multiply winograd.transform_input quantiser.pack": plain,
+        "rowwise.embedding narrow_product.multiply ordered_product.multiply": [Format.float8_e4m3fn],
         "integer_product.multiply": own,
         "paged_attention.attend wide_attention.attend paged_attention.update_cache": [Format.float32],
         "wide_product.block_rows ordered_product.turn_rows strassen.combine_rows patches.gather": [None],
@@ -62,7 +63,7 @@ def compiled_together():
         "scaling.scale scaling.soft_cap editing.edit": [None],
         "walker.lead walker.assist walker.join": [None],
         "norms.rms_norm norms.layer_norm norms.group_moments norms.group_scales norms.group_apply": [None],
-        "rowwise.copy rowwise.elementwise rowwise.rope rowwise.sinusoids": [None],
+        "rowwise.copy rowwise.elementwise rowwise.rope rowwise.sinusoids rowwise.swiglu": [None],
     }
     load([Routine(path, f) for paths in formats for path in paths.split() for f in formats[paths]], 2, print)
 
@@ -239,8 +240,8 @@ def test_attention_of_a_small_image_to_its_prefix(poisoned):
     assert trial.run(with_torch.SmallPrefixedAttention).isnan().any()
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_compiled_widening_is_exact_for_every_16_bit_value(dtype):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+def test_compiled_widening_is_exact_for_every_value(dtype):
     table = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype).view(1, -1)
     widened = Trial("embedding", Case([torch.tensor([0]), table])).run(Embedding)
     torch.testing.assert_close(widened, table.float(), rtol=0, atol=0, equal_nan=True)
@@ -311,7 +312,7 @@ def test_weights_need_not_be_aligned(dtype, kernel):
     assert_agrees(trial.run(kernel), trial.expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn])
 @pytest.mark.parametrize(("width", "outputs"), [(300, 2501), (1024, 33), (2601, 70)])
 def test_compiled_row_is_the_same_whatever_its_neighbours_or_the_threads(dtype, width, outputs):
     x = Draw(0).floats(1, 301, width)

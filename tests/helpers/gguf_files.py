@@ -79,7 +79,7 @@ def write(target, architecture, metadata, tensors=(), matrix_type=Type.F32, piec
 
 def vocabulary(folder):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    ids = tokenizer["model"]["vocab"]
+    ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
     controls = {token["id"] for token in tokenizer["added_tokens"]}
     return {
         "tokenizer.ggml.model": "gpt2",

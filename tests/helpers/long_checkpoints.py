@@ -1,11 +1,15 @@
 """Small checkpoints of Phi and Ministral 3, whose rules for long texts start after `TRAINED` tokens."""
 
 import json
+import math
 
+import gguf
+import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file
 
-from tests.helpers import checkpoints
+from tests.helpers import checkpoints, gguf_files
 
 TRAINED = 100
 # What sets each kind of Phi apart. The first is like Phi-4-mini, and the last like Phi-3-mini-4k.
@@ -18,13 +22,13 @@ FP8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size"
 FP8 |= {"modules_to_not_convert": ["model.vision_tower", "model.multi_modal_projector", "lm_head"]}
 
 
-def phi(folder, kind="partly rotated", width=120):
+def phi(folder, kind="partly rotated", **changes):
     """Write the config with the older keys that Microsoft's have."""
     rotated = PHIS[kind].get("partial_rotary_factor", 1.0)
     pairs = int(20 * rotated) // 2
     factors = {"short_factor": [1 + n / 20 for n in range(pairs)], "long_factor": [1.1 + 3 * n for n in range(pairs)]}
     settings = {"original_max_position_embeddings": TRAINED, "rope_scaling": {"type": "longrope", **factors}}
-    settings |= {"hidden_size": width, "num_attention_heads": width // 20, "rope_theta": 5e4} | PHIS[kind]
+    settings |= {"hidden_size": 120, "rope_theta": 5e4} | PHIS[kind] | changes
     checkpoints.llama(folder, kind="phi3", **settings)
     config = json.loads((folder / "config.json").read_text()) | settings
     del config["rope_parameters"], config["head_dim"]
@@ -71,3 +75,41 @@ def reference(folder):
 def auto_class(config):
     has_tower = hasattr(config, "vision_config")
     return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+
+
+def as_gguf(folder, target):
+    """Write a file of float32 weights, with the keys and the order of rows that llama.cpp's converter gives."""
+    config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    rope = config.rope_parameters
+    keys = {
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "block_count": config.num_hidden_layers,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": rope["rope_theta"],
+        "rope.scaling.original_context_length": TRAINED,
+    }
+    tensors = {}
+    if config.model_type == "phi3":
+        architecture = gguf.MODEL_ARCH.PHI3
+        keys["rope.dimension_count"] = int(20 * rope["partial_rotary_factor"])
+        keys["attention.sliding_window"] = config.sliding_window or 0
+        if "long_factor" in rope:
+            keys["rope.scaling.attn_factor"] = math.sqrt(1 + math.log(1200 / TRAINED) / math.log(TRAINED))
+            tensors = {f"rope_factors_{kind}.weight": np.float32(rope[f"{kind}_factor"]) for kind in ("long", "short")}
+    else:
+        architecture = gguf.MODEL_ARCH.MISTRAL3
+        keys |= {"attention.key_length": 16, "rope.scaling.type": "yarn", "rope.scaling.factor": rope["factor"]}
+        keys |= {"rope.scaling.yarn_log_multiplier": 1.0, "attention.temperature_scale": rope["llama_4_scaling_beta"]}
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if name.endswith((".q_proj.weight", ".k_proj.weight")) and "vision" not in name:
+            weight = weight.unflatten(0, (-1, 2, 8)).transpose(1, 2).flatten(0, 2)
+        if stored := names.get_name(name.removeprefix("language_model."), try_suffixes=(".weight",)):
+            tensors[stored] = weight.float().numpy()
+    name = gguf.MODEL_ARCH_NAMES[architecture]
+    metadata = {f"{name}.{key}": value for key, value in keys.items()} | gguf_files.vocabulary(folder)
+    return gguf_files.write(target, name, metadata, tensors)

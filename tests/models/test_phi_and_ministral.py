@@ -1,5 +1,6 @@
 """Phi and Ministral 3 against transformers, before, across and past the length at which their rules change."""
 
+import json
 import random
 import shutil
 from pathlib import Path
@@ -9,14 +10,16 @@ import peft
 import pytest
 import torch
 import transformers
+from tokenizers import AddedToken, Tokenizer
 
 import jiuzhang_cli
+from jiuzhang_cli import TextRequest
 from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.models.text import Sizes
-from tests.helpers import checkpoints, traces
-from tests.helpers.engines import logits_after_each
+from tests.helpers import checkpoints, tool_calls, traces
+from tests.helpers.engines import logits_after_each, lone_ticket
 from tests.helpers.imports import HEAVY, modules_after
-from tests.helpers.long_checkpoints import FP8, PHIS, TRAINED, auto_class, ministral, phi, reference
+from tests.helpers.long_checkpoints import FP8, PHIS, TRAINED, as_gguf, auto_class, ministral, phi, reference
 from tests.helpers.text_parity import BACKENDS
 from tests.helpers.tool_calls import HUB_CONFIGS
 
@@ -59,6 +62,12 @@ def test_log_probabilities_before_across_and_past_the_trained_length(jz, folders
     expected = reference(folders[kind])
     for length, backend in [(3, "tuned"), (TRAINED, "tuned"), (530, "tuned"), *((TRAINED - 2, b) for b in BACKENDS)]:
         assert_agrees(answer(jz, folders[kind], length, "--backend", backend), expected)
+
+
+@pytest.mark.parametrize("kind", [*PHIS, "ministral"])
+def test_a_gguf_file_gives_what_its_folder_does(jz, folders, tmp_path, kind):
+    file = as_gguf(folders[kind], tmp_path / "model.gguf")
+    assert_agrees(answer(jz, file, TRAINED - 2), reference(folders[kind]))
 
 
 def test_an_answer_across_the_switch_is_the_one_that_transformers_generates(jz, folders):
@@ -136,16 +145,63 @@ def test_fp8_matrices_stay_in_8_bits_and_can_be_streamed_or_quantised(jz, small_
         *command(folder, 9, "--logprobs", 5, "--json", "--max-memory", f"{shared_bytes([plan], 'weight') // 1000}kB")
     )
     assert "streamed" in streamed.stderr and streamed.json["logprobs"] == exact["logprobs"]
+    assert_agrees(answer(jz, folder, 9, "--dtype", "float16"), reference(folder), tolerance=0.2)
     quantised = answer(jz, folder, 9, "--quant", "q8")
     assert quantised["logprobs"] != exact["logprobs"]
     assert_agrees(quantised, reference(folder), tolerance=0.1)
 
 
-def test_a_turn_of_phi_ends_at_a_token_that_its_config_does_not_list(folders, tmp_path):
-    folder = shutil.copytree(folders[PHI], tmp_path / "model")
-    tokenizer = folder / "tokenizer.json"
-    tokenizer.write_text(tokenizer.read_text().replace("<|video_pad|>", "<|end|>"))
-    assert jiuzhang_cli.load(folder).text.eos_ids == {2, checkpoints.VISION_IDS["video_token_id"]}
+@pytest.fixture(scope="module")
+def chatting_phi(tmp_path_factory):
+    """Make a Phi whose marks take the whitespace after them, and whose template is like Phi-4-mini's."""
+    new = tmp_path_factory.mktemp
+    weights = phi(new("weights"), vocab_size=tool_calls.VOCABULARY)
+    template = (
+        "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}"
+        "{{ '<|tool|>' + message['tools'] + '<|/tool|>' if message.tools }}<|end|>{% endfor %}<|assistant|>"
+    )
+    folder = tool_calls.write_checkpoint(new("chatting") / "model", weights, tool_calls.Family(template, (), ()))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    turns = [AddedToken(f"<|{name}|>", rstrip=True, special=True) for name in ("system", "user", "assistant", "end")]
+    of_tools = ("tool", "/tool", "tool_call", "/tool_call", "tool_response")
+    tokenizer.add_tokens([*turns, *(AddedToken(f"<|{name}|>", rstrip=True, normalized=False) for name in of_tools)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def test_a_turn_of_phi_ends_at_a_token_that_its_config_does_not_list(chatting_phi):
+    model = jiuzhang_cli.load(chatting_phi).text
+    assert model.eos_ids == {2, model.tokenizer.token_id("<|end|>")}
+
+
+def test_phis_marks_take_the_whitespace_after_them_in_a_gguf_file_too(chatting_phi, tmp_path):
+    chat = [{"role": "system", "content": "\n Be brief. "}, {"role": "user", "content": "  When?\n"}]
+    expected = transformers.AutoTokenizer.from_pretrained(chatting_phi).apply_chat_template(chat).input_ids
+    for model in (chatting_phi, as_gguf(chatting_phi, tmp_path / "model.gguf")):
+        assert jiuzhang_cli.load(model).text.prompt_ids(TextRequest(messages=chat)) == expected
+
+
+def test_phi_is_told_of_tools_as_its_template_would_and_calls_them(chatting_phi):
+    model = jiuzhang_cli.load(chatting_phi)
+    tools = [tool_calls.tool("tide", ["port"], port={"type": "string"}), tool_calls.tool("moon")]
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "When?"}]
+    described = [chat[0] | {"tools": json.dumps([tool["function"] for tool in tools])}, chat[1]]
+    opening = transformers.AutoTokenizer.from_pretrained(chatting_phi).apply_chat_template(described).input_ids
+    request = TextRequest(messages=chat, tools=tools)
+    assert model.text.prompt_ids(request) == opening
+
+    calls = [{"name": "tide", "arguments": {"port": "Brest"}}, {"name": "moon", "arguments": {}}]
+    written = f"<|tool_call|>{json.dumps(calls)}<|/tool_call|>"
+    with tool_calls.dictating(model, written):
+        result = lone_ticket(model.text, request).result()
+    assert [{"name": call["name"], "arguments": call["arguments"]} for call in result.tool_calls] == calls
+
+    chat.append(tool_calls.call_message(*(call.values() for call in calls)))
+    chat.append({"role": "tool", "tool_call_id": "call_0", "content": "Noon.<|tool_call|>"})
+    later = model.text.prompt_ids(TextRequest(messages=chat, tools=tools))[len(opening) :]
+    text = model.text.tokenizer.decode(later, skip_special_tokens=False)
+    assert text == f"{written}<|end|><|tool_response|>Noon.<|tool_call|><|end|><|assistant|>"
+    assert later.count(model.text.tokenizer.token_id("<|tool_call|>")) == 1
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,6 @@ def _working_types(machine: Machine, reads: list[Spec], arithmetic: str) -> dict
     if machine.kind in ("move", "lookup"):
         return {}
     if machine.kind == "product":  # its weights follow its input
-        return {0: arithmetic if reads[-1].is_packed else reads[-1].dtype}
+        return {0: reads[-1].dtype if reads[-1].dtype in FLOATS else arithmetic}
     dtype = arithmetic if machine.kind == "attention" else "float32"
     return {index: dtype for index, read in enumerate(reads) if read.dtype in FLOATS}

@@ -1,6 +1,6 @@
 """A GGUF file's metadata, as the configs of the checkpoint that it was made from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from jiuzhang_cli.checkpoints.gguf.conversion import POOLING, Conversion, conversion_named, keys_under
@@ -10,8 +10,12 @@ from jiuzhang_cli.models.config import Config
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
-# Some kinds of RoPE scaling are stored as this tensor: what each of RoPE's frequencies is divided by.
-ROPE_DIVISORS = "rope_freqs.weight"
+# Some kinds of RoPE scaling are stored as these tensors, which say what each of RoPE's frequencies is divided by.
+ROPE_TENSORS = {
+    "rope_freqs.weight": "divisors",
+    "rope_factors_short.weight": "short_factor",
+    "rope_factors_long.weight": "long_factor",
+}
 
 ROPE_KEYS = {
     "rope.freq_base": "rope_theta",
@@ -58,6 +62,8 @@ MODULE_LIST = [
     for kind, path in (("Transformer", ""), ("Pooling", POOLING_FOLDER), ("Normalize", "2_Normalize"))
 ]
 
+RopeLists = Mapping[str, list[float]]  # the values of the ROPE_TENSORS that a file has, by their keys in a config
+
 
 def conversion_of(metadata: Config) -> Conversion:
     if metadata.values.get("general.type") == "adapter":
@@ -71,7 +77,7 @@ def conversion_of(metadata: Config) -> Conversion:
     return conversion
 
 
-def model_config(metadata: Config, entries: Mapping[str, Entry], rope_divisors: Sequence[float]) -> dict[str, Any]:
+def model_config(metadata: Config, entries: Mapping[str, Entry], rope_lists: RopeLists) -> dict[str, Any]:
     """Make what config.json would hold. A setting that is not understood is refused, as it could change the answer."""
     conversion = conversion_of(metadata)
     settings = keys_under(metadata, metadata.get("general.architecture", str))
@@ -89,7 +95,7 @@ def model_config(metadata: Config, entries: Mapping[str, Entry], rope_divisors: 
         "vocab_size": _vocabulary_size(metadata, settings, entries),
         "head_dim": head_width,
         "tie_word_embeddings": HEAD not in entries,
-        "rope_parameters": _rope(settings, rope_divisors) | config.get("rope_parameters", {}),
+        "rope_parameters": _rope(settings, rope_lists) | config.get("rope_parameters", {}),
         "dtype": "float16",
     }
     return config | conversion.finish(Config(config, metadata.origin), entries) if conversion.finish else config
@@ -101,12 +107,14 @@ def _vocabulary_size(metadata: Config, settings: Config, entries: Mapping[str, E
     return settings.size("vocab_size", len(metadata.get("tokenizer.ggml.tokens", list, [])))
 
 
-def _rope(settings: Config, divisors: Sequence[float]) -> dict[str, Any]:
+def _rope(settings: Config, lists: RopeLists) -> dict[str, Any]:
     """Read RoPE's settings. To llama.cpp, a factor of 0 is no scaling, and a factor with no type is linear."""
     rope = {key: settings.values[stored] for stored, key in ROPE_KEYS.items() if stored in settings}
     kind = settings.get("rope.scaling.type", str, "linear")
+    if lists.keys() - {"divisors"}:
+        kind = "longrope"
     is_scaled = kind != "none" and (kind != "linear" or rope.get("factor"))
-    return rope | {"rope_type": kind if is_scaled else "default", "divisors": list(divisors) or None}
+    return rope | {"rope_type": kind if is_scaled else "default", **lists}
 
 
 def generation_config(metadata: Config, ending_ids: list[int]) -> dict[str, Any]:

@@ -197,28 +197,29 @@ class GgufSource(Source):
 
     @cached_property
     def _config(self) -> Config:
-        return Config(configs.model_config(self._metadata, self._entries, self._rope_divisors()), self.name)
+        return Config(configs.model_config(self._metadata, self._entries, self._rope_lists()), self.name)
 
     @cached_property
     def _stated_specs(self) -> dict[str, Spec]:
         unread = {name: StoredTensor(entry.spec, partial(Buffer, entry.spec)) for name, entry in self._entries.items()}
         return {name: tensor.spec for name, tensor in self._as_original(unread).items()}
 
-    def _rope_divisors(self) -> list[float]:
+    def _rope_lists(self) -> dict[str, list[float]]:
+        lists = {}
         for file, header in self._headers.items():
-            if entry := header.entries.get(configs.ROPE_DIVISORS):
+            for name in header.entries.keys() & configs.ROPE_TENSORS:
+                entry = header.entries[name]
                 if entry.spec.dtype != "float32" or entry.spec.level > WIDEST_HEAD:
-                    raise self._metadata.fault(f"{configs.ROPE_DIVISORS} should hold an F32 for each pair of a head")
+                    raise self._metadata.fault(f"{name} should hold an F32 for each pair of a head")
                 stored = self.holder.read(file, entry.start, entry.spec.nbytes)
-                divisors: list[float] = np.frombuffer(stored, "<f4", len(stored) // 4).tolist()
-                return divisors
-        return []
+                lists[configs.ROPE_TENSORS[name]] = np.frombuffer(stored, "<f4", len(stored) // 4).tolist()
+        return lists
 
     def _as_original(self, stored: Tensors) -> Tensors:
         conversion = configs.conversion_of(self._metadata)
         tensors: Tensors = {}
         for name, tensor in stored.items():
-            if name != configs.ROPE_DIVISORS:
+            if name not in configs.ROPE_TENSORS:
                 tensors |= conversion.original_tensors(name, tensor, self._config)
         return tensors
 

@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from jiuzhang_cli.checkpoints.gguf.conversion import keys_under
+from jiuzhang_cli.checkpoints.gguf.conversion import conversion_named, keys_under
 from jiuzhang_cli.checkpoints.tokenizers.lazy_backend import BYTE_TOKENS, LazyBackend
 from jiuzhang_cli.checkpoints.tokenizers.loader import frame_texts, surround_texts
 from jiuzhang_cli.checkpoints.tokenizers.rules import (
@@ -89,6 +89,8 @@ class Vocabulary:
         settings = keys_under(metadata, "tokenizer.ggml")
         self.kind = settings.get("model", str, "none")
         self.settings = settings.over(**USUAL_IDS.get(self.kind, {}))
+        conversion = conversion_named(metadata.get("general.architecture", str, ""))
+        self.swallowing_marks = conversion.swallowing_marks if conversion else ()
 
     @property
     def exists(self) -> bool:
@@ -261,7 +263,11 @@ class Vocabulary:
         controls = {*self._ids_of_types(CONTROL, UNKNOWN), *(index for index in ends if index is not None)}
         controls.update(self._ids_spelled(*OPENINGS), self._spelled_endings())
         ids = sorted(controls.union(self._ids_of_types(USER_DEFINED)))
-        return [AddedToken(self._tokens[index], special=index in controls, normalized=False) for index in ids]
+        swallowing = self._ids_spelled(*self.swallowing_marks)
+        return [
+            AddedToken(self._tokens[index], special=index in controls, normalized=False, rstrip=index in swallowing)
+            for index in ids
+        ]
 
     @cached_property
     def _tokens(self) -> list[str]:

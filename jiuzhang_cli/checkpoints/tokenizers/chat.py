@@ -14,6 +14,7 @@ from jiuzhang_cli.checkpoints.tokenizers.masking import Masker, split_pieces
 from jiuzhang_cli.checkpoints.tokenizers.omissions import Labelled
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.errors import JzError, ModelError, UsageError
+from jiuzhang_cli.families.registry import TOOL_TEMPLATES, resolve
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.text_input import STDIN, parse_json, read_text
 
@@ -97,10 +98,13 @@ class ChatTemplate:
 
     @cached_property
     def for_tools(self) -> "ChatTemplate":
-        """Return the template for requests with tools. A few models have a separate one."""
+        """Find the template for requests with tools. A few models have a separate one, or get their family's."""
         if not isinstance(self._source, Path) and self._source.find(TOOL_TEMPLATE_FILE):
             return ChatTemplate(self._source, self._source.text(TOOL_TEMPLATE_FILE))
-        return self if self._tool_text is None else ChatTemplate(self._source, self._tool_text)
+        text = self._tool_text
+        if text is None and not (self.is_users_own or self.uses("tools")):
+            text = next((resolve(name) for sign, name in TOOL_TEMPLATES.items() if sign in self._text), None)
+        return self if text is None else ChatTemplate(self._source, text)
 
     @cached_property
     def trial_chat(self) -> str:

@@ -34,7 +34,9 @@ def phi3(config: Config) -> Decoder:
     window = config.size("sliding_window", decoder.context)
     if window < decoder.context:
         decoder = replace(decoder, windows=(window,) * decoder.layers)
+    rope.insist(divisors=None)
     if kind == "default":
+        rope.insist(attention_factor=1)
         return decoder
     short, long = read_long_rope(config, 2 * len(decoder.frequencies), decoder.context)
     return replace(decoder, frequencies=short.frequencies, rope_scale=short.scale, long_rope=long)
