@@ -10,7 +10,7 @@ PYTHON = (sys.executable, "-P")
 
 
 def child_environment() -> dict[str, str]:
-    """This process's. If the package runs from a folder where it is not installed, the child is pointed there too."""
+    """Copy this process's environment, pointing the child at the package if that is not installed."""
     environment = dict(os.environ)
     folder = str(Path(__file__).parents[1])
     if folder not in (*site.getsitepackages(), site.getusersitepackages()):

@@ -48,7 +48,10 @@ class Option(NamedTuple):
 
     @property
     def flag(self) -> str:
-        """A name that Python reserves, such as `from`, is declared with an underscore at its end."""
+        """Spell the option as a flag.
+
+        A name that Python reserves, such as `from`, is declared with an underscore after.
+        """
         return "--" + self.name.removesuffix("_").replace("_", "-")
 
     @property
@@ -57,7 +60,7 @@ class Option(NamedTuple):
 
 
 def option(help: str, metavar: str | None = None, *, default: Any = None, **rules: Any) -> Any:
-    """Declares a field of a `Declared` class. The `rules` are those of `Option`."""
+    """Declare a field of a `Declared` class. The `rules` are those of `Option`."""
     return field(default=default, metadata={"option": Option(help, metavar, **rules)})
 
 
@@ -71,7 +74,7 @@ def chosen_seed(seed: int | None) -> int:
 
 
 def options_of(declaration: type["Declared"]) -> dict[str, Option]:
-    """By keyword, in the order of the fields."""
+    """Give a class's options by keyword, in the order of its fields."""
     return _options_of(fields(declaration))
 
 
@@ -104,11 +107,11 @@ class Declared:
         self.check()
 
     def check(self) -> None:
-        """Refuses values that are each valid, but not together."""
+        """Refuse values that are each valid, but not together."""
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
-        """Like calling the class, but an unknown keyword is a `UsageError` with a suggestion."""
+        """Make an instance. An unknown keyword is a `UsageError` with a suggestion."""
         known = options_of(cls)
         for name in keywords:
             if name not in known:
@@ -117,7 +120,7 @@ class Declared:
 
     @classmethod
     def converted_keywords(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
-        """Each value checked by itself, for keywords that are only part of an instance."""
+        """Check and convert each value by itself, for keywords that are only part of an instance."""
         return {name: converted(options_of(cls)[name], value) for name, value in keywords.items()}
 
     def is_set(self, name: str) -> bool:
@@ -135,12 +138,12 @@ class Declared:
                 raise UsageError(f"`{name}` cannot take effect without `{needed}`.")
 
     def _set(self, name: str, value: Any) -> None:
-        """Only for use while the instance is being made."""
+        """Set a frozen field. Use this only while the instance is being made."""
         object.__setattr__(self, name, value)
 
 
 def suggestion(word: str, known: list[str], closeness: float = 0.6) -> str:
-    """A sentence to add to a refusal, with a space before it, or nothing if no known word is close."""
+    """Word a "Did you mean" to add to a refusal, with a space before it, or nothing if no known word is close."""
     from difflib import get_close_matches
 
     near = get_close_matches(word, known, 1, closeness)
@@ -148,7 +151,7 @@ def suggestion(word: str, known: list[str], closeness: float = 0.6) -> str:
 
 
 def converted(rules: Option, value: Any) -> Any:
-    """The value in its field's type, from any form that a flag, a JSON row or a Python caller gives it in."""
+    """Convert a value to its field's type, from any form that a flag, a JSON row or a Python caller gives it in."""
     if value is None:
         return rules.default
     if rules.read:
@@ -159,7 +162,7 @@ def converted(rules: Option, value: Any) -> Any:
 
 
 def as_list(value: Any) -> list[Any]:
-    """A repeatable option also takes a lone value."""
+    """Wrap a lone value in a list, since a repeatable option also takes one."""
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

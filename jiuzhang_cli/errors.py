@@ -15,7 +15,7 @@ Note = Callable[[str], None]
 
 
 def ignore_note(message: str) -> None:
-    """The library prints nothing by itself."""
+    """Drop a note, as the library prints nothing by itself."""
 
 
 class JzError(Exception):
@@ -23,7 +23,7 @@ class JzError(Exception):
 
     @property
     def field(self) -> str | None:
-        """The keyword of the first option that the message names."""
+        """Give the keyword of the first option that the message names."""
         match = NAMED_OPTION.search(str(self))
         return match["name"] if match else None
 

@@ -16,17 +16,17 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def expanded(path: str) -> Path:
-    """With a leading ~ replaced. One for an unknown user stays, where `Path.expanduser` would raise."""
+    """Replace a leading ~. One for an unknown user stays, where `Path.expanduser` would raise."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def is_file(path: Path) -> bool:
-    """False too for a name that is too long, or a folder that may not be read, where `Path.is_file` would raise."""
+    """Tell whether this is a file. `Path.is_file` would raise for too long a name, or a folder that may not be read."""
     return os.path.isfile(path)  # noqa: PTH113
 
 
 def is_stream(path: Path) -> bool:
-    """Such as /dev/stdout or a named pipe, which must be added to and never replaced."""
+    """Tell whether this is a stream, such as /dev/stdout or a named pipe, which is added to and never replaced."""
     is_descriptor = str(path.absolute()).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
     try:
         mode = path.stat().st_mode
@@ -36,7 +36,7 @@ def is_stream(path: Path) -> bool:
 
 
 def numbered(output: Path, count: int | None) -> list[Path]:
-    """With a count, out.png stands for out-0.png, out-1.png and so on."""
+    """List a run's outputs. With a count, out.png stands for out-0.png, out-1.png and so on."""
     return [output.with_stem(f"{output.stem}-{index}") for index in range(count)] if count else [output]
 
 
@@ -61,7 +61,7 @@ def check_writable(path: Path) -> None:
 def check_outputs(
     outputs: Iterable[Path | None], inputs: Iterable[Path | None] = (), optional: Path | None = None
 ) -> None:
-    """Refuses an output that cannot be written, or that is the same file as an input or another output.
+    """Refuse an output that cannot be written, or that is the same file as an input or another output.
 
     Links and other spellings of a path count as the same file. Among the inputs, `-` is whatever stdin was opened on.
     The `optional` output need not be writable.
@@ -90,7 +90,7 @@ def _stdin_identity() -> object:
 
 
 def _identity(path: Path) -> object:
-    """Equal for two names of one file, whether or not it exists yet."""
+    """Give a value that is equal for two names of one file, whether or not it exists yet."""
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -100,7 +100,7 @@ def _identity(path: Path) -> object:
 
 @contextmanager
 def whole_file(path: Path, alone: bool = False) -> Iterator[BinaryIO]:
-    """What is written takes the path's place only if the block ends well.
+    """Open a scratch file that takes the path's place only if the block ends well.
 
     A writer that is `alone` with the path always uses one scratch name, so that a retry clears what a kill left.
     """

@@ -9,5 +9,5 @@ UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def json_line(result: dict[str, Any]) -> str:
-    """Without its line end."""
+    """Write a result as one line of JSON, without its end, that any reader or terminal can take safely."""
     return UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(result, ensure_ascii=False))

@@ -46,7 +46,7 @@ ANSWERS_AT_ONCE = 4
 
 
 def load(model: str | Path, options: Options | None = None, /, **keywords: Any) -> "Model":
-    """Opens an alias, a folder, a checkpoint file or a hub id. The keywords are the fields of `Options`.
+    """Open an alias, a folder, a checkpoint file or a hub id. The keywords are the fields of `Options`.
 
     This checks the configs, and takes hold of the files on this machine. The first request that needs the weights
     downloads or reads them.
@@ -88,12 +88,12 @@ class Model:
 
     @cached_property
     def text(self) -> TextModel:
-        """Raises if the checkpoint writes no text. One checkpoint may have both this side and `pictures`."""
+        """Open the side that writes text, or raise if there is none. A checkpoint may have `pictures` too."""
         return TextModel(self.source, self.session)
 
     @cached_property
     def pictures(self) -> "ImageModel":
-        """Raises if the checkpoint draws no pictures."""
+        """Open the side that draws pictures, or raise if there is none."""
         from jiuzhang_cli.images.model import ImageModel
         from jiuzhang_cli.text.scripted import write
 
@@ -108,13 +108,13 @@ class Model:
 
     @cached_property
     def encoder(self) -> "EmbeddingModel":
-        """Raises if the checkpoint is neither an embedding model nor a ranker."""
+        """Open the checkpoint as an embedding model or a ranker, or raise if it is neither."""
         from jiuzhang_cli.embeddings.model import EmbeddingModel
 
         return EmbeddingModel(self.source, self.session)
 
     def check(self) -> None:
-        """Raises if the checkpoint's configs are damaged or unsupported."""
+        """Raise if the checkpoint's configs are damaged or unsupported."""
         if self.source.is_encoder():
             _ = self.encoder
             return
@@ -147,14 +147,14 @@ class Model:
             self.check_unchanged()
 
     def generate(self, prompt: str | TextRequest | None = None, /, **keywords: Any) -> TextResult:
-        """The whole answer. The keywords are the fields of `TextRequest`."""
+        """Write a whole answer. The keywords are the fields of `TextRequest`."""
         ticket = self._submit(prompt, keywords)
         for _ in self._events(ticket):
             pass
         return ticket.result()
 
     def stream(self, prompt: str | TextRequest | None = None, /, **keywords: Any) -> Iterator[str]:
-        """The answer's text, piece by piece as it is written. Leaving the loop early cancels the rest."""
+        """Yield the answer's text, piece by piece as it is written. Leaving the loop early cancels the rest."""
         return _started(_shown(self.events(prompt, **keywords)))
 
     def events(self, prompt: str | TextRequest | None = None, /, **keywords: Any) -> Iterator[Event]:
@@ -162,13 +162,16 @@ class Model:
         return _started(self._events(self._submit(prompt, keywords)))
 
     def tokenize(self, text: str) -> list[int]:
-        """The text's token ids, with nothing added."""
+        """Give the text's token ids, with nothing added."""
         if not isinstance(text, str):
             raise UsageError(f"Only text can be tokenised, not {type(text).__name__}.")
         return self.text.tokenizer.encode(checked_text(text, "The text"), add_special_tokens=False)
 
     def score(self, text: str, /, reference: "Model | None" = None, **keywords: Any) -> "ScoreResult":
-        """How well the model predicts the text, and how far it is from a `reference`. Keywords: see `ScoreOptions`."""
+        """Measure how well the model predicts the text, and how far it is from a `reference`.
+
+        The keywords are the fields of `ScoreOptions`.
+        """
         from jiuzhang_cli.text.scoring import ScoreOptions, Scoring
 
         if not isinstance(text, str) or not isinstance(reference, Model | None):
@@ -297,7 +300,7 @@ class Model:
         return TextEngine(self.text, self.name, shared_sizes(self.text, ANSWERS_AT_ONCE))
 
     def _release_text(self) -> None:
-        """Frees an idle text engine's caches, without making an engine where there is none."""
+        """Free an idle text engine's caches, without making an engine where there is none."""
         if "_engine" in vars(self) and all(ticket.is_cancelled for ticket in self._engine.tickets):
             del self._engine
 
@@ -307,7 +310,7 @@ class Model:
             return self._engine.submit(request)
 
     def _events(self, ticket: Ticket) -> Iterator[Event | None]:
-        """Steps the engine until this answer ends. Another caller's steps advance it too, so it may run ahead."""
+        """Step the engine until this answer ends. Another caller's steps advance it too, so it may run ahead."""
         given = 0
         try:
             yield None

@@ -14,9 +14,10 @@ from jiuzhang_cli.text.sizing import SMALLEST_SIZES
 
 
 def pull_model(model: Model) -> Path:
-    """Gives the model's folder. The model has a dry session, so its weights are checked and never run.
+    """Fetch every file that a request could need, and give the model's folder.
 
-    An unsupported model is refused from its configs, before its weights are fetched.
+    The model has a dry session, so its weights are checked and never run. An unsupported model is refused from its
+    configs, before its weights are fetched.
     """
     source = model.source
     store = model.session.weights.store

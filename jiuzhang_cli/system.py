@@ -30,12 +30,12 @@ PROCESS_LIMITS = {resource.RLIMIT_AS: "VmSize", resource.RLIMIT_DATA: "VmData"}
 
 
 def usable_cores() -> int:
-    """The default count of threads: the physical cores that this process may use, within any limit that is set."""
+    """Count the physical cores that this process may use, within any limit. That is the default for threads."""
     return min([_physical_cores(), *core_quotas(), *_requested_threads()])
 
 
 def _physical_cores() -> int:
-    """Two threads on one core share its memory bandwidth and vector units, so they count as one."""
+    """Count the cores. Two threads on one core share its memory bandwidth and vector units, so they are one."""
     if sys.platform == "linux":
         cpus = os.sched_getaffinity(0)
         try:
@@ -48,7 +48,7 @@ def _physical_cores() -> int:
 
 
 def _performance_cores() -> int:
-    """On a Mac, the cores that are not efficiency cores, which would hold the others back. Elsewhere 0."""
+    """Count a Mac's cores that are not efficiency cores, which would hold the others back. Elsewhere give 0."""
     if sys.platform != "darwin":
         return 0
     import ctypes
@@ -61,7 +61,7 @@ def _performance_cores() -> int:
 
 
 def _requested_threads() -> Iterator[int]:
-    """The count that the environment asks of numerical libraries. As in Torch, MKL's variable wins over OpenMP's."""
+    """Yield the count that the environment asks of numerical libraries. As in Torch, MKL's wins over OpenMP's."""
     for variable in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
         outermost = os.environ.get(variable, "").partition(",")[0].strip()
         if outermost.isdecimal() and int(outermost) > 0:
@@ -70,7 +70,7 @@ def _requested_threads() -> Iterator[int]:
 
 
 def core_quotas() -> Iterator[int]:
-    """The cores' worth of time that each container around this process allows."""
+    """Yield the cores' worth of time that each container around this process allows."""
     for folder in _control_groups("cpu"):
         for files in QUOTA_FILES:
             with suppress(OSError, ValueError):  # no such file, or the word max
@@ -81,7 +81,7 @@ def core_quotas() -> Iterator[int]:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and those above it, any of which may set a limit."""
+    """Yield the folders of this process's group and those above it, any of which may set a limit."""
     if not OWN_CGROUPS.exists():
         return
     for line in OWN_CGROUPS.read_text().splitlines():
@@ -142,7 +142,7 @@ def _kernel_figure(file: Path, name: str) -> int | None:
 
 
 def cache_folder() -> Path:
-    """Where things that can be made again are kept, such as compiled kernels."""
+    """Give the folder for things that can be made again, such as compiled kernels."""
     if chosen := os.environ.get("JZ_CACHE"):
         return Path(chosen)
     from platformdirs import user_cache_path
@@ -161,7 +161,7 @@ def processor() -> str:
 
 
 def machine_conditions(packages: Sequence[str]) -> dict[str, Any]:
-    """What a measurement should record of where it was taken."""
+    """Describe this machine and the packages' versions, for a measurement to record."""
     import platform
     from importlib.metadata import version
 

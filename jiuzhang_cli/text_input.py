@@ -20,7 +20,7 @@ NO_STDIN = "There is nothing to read on stdin. Pipe the text in, or give it as a
 
 
 def checked_text(text: str, what: str) -> str:
-    """Bytes that were not UTF-8 arrive here as lone surrogates, and UTF-16 as NUL characters."""
+    """Refuse text that is too long or was not UTF-8. Bad bytes arrive as lone surrogates, and UTF-16 with NULs."""
     if re.search("[\0\ud800-\udfff]", text):
         raise UsageError(
             f"{what} is not UTF-8 text, but perhaps Windows-1252, GBK or UTF-16. Save or type it as UTF-8."
@@ -31,7 +31,7 @@ def checked_text(text: str, what: str) -> str:
 
 
 def piped_stdin(if_absent: str) -> BinaryIO:
-    """Raises with the message `if_absent` on a terminal, where reading would be a silent wait."""
+    """Give stdin's bytes. On a terminal, where reading would be a silent wait, raise with `if_absent`."""
     if sys.stdin is not None and sys.stdin.closed:
         raise UsageError("Only one input can come from stdin. Put the other in a file.")
     if sys.stdin is None or sys.stdin.isatty():
@@ -40,7 +40,7 @@ def piped_stdin(if_absent: str) -> BinaryIO:
 
 
 def read_text(path: Path, if_no_stdin: str = NO_STDIN) -> str:
-    """`-` is stdin. A byte-order mark and Windows line ends change nothing."""
+    """Read a UTF-8 file, or stdin for `-`. A byte-order mark and Windows line ends change nothing."""
     try:
         source = piped_stdin(if_no_stdin) if path == STDIN else path.open("rb")
         with io.TextIOWrapper(source, "utf-8-sig", "surrogateescape") as file:
@@ -65,7 +65,7 @@ def read_json(path: Path) -> Any:
 
 
 def checked_json(value: Any, what: str) -> Any:
-    """Refuses a value that is not plain JSON data, is nested too deeply, or holds broken text."""
+    """Refuse a value that is not plain JSON data, is nested too deeply, or holds broken text."""
     level = [value]
     for _ in range(DEEPEST_JSON):
         level = [child for parent in level for child in _children(parent)]
@@ -91,12 +91,12 @@ def _too_deep(what: str) -> UsageError:
 
 
 def is_inline_json(value: Any) -> bool:
-    """Whether an option's value is an object typed in place, and not the name of a file."""
+    """Tell whether an option's value is an object typed in place, and not the name of a file."""
     return isinstance(value, str) and value.lstrip().startswith("{") and not os.path.exists(value)  # noqa: PTH110
 
 
 def json_or_file(value: Any, keyword: str) -> tuple[Any, str]:
-    """For an option that takes JSON itself or the name of a file of it. Gives the JSON, and what to call it."""
+    """Read an option that takes JSON itself or the name of a file of it. Give the JSON, and what to call it."""
     if isinstance(value, str | Path):
         return read_json(Path(value)), str(value)
     return checked_json(value, f"`{keyword}`"), f"`{keyword}`"

@@ -19,7 +19,7 @@ def format_bytes(count: float) -> str:
 
 
 def parse_bytes(amount: str | int) -> int:
-    """8GiB and 8G are powers of two, as in Docker; 8GB is a power of ten. An integer is a count of bytes."""
+    """Read a size. 8GiB and 8G are powers of two, as in Docker; 8GB is a power of ten. An integer is bytes."""
     if type(amount) is int and amount > 0:
         return amount
     pattern = r"(?P<count>\d{1,15}(?:\.\d{1,9})?) *(?:(?P<prefix>[kmgt])(?P<suffix>ib?|b)?|b)"
@@ -32,7 +32,7 @@ def parse_bytes(amount: str | int) -> int:
 
 
 def parse_size(size: str | tuple[int, int]) -> Size:
-    """The width and the height, from text such as 512x768 or from a pair."""
+    """Read a width and a height, from text such as 512x768 or from a pair."""
     text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
     match = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX×*]\s*([0-9]{1,9})\s*", text)
     if not match or not all(1 <= int(side) <= LARGEST_SIDE for side in match.groups()):

@@ -47,7 +47,7 @@ def run_checks(layout: Layout, expected_padding: int | None) -> list[Check]:
 
 
 def _check(name: str, found: Iterator[Fault], if_none: str) -> Check:
-    """It describes the first fault, and marks the cells of all."""
+    """Sum up faults as one check, which describes the first and marks the cells of all."""
     faults = list(found)
     if not faults:
         return Check(name, True, if_none)
@@ -65,7 +65,10 @@ def shared_ids(layout: Layout) -> Iterator[Fault]:
 
 
 def prefix_leaks(layout: Layout) -> Iterator[Fault]:
-    """Padding after the target is harmless: it is never a key, so nothing depends on what it sees."""
+    """Yield each place where the prefix sees the target, which would make a prefix cache wrong.
+
+    Padding after the target is harmless: it is never a key, so nothing depends on what it sees.
+    """
     if layout.is_joint:
         return
     targets = [segment for segment in layout.segments if layout.is_target(segment)]

@@ -42,22 +42,22 @@ class Layout:
 
     @classmethod
     def of(cls, segments: Sequence[Segment], target_id: int | None) -> "Layout":
-        """A layout in which each segment is a picture, or a run of text, of its own."""
+        """Make a layout in which each segment is a picture, or a run of text, of its own."""
         return cls(tuple(segments), tuple(range(len(segments))), target_id)
 
     @classmethod
     def causal(cls, length: int, window: int | None = None) -> "Layout":
-        """Plain text. With a sliding `window`, a query sees only that many keys, itself included."""
+        """Lay out plain text. With a sliding `window`, a query sees only that many keys, itself included."""
         return cls((Segment(0, length),), (0,), None, window)
 
     @classmethod
     def joint(cls, segments: Sequence[Segment], target_id: int, names: Mapping[int, str]) -> "Layout":
-        """A sequence with no mask. Every token sees every other, so none is in a prefix."""
+        """Lay out a sequence with no mask. Every token sees every other, so none is in a prefix."""
         return replace(cls.of(segments, target_id), names=names, is_joint=True)
 
     @classmethod
     def parse(cls, text: str) -> "Layout":
-        """From a description such as `text:5,img0:2x2,target`."""
+        """Read a description such as `text:5,img0:2x2,target`."""
         tidied = re.sub(r"\s", "", text).lower().replace("，", ",").removesuffix(",")
         items = [_parse_item(item) for item in tidied.split(",")]
         target_id = 1 + max(item.image_id for item in items)
@@ -73,7 +73,10 @@ class Layout:
 
     @classmethod
     def from_tokens(cls, image_ids: np.ndarray, key_valid: np.ndarray) -> "Layout":
-        """The largest id is the target's. Two touching images with one id cannot be told from one image."""
+        """Make a layout from each token's image id and validity. The largest id is the target's.
+
+        Two touching images with one id cannot be told from one image.
+        """
         changes = (image_ids[1:] != image_ids[:-1]) | (key_valid[1:] != key_valid[:-1])
         cuts = np.flatnonzero(changes) + 1
         check_segment_count(len(cuts) + 1)
@@ -108,7 +111,7 @@ class Layout:
 
     @cached_property
     def visibility(self) -> list[Visibility]:
-        """What each segment sees."""
+        """List what each segment sees."""
         if self.is_joint:
             everything = ((0, self.length),)
             return [Visibility(segment.start, segment.end, everything, causal=False) for segment in self.segments]
@@ -125,7 +128,7 @@ class Layout:
 
     @property
     def prefix_length(self) -> int:
-        """The count of tokens before the target, which do not see it."""
+        """Count the tokens before the target, which do not see it."""
         if self.is_joint:
             return 0
         return next((segment.start for segment in self.segments if self.is_target(segment)), self.length)
@@ -150,7 +153,7 @@ class Layout:
         return f"{self.name(segment)} ({tokens_between(segment.start, segment.end)})"
 
     def rows(self, start: int, end: int) -> np.ndarray:
-        """The mask's rows for queries [start, end), densely."""
+        """Build the mask's rows for queries [start, end), densely."""
         mask = np.zeros((end - start, self.length), dtype=bool)
         for seen in self.visibility:
             top = max(seen.start, start)

@@ -34,7 +34,7 @@ class Visibility(NamedTuple):
 
     @property
     def cells(self) -> int:
-        """The count of (query, key) pairs that are allowed."""
+        """Count the (query, key) pairs that are allowed."""
         queries = self.end - self.start
         in_spans = queries * sum(end - start for start, end in self.spans)
         if not self.causal:
@@ -48,7 +48,7 @@ def _triangle(side: int) -> int:
 
 
 def filled(segments: Iterable[Sequence[int]], length: int) -> list[Segment]:
-    """A whole layout of `length` tokens, in which whatever `segments` leaves out is text."""
+    """Make a whole layout of `length` tokens, in which whatever `segments` leaves out is text."""
     layout = []
     reached = 0
     for start, end, image_id, valid in segments:
@@ -60,7 +60,7 @@ def filled(segments: Iterable[Sequence[int]], length: int) -> list[Segment]:
 
 
 def visibility(layout: Sequence[Segment], window: int | None = None) -> Iterator[Visibility]:
-    """What each segment of a whole layout sees."""
+    """Yield what each segment of a whole layout sees."""
     for queries in layout:
         spans = _joined(keys for keys in layout if _sees_all(queries, keys))
         causal = queries.valid and queries.image_id < 0
@@ -74,7 +74,7 @@ def _sees_all(queries: Segment, keys: Segment) -> bool:
 
 
 def _joined(segments: Iterable[Segment]) -> tuple[Span, ...]:
-    """The segments' spans, with those that touch made one."""
+    """Give the segments' spans, with those that touch made one."""
     spans: list[Span] = []
     for segment in segments:
         if spans and spans[-1][1] == segment.start:

@@ -88,7 +88,10 @@ class Batch:
             replace(settings, seed=self.base_seed).write(settings_path(results))
 
     def run(self, on_result: ResultListener) -> None:
-        """`on_result` gets each row's result, once its files and its line in the journal have been written."""
+        """Run the rows that are not yet done.
+
+        `on_result` gets each row's result, once its files and its line in the journal have been written.
+        """
         try:
             if self.done_earlier < self.input.count:
                 self._run_the_rest(on_result)
@@ -133,7 +136,7 @@ class Batch:
             on_result(result)
 
     def _rows(self, on_result: ResultListener) -> Iterator[Row]:
-        """The rows that are still to run. A line that makes no request fails here, and never reaches a worker."""
+        """Yield the rows that are still to run. A line that makes no request fails here, and reaches no worker."""
         for line in self.input:
             heading = self.input.heading(line)
             if self.journal and self.journal.done[line.position]:
@@ -155,7 +158,7 @@ class Batch:
             return []
 
     def _check_inherited_options(self) -> None:
-        """Tries the command line's options on a short prompt. A fault stops the batch, unless some row mends it."""
+        """Try the command line's options on a short prompt. A fault stops the batch, unless some row mends it."""
         try:
             self._check({"prompt": "a"}, {"index": 0})
         except JzError:
@@ -184,7 +187,10 @@ class Batch:
         return Settings(self.kind.command, self.input.lines.digest, self.input.count, identity, options, seed)
 
     def _resumed(self, results: Path, journal: Journal, settings: Settings) -> bool:
-        """False if there is nothing to resume. With no results yet, other settings are simply another batch."""
+        """Take up an earlier run's results, and tell whether there was one to resume.
+
+        With no results yet, other settings are simply another batch.
+        """
         if journal.is_stream:
             raise UsageError(f"`resume` needs the results in a file, and {journal.path} is not one.")
         try:

@@ -60,7 +60,7 @@ class Task(NamedTuple):
 def spread(
     address: str, kind: RowKind, model: str, options: Options, rows: Iterator[Row], total: int, note: Note
 ) -> Outcomes:
-    """Runs the `total` rows on the cluster at this address."""
+    """Run the `total` rows on the cluster at this address."""
     with connected(address) as ray:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         reserved, workers_by_node = worker_resources(nodes, options)
@@ -90,7 +90,7 @@ def spread(
 
 
 def worker_resources(nodes: Sequence[dict[str, float]], options: Options) -> tuple[dict[str, int], list[int]]:
-    """What one worker reserves, and how many such workers each node holds."""
+    """Work out what one worker reserves, and how many such workers each node holds."""
     cores = [int(node.get("CPU", 0)) for node in nodes]
     gpus = [int(node.get("GPU", 0)) for node in nodes]
     devices = ("auto", "cpu", "cuda") if any(gpus) else ("auto", "cpu")
@@ -121,7 +121,7 @@ class WorkerPool:
         self.waiting: deque[Task] = deque()
 
     def start_worker(self, deaths: int = 0) -> None:
-        """`deaths` counts the workers before it that died as they started."""
+        """Start one more worker. `deaths` counts those before it that died as they started."""
         actor = self.actor_class.remote()
         self.busy[actor.version.remote()] = (actor, Task((), deaths))
 
@@ -139,7 +139,7 @@ class WorkerPool:
                 return
 
     def _next_reply(self) -> list[Outcome]:
-        """Waits for any worker to reply or to die, and gives the outcomes that this settles."""
+        """Wait for any worker to reply or to die, and give the outcomes that this settles."""
         finished, _ = self.ray.wait(list(self.busy), num_returns=1)
         ready = finished[0]
         actor, task = self.busy.pop(ready)
@@ -168,7 +168,10 @@ class WorkerPool:
         return list(outcomes)
 
     def after_death(self, task: Task, error: Exception) -> list[Outcome]:
-        """The rows run again. After a second death they go singly, so that one which kills its workers fails alone."""
+        """Queue a dead worker's rows again, or give up on them.
+
+        After a second death they go singly, so that one which kills its workers fails alone.
+        """
         deaths = task.deaths + 1
         if deaths < MOST_DEATHS:
             self.note(f"A Ray worker died, and another takes its place. Rows to run again: {len(task.rows)}.")
@@ -182,6 +185,6 @@ class WorkerPool:
 
 
 def _from_anywhere(model: str) -> str:
-    """A worker has another current folder, so a local model needs its absolute path."""
+    """Make a local model's path absolute, as a worker has another current folder."""
     path = typed_path(model)
     return str(path.absolute()) if path else model

@@ -110,7 +110,7 @@ class EmbeddingRows:
         return []
 
     def make_room_for_results(self) -> None:
-        """Their file needs no folder of its own."""
+        """Do nothing, as the results' file needs no folder of its own."""
 
     def check(self, model: Model, row: Row) -> None:
         model.encoder.read_texts([row.request.text], row.request.options)

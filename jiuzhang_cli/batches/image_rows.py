@@ -55,7 +55,7 @@ class ImageWorker:
         return Outcome(row.heading | result | {"warnings": warnings}, files)
 
     def _stops_batch(self, error: JzError, row: Row) -> bool:
-        """A failure is the row's own if a plainer request would run. Otherwise every row would meet it."""
+        """Tell whether every row would meet this failure. It is the row's own if a plainer request would run."""
         if isinstance(error, Shortfall) and self._runs(replace(row.request, prompt="a")):
             return False  # the row's prompt was too long for the memory
         for kind, causes in ROW_CAUSES.items():
@@ -65,7 +65,7 @@ class ImageWorker:
         return False
 
     def _runs(self, request: ImageRequest) -> bool:
-        """False if the request too fails for the model or for lack of memory."""
+        """Tell whether this request gets past the model's checks and fits in memory."""
         try:
             self.model.pictures.prepare(request)
         except JzError as error:
@@ -119,7 +119,7 @@ class ImageRows:
 
 
 def _plainest(failed: ImageRequest) -> ImageRequest:
-    """It keeps only the options without which some models do not run."""
+    """Strip a request down to the options without which some models do not run."""
     size = SMALLEST_SIZE if failed.given_size else None
     return ImageRequest(prompt="a", size=size, sampler=failed.sampler, prediction_type=failed.prediction_type)
 

@@ -31,7 +31,7 @@ class Journal:
         self.stream.write_line(json_line(result))
 
     def recover(self) -> None:
-        """Keeps the good results. A failed row's goes, and so does a line that a kill cut, so those rows run again."""
+        """Keep the good results. A failed row's goes, and so does a line that a kill cut, so those rows run again."""
         seen = bytearray(len(self.done))
         kept_bytes = 0
         for number, _, line in self._whole_lines():
@@ -60,7 +60,10 @@ class Journal:
                 yield file.readline()
 
     def _replace_with(self, lines: Iterable[bytes]) -> None:
-        """The new file is locked before it takes the old one's place, so that no other batch can slip in."""
+        """Rewrite the journal as these lines.
+
+        The new file is locked before it takes the old one's place, so that no other batch can slip in.
+        """
         with whole_file(self.path, alone=True) as file:
             file.writelines(lines)
             self.stream = self._locked(Path(file.name))
@@ -83,7 +86,7 @@ class Journal:
                     yield number, file.tell() - len(line), line
 
     def _parsed(self, line: bytes, number: int, seen: bytearray) -> Result:
-        """The line's result. Its row is marked in `seen`, and must not have been marked before."""
+        """Read a line's result, and mark its row in `seen`. A row that was marked before is refused."""
         damaged = UsageError(f"Line {number} of {self.path} is damaged or repeats a row. Delete it, and resume.")
         try:
             result: Result = json.loads(line)

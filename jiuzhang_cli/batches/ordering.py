@@ -17,7 +17,7 @@ class Ordering:
         self._expected.append(index)
 
     def due(self, result: Result) -> Iterator[Result]:
-        """The results whose turn has come, now that this one is there."""
+        """Take a result, and yield all those whose turn has now come."""
         self._early[result["index"]] = result
         while self._expected and self._expected[0] in self._early:
             yield self._early.pop(self._expected.popleft())

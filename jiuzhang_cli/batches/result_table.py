@@ -70,7 +70,7 @@ class ResultTable:
 
     @property
     def holds_json_lines(self) -> bool:
-        """Whether the file is itself a journal, as batches once wrote under any name."""
+        """Tell whether the file is itself a journal, which a stored batch may have under any name."""
         with suppress(OSError), self.path.open("rb") as file:
             return file.read(9) == b'{"index":'
         return False

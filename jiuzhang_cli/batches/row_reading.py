@@ -18,7 +18,10 @@ FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
 
 
 def format_by_name(path: Path) -> str | None:
-    """None where the name does not say. Such a batch is prompts, and any line that looks like JSON is refused."""
+    """Tell a batch's format from its file's name, or give None where the name does not say.
+
+    Such a batch is prompts, and any line that looks like JSON is refused.
+    """
     suffixes = [suffix.lower() for suffix in path.suffixes]
     last = path.suffix.lower()
     had_txt_added = last == ".txt" and any(suffix in FORMATS for suffix in suffixes[-2:])  # as Notepad does
@@ -73,7 +76,7 @@ def row_options(values: dict[str, Any], allowed: list[str]) -> dict[str, Any]:
 
 
 def with_pictures_read(inherited: dict[str, Any], budget: int | None) -> dict[str, Any]:
-    """The command line's pictures are read once, so that every row gets the same even if a file changes meanwhile."""
+    """Read the command line's pictures once, so that every row gets the same even if a file changes meanwhile."""
     read: dict[str, Any] = {
         name: decoded_picture(inherited[name], budget) for name in ("init", "mask") if name in inherited
     }

@@ -43,18 +43,18 @@ def place_of(result: Result) -> str:
 
 
 def error_of(result: Result) -> str | None:
-    """Why a row failed, if it did. In OpenAI's shape the message is inside an object, and a good row has null."""
+    """Say why a row failed, if it did. In OpenAI's shape the message is inside an object, and a good row has null."""
     error = result.get("error")
     return str(error.get("message")) if isinstance(error, dict) else error
 
 
 def response_body(result: Result) -> dict[str, Any] | None:
-    """None unless this is a good result in OpenAI's shape."""
+    """Give the body of a good result in OpenAI's shape, or None for any other result."""
     return result["response"]["body"] if result.get("response") else None
 
 
 def is_cut(result: Result) -> bool:
-    """Whether a text row's answer ran out of room."""
+    """Tell whether a text row's answer ran out of room."""
     body = response_body(result)
     answer = body["choices"][0] if body else result
     return answer.get("finish_reason") in ("length", "context")
@@ -68,7 +68,7 @@ class Worker(Protocol):
 
 class WorkerFactory(Protocol):
     def __call__(self, model: Model, most_rows: int) -> Worker:
-        """`most_rows` is the most that the worker will be given at once."""
+        """Make a worker that will be given at most `most_rows` at once."""
 
 
 class RowKind(Protocol):
@@ -81,19 +81,22 @@ class RowKind(Protocol):
 
     @property
     def keys(self) -> list[str]:
-        """Those that a row may have, beside `id`."""
+        """List the keys that a row may have, beside `id`."""
 
     @property
     def new_worker(self) -> WorkerFactory: ...
 
     def row(self, heading: dict[str, Any], values: dict[str, Any], base_seed: int) -> Row:
-        """From a line's own `values`, over the options that every row inherits. It may add to the `heading`."""
+        """Make a row from a line's own `values`, over the options that every row inherits.
+
+        It may add to the `heading`.
+        """
 
     def paths(self, values: dict[str, Any], index: int) -> list[Path]:
-        """The files that the row writes, which it thereby claims."""
+        """List the files that the row writes, which it thereby claims."""
 
     def make_room_for_results(self) -> None:
-        """Makes any folder that the results go in."""
+        """Make any folder that the results go in."""
 
     def check(self, model: Model, row: Row) -> None:
-        """Refuses a row that the model cannot run, with no weight loaded."""
+        """Refuse a row that the model cannot run, with no weight loaded."""

@@ -49,7 +49,7 @@ class Settings:
             raise UsageError(f"Cannot resume: {path} is missing or damaged. Name another -o.") from error
 
     def changes_from(self, stored: "Settings", request_type: type[Declared]) -> list[str]:
-        """What differs, as a user would call it."""
+        """List what differs from the stored settings, as a user would call it."""
         changes = [
             f"the {name}" for name in ("command", "input", "model") if getattr(self, name) != getattr(stored, name)
         ]
@@ -66,7 +66,7 @@ class Settings:
 
 
 def stored_options(given: Mapping[str, Any], request_type: type[Declared], options: Options) -> dict[str, Any]:
-    """The options that every row inherits, as `given` by the user, and the model's."""
+    """Give the options to store: those that every row inherits, as `given` by the user, and the model's."""
     stored = {}
     for name, value in given.items():
         rules = options_of(request_type)[name]
@@ -95,7 +95,7 @@ def stored_options(given: Mapping[str, Any], request_type: type[Declared], optio
 
 
 def _by_content(rules: Option, name: Any) -> list[Any]:
-    """A file is recorded by its hash, so that it may move but not change. A LoRA's weight follows."""
+    """Record a file by its hash, so that it may move but not change. A LoRA's weight follows."""
     if rules.name == "lora":
         path, weight = read_lora(name)
         return [digest_of(path), weight]
@@ -112,7 +112,7 @@ def _lora_by_content(lora: Lora) -> list[Any]:
 
 
 def _meaning(rules: Option | None, value: Any) -> Any:
-    """The same for every spelling of a value, such as 512x512 and [512, 512]."""
+    """Give a value in the form that all its spellings share, such as 512x512 and [512, 512]."""
     if rules is None or rules.names_files:
         return value
     try:

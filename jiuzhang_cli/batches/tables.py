@@ -52,7 +52,10 @@ class Table:
                 raise UsageError(f"{name} has a column {column!r}, which is not an option.{near} If not, rename it.")
 
     def _is_option(self, column: str) -> bool:
-        """Beside a template, the table is anyone's data. A plain word, such as Temperature, then sets no option."""
+        """Tell whether a column sets an option of each row.
+
+        Beside a template, the table is anyone's data. A plain word, such as Temperature, then sets no option.
+        """
         key = as_key(column)
         if not self.template or key == "id":
             return key in self.keys

@@ -27,7 +27,7 @@ class TextWorker:
         self.rows: dict[Ticket, Row] = {}
 
     def run(self, rows: Iterable[Row]) -> Outcomes:
-        """Takes a row only when the one before has started, so that memory does not grow with the batch."""
+        """Answer the rows. Each is taken only when the one before has started, so that memory does not grow."""
         for row in rows:
             try:
                 ticket = self.engine.submit(row.request, scores_prompt=row.call is not None and row.call.scores_prompt)
@@ -90,14 +90,17 @@ class TextRows:
         return []
 
     def make_room_for_results(self) -> None:
-        """Their file needs no folder of its own."""
+        """Do nothing, as the results' file needs no folder of its own."""
 
     def check(self, model: Model, row: Row) -> None:
         begin_answer(model.text, row.request)
 
 
 def _openai_call(row: dict[str, Any], logprobs: int | None) -> Call:
-    """`logprobs` is the command line's count, for a body that does not say whether it wants any."""
+    """Read a row in OpenAI's batch format.
+
+    `logprobs` is the command line's count, for a body that does not say whether it wants any.
+    """
     for key, value in row.items():
         if key not in ("url", "body") and (key, value) != ("method", "POST"):
             raise UsageError(f"A row with custom_id has url, body and the method POST, and not this {key[:40]!r}.")

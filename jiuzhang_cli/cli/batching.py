@@ -47,7 +47,10 @@ def run_batch(
     shown: Callable[[Result], str],
     console: Console,
 ) -> None:
-    """`make_kind` takes the options that every row inherits. `shown` gives what stdout gets for a row's result."""
+    """Run a batch from the command line, showing its progress and summing it up.
+
+    `make_kind` takes the options that every row inherits. `shown` gives what stdout gets for a row's result.
+    """
     inherited = {name: value for name, value in keywords.items() if name not in ("seed", "prompt")}
     kind = make_kind(inherited)
     seed = converted(options_of(kind.request_type)["seed"], keywords["seed"]) if "seed" in keywords else None

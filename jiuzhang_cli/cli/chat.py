@@ -96,7 +96,7 @@ def command(*, model: ModelFlag = None, keywords: dict[str, Any], own: Reporting
 
 
 def next_turn(is_terminal: bool) -> str | None:
-    """None at the end of the input. On a terminal, Ctrl-C drops what has been typed."""
+    """Read the user's next turn, or give None at the input's end. On a terminal, Ctrl-C drops what was typed."""
     lines: list[str] = []
     while True:
         try:
@@ -115,7 +115,7 @@ def next_turn(is_terminal: bool) -> str | None:
 
 
 def typed_line(prompt: str) -> str:
-    """`input` writes its prompt to stdout, which is right only if that is the terminal too."""
+    """Read a line from the terminal. `input` prompts on stdout, which is right only if that is the terminal too."""
     if not sys.stdout.isatty():
         print(prompt, end="", file=sys.stderr, flush=True)
     try:

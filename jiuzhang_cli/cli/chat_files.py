@@ -20,7 +20,7 @@ class ChatFile:
     """
 
     def __init__(self, keywords: dict[str, Any]) -> None:
-        """`keywords` are the options of the command line. They win over those in the file that `messages` names."""
+        """Make the request from the command line's `keywords`, which win over those in the `messages` file."""
         self.loaded: Any = []
         self.own_files: dict[Path, Any] = {}  # each file of this conversation, as it was last read or written
         if "messages" in keywords:

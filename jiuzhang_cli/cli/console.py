@@ -15,7 +15,7 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _harmless(text: str, stream: TextIO) -> str:
-    """A terminal would obey control characters."""
+    """Drop control characters on the way to a terminal, which would obey them."""
     return CONTROL_CHARACTERS.sub("", text) if stream.isatty() else text
 
 
@@ -41,7 +41,7 @@ def write(result: str | bytes) -> None:
 
 
 def write_coloured(pieces: Sequence[tuple[str, str]]) -> None:
-    """Each piece is our own text and its colour, which shows only on a terminal."""
+    """Write pieces of our own text, each with its colour, which shows only on a terminal."""
     if not sys.stdout.isatty():
         write("".join(text for text, _ in pieces))
         return
@@ -56,7 +56,7 @@ def as_json(result: dict[str, Any]) -> str:
 
 
 def tell(message: str) -> None:
-    """Even a quiet command prints this. If stderr cannot be written, the run goes on and keeps its own exit code."""
+    """Print a message on stderr, even for a quiet command. If that fails, the run goes on and keeps its exit code."""
     with suppress(OSError):
         print(_folded(_harmless(spelled(message), sys.stderr), sys.stderr), file=sys.stderr, flush=True)
 
@@ -74,7 +74,7 @@ class Console:
 
     @contextmanager
     def progress(self, label: str, total: int, wanted: bool = True) -> Iterator[Callable[..., None]]:
-        """Gives a call that advances a bar with the time left, and writes any result that it is given."""
+        """Show a bar with the time left, and give a call that advances it and writes any result that it is given."""
         if not (wanted and self.shows_progress):
             yield lambda result="": write(result)
             return

@@ -154,7 +154,7 @@ def draw(drawing: "Drawing", seed: int, console: Console, shows_progress: bool) 
 
 
 def planned_paths(own: ImageFlags, count: int | None, is_traced: bool) -> list[Path | None]:
-    """One for each picture. None stands for a name that is picked when the picture is ready."""
+    """List a path for each picture. None stands for a name that is picked when the picture is ready."""
     if own.output is None:
         if not is_traced:
             check_writable(Path("a new picture"))
@@ -171,7 +171,7 @@ def planned_paths(own: ImageFlags, count: int | None, is_traced: bool) -> list[P
 def check_files(
     pictures: list[Path | None], trace_files: list[Path], keywords: dict[str, Any], reads_stdin: bool
 ) -> None:
-    """No output may replace an input, except that a picture may be edited in place."""
+    """Refuse an output that would replace an input, except that a picture may be edited in place."""
     edited = {name: value for name, value in keywords.items() if name in EDITED_IN_PLACE}
     others = {name: value for name, value in keywords.items() if name not in EDITED_IN_PLACE}
     inputs = [*generating.input_files(ImageRequest, others), STDIN if reads_stdin else None]

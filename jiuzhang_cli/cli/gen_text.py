@@ -173,7 +173,7 @@ def opened_cache(path: Path | None, model: "TextModel") -> "PromptCache | None":
 def whole_prompt(
     argument: str | None, keywords: dict[str, Any], no_stdin: bool, stdin_is_taken: bool, piped: stdin.OptionalStdin
 ) -> str | None:
-    """The text on stdin, then a blank line, then the argument. `stdin_is_taken` if a flag names it as its file."""
+    """Join the text on stdin, a blank line and the argument. `stdin_is_taken` if a flag names it as its file."""
     has_other_prompt = "messages" in keywords or "ids" in keywords
     needs_stdin = argument == "-" or (argument is None and not has_other_prompt)
     if needs_stdin and no_stdin:
@@ -192,7 +192,7 @@ def whole_prompt(
 
 
 def unprinted_text(result: TextResult, printed: str, has_tokenizer: bool, was_streamed: bool) -> str:
-    """What is still to be written of a plain answer, which ends with a line end."""
+    """Give what is still to be written of a plain answer, which ends with a line end."""
     if not has_tokenizer:
         return ",".join(map(str, result.token_ids)) + "\n"
     line_end = "" if printed.endswith("\n") else "\n"

@@ -30,21 +30,21 @@ class Tracing(Protocol):
     outputs: list[Path]  # the files that the trace writes
 
     def check_output(self, output: Path | None, json: bool) -> None:
-        """Refuses what the generating command cannot write under a trace."""
+        """Refuse what the generating command cannot write under a trace."""
 
     def device(self, options: Options, note: Note) -> "Device | None":
-        """The device to plan for, if it is not the one that the options choose."""
+        """Give the device to plan for, if it is not the one that the options choose."""
 
     def check_model(self, model: "Model") -> None:
-        """Refuses a model that the trace cannot follow, before its weights are fetched."""
+        """Refuse a model that the trace cannot follow, before its weights are fetched."""
 
     def observe(self, event: "Event") -> None: ...
 
     def begin(self, model: "Model", seed: int, work: "Answer | Drawing | Encoding") -> None:
-        """Called before the first step."""
+        """Get ready for the work's first step."""
 
     def report(self, facts: dict[str, int], results: list[Any]) -> None:
-        """Called after the last step, with the token ids or the pictures."""
+        """Show the trace after the last step. `results` are the token ids or the pictures."""
 
 
 def chosen_model(model: str | None, kind: str) -> str:
@@ -70,7 +70,7 @@ def open_model(name: str, options: Options, console: Console, tracing: Tracing |
 
 
 def input_files(declaration: type[Declared], keywords: dict[str, Any]) -> Iterator[Path]:
-    """The files that these flags name."""
+    """Yield the files that these flags name."""
     for name, value in keywords.items():
         if options_of(declaration)[name].names_files:
             for text in as_list(value):

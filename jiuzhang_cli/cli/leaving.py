@@ -12,20 +12,23 @@ _kept: list[object] | None = None
 
 
 def keep_until_exit(holder: object) -> None:
-    """For something large that would otherwise be freed piece by piece as its command returns."""
+    """Hold something large, which would otherwise be freed piece by piece as its command returns."""
     if _kept is not None:
         _kept.append(holder)
 
 
 def _replace_closed_streams() -> None:
-    """A program may start this one with no stdin, stdout or stderr. Then they are empty, unwritable and silent."""
+    """Stand in for a missing stdin, stdout or stderr, with one that is empty, unwritable or silent."""
     sys.stdin = sys.stdin or os.fdopen(os.open(os.devnull, os.O_RDONLY))
     sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
     sys.stderr = sys.stderr or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
 
 
 def run_and_leave(command: Callable[[], int]) -> NoReturn:
-    """Threads are still joined and exit handlers still run, since the one that ends the process is registered first."""
+    """Run the command, and end the process without freeing its objects.
+
+    Threads are still joined and exit handlers still run, since the one that ends the process is registered first.
+    """
     global _kept
     _kept = []
     code = None

@@ -78,7 +78,7 @@ def command(
     ctx: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Jiuzhang, a glass-box inference engine for text and image models."""
+    """Run text and image models, and see inside them, with the Jiuzhang engine."""
     if version:
         write(f"jz {__version__}\n")
         raise typer.Exit
@@ -119,13 +119,13 @@ def explained(error: Exception) -> JzError:
 
 
 def exit_at_once(error: JzError) -> NoReturn:
-    """For a failure that no Python code can unwind from."""
+    """Report a failure that no Python code can unwind from, and end the process."""
     tell(f"jz: {error}")
     os._exit(error.exit_code)
 
 
 def exit_on_signal(number: int, frame: object) -> NoReturn:
-    """As an exception, the signal unwinds through the code that removes partial files."""
+    """Raise the signal as an exception, so that it unwinds through the code that removes partial files."""
     sys.exit(128 + number)
 
 

@@ -42,7 +42,7 @@ def roff(text: str) -> str:
 
 
 def section(title: str, entries: dict[str, str]) -> list[str]:
-    """A list of terms, each with its meaning."""
+    """Write a list of terms, each with its meaning."""
     return [f".SH {title}", *(f".TP\n\\fB{roff(term)}\\fR\n{roff(text)}" for term, text in entries.items())]
 
 
@@ -89,7 +89,7 @@ def subcommand(group: TyperGroup, name: str) -> Any:
 
 
 def pages() -> dict[str, str]:
-    """By file name."""
+    """Write every man page, by its file's name."""
     commands = {name: subcommand(root(), name) for name in COMMANDS}
     summaries = {f"jz-{name}(1)": paragraphs(command.help)[0] for name, command in commands.items()}
     written = {"jz.1": page("jz", root(), summaries)}

@@ -62,7 +62,7 @@ def command(*, reporting: Reporting) -> None:
 
 
 def narrow_table(rows: list[list[str]]) -> str:
-    """The source and the licence go under each row."""
+    """Lay out the aliases for a narrow terminal, with the source and the licence under each row."""
     heading, *lines = table([row[:-2] for row in rows], left=len(HEADINGS)).splitlines(keepends=True)
     details = [f"    {source}\n    {licence}\n" for *_, licence, source in rows[1:]]
     return heading + "".join(line + detail for line, detail in zip(lines, details, strict=True))
@@ -75,7 +75,7 @@ def table_row(model: dict[str, Any]) -> list[str]:
 
 
 def other_row(model: dict[str, Any]) -> list[str]:
-    """The name comes last, since it may be long."""
+    """Make the row of a cached model that has no alias. The name comes last, since it may be long."""
     cached = ", ".join((["yes"] if model["cached"] else []) + model["cached_variants"])
     name = model["model"] + (f" --revision {model['revision']}" if model["revision"] else "")
     return [model["kind"], format_bytes(model["bytes"]), cached or ("-" if model["cached"] is None else "partly"), name]

@@ -120,7 +120,7 @@ def broken_thresholds(result: "ScoreResult", own: ScoreFlags) -> list[str]:
 
 
 def coloured_text(result: "ScoreResult", tokenizer: "Tokenizer") -> list[tuple[str, str]]:
-    """The text, and then a key to its colours."""
+    """Colour each token by its probability, and add a key to the colours."""
     from jiuzhang_cli.text.streaming import Detokeniser
 
     detokeniser = Detokeniser(lambda ids: tokenizer.decode(ids, skip_special_tokens=False), [])

@@ -12,7 +12,7 @@ SILENT_SECONDS = 3
 
 
 def read_prompt() -> str:
-    """The line ends that editors and `echo` leave at the end are not part of the prompt."""
+    """Read a prompt from stdin, without the line ends that editors and `echo` leave at its end."""
     return read_text(STDIN, if_no_stdin="Give a PROMPT, or pipe one in.").rstrip("\n")
 
 
@@ -24,7 +24,7 @@ class OptionalStdin:
         self.was_left = False
 
     def read(self) -> str:
-        """Only a pipe, or a file at its start, is read. A `while read` loop over a file thus keeps its lines."""
+        """Read stdin if it is a pipe, or a file at its start. A `while read` loop over a file thus keeps its lines."""
         if sys.stdin is None or sys.stdin.closed:
             return ""
         descriptor = sys.stdin.fileno()
@@ -40,7 +40,7 @@ class OptionalStdin:
         return text if text.strip() else ""
 
     def check_nothing_came(self) -> None:
-        """An answer that left out late text must not pass for a good one."""
+        """Fail if text came too late, as an answer that left it out must not pass for a good one."""
         if self.was_left and _becomes_readable(0) and os.read(sys.stdin.fileno(), 4096).strip():
             raise UsageError(
                 "Text came on stdin too late to join the prompt, so the answer leaves it out. "
@@ -49,6 +49,6 @@ class OptionalStdin:
 
 
 def _becomes_readable(seconds: float) -> bool:
-    """Also true once the writer has closed its end."""
+    """Wait this long for stdin to have data or to be closed by its writer, and tell whether it did."""
     readable, _, _ = select.select([sys.stdin], [], [], seconds)
     return bool(readable)

@@ -99,7 +99,7 @@ class TracedCommand:
         self.tracer.follow(work)
 
     def report(self, facts: dict[str, int], results: list[Any]) -> None:
-        """A dry run that would not fit is refused only after its trace, which shows the cause."""
+        """Print the trace. A dry run that would not fit is refused only after that, as the trace shows the cause."""
         from jiuzhang_cli.inspection.tracing.view import summary_text
 
         summary = self.tracer.finish(facts, results)
@@ -114,7 +114,7 @@ class TracedCommand:
 
 
 def show_comparison(comparison: "Comparison", json_fields: dict[str, Any] | None, quiet: bool) -> None:
-    """As text, or as JSON after the fields given. It exits 1 if the two sides part."""
+    """Print a comparison as text, or as JSON after the fields given. Exit 1 if the two sides part."""
     write(comparison.as_text() if json_fields is None else as_json(json_fields | comparison.as_json()))
     console = Console(quiet)
     for note in comparison.notes:

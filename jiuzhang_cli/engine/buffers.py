@@ -20,7 +20,7 @@ Array: TypeAlias = "Buffer | np.ndarray | Tensor"
 
 @cache
 def _dtype_name(dtype: object) -> str:
-    """NumPy takes microseconds to spell a type, and every run asks."""
+    """Name a NumPy or Torch type. The answer is cached, as NumPy takes microseconds and every run asks."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -31,7 +31,7 @@ def spec_of(values: Array) -> Spec:
 
 
 def tensor_values(tensor: "Tensor") -> np.ndarray:
-    """NumPy has no bfloat16, so that becomes float32."""
+    """Give a tensor's values as an array. NumPy has no bfloat16, so that becomes float32."""
     import torch
 
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
@@ -46,7 +46,7 @@ class Buffer:
     __slots__ = ("address", "owner", "spec")
 
     def __init__(self, spec: Spec, owner: Any = None, address: int | None = None) -> None:
-        """A caller that knows the owner's `address` spares the look-up."""
+        """Wrap the `owner`'s bytes. A caller that knows their `address` spares the look-up."""
         self.spec = spec
         self.owner = owner
         if address is not None:
@@ -60,7 +60,7 @@ class Buffer:
 
     @classmethod
     def of(cls, values: Array) -> "Buffer":
-        """A buffer over the same memory, or over a copy if the values are not contiguous."""
+        """Make a buffer over the same memory, or over a copy if the values are not contiguous."""
         if isinstance(values, Buffer):
             return values
         if isinstance(values, np.ndarray):
@@ -93,15 +93,15 @@ class Buffer:
         return isinstance(self.owner, np.ndarray)
 
     def view(self, spec: Spec, offset: int = 0) -> "Buffer":
-        """The same memory from `offset` bytes on, read as `spec`."""
+        """View the same memory from `offset` bytes on, as `spec`."""
         if self.owner is None:
             return Buffer(spec)
         return Buffer(spec, self.owner[offset : offset + spec.nbytes], self.address + offset)
 
     def numpy(self) -> np.ndarray:
-        """The values on the host: a view where they already are, and otherwise a copy. No memory reads as zeros.
+        """Give the values on the host: as a view where they already are, and otherwise as a copy.
 
-        NumPy has no bfloat16, so that gives a copy in float32.
+        A buffer without memory reads as zeros. NumPy has no bfloat16, so that gives a copy in float32.
         """
         if self.dtype == "bfloat16":
             upper_halves = self.view(Spec(self.shape, "int16")).numpy()
@@ -114,7 +114,7 @@ class Buffer:
         return self.torch().cpu().numpy()
 
     def torch(self) -> "Tensor":
-        """A tensor over the same memory. No memory gives a tensor on Torch's meta device."""
+        """Make a tensor over the same memory. A buffer without memory gives one on Torch's meta device."""
         import torch
 
         dtype = getattr(torch, self.dtype)
@@ -127,11 +127,11 @@ class Buffer:
         return tensor
 
     def operand(self) -> "Tensor | Buffer":
-        """What a machine's plain compute takes: a tensor, or for a packed weight this buffer, which has its format."""
+        """Give what a machine's plain compute takes: a tensor, or this buffer itself for a packed weight."""
         return self if self.spec.is_packed else self.torch()
 
     def write(self, values: Array) -> None:
-        """Copies in values of the same shape, converting them to this buffer's type."""
+        """Copy in values of the same shape, converting them to this buffer's type."""
         if self.owner is None:
             return
         if self.on_host and isinstance(values, np.ndarray) and self.dtype != "bfloat16":
@@ -155,7 +155,10 @@ class Buffer:
         return flat.reshape(*others, columns, rows).swapaxes(-1, -2)
 
     def _marked_writable(self) -> np.ndarray:
-        """Torch warns of read-only memory, such as mapped weights. The verifier lets no step write to those."""
+        """Give the bytes with their read-only flag cleared, as Torch warns of mapped weights otherwise.
+
+        The verifier lets no step write to those.
+        """
         if self.owner.flags.writeable:
             return np.asarray(self.owner)
         interface = self.owner.__array_interface__ | {"data": (self.address, False)}

@@ -63,7 +63,7 @@ class Scope:
         return self._path
 
     def __call__(self, *shape: int) -> Value:
-        """The tensor stored at this path, which must have this shape."""
+        """Declare the weight that is stored at this path, which must have this shape."""
         builder = self._builder
         pond = Pond(self._path, "weight", Spec(shape, builder.weight_dtype), builder.domain)
         return builder.declare(pond, _parent(self._path))
@@ -98,7 +98,10 @@ class Builder:
         return Value(self, declared, path)
 
     def input(self, name: str, *dimensions: int | str, dtype: str = "float32", steady: bool = False) -> Value:
-        """Each dimension is a fixed size, or the name of one along which a run may be smaller than its limit."""
+        """Declare an input pond.
+
+        Each dimension is a fixed size, or the name of one along which a run may be smaller than its limit.
+        """
         shape = tuple(self.limits[size] if isinstance(size, str) else size for size in dimensions)
         axes = tuple(size if isinstance(size, str) else None for size in dimensions)
         return self.declare(Pond(name, "input", Spec(shape, dtype), axes=axes, steady=steady), name)
@@ -108,7 +111,7 @@ class Builder:
         return self.declare(Pond(str(at), "cache", Spec(shape), state_kind=kind, window=window), _parent(str(at)))
 
     def finish(self, **outputs: Value) -> Plan:
-        """The verified plan, in which each of `outputs` has become an output pond of that name."""
+        """Make and verify the plan, in which each of `outputs` becomes an output pond of that name."""
         names = {value.pond.name: name for name, value in outputs.items()}
         ponds = [
             pond._replace(name=names[pond.name], role="output") if pond.name in names else pond
@@ -154,7 +157,7 @@ def with_longhand(value: Value, write: Callable[[], Value]) -> Value:
 
 
 def call(machine: str, *reads: Value, at: Scope | None = None, **attributes: Attribute) -> Value:
-    """Appends a step. Its pond is named `at`, or else after the newest value that it reads and the machine."""
+    """Append a step. Its pond is named `at`, or else after the newest value that it reads and the machine."""
     builder = reads[0].builder
     action = MACHINES[machine].action
     path = max(reads, key=_age).path if at is None else at._path

@@ -32,18 +32,18 @@ class Device:
         configure_torch(self.name, self.threads)
 
     def allocate(self, spec: Spec) -> Buffer:
-        """New memory, filled with zeros."""
+        """Take new memory, filled with zeros."""
         return Buffer(spec, aligned_zeros(spec.nbytes))
 
     def allocate_sparse(self, spec: Spec) -> Buffer:
-        """The same, for a pond that may stay mostly empty. On the host, only what is written takes memory."""
+        """Take zeros for a pond that may stay mostly empty. On the host, only what is written takes memory."""
         return Buffer(spec, sparse_zeros(spec.nbytes)) if self.is_host else self.allocate(spec)
 
     def synchronize(self) -> None:
-        """Waits for the work that has been launched."""
+        """Wait for the work that has been launched."""
 
     def release(self) -> None:
-        """Gives back the memory that Torch's allocator kept from dropped tensors."""
+        """Give back the memory that Torch's allocator kept from dropped tensors."""
 
     def supports(self, dtype: str) -> bool:
         return True

@@ -9,12 +9,12 @@ from jiuzhang_cli.engine.plan import FLOATS, Attributes, Plan, PlanError, Pond, 
 
 @lru_cache(maxsize=4096)
 def _rule(machine: str, reads: tuple[Spec, ...], attributes: Attributes) -> Spec:
-    """Rules are pure, and a model's layers repeat, so most answers are already known."""
+    """Apply a machine's level rule. Rules are pure, and a model's layers repeat, so the answers are cached."""
     return MACHINES[machine].rule(*reads, **dict(attributes))
 
 
 def apply_rule(step: Step, reads: tuple[Spec, ...]) -> Spec:
-    """The spec that a step writes, given the specs that it reads."""
+    """Work out the spec that a step writes from the specs that it reads."""
     try:
         return _rule(step.machine, reads, step.attributes)
     except PlanError as problem:
@@ -23,9 +23,9 @@ def apply_rule(step: Step, reads: tuple[Spec, ...]) -> Spec:
 
 
 def survey(plan: Plan, inputs: Mapping[str, Spec]) -> Mapping[str, Spec]:
-    """Every pond's spec in a run on these inputs.
+    """Work out every pond's spec in a run on these inputs.
 
-    Raises, naming the step and the pond, if the run would read a dry pond or pass a capacity.
+    Raise, naming the step and the pond, if the run would read a dry pond or pass a capacity.
     """
     _check_inputs(plan, inputs)
     if plan.verified_specs and inputs == largest_inputs(plan):
@@ -50,7 +50,7 @@ def largest_inputs(plan: Plan) -> dict[str, Spec]:
 
 
 def _as_held(step: Step, spec: Spec, pond: Pond) -> Spec:
-    """The spec in the pond's own type, since a backend may hold floats in 16 bits."""
+    """Check that a spec fits its pond, and give it the pond's type, since a backend may hold floats in 16 bits."""
     if spec.level > pond.capacity:
         raise _overflow(step, pond, spec)
     if spec.dtype == pond.dtype:
@@ -71,7 +71,7 @@ def _overflow(step: Step, pond: Pond, spec: Spec) -> PlanError:
 
 
 def _check_inputs(plan: Plan, inputs: Mapping[str, Spec]) -> None:
-    """Each input has its pond's type and fixed sizes, and all agree on the size of each named dimension."""
+    """Check that each input has its pond's type and fixed sizes, and that all agree on each named dimension."""
     named_sizes: dict[str, int] = {}
     for name, spec in inputs.items():
         pond = plan.pond.get(name)

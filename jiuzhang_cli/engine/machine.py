@@ -37,12 +37,12 @@ def per_element(flops: int) -> Callable[..., int]:
 
 
 def no_halo(*_: Spec, **__: Any) -> int:
-    """The `halo` of a machine whose output pixel depends on the same input pixel alone."""
+    """Serve as the `halo` of a machine whose output pixel depends on the same input pixel alone."""
     return 0
 
 
 def whole_picture(*_: Spec, **__: Any) -> None:
-    """The `halo` of a machine that cannot work on a band of a picture."""
+    """Serve as the `halo` of a machine that cannot work on a band of a picture."""
 
 
 class Machine(NamedTuple):
@@ -83,14 +83,14 @@ MACHINES: dict[str, Machine] = {}
 
 
 def selections(plan: Plan) -> Iterator[tuple[Step, Selection]]:
-    """The steps that need only some of their weights."""
+    """Yield the steps that need only some of their weights."""
     for step in plan.steps:
         if select := MACHINES[step.machine].selection:
             yield step, select(*(plan.specs[name] for name in step.reads), **step.options)
 
 
 def selectable(plan: Plan) -> set[str]:
-    """The weights that a run may not need."""
+    """Name the weights that a run may not need."""
     return {name for step, selection in selections(plan) for name in step.reads[selection.first_read :]}
 
 
@@ -100,7 +100,7 @@ def machine(
     traffic: Callable[..., int] = every_byte,
     **traits: Any,
 ) -> Callable[[Compute], Compute]:
-    """Registers the decorated function, under its own name, as a machine's plain Torch compute."""
+    """Register the decorated function, under its own name, as a machine's plain Torch compute."""
 
     def register(compute: Compute) -> Compute:
         MACHINES[compute.__name__] = Machine(compute.__name__, compute, rule, flops, traffic, **traits)
@@ -110,6 +110,6 @@ def machine(
 
 
 def require(condition: bool, problem: str) -> None:
-    """For level rules. The caller adds the step and its ponds to the message."""
+    """Fail a level rule unless the condition holds. The caller adds the step and its ponds to the message."""
     if not condition:
         raise PlanError(problem)

@@ -22,10 +22,10 @@ class Arena(NamedTuple):
 
 
 def lifetimes(plan: Plan) -> dict[str, tuple[int, int]]:
-    """The first and last step during which each pond of the arena is live, in the order in which they start.
+    """Find the first and last step during which each pond of the arena is live, in the order that they start.
 
-    Inputs and outputs last throughout, so one run's output can be the next run's input. What the prologue leaves
-    for later steps lasts to the end, for the next run.
+    Inputs and outputs last throughout, so one run's output can be the next run's input. What the prologue leaves for
+    later steps lasts to the end, for the next run.
     """
     end = len(plan.steps)
     spans = {pond.name: (0, end) for pond in plan.ponds if pond.role in ("input", "output")}
@@ -39,7 +39,7 @@ def lifetimes(plan: Plan) -> dict[str, tuple[int, int]]:
 
 
 def lay_out(plan: Plan) -> Arena:
-    """Each pond, as it becomes live, takes the lowest gap that holds it."""
+    """Place the ponds in one arena. Each, as it becomes live, takes the lowest gap that holds it."""
     offsets = {}
     top = 0
     live: list[tuple[int, int, int]] = []  # start, end and last step, in order of start
@@ -67,7 +67,10 @@ class Block(NamedTuple):
 
 
 def lay_out_in_blocks(plan: Plan) -> list[Block]:
-    """For a device that cannot share an arena. Each pond, largest first, joins the first block that is free for it."""
+    """Place the ponds in separate blocks, for a device that cannot share an arena.
+
+    Each pond, largest first, joins the first block that is free for it.
+    """
     spans = lifetimes(plan)
     blocks: list[Block] = []
     busy: list[int] = []  # for each block, a bit for each step during which it is taken
@@ -87,7 +90,7 @@ def lay_out_in_blocks(plan: Plan) -> list[Block]:
 
 
 def arena_bytes(plan: Plan, shares_arena: bool) -> int:
-    """What a plan's input, scratch and output ponds take on a device."""
+    """Count the bytes that a plan's input, scratch and output ponds take on a device."""
     if shares_arena:
         return lay_out(plan).nbytes
     return sum(block.spec.nbytes for block in lay_out_in_blocks(plan))
@@ -98,14 +101,14 @@ def aligned(nbytes: int) -> int:
 
 
 def aligned_zeros(nbytes: int) -> np.ndarray:
-    """Bytes on the host. NumPy asks the system for huge pages, which spares a large arena many faults."""
+    """Allocate bytes on the host. NumPy asks the system for huge pages, which spares a large arena many faults."""
     memory = np.zeros(nbytes + ALIGNMENT, dtype=np.uint8)
     start = -memory.__array_interface__["data"][0] % ALIGNMENT
     return memory[start : start + nbytes]
 
 
 def sparse_zeros(nbytes: int) -> np.ndarray:
-    """Bytes on the host that take memory only as they are written, a small page at a time."""
+    """Allocate bytes on the host that take memory only as they are written, a small page at a time."""
     try:
         memory = mmap.mmap(-1, nbytes + ALIGNMENT, flags=mmap.MAP_PRIVATE)
     except OSError as error:
@@ -117,6 +120,6 @@ def sparse_zeros(nbytes: int) -> np.ndarray:
 
 
 def shared_bytes(plans: Iterable[Plan], role: Role) -> int:
-    """The size of the weights or of the caches, which the plans of one request share by name."""
+    """Count the bytes of the weights or of the caches, which the plans of one request share by name."""
     specs = {(plan.domain, pond.name): pond.spec for plan in plans for pond in plan.having(role)}
     return sum(spec.nbytes for spec in specs.values())

@@ -20,13 +20,16 @@ SHORTEST_STRETCH = 4 << 20
 
 
 def touch_ahead(plan: Plan, storage: Mapping[str, Buffer]) -> None:
-    """Only the weights that every run reads whole, so that no memory is taken that would otherwise stay free."""
+    """Start a thread that brings mapped weights into memory.
+
+    It touches only those that every run reads whole, so that no memory is taken that would otherwise stay free.
+    """
     names = {name for step in plan.steps if MACHINES[step.machine].traffic is every_byte for name in step.reads}
     mapped = [storage[name] for name in names if storage[name].on_host and not storage[name].owner.flags.writeable]
     stretches = [stretch for stretch in _stretches(mapped) if len(stretch) * STRIDE >= SHORTEST_STRETCH]
 
     def touch(owners: list[Buffer]) -> None:
-        """It holds the `owners`, which keep the memory mapped. NumPy releases the GIL while it reads."""
+        """Read the stretches, while holding the `owners` that keep them mapped. NumPy releases the GIL meanwhile."""
         for stretch in stretches:
             stretch.max()
 
@@ -35,7 +38,7 @@ def touch_ahead(plan: Plan, storage: Mapping[str, Buffer]) -> None:
 
 
 def _stretches(buffers: list[Buffer]) -> Iterator[np.ndarray]:
-    """A byte of every `STRIDE` in each run of neighbouring buffers. A gap of less than a page is sure to be mapped."""
+    """Yield a byte of every `STRIDE` in each run of neighbouring buffers. A gap under a page is sure to be mapped."""
     runs: list[list[Buffer]] = []
     for buffer in sorted(buffers, key=lambda buffer: buffer.address):
         if not runs or buffer.address - _end(runs[-1][-1]) >= mmap.PAGESIZE:

@@ -111,11 +111,11 @@ class Step(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        """The attributes, as keyword arguments."""
+        """Give the attributes as keyword arguments."""
         return dict(self.attributes)
 
     def renamed(self, names: Mapping[str, str]) -> "Step":
-        """The same step on other ponds. A pond that is not in `names` stays."""
+        """Make the same step on other ponds. A pond that is not in `names` stays."""
         reads = tuple(names.get(name, name) for name in self.reads)
         return self._replace(reads=reads, write=names.get(self.write, self.write))
 
@@ -187,7 +187,7 @@ class Plan:
 
     @cached_property
     def distinct_steps(self) -> list[Step]:
-        """One step of each sort, so that a question about sizes is asked once for all of a model's like layers."""
+        """List one step of each sort, so that a question about sizes is asked once for all like layers."""
         sort_of = {pond.name: (pond.role, pond.spec) for pond in self.ponds}.__getitem__
         steps = {(s.machine, s.attributes, sort_of(s.write), *map(sort_of, s.reads)): s for s in self.steps}
         return list(steps.values())
@@ -196,7 +196,7 @@ class Plan:
         return [pond for pond in self.ponds if pond.role == role]
 
     def with_steps(self, steps: Iterable[Step], ponds: Iterable[Pond] | None = None) -> Self:
-        """The plan with other steps, and perhaps other ponds, less the scratch and weights that no step touches."""
+        """Copy the plan with other steps, and perhaps other ponds, less the scratch and weights that go unused."""
         steps = tuple(steps)
         touched = {step.write for step in steps}.union(*[step.reads for step in steps])
         candidates = self.ponds if ponds is None else ponds
@@ -204,7 +204,7 @@ class Plan:
         return replace(self, ponds=tuple(kept), steps=steps)
 
     def with_specs(self, specs: Mapping[str, Spec]) -> Self:
-        """The plan with these ponds' specs changed. Names that it lacks are ignored."""
+        """Copy the plan with these ponds' specs changed. Names that it lacks are ignored."""
         changed = {name: spec for name, spec in specs.items() if self.specs.get(name, spec) != spec}
         if not changed:
             return self
@@ -252,7 +252,7 @@ def unused_name(stem: str, taken: Container[str]) -> str:
 
 
 def _with_tuples(value: Any) -> Any:
-    """Parsed JSON with a tuple in place of every list."""
+    """Put a tuple in place of every list in parsed JSON."""
     if isinstance(value, dict):
         return {key: _with_tuples(item) for key, item in value.items()}
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

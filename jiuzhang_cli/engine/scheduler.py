@@ -31,13 +31,16 @@ MOST_BINDINGS = 48
 
 class Backend(Protocol):
     def lower(self, plan: Plan) -> Plan:
-        """An equivalent plan that this backend runs faster."""
+        """Rewrite a plan into an equivalent one that this backend runs faster."""
 
     def spare_bytes(self, plan: Plan) -> int:
-        """The most that a step of the lowered plan takes for temporaries."""
+        """Count the most bytes that a step of the lowered plan takes for temporaries."""
 
     def binder(self, plan: Plan, specs: Mapping[str, Spec], rows: Mapping[str, np.ndarray]) -> Bind:
-        """`rows` are host copies of the tables of pages, which every run refreshes."""
+        """Make the function that binds steps to kernels, for a run with these specs.
+
+        `rows` are host copies of the tables of pages, which every run refreshes.
+        """
 
 
 class Binding(NamedTuple):
@@ -123,7 +126,7 @@ class Scheduler:
         return Buffer(spec) if self.dry else self.device.allocate_sparse(spec)
 
     def _arena(self, plan: Plan) -> dict[str, Buffer]:
-        """Memory for the plan's input, scratch and output ponds."""
+        """Allocate the plan's input, scratch and output ponds."""
         specs = plan.specs
         if self.device.shares_arena:
             arena = lay_out(plan)
@@ -136,7 +139,7 @@ class Scheduler:
         return buffers
 
     def run(self, stage: Stage, **inputs: Array) -> Mapping[str, Buffer]:
-        """Runs the stage's plan once. It gives the output ponds, which the stage's next run overwrites."""
+        """Run the stage's plan once, and give its output ponds, which the stage's next run overwrites."""
         binding = self.prepare(stage, **inputs)
         for name, rows in binding.rows.items():
             given = inputs[name]
@@ -178,7 +181,7 @@ class Scheduler:
             )
 
     def _timed(self, launch: Launch) -> tuple[float, float]:
-        """When it started, and the seconds that it took."""
+        """Run a launch, and give the time at which it started and the seconds that it took."""
         self.device.synchronize()
         started = perf_counter()
         launch()
@@ -186,7 +189,7 @@ class Scheduler:
         return started, perf_counter() - started
 
     def prepare(self, stage: Stage, **inputs: Array) -> Binding:
-        """Checks the levels and binds the kernels for inputs shaped like these, once."""
+        """Check the levels and bind the kernels for inputs shaped like these, once."""
         specs = {name: spec_of(values) for name, values in inputs.items()}
         key = frozenset(specs.items())
         binding = stage.bindings.pop(key, None) or self._bind(stage, specs)
@@ -232,7 +235,7 @@ class Scheduler:
             return bind(steps, buffers, stepwise)
 
         def run_window(window: list[Step], now: list[Pond], following: list[Pond]) -> None:
-            """It is bound anew each time, so that nothing holds its weights afterwards."""
+            """Fetch a window's weights and run it. It is bound anew each time, so that nothing holds them after."""
             launches = bind(window, ChainMap(stream.advance(now, following), buffers), False)
             self.device.use_threads()
             for launch in launches:
@@ -254,7 +257,7 @@ def _bind_nothing(steps: Sequence[Step], buffers: Mapping[str, Buffer], stepwise
 
 
 def _change_mark(values: Array) -> object:
-    """Something that differs if the values do. A GPU must not be read, so there Torch's count of writes serves."""
+    """Give something that differs if the values do. A GPU must not be read, so Torch's count of writes serves."""
     buffer = Buffer.of(values)
     if buffer.on_host:
         return buffer.owner.tobytes()

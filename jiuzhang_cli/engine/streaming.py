@@ -21,7 +21,7 @@ WINDOW_BYTES = 16 << 20
 
 
 def streaming_bytes(plan: Plan, sizes: Mapping[str, int], on_host: bool) -> int:
-    """The most that streaming weights of these sizes holds at once: a window, and on the host the next one too."""
+    """Count the most bytes that streaming such weights holds at once: a window, and on the host the next too."""
     on_demand = selectable(plan)
     by_step = sorted(sum(sizes.get(name, 0) for name in step.reads if name not in on_demand) for step in plan.steps)
     windows = 2 if on_host else 1
@@ -57,7 +57,7 @@ class Stream:
         return ThreadPoolExecutor(1)
 
     def on_demand(self) -> dict[str, Buffer]:
-        """Stand-ins for the streamed weights that steps fetch for themselves."""
+        """Make stand-ins for the streamed weights that steps fetch for themselves."""
         ponds = [self.ponds[name] for name in self.selectable]
         return {p.name: OnDemand(p.spec, partial(self.fetch, p), partial(self._read_ahead, p)) for p in ponds}
 
@@ -75,7 +75,7 @@ class Stream:
             yield window
 
     def read_by(self, steps: Sequence[Step]) -> list[Pond]:
-        """The streamed weights that must be fetched for these steps, each once."""
+        """List the streamed weights that must be fetched for these steps, each once."""
         names = dict.fromkeys(name for step in steps for name in step.reads)
         return [self.ponds[name] for name in names if name in self.windowed]
 
@@ -83,7 +83,7 @@ class Stream:
         return self.weight_cache.fetch(pond, self.weights, piece)
 
     def advance(self, now: Sequence[Pond], following: Sequence[Pond]) -> dict[str, Buffer]:
-        """The weights wanted `now`. Reading starts on those `following`."""
+        """Fetch the weights that are wanted `now`, and start reading those `following`."""
         if self._ahead:
             self._ahead.result()  # the future holds what it read, until it is replaced below
         buffers = {pond.name: self.fetch(pond) for pond in now}

@@ -8,7 +8,7 @@ _PLAIN_TYPES = (bool, int, float, str, type(None))
 
 
 def verify(plan: Plan) -> Plan:
-    """The same plan, if it keeps the laws. A plan cannot change, so it is checked only once."""
+    """Check that a plan keeps the laws, and give it back. A plan cannot change, so it is checked only once."""
     if not plan.verified_specs:
         _check_ponds(plan)
         _check_machines(plan)
@@ -53,7 +53,7 @@ def _check_names(plan: Plan) -> None:
 
 
 def _check_writes(plan: Plan) -> None:
-    """Each pond is written at most once, by a step that may, and every output is written."""
+    """Check that each pond is written at most once, by a step that may, and that every output is written."""
     ponds = plan.pond
     written: set[str] = set()
     for step in plan.steps:
@@ -70,7 +70,7 @@ def _check_writes(plan: Plan) -> None:
 
 
 def cache_steps(plan: Plan) -> list[Step]:
-    """The steps that read or update a cache."""
+    """List the steps that read or update a cache."""
     caches = {pond.name for pond in plan.having("cache")}
     return [step for step in plan.steps if step.write in caches or not caches.isdisjoint(step.reads)]
 

@@ -20,7 +20,7 @@ class Weights(Protocol):
     def buffer(self, name: str, piece: Piece = WHOLE) -> Buffer: ...
 
     def read_ahead(self, name: str, piece: Piece = WHOLE) -> object:
-        """Brings the stored bytes into memory for as long as the result is held. Another thread may call it."""
+        """Bring the stored bytes into memory for as long as the result is held. Another thread may call this."""
 
 
 class Residency(NamedTuple):
@@ -31,7 +31,7 @@ class Residency(NamedTuple):
 
 
 def as_stored(plan: Plan, weights: Weights) -> Plan:
-    """The plan with each weight in the type and format that it is stored in."""
+    """Copy the plan with each weight in the type and format that it is stored in."""
     specs = {}
     for pond in plan.having("weight"):
         if pond.domain != weights.domain:
@@ -47,7 +47,7 @@ def as_stored(plan: Plan, weights: Weights) -> Plan:
 
 
 def stored_pieces(pond: Pond, piece: Piece) -> list[tuple[str, Piece]]:
-    """What a piece of a weight is made from. A joined weight is cut only into the parts that it was joined from."""
+    """List what a piece of a weight is made from. A joined weight is cut only into the parts that it joins."""
     if pond.parts and piece != WHOLE:
         return [(pond.parts[piece.number], WHOLE)]
     return [(name, piece) for name in pond.stored_names]
@@ -91,7 +91,7 @@ class WeightCache:
         return self.residency.streamed.get(domain, ())
 
     def take(self, plan: Plan, weights: Weights) -> dict[str, Buffer]:
-        """The plan's weights. A streamed one gets a buffer with its spec and no memory."""
+        """Give the plan's weights, loading those not yet held. A streamed one gets a buffer with no memory."""
         ponds = plan.having("weight")
         if not ponds:
             return {}
@@ -106,7 +106,7 @@ class WeightCache:
         return buffers
 
     def _make_room(self, domain: str, weights: Weights) -> dict[Pond, Buffer]:
-        """Drops what these weights replace, and gives what is already held of them."""
+        """Drop what these weights replace, and give what is already held of them."""
         if domain not in self.parts or self.parts[domain].source is not weights:
             self.parts[domain] = HeldPart(weights, {})
         if self.residency.way != "resident":
@@ -115,7 +115,7 @@ class WeightCache:
         return self.parts[domain].buffers
 
     def fetch(self, pond: Pond, weights: Weights, piece: Piece = WHOLE) -> Buffer:
-        """A weight on the device, in the pond's type. Where it is stored just so, nothing is copied."""
+        """Bring a weight to the device, in the pond's type. Where it is stored just so, nothing is copied."""
         if self.dry:
             return Buffer(piece.spec(pond.spec))
         if self.device.is_host and not pond.parts and weights.spec(pond.name) == pond.spec:

@@ -31,7 +31,7 @@ def check_plot_name(path: Path | None) -> None:
 
 
 def literal_text() -> dict[str, Any]:
-    """Matplotlib's settings for a label that is not ours, and so may hold dollar signs or Chinese."""
+    """Give Matplotlib's settings for a label that is not ours, and so may hold dollar signs or Chinese."""
     from matplotlib.font_manager import get_font_names
 
     installed = sorted(set(FALLBACK_FONTS) & set(get_font_names()))
@@ -39,7 +39,7 @@ def literal_text() -> dict[str, Any]:
 
 
 def save_figure(figure: "Figure", path: Path, dpi: int) -> None:
-    """Writes the figure in the format that the path's suffix names."""
+    """Write the figure in the format that the path's suffix names."""
     from matplotlib import rc_context
 
     content = io.BytesIO()

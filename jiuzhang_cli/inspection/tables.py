@@ -8,7 +8,7 @@ GAP = "  "
 
 
 def table(rows: Sequence[Sequence[str]], left: int, width: int | None = None) -> str:
-    """The first `left` columns are aligned left, and the others right.
+    """Lay out rows in columns. The first `left` columns are aligned left, and the others right.
 
     To keep within a `width`, a long first cell gets a line to itself, so that no cell is ever broken.
     """
@@ -35,5 +35,5 @@ def shortened(name: str, width: int) -> str:
 
 
 def wrapped(text: str, indent: int = 0) -> str:
-    """Lines after the first have the `indent`."""
+    """Wrap a paragraph to the usual width. Lines after the first have the `indent`."""
     return fill(text, WIDTH, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False) + "\n"

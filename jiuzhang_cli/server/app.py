@@ -90,7 +90,10 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def serve_until_stopped(self, on_ready: Callable[[str], None]) -> None:
-        """`on_ready` gets the API's address. The port is taken first, so that a busy one is refused before any load."""
+        """Load the models and serve. `on_ready` gets the API's address.
+
+        The port is taken first, so that a busy one is refused before any load.
+        """
         with self._listener() as listener:
             self.text_worker.start()
             self.image_worker.start()

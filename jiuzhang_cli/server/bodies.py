@@ -42,7 +42,7 @@ async def read_body(request: Request, model: str, aliases: Sequence[str] = ()) -
 
 
 async def unless_client_leaves(request: Request, work: Awaitable[Result]) -> Result:
-    """Cancels the work if the connection closes first. The body must have been read."""
+    """Wait for the work, and cancel it if the connection closes first. The body must have been read."""
     working = asyncio.ensure_future(work)
     leaving = asyncio.ensure_future(request.receive())
     try:

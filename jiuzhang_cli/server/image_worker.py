@@ -33,11 +33,11 @@ class ImageWorker:
         self._inbox: SimpleQueue[ImageJob] = SimpleQueue()
 
     def start(self) -> None:
-        """Unlike a thread pool's, this thread does not keep a stopped server waiting for a step or a download."""
+        """Start the thread. Unlike a pool's, it does not keep a stopped server waiting for a step or a download."""
         Thread(target=self._work, name="jz-pictures", daemon=True).start()
 
     async def draw(self, request: ImageRequest, format: str, quality: int) -> dict[str, Any]:
-        """Cancelling this stops the drawing after its current step."""
+        """Queue a request and wait for its reply. Cancelling this stops the drawing after its current step."""
         if self.queued >= MOST_QUEUED:
             raise Refusal(429, f"The queue of {MOST_QUEUED} picture requests is full. Try again soon.")
         self.queued += 1

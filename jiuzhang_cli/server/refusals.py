@@ -75,7 +75,10 @@ def json_response(body: dict[str, Any], status: int = 200, headers: dict[str, st
 
 
 def error_response(error: JzError, path: str = "") -> Response:
-    """Only a full queue is worth trying again. The official clients would otherwise repeat every 500."""
+    """Word an error as the path's API does, and tell the client whether to try again.
+
+    Only a full queue is worth it. The official clients would otherwise repeat every 500.
+    """
     status = status_of(error)
     headers = {"retry-after": "1"} if status == 429 else {"x-should-retry": "false"}
     return json_response(error_body(error, path), status, headers)

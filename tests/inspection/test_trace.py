@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from jiuzhang_cli.backends.cpu import backend as tuned
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.inspection.tracing import levels
-from jiuzhang_cli.inspection.tracing.statistics import statistics
+from jiuzhang_cli.inspection.tracing.statistics import statistics, statistics_of_each
 from tests.helpers.processes import SAMPLES
 
 EDIT = ["--image", "a.png", "--image-size", 64, "--steps", 2, "--guidance", 2]
@@ -183,6 +183,12 @@ def test_the_projection_measures_changes_that_the_other_statistics_miss(count, c
     other = {"flip": -values, "swap": values.flip(0), "noise": values + 0.01 * values.roll(1)}[change]
     gap = torch.tensor(statistics(values.numpy())["projection"]) - torch.tensor(statistics(other.numpy())["projection"])
     assert 0.15 < gap.square().mean().sqrt() / (values - other).square().mean().sqrt() < 4
+
+
+@given(st.integers(1, 30), st.integers(1, 700), st.lists(st.sampled_from([0, 1e-25, 1, 1e25]), min_size=1, max_size=5))
+def test_a_pond_has_the_same_statistics_whatever_is_measured_with_it(tokens, width, sizes):
+    ponds = np.random.default_rng(width).normal(size=(len(sizes), tokens, width)) * np.array(sizes)[:, None, None]
+    assert statistics_of_each(ponds) == [statistics(pond) for pond in ponds]
 
 
 @given(st.integers(1, 5000), st.sampled_from([1e-25, 1.0, 1e25]), st.sampled_from([0.0, np.inf, np.nan]))

@@ -35,6 +35,6 @@ class KeptLayer:
 
 
 def save_numbers(path: Path, arrays: Mapping[str, np.ndarray], labels: Mapping[str, Any]) -> None:
-    """The labels go into the file's metadata, each as JSON."""
+    """Save arrays as a safetensors file. The labels go into its metadata, each as JSON."""
     metadata = {name: json.dumps(value) for name, value in labels.items()}
     write_whole(path, save(dict(arrays), metadata))

@@ -16,8 +16,8 @@ from jiuzhang_cli.inspection.attention_maps.pictures import PictureSubject
 from jiuzhang_cli.inspection.attention_maps.subject import Subject
 from jiuzhang_cli.inspection.attention_maps.text import TextSubject
 from jiuzhang_cli.inspection.attention_maps.weights import attention_of
+from jiuzhang_cli.inspection.tracing.log_format import Record
 from jiuzhang_cli.inspection.tracing.options import PondGlobs
-from jiuzhang_cli.inspection.tracing.recorder import Record
 from jiuzhang_cli.machines.attention import head_width_of
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.text.answer import Answer
@@ -73,7 +73,7 @@ class AttentionObserver:
                 self.subject.add(name, attention, slab.start, slab.weights.cpu().numpy())
 
     def _pick_layers(self, plan: Plan) -> None:
-        """This is done before any attention has run, so that a bad choice is refused early."""
+        """Pick the layers to show, before any attention has run, so that a bad choice is refused early."""
         layers = {_layer_name(step): self._layer(plan, step) for step in filter(_attends, plan.steps)}
         shown = [name for name, layer in layers.items() if layer.is_labelled or not self.is_plot]
         if self.globs.globs:
@@ -106,7 +106,7 @@ class AttentionObserver:
         self.kept = {name: KeptLayer(*layer.shape) for name, layer in self.layers.items()}
 
     def save(self, title: str, results: Sequence[Any]) -> None:
-        """`results` are the generated token ids, or the pictures."""
+        """Write the plot or the numbers. `results` are the generated token ids, or the pictures."""
         shares = self.subject.shares.table()
         if self.is_plot:
             from jiuzhang_cli.inspection.attention_maps.plot import save_plot

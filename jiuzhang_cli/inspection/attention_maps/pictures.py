@@ -46,7 +46,10 @@ class PictureSubject:
         self.first_runs: dict[str, int] = {}  # each stage's first iteration since the sampler last ran
 
     def start(self, event: Event) -> Plan | None:
-        """Only at the denoiser's first step is the sequence known, as a model may first reason or choose a size."""
+        """Take the sequence's layout at the denoiser's first step, and give its plan.
+
+        Only then is the layout known, as a model may first reason or choose a size.
+        """
         if not event.stage.plan.traits.denoises:
             return None
         self.layout = self.drawing.layout
@@ -78,7 +81,7 @@ class PictureSubject:
         return queries, keys
 
     def follows(self, event: Event) -> bool:
-        """Where guidance branches run one after the other, the prompt's is the first."""
+        """Tell whether the event is of the prompt's branch. Where branches run in turn, that is the first."""
         stage = event.stage
         if not stage.plan.traits.denoises:  # such as the sampler, after which the first branch runs again
             self.first_runs.clear()
@@ -97,7 +100,10 @@ class PictureSubject:
                 self._add_heat(layer, is_here, rows)
 
     def _add_heat(self, layer: str, is_here: np.ndarray, rows: np.ndarray) -> None:
-        """`rows` is [heads, queries, keys], and `is_here` marks those queries among the picture's tokens."""
+        """Add what the picture's tokens give to each word and reference.
+
+        `rows` is [heads, queries, keys], and `is_here` marks those queries among the picture's tokens.
+        """
         by_source = np.zeros((*rows.shape[:2], len(self.sources)), np.float32)
         for index, source in enumerate(self.sources):
             by_source[..., index] = rows[..., source.keys].sum(axis=-1)
@@ -119,7 +125,10 @@ class PictureSubject:
         }
 
     def maps(self) -> np.ndarray:
-        """[sources, height, width], on the finest grid: the mean share of attention that each place gives each."""
+        """Give the mean share of attention that each place gives each source, as [sources, height, width].
+
+        The grid is the finest that any layer has.
+        """
         (size,) = self.drawing.result().sizes
         grids = {tokens: _grid(tokens, size) for tokens in self.heat}
         finest = grids[max(grids)]
@@ -147,7 +156,7 @@ class PictureSubject:
 
 
 def _named_segments(layout: Layout) -> dict[str, np.ndarray]:
-    """Each segment's positions. Where a name comes again, as `text` does, it is numbered."""
+    """Give each segment's positions, by name. Where a name comes again, as `text` does, it is numbered."""
     totals = Counter(map(layout.name, layout.segments))
     met = Counter[str]()
     segments = {}
@@ -159,7 +168,7 @@ def _named_segments(layout: Layout) -> dict[str, np.ndarray]:
 
 
 def _grid(tokens: int, size: tuple[int, int]) -> tuple[int, int]:
-    """The height and width that hold this many tokens, in a shape nearest to the picture's."""
+    """Find the height and width that hold this many tokens, in the shape nearest to the picture's."""
     width, height = size
     grids = [(rows, tokens // rows) for rows in range(1, tokens + 1) if tokens % rows == 0]
     return min(grids, key=lambda grid: abs(log(grid[0] * width / (grid[1] * height))))

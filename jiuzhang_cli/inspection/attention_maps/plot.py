@@ -44,7 +44,7 @@ TILE_GAP = 0.08  # as a share of a tile
 
 
 def save_plot(path: Path, title: str, draw_heat: Callable[[SubFigure], float], shares: ShareTable | None) -> None:
-    """`draw_heat` fills the upper part, and gives the height that it needs."""
+    """Save a heat map over the shares' bars. `draw_heat` fills the upper part, and gives the height that it needs."""
     figure = Figure(layout="constrained")
     parts = figure.add_gridspec(2 if shares else 1, 1)
     heights = [draw_heat(figure.add_subfigure(parts[0]))]
@@ -57,7 +57,10 @@ def save_plot(path: Path, title: str, draw_heat: Callable[[SubFigure], float], s
 
 
 def draw_heat_map(figure: SubFigure, weights: np.ndarray, scale: int, tokens: Sequence[str], prompt: int) -> float:
-    """A cell is `scale` tokens wide, and the answer starts after `prompt` tokens. Closed cells stay white."""
+    """Draw a text's attention, and give the height that it needs. Closed cells stay white.
+
+    A cell is `scale` tokens wide, and the answer starts after `prompt` tokens.
+    """
     axes = figure.add_subplot()
     side = len(weights) * scale
     colours = LogNorm(FAINTEST_WEIGHT, 1, clip=True)
@@ -79,7 +82,7 @@ def draw_heat_map(figure: SubFigure, weights: np.ndarray, scale: int, tokens: Se
 
 
 def _label(text: str) -> str:
-    """On one line, with what would not print spelled out."""
+    """Shorten text to one line, with what would not print spelled out."""
     shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text).strip() or repr(text)
     return shown if len(shown) <= LONGEST_LABEL else shown[: LONGEST_LABEL - 1] + "…"
 
@@ -242,7 +245,10 @@ def _overlay(axes: Axes, picture: Image.Image, heat: np.ndarray, colours: Scalar
 
 
 def _draw_shares(figure: SubFigure, shares: ShareTable) -> float:
-    """A panel for each segment of queries, with a stacked bar for each layer. One that has no choice is left out."""
+    """Draw a panel for each segment of queries, with a stacked bar for each layer, and give its height.
+
+    A segment that can attend to only one other is left out.
+    """
     segments = list(enumerate(shares.queries))
     with_choice = [(index, name) for index, name in segments if shares.values[:, index].any(axis=0).sum() > 1]
     shown = (with_choice or segments)[-MOST_SHARE_PANELS:]
@@ -269,7 +275,7 @@ def _draw_shares(figure: SubFigure, shares: ShareTable) -> float:
 
 
 def _short_names(layers: Sequence[str]) -> list[str]:
-    """Without the dotted parts that all of them start or end with."""
+    """Drop the dotted parts that all the names start or end with."""
     if len(layers) == 1:
         return [""]
     parts = [layer.split(".") for layer in layers]

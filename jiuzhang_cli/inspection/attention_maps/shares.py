@@ -16,12 +16,12 @@ class ShareTable(NamedTuple):
 
 class Shares:
     def __init__(self, key_segments: Mapping[str, np.ndarray]) -> None:
-        """`key_segments` gives each segment's positions among the keys."""
+        """Start with no totals. `key_segments` gives each segment's positions among the keys."""
         self.key_segments = key_segments
         self.totals: dict[tuple[str, str], np.ndarray] = defaultdict(lambda: np.zeros(len(key_segments)))
 
     def add(self, layer: str, query_segment: str, weights: np.ndarray) -> None:
-        """`weights` is [queries, keys]. Positions past its last key have not been written yet."""
+        """Add weights of shape [queries, keys]. Positions past their last key have not been written yet."""
         by_key = weights.sum(axis=0)
         by_segment = [by_key[keys[keys < len(by_key)]].sum() for keys in self.key_segments.values()]
         self.totals[layer, query_segment] += by_segment

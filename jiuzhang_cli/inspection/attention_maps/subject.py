@@ -20,22 +20,22 @@ class Subject(Protocol):
     advice: str  # on asking for fewer numbers
 
     def start(self, event: Event) -> Plan | None:
-        """The plan whose attention steps may be picked, or None if the part that is shown has not begun."""
+        """Give the plan whose attention steps may be picked, or None if the part that is shown has not begun."""
 
     def is_labelled(self, plan: Plan, step: Step) -> bool:
-        """Whether the step's keys are tokens of the prompt, or include them."""
+        """Tell whether the step's keys are tokens of the prompt, or include them."""
 
     def most_tokens(self, plan: Plan, step: Step) -> tuple[int, int]:
-        """The queries and the keys that the step's layer can come to have."""
+        """Count the queries and the keys that the step's layer can come to have."""
 
     def follows(self, event: Event) -> bool:
-        """Whether the event belongs to the sequence that is shown. It is asked of every event from the start."""
+        """Tell whether the event belongs to the sequence that is shown. This is asked of every event."""
 
     def add(self, layer: str, attention: Attention, start: int, weights: np.ndarray) -> None:
         """Take [heads, queries, keys] for some queries, of which the first is at `start`."""
 
     def numbers(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        """Its own arrays and labels for a file."""
+        """Give the subject's own arrays and labels for a file."""
 
     def draw(self, figure: "SubFigure", results: Sequence[Any]) -> float:
-        """Gives the height that it needs, in inches. `results` are the generated token ids, or the pictures."""
+        """Draw the subject, and give the height that it needs in inches. `results` are token ids or pictures."""

@@ -41,7 +41,7 @@ class HeatMap:
         np.add.at(self.sums[:, : by_block.shape[1]], rows, by_block)
 
     def mean(self) -> np.ndarray:
-        """Each row sums to one."""
+        """Give the mean map, in which each row sums to one."""
         side = ceil(self.length / self.scale)
         sums = self.sums[:side, :side]
         return np.asarray(sums / sums.sum(axis=1, keepdims=True))
@@ -97,7 +97,7 @@ class TextSubject:
         return draw_heat_map(figure, self.heat_map.mean(), self.heat_map.scale, self._tokens(), self.prompt_length)
 
     def _ids(self) -> list[int]:
-        """The answer's last token is never fed back, so it is neither a query nor a key."""
+        """List the tokens that were read. The answer's last is never fed back, so it is no query or key."""
         return [*self.answer.prompt_ids, *self.answer.token_ids[:-1]]
 
     def _tokens(self) -> list[str]:

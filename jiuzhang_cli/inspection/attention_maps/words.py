@@ -16,7 +16,10 @@ class Word(NamedTuple):
 
 
 def words_of(prompt: PromptKeys) -> list[Word]:
-    """Spaces, punctuation and control tokens are no words. In a script without spaces, each token is one."""
+    """Group a prompt's tokens into words. Spaces, punctuation and control tokens are no words.
+
+    In a script without spaces, each token is one.
+    """
 
     def spelled(keys: list[int]) -> str:
         return prompt.tokenizer.decode([prompt.ids[key] for key in keys]).replace(CLIP_WORD_END, " ")
@@ -34,7 +37,7 @@ def words_of(prompt: PromptKeys) -> list[Word]:
 
 
 def _is_one_word(before: str, after: str) -> bool:
-    """Whether the token that turns `before` into `after` goes on with the same word."""
+    """Tell whether the token that turns `before` into `after` goes on with the same word."""
     if before.endswith(UNFINISHED_CHARACTER):
         return True
     joint = after[len(before) - 1 : len(before) + 1]
@@ -42,6 +45,9 @@ def _is_one_word(before: str, after: str) -> bool:
 
 
 def _is_spaced_letter(character: str) -> bool:
-    """A token that ends inside a character is most often the start of an accented letter."""
+    """Tell whether this is a letter of a script that puts spaces between words.
+
+    An unfinished character counts, as it is most often the start of an accented letter.
+    """
     is_letter = character.isalnum() or character in ("'", UNFINISHED_CHARACTER)
     return is_letter and unicodedata.east_asian_width(character) != "W"

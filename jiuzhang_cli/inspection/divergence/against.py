@@ -25,10 +25,11 @@ from jiuzhang_cli.inspection.divergence.matching import Matching
 from jiuzhang_cli.inspection.divergence.names import NameMap
 from jiuzhang_cli.inspection.divergence.process import Process
 from jiuzhang_cli.inspection.divergence.replays import EncoderReplay, Files, ImageReplay, Logs, TextReplay, TextRun
+from jiuzhang_cli.inspection.tracing.log_format import Record
 from jiuzhang_cli.inspection.tracing.log_reading import TraceLog, read_log
 from jiuzhang_cli.inspection.tracing.log_writing import LogWriter
 from jiuzhang_cli.inspection.tracing.options import DiffOptions
-from jiuzhang_cli.inspection.tracing.recorder import Record, Recorder
+from jiuzhang_cli.inspection.tracing.recorder import Recorder
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.multimodal.prompts import Prompt
 from jiuzhang_cli.text.answer import Answer
@@ -108,7 +109,6 @@ class Against:
             raise UsageError(f"`against` cannot give `{refused[0]}` to {self.library}. Drop one.")
 
     def __call__(self, record: Record, event: Event) -> None:
-        self.log(record, event)
         if isinstance(self.work, Answer) and event.index == 0 and "ids" in event.buffers:
             ids = event.buffers["ids"].numpy()[0].tolist()
             table = next(step.reads[-1] for step in event.stage.plan.steps if step.action == "update_cache")
@@ -159,7 +159,7 @@ class Against:
         self._replay(self.logs._replace(wanted=isolation.wanted))
         path = self.logs.ours.with_stem("isolated")
         with closing(LogWriter(path, "jz", {"stats": True})) as log:
-            self._repeat = Recorder([log, isolation], stats=True)
+            self._repeat = Recorder([isolation], stats=True, logs=[log])
             self._run_again(results)
             log.mark_end(results)
         repeated = compare_with_recording(_read_as(path, "jz"), theirs, self.name_map, self.options, every_part=True)

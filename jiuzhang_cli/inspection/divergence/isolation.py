@@ -23,12 +23,11 @@ from jiuzhang_cli.inspection.divergence.replays import values_file
 from jiuzhang_cli.inspection.figures import LEGEND_AT_RIGHT, SERIES_COLOURS, VERMILION, literal_text, save_figure
 from jiuzhang_cli.inspection.tables import shortened, table, wrapped
 from jiuzhang_cli.inspection.tracing.diff import Finding
-from jiuzhang_cli.inspection.tracing.log_format import holds_rows
+from jiuzhang_cli.inspection.tracing.log_format import Record, holds_rows
 from jiuzhang_cli.inspection.tracing.log_lines import StepLine
 from jiuzhang_cli.inspection.tracing.log_reading import LoggedStep, TraceLog, Values
 from jiuzhang_cli.inspection.tracing.pond_values import filled_array
-from jiuzhang_cli.inspection.tracing.recorder import Record
-from jiuzhang_cli.inspection.tracing.statistics import NARROWEST_TOKEN, token_scales
+from jiuzhang_cli.inspection.tracing.statistics import NARROWEST_TOKEN, statistics, token_scales, with_statistics
 
 LONGEST_NAME = 33
 
@@ -53,7 +52,8 @@ class Isolation:
         self._replaced: set[tuple[str, int, str]] = set()
 
     def __call__(self, record: Record, event: Event) -> None:
-        step = LoggedStep.read(msgspec.convert(record, StepLine))
+        ours = filled_array(event, event.step.write)
+        step = LoggedStep.read(msgspec.convert(with_statistics(record, ours, statistics(ours)), StepLine))
         source = self.sources.get((step.stage, step.pond))
         if source is None or step.key in self._replaced:  # a row that guidance shares comes again when it is copied out
             return
@@ -61,7 +61,6 @@ class Isolation:
         found = [row.reshape(-1) for row in rows if row is not None]
         if len(found) < len(rows):
             return
-        ours = filled_array(event, event.step.write)
         theirs = np.concatenate(found).reshape(ours.shape)
         errors = relative_errors(ours, theirs)
         key = (step.domain, layer_name(step.pond, step.machine), step.pond)

@@ -137,9 +137,7 @@ class StageRecorder(StageHooks):
         with torch.autocast("cpu", enabled=False):  # the statistics need float32
             written = {"pond": pond, "role": role, **described(tensor, module, self.spans)}
         place = {"stage": self.stage, "domain": self.stage, "iteration": self.iteration, "step": self.step}
-        self.log(
-            place | {"action": "compute", "machine": type(module).__name__, "reads": [], "writes": [written]}, None
-        )
+        self.log.add(place | {"action": "compute", "machine": type(module).__name__, "reads": [], "writes": [written]})
 
 
 def _activations(value: Any) -> Iterator[Tensor]:

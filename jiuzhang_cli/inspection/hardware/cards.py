@@ -72,12 +72,12 @@ CARDS = {
 
 
 def _plain(name: str) -> str:
-    """`RTX 4090`, `rtx4090` and `4090` are one name."""
+    """Normalise a card's name, so that `RTX 4090`, `rtx4090` and `4090` are one."""
     return re.sub(r"[\s_-]", "", name.lower()).removeprefix("rtx")
 
 
 def card_name(text: str) -> str | None:
-    """The listed name that the text spells, which may be `here`. None means that it must be a file."""
+    """Find the listed name that the text spells, which may be `here`. None means that it must be a file."""
     return next((name for name in (HERE, *CARDS) if _plain(name) == _plain(text)), None)
 
 

@@ -13,7 +13,7 @@ from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.errors import Note, UsageError
 from jiuzhang_cli.inspection.hardware.cards import CARDS, PlannedGpu, card_name, read_card
 from jiuzhang_cli.inspection.hardware.rates import Rates, WorkKind, card_rates, measured_rates, work_kind
-from jiuzhang_cli.inspection.tracing.recorder import Record
+from jiuzhang_cli.inspection.tracing.log_format import Record
 from jiuzhang_cli.machines.packing import matrix_size
 from jiuzhang_cli.runtime.options import Options
 
@@ -31,7 +31,10 @@ class Work(NamedTuple):
     streamed_bytes: int
 
     def seconds(self, rates: Rates) -> dict[str, float]:
-        """By cause. An upload comes before its step, so it adds to the slowest of the others."""
+        """Estimate the step's time, by cause.
+
+        An upload comes before its step, so it adds to the slowest other cause.
+        """
         overlapping = {
             "arithmetic": self.flops / rates.flops.get(self.kind, inf),
             "memory": self.bytes / rates.bytes,
@@ -51,7 +54,7 @@ class Estimate:
 
     @property
     def causes(self) -> dict[str, float]:
-        """The whole run's seconds, by cause."""
+        """Sum the whole run's seconds, by cause."""
         names = dict.fromkeys(cause for stage in self.stages.values() for cause in stage)
         return {cause: sum(stage.get(cause, 0) for stage in self.stages.values()) for cause in names}
 
@@ -105,7 +108,7 @@ class Estimator:
         self.work[stage.name][Work(kind, plan.arithmetic, record["flops"], moved, streamed_bytes)] += 1
 
     def estimate(self, options: Options, budget_bytes: int, fits: bool) -> Estimate:
-        """For `here`, this is when the machine is measured."""
+        """Turn the counted work into times. For `here`, this is when the machine is measured."""
         rates_in = cache(partial(card_rates, self.card) if self.card else partial(measured_rates, options))
         stages: dict[str, dict[str, float]] = {}
         for name, counts in self.work.items():

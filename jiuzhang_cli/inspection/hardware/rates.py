@@ -42,7 +42,10 @@ class Rates(NamedTuple):
 
 
 def work_kind(event: Event) -> WorkKind:
-    """Convolutions are apart from products because a CPU's kernel for them does fewer FLOPs than are counted."""
+    """Tell which of a device's rates applies to a step.
+
+    Convolutions are apart from products because a CPU's kernel for them does fewer FLOPs than are counted.
+    """
     step = event.step
     kinds = _kinds(FUSIONS.get(step.machine, (step.machine,)))
     if "product" in kinds:
@@ -52,7 +55,7 @@ def work_kind(event: Event) -> WorkKind:
 
 
 def _kinds(tree: Tree) -> set[Kind]:
-    """A fused machine has no kind of its own, but those of its parts."""
+    """Collect the kinds of a fused machine's parts, since it has none of its own."""
     if isinstance(tree, int):
         return set()
     name, *branches = tree
@@ -82,11 +85,11 @@ class FilledWeights:
         return Buffer(self.specs[name], memory)
 
     def read_ahead(self, name: str, piece: Piece = WHOLE) -> None:
-        """A probe streams nothing."""
+        """Do nothing, as a probe streams no weights."""
 
 
 def _probe_plan(quant: str, growth: int) -> Plan:
-    """One step of each kind, at a model's sizes, and one that only streams a matrix."""
+    """Build a plan with one step of each kind, at a model's sizes, and one that only streams a matrix."""
     plan = Builder("probe", "probe", "bfloat16")
     w = plan.root
     tokens = plan.input("tokens", 1, 2048 * growth, 512)
@@ -102,7 +105,7 @@ def _probe_plan(quant: str, growth: int) -> Plan:
 
 
 def measured_rates(options: Options, arithmetic: str) -> Rates:
-    """Runs a small plan on the backend and the device that these options choose, and takes each step's median."""
+    """Time a small plan on the backend and the device that these options choose, taking each step's median."""
     rates: dict[str, list[float]] = defaultdict(list)
 
     def observe(event: Event) -> None:

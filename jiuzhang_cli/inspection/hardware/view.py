@@ -15,7 +15,7 @@ WAYS = {
 
 
 def estimate_text(estimate: Estimate, runs: Mapping[str, int], residency: str, peak_bytes: int) -> str:
-    """`runs` counts each stage's iterations."""
+    """Lay out an estimate, with a row for each stage. `runs` counts each stage's iterations."""
     rows = [["stage", "bound by", "runs", "each", "estimate"]]
     for name, causes in estimate.stages.items():
         seconds = sum(causes.values())

@@ -11,10 +11,10 @@ COMMAND_ONLY = ("prompt", "layer", "format", "output")
 
 
 def mask(segments: str | None = None, **keywords: Any) -> Report:
-    """Checks a layout or a mask. The keywords are the command's flags, with `from_` for `--from`.
+    """Check a layout or a mask. The keywords are the command's flags, with `from_` for `--from`.
 
-    `against` and `from_` take a file's name, an array, a tensor, a flex-attention `mask_mod` or a `BlockMask`.
-    A `mask_mod` in `from_` needs a `length`.
+    `against` and `from_` take a file's name, an array, a tensor, a flex-attention `mask_mod` or a `BlockMask`. A
+    `mask_mod` in `from_` needs a `length`.
     """
     for name in COMMAND_ONLY:
         if name in keywords:

@@ -23,7 +23,7 @@ NUMPY_TYPES = {"BOOL": "bool"} | {
 
 
 def read_array(path: Path, name: str) -> np.ndarray:
-    """From a file of several arrays, the one called `name`. A file with an unknown suffix is taken for JSON."""
+    """Read a file's array or, if it has several, the one called `name`. An unknown suffix is taken for JSON."""
     read = READERS.get(path.suffix.lower(), _read_json)
     try:
         _check_size(path.stat().st_size)
@@ -45,7 +45,7 @@ def _check_size(nbytes: int) -> None:
 
 
 def _chosen(stored: Any, name: str) -> Any:
-    """What was stored, or if that is several things by name, the one that is meant."""
+    """Give what was stored or, if that is several things by name, the one that is meant."""
     if not isinstance(stored, Mapping):
         return stored
     if len(stored) == 1:
@@ -83,7 +83,7 @@ def _read_pickled(path: Path, name: str) -> np.ndarray:
 
 
 def _read_safetensors(path: Path, name: str) -> np.ndarray:
-    """The library's own NumPy reader cannot give bfloat16, which is what many masks are saved in."""
+    """Read one tensor. The library's own NumPy reader cannot give bfloat16, which many masks are saved in."""
     tensor = _chosen(dict(safetensors.deserialize(path.read_bytes())), name)
     if tensor["dtype"] == "BF16":
         return Buffer(Spec(tuple(tensor["shape"]), "bfloat16"), np.frombuffer(tensor["data"], np.uint8)).numpy()

@@ -30,12 +30,12 @@ KINDS = (*USUAL_KINDS, FAULT, UNEXPLAINED_CLOSED, UNEXPLAINED_OPEN)
 
 
 def meaning_in(layout: Layout, kind: CellKind) -> str:
-    """Where every token sees every other, no cell is open for being causal."""
+    """Word a kind of cell for this layout's legend. With no mask at all, no cell is open for being causal."""
     return "open" if kind == CAUSAL and layout.is_joint else kind.meaning
 
 
 def blocks_by_kind(layout: Layout, checks: Sequence[Check]) -> dict[CellKind, list[Block]]:
-    """A triangle among them is cut down to a band by the layout's window, if it has one."""
+    """List the blocks to paint, by their kind of cell. The layout's window cuts a triangle down to a band."""
     causal = []
     for seen in layout.visibility:
         causal += [Block(seen.start, seen.end, left, right) for left, right in seen.spans]
@@ -60,7 +60,10 @@ class Squares(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout, most: int) -> "Squares":
-        """At most this many along a side. Unless the segments are too many, each has its own, however short it is."""
+        """Divide a mask into at most this many squares a side.
+
+        Unless the segments are too many, each has its own, however short it is.
+        """
         segments = layout.segments
         if layout.length <= most or 2 * len(segments) > most:
             scale = ceil(layout.length / most)
@@ -75,7 +78,7 @@ class Squares(NamedTuple):
         return slice(self.holding(start), self.holding(end - 1) + 1)
 
     def any_in(self, cells: np.ndarray) -> np.ndarray:
-        """For each square, whether any of its cells is set."""
+        """Tell for each square whether any of its cells is set."""
         by_column = np.logical_or.reduceat(cells, self.starts, axis=1)
         return np.asarray(np.logical_or.reduceat(by_column, self.starts, axis=0))
 
@@ -83,7 +86,7 @@ class Squares(NamedTuple):
 def raster(
     layout: Layout, checks: Sequence[Check], marks: Mapping[CellKind, np.ndarray], squares: Squares
 ) -> np.ndarray:
-    """An index into KINDS for each square. `marks` has further cells to paint, by their kind."""
+    """Give an index into KINDS for each square. `marks` has further cells to paint, by their kind."""
     side = len(squares.starts)
     picture = np.zeros((side, side), dtype=np.uint8)
     for kind, blocks in blocks_by_kind(layout, checks).items():

@@ -39,7 +39,7 @@ class Comparison:
 
 
 def compare(layout: Layout, masks: np.ndarray) -> Comparison:
-    """Of several masks along leading axes, the first that is wrong is reported."""
+    """Compare masks with the layout's rule. Of several along leading axes, the first that is wrong is reported."""
     for index in np.ndindex(masks.shape[:-2]):
         if not count_differences(layout, masks[index]):
             continue
@@ -58,7 +58,7 @@ def compare(layout: Layout, masks: np.ndarray) -> Comparison:
 
 
 def flipped(mask: np.ndarray) -> Iterator[tuple[list[str], np.ndarray]]:
-    """The mask with each of the common mix-ups undone, after the names of those."""
+    """Yield the names of each common mix-up, and the mask with that undone."""
     yield ["transposed"], mask.T
     yield ["inverted"], ~mask
     yield ["inverted", "transposed"], ~mask.T
@@ -74,7 +74,10 @@ def _described(layout: Layout, cell: WrongCell) -> str:
 
 
 def _likely_faults(layout: Layout, rule: np.ndarray, theirs: np.ndarray, wrong: np.ndarray) -> list[str]:
-    """An explanation that rebuilds their mask exactly beats one that only fits its symptoms."""
+    """Name the mistakes that would give their mask.
+
+    An explanation that rebuilds it exactly beats one that only fits its symptoms.
+    """
     for flips, undone in chain([([], theirs)], flipped(theirs)):
         faults, mistaken = _misreadings(layout, undone)
         if np.array_equal(mistaken.rows(0, layout.length), undone):
@@ -91,7 +94,7 @@ def _likely_faults(layout: Layout, rule: np.ndarray, theirs: np.ndarray, wrong: 
 
 
 def _misreadings(layout: Layout, theirs: np.ndarray) -> tuple[list[str], Layout]:
-    """The faults in metadata that their mask shows signs of, and the layout that has those faults."""
+    """Give the faults in metadata that their mask shows signs of, and the layout that has those faults."""
     if layout.window and layout.window < layout.length and theirs[-1].all():
         return ["sliding window ignored"], replace(layout, window=None)
     if layout.documents and theirs[layout.documents[1], : layout.documents[1]].any():
@@ -116,7 +119,7 @@ def _misreadings(layout: Layout, theirs: np.ndarray) -> tuple[list[str], Layout]
 
 
 def _earlier_reader(theirs: np.ndarray, segments: list[Segment], index: int) -> int | None:
-    """The index of an earlier image that, in their mask, sees all of this one."""
+    """Find the index of an earlier image that, in their mask, sees all of this one."""
     image = segments[index]
     for earlier, reader in enumerate(segments[:index]):
         if reader.image_id not in (TEXT, image.image_id) and _cells(theirs, reader, image).all():
@@ -129,7 +132,10 @@ def _cells(mask: np.ndarray, queries: Segment, keys: Segment) -> np.ndarray:
 
 
 def _near_an_edge(rule: np.ndarray) -> np.ndarray:
-    """The cells with a neighbour of the other value, which a shift by one token could flip. The outside is closed."""
+    """Mark the cells that a shift by one token could flip: those with a neighbour of the other value.
+
+    The outside counts as closed.
+    """
     padded = np.pad(rule, 1)
     near = np.zeros_like(rule)
     for row, column in product(range(3), repeat=2):

@@ -27,7 +27,7 @@ class Rows(Protocol):
 
 
 def check_dense(length: int, what: str) -> None:
-    """Refuses a length that is too long for `what`, which needs every cell."""
+    """Refuse a length that is too long for `what`, which needs every cell."""
     if length > MOST_DENSE_TOKENS:
         raise UsageError(
             f"{what} needs all {length:,} x {length:,} cells, which is {format_bytes(length**2)}. "
@@ -36,7 +36,10 @@ def check_dense(length: int, what: str) -> None:
 
 
 def bands(length: int) -> Iterator[tuple[int, int]]:
-    """The starts and ends of runs of rows. One run stays in the processor's cache, where a whole mask would not."""
+    """Yield the starts and ends of runs of rows.
+
+    One run stays in the processor's cache, where a whole mask would not.
+    """
     for start in range(0, length, ROWS_AT_A_TIME):
         yield start, min(start + ROWS_AT_A_TIME, length)
 
@@ -51,7 +54,7 @@ def count_differences(layout: Layout, mask: np.ndarray) -> int:
 
 
 def save_mask(source: Rows, path: Path) -> None:
-    """As booleans, in a .npy or a .safetensors file."""
+    """Save a mask as booleans, in a .npy or a .safetensors file."""
     if path.suffix.lower() == ".safetensors":
         from safetensors.numpy import save
 
@@ -65,14 +68,14 @@ def save_mask(source: Rows, path: Path) -> None:
 
 
 def bit_lines(source: Rows) -> Iterator[bytes]:
-    """A line of 0 and 1 for each query, several lines at a time."""
+    """Yield a line of 0 and 1 for each query, several lines at a time."""
     for start, end in bands(source.length):
         digits = source.rows(start, end).astype(np.uint8) + ord("0")
         yield b"".join(row.tobytes() + b"\n" for row in digits)
 
 
 def allowed_cells(array: np.ndarray, length: int, origin: str) -> np.ndarray:
-    """True where a query sees a key, from a boolean, 0/1 or additive mask with any leading axes."""
+    """Turn a boolean, 0/1 or additive mask, with any leading axes, into True where a query sees a key."""
     if array.shape[-2:] != (length, length):
         raise UsageError(f"{origin} is {list(array.shape)}, and the layout's mask is {length} x {length}.")
     if array.dtype == bool:

@@ -18,14 +18,14 @@ from jiuzhang_cli.inspection.masks.token_files import read_layout
 
 
 def examine_described(options: MaskOptions) -> Report:
-    """For any layout that does not come from a model."""
+    """Examine a layout that the options describe or a given mask implies, and that no model makes."""
     if options.from_ is None:
         return examine(_described_layout(options), options)
     return _examine_given(options.from_.cells(options.length), options)
 
 
 def _examine_given(masks: np.ndarray, options: MaskOptions) -> Report:
-    """The report of the inferred layout, with one more check: that it explains every cell."""
+    """Infer a mask's layout and examine it, with one more check: that it explains every cell."""
     layout, explained = _inferred(masks, options.window)
     report = examine(layout, options)
     comparison = compare(layout, explained.cells)
@@ -38,7 +38,10 @@ def _examine_given(masks: np.ndarray, options: MaskOptions) -> Report:
 
 
 def _inferred(masks: np.ndarray, window: int | None) -> tuple[Layout, Explained]:
-    """Masks along leading axes may each have a layout. The first that none explains is shown, or else the first."""
+    """Infer the layout of the mask to show.
+
+    Masks along leading axes may each have a layout. The first that none explains is shown, or else the first.
+    """
     indices = list(np.ndindex(masks.shape[:-2]))
     shown = indices[0]
     fit = best_fit(masks[shown], window)
@@ -53,7 +56,7 @@ def _inferred(masks: np.ndarray, window: int | None) -> tuple[Layout, Explained]
 
 
 def _described_layout(options: MaskOptions) -> Layout:
-    """The layout that `segments` or `image_ids` gives, with any `window`."""
+    """Make the layout that `segments` or `image_ids` gives, with any `window`."""
     if options.image_ids:
         layout = read_layout(options.image_ids, options.key_valid)
     else:
@@ -66,7 +69,7 @@ def _described_layout(options: MaskOptions) -> Layout:
 
 
 def examine(layout: Layout, options: MaskOptions, model: ModelFacts | None = None) -> Report:
-    """Runs the checks, after refusing a layout that is too long for what the options ask."""
+    """Run the checks, after refusing a layout that is too long for what the options ask."""
     if options.against:
         check_dense(layout.length, "`against`")
     if options.format == "bits":

@@ -33,7 +33,7 @@ class GivenMask:
         return str(self.path or "The mask")
 
     def cells(self, length: int | None) -> np.ndarray:
-        """True where a query sees a key, as [..., queries, keys]. A `length` of None accepts any square mask."""
+        """Give True where a query sees a key, as [..., queries, keys]. A `length` of None accepts any square mask."""
         array = self._array(length)
         if length is None:
             if array.ndim < 2 or array.shape[-1] != array.shape[-2]:
@@ -59,7 +59,7 @@ class GivenMask:
 
 
 def _evaluated(mask_mod: Callable[..., Any], shape: tuple[int, ...], device: Any) -> np.ndarray:
-    """Some rows at a time, since a `mask_mod` works on whole matrices of indices."""
+    """Evaluate a `mask_mod` at every cell, some rows at a time, since it works on whole matrices of indices."""
     from torch.nn.attention.flex_attention import create_mask
 
     batch, heads, queries, keys = shape

@@ -20,7 +20,10 @@ class Fit(NamedTuple):
 
 
 def best_fit(mask: np.ndarray, window: int | None) -> Fit:
-    """A mask that is exact but for being inverted or transposed gets the layout that it would then have."""
+    """Find the layout that best explains a mask.
+
+    A mask that is exact but for being inverted or transposed gets the layout that it would then have.
+    """
     fit = _fit(mask, window)
     if not fit.wrong_cells:
         return fit
@@ -46,7 +49,7 @@ def _fit(mask: np.ndarray, window: int | None) -> Fit:
 
 
 def _penalty(fit: Fit) -> int:
-    """An exact fit wins however many segments it has."""
+    """Score a fit by its wrong cells and its segments. An exact fit wins however many segments it has."""
     return fit.wrong_cells + SEGMENT_COST * len(fit.layout.segments) if fit.wrong_cells else 0
 
 
@@ -55,7 +58,7 @@ def _measured(layout: Layout, mask: np.ndarray) -> Fit:
 
 
 def _window(mask: np.ndarray) -> int | None:
-    """How far back the diagonals are mostly open, or None if that is all the way."""
+    """Measure how far back the diagonals are mostly open, or give None if that is all the way."""
     length = len(mask)
     votes = [2 * np.count_nonzero(mask.diagonal(-lag)) - (length - lag) for lag in range(length)]
     window = int(np.cumsum(votes).argmax()) + 1
@@ -94,7 +97,10 @@ def _block_causal_layout(mask: np.ndarray, starts: list[int]) -> Layout | None:
 
 
 def _valid_keys(mask: np.ndarray) -> np.ndarray:
-    """Padding is hidden from most later tokens, and from itself unless its whole row was opened to avoid a NaN."""
+    """Tell for each key whether it is a real token, and not padding.
+
+    Padding is hidden from most later tokens, and from itself unless its whole row was opened to avoid a NaN.
+    """
     length = len(mask)
     later_readers = np.zeros(length, int)
     for start, end in bands(length):
@@ -105,7 +111,7 @@ def _valid_keys(mask: np.ndarray) -> np.ndarray:
 
 
 def _row_ends(mask: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """For each query, the end of the keys that it sees. That is just past itself, unless it looks ahead."""
+    """Find for each query the end of the keys that it sees. That is just past itself, unless it looks ahead."""
     ends = np.arange(1, len(mask) + 1)
     valid_keys = np.flatnonzero(valid)
     for query, valid_so_far in enumerate(np.cumsum(valid).tolist()):
@@ -125,7 +131,7 @@ def _row_ends(mask: np.ndarray, valid: np.ndarray) -> np.ndarray:
 
 
 def _image_ids(ends: np.ndarray) -> np.ndarray:
-    """An image starts at a query that looks ahead, if most of the queries up to there stop at one place."""
+    """Number the images. One starts at a query that looks ahead, if most queries up to there stop at one place."""
     ids = np.full(len(ends), TEXT)
     images = 0
     start = 0

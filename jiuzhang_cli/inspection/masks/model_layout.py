@@ -15,7 +15,10 @@ from jiuzhang_cli.text.sizing import CHUNK_TOKENS
 
 
 def request_layout(model: Model, request: ImageRequest, layer: int | None) -> tuple[Layout, ModelFacts]:
-    """The model should be opened for a dry run. A text model takes the request's prompt and pictures."""
+    """Lay out a request as the model would. The model should be opened for a dry run.
+
+    A text model takes the request's prompt and pictures.
+    """
     if model.source.is_encoder():
         return _encoder_layout(model, request, layer), ModelFacts(0)
     if model.source.is_text_model() and not writes_and_draws(model.source):
@@ -48,7 +51,7 @@ def _encoder_layout(model: Model, request: ImageRequest, layer: int | None) -> L
 
 
 def _text_layout(model: Model, request: TextRequest, layer: int | None) -> tuple[Layout, ModelFacts]:
-    """The windows are read from the plan's own steps, so they are those that the engine applies."""
+    """Lay out a text prompt. The windows come from the plan's own steps, so they are those that the engine applies."""
     length = len(model.text.prompt_ids(request))
     plan = model.text.architecture.plan(Sizes(tokens=min(length, CHUNK_TOKENS), positions=length))
     windows = [step.options.get("window") for step in plan.steps if step.machine == "cached_attention"]

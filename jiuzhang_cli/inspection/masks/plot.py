@@ -59,7 +59,7 @@ def save_plot(report: Report, path: Path) -> None:
 
 
 def outline(block: Block, window: int | None, stepped: bool) -> list[Corner]:
-    """Clockwise from the top left. A window cuts off a triangle's lower left corner."""
+    """List a block's corners, clockwise from the top left. A window cuts off a triangle's lower left corner."""
     top, bottom, left, right, triangle = block
     if not triangle:
         return [(left, top), (right, top), (right, bottom), (left, bottom)]
@@ -76,7 +76,7 @@ def outline(block: Block, window: int | None, stepped: bool) -> list[Corner]:
 
 
 def _draw_cells(axes: Axes, report: Report) -> list[CellKind]:
-    """Gives the kinds of cell that the picture has."""
+    """Draw the mask, and list the kinds of cell that the picture has."""
     layout = report.layout
     kinds = []
     for kind, blocks in blocks_by_kind(layout, report.checks).items():
@@ -100,7 +100,7 @@ def _draw_lines(axes: Axes, edges: list[int], length: int, colour: str, width: f
 
 
 def _widths(layout: Layout) -> np.ndarray:
-    """Each segment's share of an axis. A prompt of ten tokens would vanish beside a picture of thousands."""
+    """Give each segment its share of an axis, with a floor. Ten tokens would vanish beside a picture of thousands."""
     shares = np.array([segment.end - segment.start for segment in layout.segments]) / layout.length
     if layout.length > RULED_TOKENS:
         shares = shares.clip(min=min(NARROWEST, 1 / len(shares)))
@@ -116,7 +116,7 @@ def _scale_axes(axes: Axes, layout: Layout, widths: np.ndarray) -> None:
 
 
 def _label_axes(axes: Axes, layout: Layout, widths: np.ndarray) -> None:
-    """The widest segments are named first, and others where there is room."""
+    """Name the segments along the axes: the widest first, and others where there is room."""
     middles = widths.cumsum() - widths / 2
     named: list[int] = []
     for index in np.argsort(-widths, kind="stable").tolist():

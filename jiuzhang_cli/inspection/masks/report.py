@@ -51,7 +51,7 @@ class Report:
         return self.layout.length
 
     def rows(self, start: int, end: int) -> np.ndarray:
-        """Of the mask that is shown: someone's own if the layout was inferred from it, and otherwise the rule's."""
+        """Give rows of the shown mask: someone's own if the layout was inferred from it, and otherwise the rule's."""
         return self.explained.cells[start:end] if self.explained else self.layout.rows(start, end)
 
     @property
@@ -64,7 +64,7 @@ class Report:
 
     @property
     def marks(self) -> dict[CellKind, np.ndarray]:
-        """The cells where someone's mask parts from the rule."""
+        """Mark the cells where someone's mask parts from the rule."""
         wrong = self.comparison.wrong if self.comparison else None
         if wrong is None:
             return {}
@@ -74,7 +74,7 @@ class Report:
 
     @property
     def remark(self) -> str | None:
-        """Says that the mask is only one of several, where that is so."""
+        """Say that the mask is only one of several, where that is so."""
         if self.explained:
             return self.explained.remark
         model = self.model
@@ -114,7 +114,7 @@ class Report:
         return fields
 
     def __repr__(self) -> str:
-        """Short enough for a failed assertion to show."""
+        """Describe the report briefly enough for a failed assertion to show."""
         segments = ",".join(f"{self.layout.name(s)}:{s.end - s.start}" for s in self.layout.segments[:MOST_NAMED])
         more = ",..." if len(self.layout.segments) > MOST_NAMED else ""
         window = f", window {self.layout.window}" if self.layout.window else ""

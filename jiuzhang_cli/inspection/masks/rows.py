@@ -29,7 +29,10 @@ def explain_row(layout: Layout, token: int) -> str:
 
 
 def _verdicts(layout: Layout, index: int, token: int) -> Iterator[Verdict]:
-    """They cover every key in order, and some may be empty. The token is in the segment at `index`."""
+    """Yield whether and why the token sees each run of keys. It is in the segment at `index`.
+
+    The runs cover every key in order, and some may be empty.
+    """
     own = layout.segments[index]
     seen = layout.visibility[index]
     for keys in layout.segments:

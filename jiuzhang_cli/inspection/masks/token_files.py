@@ -25,7 +25,7 @@ def read_layout(ids_file: Path, valid_file: Path | None) -> Layout:
 
 
 def _per_token(path: Path, name: str) -> np.ndarray:
-    """A batch is taken only if all its sequences are the same."""
+    """Read one value for each token. A batch is taken only if all its sequences are the same."""
     array = read_array(path, name)
     sequences = array.reshape(-1, array.shape[-1])
     if (sequences[1:] != sequences[0]).any():

@@ -33,7 +33,7 @@ def report_text(report: Report, terminal_width: int) -> list[Piece]:
 
 
 def _grid(report: Report, terminal_width: int) -> list[Piece]:
-    """A mask that is too large for the terminal has one character for each square of tokens."""
+    """Draw the mask in characters. If it is too large for the terminal, each stands for a square of tokens."""
     layout = report.layout
     name_width = max(len(layout.name(segment)) for segment in layout.segments)
     number_width = len(str(layout.length - 1))
@@ -61,12 +61,15 @@ def _grid(report: Report, terminal_width: int) -> list[Piece]:
 
 
 def _colour(kind: CellKind) -> str:
-    """White would vanish on a light terminal."""
+    """Give a kind's colour in a terminal. Hidden cells get none, as white would vanish on a light one."""
     return "" if kind == HIDDEN else kind.colour
 
 
 def _headings(names: dict[int, str], cell_width: int, room: int) -> list[str]:
-    """Each name starts over its column, on the first line where it is whole and touches no other, or is left out."""
+    """Lay out the names over their columns.
+
+    Each goes on the first line where it is whole and touches no other, or is left out.
+    """
     lines = [""] * MOST_HEADING_LINES
     for column, name in sorted(names.items()):
         start = column * cell_width
@@ -81,7 +84,7 @@ def _headings(names: dict[int, str], cell_width: int, room: int) -> list[str]:
 
 
 def _legend(layout: Layout, picture: np.ndarray) -> list[Piece]:
-    """Faults have a line of their own, and only where there are any."""
+    """Explain the grid's characters. Faults have a line of their own, and only where there are any."""
     faults = [KINDS[index] for index in np.unique(picture) if KINDS[index] not in USUAL_KINDS]
     pieces: list[Piece] = []
     for kinds in (USUAL_KINDS, faults):

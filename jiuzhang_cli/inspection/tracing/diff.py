@@ -71,7 +71,7 @@ class Comparison:
 
     @property
     def growth(self) -> list[Finding]:
-        """Evenly spaced ponds, from the first that differs to the last that was compared."""
+        """Pick evenly spaced ponds, from the first that differs to the last that was compared."""
         if not self.differing:
             return []
         start = next(index for index, finding in enumerate(self.ponds) if finding.fault)
@@ -122,7 +122,10 @@ class Comparison:
 
 
 def compare_logs(first: TraceLog, second: TraceLog, options: DiffOptions) -> Comparison:
-    """Scratch ponds that only one log has are passed over, as a backend may fuse, hoist or drop steps."""
+    """Compare two logs' ponds and results.
+
+    Scratch ponds that only one log has are passed over, as a backend may fuse, hoist or drop steps.
+    """
     ponds = list(_compare_ponds(first, second, options))
     only_one_is_empty = bool(first.steps) != bool(second.steps)
     if not ponds and (options.partial or not only_one_is_empty):
@@ -146,7 +149,10 @@ def compare_logs(first: TraceLog, second: TraceLog, options: DiffOptions) -> Com
 
 
 def _seed_notes(first: TraceLog, second: TraceLog) -> Iterator[str]:
-    """A greedy run has a seed too, which it never uses. An earlier jz did not log which kind a run was."""
+    """Say so if the runs used different seeds. A greedy run has a seed too, which it never uses.
+
+    The oldest logs do not say whether their run used its seed.
+    """
     uses = [log.conditions.get("uses_seed") for log in (first, second)]
     if True in uses and False not in uses and first.conditions.get("seed") != second.conditions.get("seed"):
         yield "The runs had different seeds."
@@ -165,7 +171,7 @@ def partial_note(is_partial: bool) -> str:
 
 
 def _earliest(findings: list[Finding], log: TraceLog) -> Finding | None:
-    """By the order of this log's steps. What it has no step for comes last."""
+    """Pick the finding that comes first among this log's steps. One that it has no step for comes last."""
     positions = {step.key: position for position, step in enumerate(log.steps)}
     return min(findings, key=lambda finding: positions.get(finding.at.key, len(log.steps)), default=None)
 
@@ -210,7 +216,7 @@ def compare_pond(step: LoggedStep, theirs: Values, options: DiffOptions) -> Find
 
 
 def _non_finite(*logs: TraceLog) -> Iterator[Finding]:
-    """A NaN is a fault even in a pond that the other log lacks."""
+    """Yield a finding for each pond with a NaN or an infinity, even one that the other log lacks."""
     for log in logs:
         for step in log.steps:
             if step.values.non_finite:
@@ -218,7 +224,7 @@ def _non_finite(*logs: TraceLog) -> Iterator[Finding]:
 
 
 def _compare_results(first: TraceLog, second: TraceLog, options: DiffOptions) -> Iterator[Finding]:
-    """Gives a finding for the first token or picture that differs, at the step that made it."""
+    """Yield a finding for the first token or picture that differs, at the step that made it."""
     if not (first.ending and second.ending):
         return
     count = _result_count(first.ending)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import write_whole
+from jiuzhang_cli.inspection.tracing.log_format import Record
 from jiuzhang_cli.inspection.tracing.pond_values import filled_tensor
-from jiuzhang_cli.inspection.tracing.recorder import Record
 from jiuzhang_cli.units import format_bytes
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Dump:
         self.tensors[key] = values.to("cpu", copy=True).contiguous()
 
     def save(self) -> None:
-        """Writes no file if no pond has matched."""
+        """Write the file, unless no pond has matched."""
         if self.tensors:
             from safetensors.torch import save
 

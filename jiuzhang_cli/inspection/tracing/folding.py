@@ -31,7 +31,10 @@ def module_of(plan: Plan, pond: str) -> str:
 
 
 def _is_ending(part: str) -> bool:
-    """An attention's pond is named after its module, so a part called `attention` is a module too."""
+    """Tell whether this part of a pond's name was added by a machine or a pass, and so names no module.
+
+    An attention's pond is named after its module, so a part called `attention` is a module too.
+    """
     word = re.sub(r"_\d+$", "", part)
     return word in PASS_ENDINGS or (word in MACHINES and MACHINES[word].kind != "attention")
 

@@ -19,7 +19,10 @@ class Gap(NamedTuple):
 
 
 def find_gaps(first: TraceLog, second: TraceLog, compared: int) -> list[Gap]:
-    """`compared` is the count of ponds that both logs have. At least one of the logs must have a step."""
+    """List what is missing from either log. At least one of them must have a step.
+
+    `compared` is the count of ponds that both logs have.
+    """
     gaps = []
     for log, other in ((first, second), (second, first)):
         gap = damage(log, other) or _missing_work(log, other)
@@ -34,7 +37,7 @@ def find_gaps(first: TraceLog, second: TraceLog, compared: int) -> list[Gap]:
 
 
 def damage(log: TraceLog, other: TraceLog) -> Gap | None:
-    """What shows that the log is not whole, if anything does."""
+    """Find the first sign that the log is not whole."""
     return _cut(log, other) or next(_skipped_steps(log), None) or _miscounted(log)
 
 
@@ -49,7 +52,7 @@ def _cut(log: TraceLog, other: TraceLog) -> Gap | None:
 
 
 def _skipped_steps(log: TraceLog) -> Iterator[Gap]:
-    """A stage counts its iterations from 0, and an iteration its steps, so a missing line shows in the numbers."""
+    """Yield a gap wherever the numbers of iterations and steps, which count from 0, show a missing line."""
     last_iterations: dict[str, int] = {}  # by stage
     previous = None
     for step in log.steps:
@@ -65,7 +68,10 @@ def _skipped_steps(log: TraceLog) -> Iterator[Gap]:
 
 
 def _may_follow_a_prologue(log: TraceLog, step: LoggedStep) -> bool:
-    """Where the log has an ending, its count of steps decides."""
+    """Tell whether an iteration may start at this step, as the earlier ones run only once.
+
+    Where the log has an ending, its count of steps shows any real gap.
+    """
     if step.iteration == 0:
         return False
     if log.ending:
@@ -80,7 +86,10 @@ def _miscounted(log: TraceLog) -> Gap | None:
 
 
 def _missing_work(log: TraceLog, other: TraceLog) -> Gap | None:
-    """Every backend runs the same iterations and writes the same outputs, whatever it does in between."""
+    """Find an iteration or an output that only the other log has.
+
+    Every backend runs the same iterations and writes the same outputs, whatever it does in between.
+    """
     iterations = {(step.stage, step.iteration) for step in log.steps}
     for step in _steps_only_in(other, log):
         name = f"{step.stage} iteration {step.iteration}"
@@ -92,7 +101,7 @@ def _missing_work(log: TraceLog, other: TraceLog) -> Gap | None:
 
 
 def _steps_only_in(log: TraceLog, other: TraceLog) -> list[LoggedStep]:
-    """The steps that could not be compared: those that the other log lacks, and any that repeat a pond."""
+    """List the steps that could not be compared: those that the other log lacks, and any that repeat a pond."""
     unmatched = {step.key for step in other.steps}
     steps = []
     for step in log.steps:

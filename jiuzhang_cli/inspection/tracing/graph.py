@@ -10,7 +10,7 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.files import write_whole
 from jiuzhang_cli.inspection.tracing.folding import HOISTED, Place, places
-from jiuzhang_cli.inspection.tracing.recorder import Record
+from jiuzhang_cli.inspection.tracing.log_format import Record
 
 FORMAT = 1
 FILLS = {"input": "#FBEBC8", "scratch": "#DCEEF9", "cache": "#C8EBE0", "output": "#F3DCE9"}
@@ -93,7 +93,10 @@ def fold(plan: Plan, key: str) -> Folded:
 
 
 def _node_name(place: Place) -> str:
-    """Outside a stack, a node is a block within a layer, such as `down_blocks.0.resnets.1`, or else one pond."""
+    """Name the node that a pond belongs to.
+
+    Outside a stack, a node is a block within a layer, such as `down_blocks.0.resnets.1`, or else one pond.
+    """
     if place.layer == HOISTED:
         return HOISTED
     if place.stack or not place.pond.startswith(f"{place.layer}."):

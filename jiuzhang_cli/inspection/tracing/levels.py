@@ -10,7 +10,7 @@ from jiuzhang_cli.engine.memory import lifetimes
 from jiuzhang_cli.engine.plan import DTYPE_BYTES, Plan, Step
 from jiuzhang_cli.engine.scheduler import Event, Stage
 from jiuzhang_cli.inspection.tracing.folding import Place, in_running_order, places
-from jiuzhang_cli.inspection.tracing.recorder import Record
+from jiuzhang_cli.inspection.tracing.log_format import Record
 
 # A column has these figures, in bytes, and then one for each tank.
 WEIGHTS, CACHES, CACHES_RESERVED, SCRATCH, SCRATCH_RESERVED, FIRST_TANK = range(6)
@@ -139,7 +139,10 @@ class Levels:
             self.sections.append(Section(self.steps, "the other layers", runs={name: 1}))
 
     def _begin_first_run(self, plan: Plan) -> None:
-        """The first layers of the loop's first run get a section, in which single steps can be told apart."""
+        """Open a section of the plot for a stage's first run.
+
+        A loop's first layers get an enlarged one, in which single steps can be told apart.
+        """
         found = places(plan)
         layers = list(dict.fromkeys(place.layer for place in found if place.stack))
         detail = ""
@@ -198,6 +201,6 @@ def _most_tanks(plan: Plan) -> int:
 
 
 def _tank_name(plan: Plan, step: Step, place: Place) -> str:
-    """A loop's stack is shown pond by pond, and so is any cache. Other ponds are shown by their group."""
+    """Name the plot's row for a step: its own pond for a cache or in a loop's stack, and otherwise its group."""
     is_cache = step.action == "update_cache"
     return place.pond if is_cache or (place.stack and plan.traits.in_loop) else place.group

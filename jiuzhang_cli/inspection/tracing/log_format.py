@@ -1,6 +1,9 @@
 """What the writer and the reader of trace logs agree on."""
 
 from struct import Struct
+from typing import Any
+
+Record = dict[str, Any]  # a step's line, or one of its parts
 
 FORMAT = 1
 PROJECTIONS = 8  # in the statistics of each pond

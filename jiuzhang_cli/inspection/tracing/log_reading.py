@@ -46,12 +46,12 @@ class Values(NamedTuple):
 
     @classmethod
     def read(cls, described: Described) -> "Values":
-        """A pond that holds one row for several equal ones counts as all of them."""
+        """Take a pond's values from its log line. One row that stands for several equal ones counts as all of them."""
         return cls.of((described.shape[0] * described.copies, *described.shape[1:]), described.stats)
 
     @classmethod
     def read_rows(cls, described: Described) -> tuple["Values", ...]:
-        """Those of each row, or none if the log does not tell the rows apart."""
+        """Take each row's values from a log line, or none if it does not tell the rows apart."""
         return tuple([cls.of((1, *described.shape[1:]), stats) for stats in described.rows])
 
     @property
@@ -59,7 +59,7 @@ class Values(NamedTuple):
         return prod(self.shape)
 
     def distance(self, other: "Values") -> float:
-        """An estimate of the RMS of the difference."""
+        """Estimate the RMS of the difference."""
         projected = dist(self.projection, other.projection) / sqrt(PROJECTIONS)
         return max(projected, abs(self.rms - other.rms))
 
@@ -88,7 +88,7 @@ class View(NamedTuple):
 
     @classmethod
     def read_all(cls, described: Described) -> Iterator["View"]:
-        """The one that is described, and then one for each of its rows."""
+        """Yield the view that is described, and then one for each of its rows."""
         tokens = range(*described.tokens) if described.tokens else None
         yield cls(Values.read(described), described.row, tokens, described.layout)
         for index, values in enumerate(Values.read_rows(described)):
@@ -135,7 +135,7 @@ class LoggedStep(NamedTuple):
 
     @property
     def key(self) -> tuple[str, int, str]:
-        """What is the same on every backend."""
+        """Identify the step by what is the same on every backend."""
         return self.stage, self.iteration, self.pond
 
     @property
@@ -144,7 +144,7 @@ class LoggedStep(NamedTuple):
 
 
 def _unshared(pond: str) -> str:
-    """The name that a pond has on every backend. Names recur in every iteration, so each is kept once."""
+    """Give the name that a pond has on every backend. Names recur in every iteration, so each is kept once."""
     return sys.intern(pond.removesuffix(".shared"))
 
 
@@ -184,7 +184,7 @@ class TraceLog:
 
     @property
     def is_recording(self) -> bool:
-        """Whether `record` wrote it, from a PyTorch module."""
+        """Tell whether `record` wrote this log, from a PyTorch module."""
         return bool(self.conditions.get("recording"))
 
     @property
@@ -220,7 +220,7 @@ def _read_header(path: Path, line: str) -> TraceLog:
 
 
 def _read_steps(log: TraceLog, file: TextIO) -> None:
-    """A bad line at the very end is a cut. Anywhere else it is an error."""
+    """Add the file's steps to the log. A bad line at the very end is a cut, and anywhere else an error."""
     for number, line in _numbered_lines(file):
         try:
             record = STEP_LINES.decode(line)
@@ -236,7 +236,7 @@ def _read_steps(log: TraceLog, file: TextIO) -> None:
 
 
 def _numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
-    """The lines after the header that are not blank."""
+    """Yield the lines after the header that are not blank, each with its number."""
     number = 1
     while line := file.readline(LONGEST_LINE):
         number += 1

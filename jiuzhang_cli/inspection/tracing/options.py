@@ -91,7 +91,7 @@ class TraceOptions(Declared):
 
     @property
     def outputs(self) -> list[Path]:
-        """The files that the trace writes."""
+        """List the files that the trace writes."""
         dump = self.dump_path if self.dump else None
         paths = [self.log, self.plot, self.graph, self.film, self.timeline, self.attention, dump]
         return [path for path in paths if path]
@@ -107,7 +107,10 @@ class DiffOptions(MatchOptions):
 
 
 def matches(glob: str, pond: str) -> bool:
-    """A glob may leave out the dotted parts before and after it: `layers.1.mlp` finds that sublayer's ponds."""
+    """Tell whether a glob picks a pond.
+
+    A glob may leave out the dotted parts before and after it: `layers.1.mlp` finds that sublayer's ponds.
+    """
     return fits_glob(f".{pond}.", f"*.{glob}.*")
 
 

@@ -33,7 +33,7 @@ class Picks:
         return pond not in self._passed_over and self.dump.match(pond)
 
     def is_printed(self, step: Step) -> bool:
-        """A fused step is printed for any of the ponds that it stands for."""
+        """Tell whether `ponds` picks this step, or any that it was fused from."""
         return any(map(self.printed.match, (step.write, *step.replaces)))
 
     def refuse_unmatched(self, plans: Sequence[Plan], lower: Callable[[Plan], Plan]) -> None:

@@ -93,7 +93,7 @@ def _pond_strips(tanks: Sequence[Tank], held: np.ndarray) -> dict[str, list[Stri
 
 
 def _memory_strips(columns: np.ndarray) -> list[Strip]:
-    """Each has a scale of its own, since the weights would dwarf the rest."""
+    """Make a strip for each kind of memory. Each has a scale of its own, since the weights would dwarf the rest."""
     kinds = [
         ("weights", ORANGE, WEIGHTS, WEIGHTS),
         ("caches", GREEN, CACHES, CACHES_RESERVED),

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def filled_tensor(event: Event, name: str) -> "Tensor":
-    """In the pond's own type, and on its device."""
+    """Give the values in use as a tensor, in the pond's own type and on its device."""
     import torch
 
     tensor: Tensor = _filled(event, name, Buffer.torch, torch.cat)
@@ -22,7 +22,7 @@ def filled_tensor(event: Event, name: str) -> "Tensor":
 
 
 def filled_array(event: Event, name: str) -> np.ndarray:
-    """On the host. Torch is needed only for a GPU's ponds, of which just the part in use is copied."""
+    """Give the values in use as an array. Torch is needed only for a GPU's ponds, which are cut before the copy."""
     if not event.stage.stream.weight_cache.device.is_host:
         return Buffer.of(filled_tensor(event, name)).numpy()
     pond = event.stage.plan.pond[name]
@@ -34,7 +34,7 @@ def filled_array(event: Event, name: str) -> np.ndarray:
 
 
 def _as_bits(buffer: Buffer) -> np.ndarray:
-    """A view of 16-bit values as integers, since NumPy has no bfloat16."""
+    """View 16-bit values as integers, since NumPy has no bfloat16."""
     return buffer.view(Spec(buffer.shape, "int16")).numpy()
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,10 +15,10 @@ from jiuzhang_cli.engine.plan import Attributes, Spec
 from jiuzhang_cli.engine.scheduler import Event, Stage
 from jiuzhang_cli.engine.streaming import streaming_bytes
 from jiuzhang_cli.errors import RunError
+from jiuzhang_cli.inspection.tracing.log_format import Record
+from jiuzhang_cli.inspection.tracing.log_writing import LogWriter
 from jiuzhang_cli.inspection.tracing.pond_values import filled_array
-from jiuzhang_cli.inspection.tracing.statistics import row_statistics, statistics
 
-Record = dict[str, Any]
 Listener = Callable[[Record, Event], None]
 
 
@@ -44,7 +44,7 @@ def stage_memory(stage: Stage) -> StageMemory:
 
 
 def filled_spec(event: Event, name: str) -> Spec:
-    """A pond's spec in this run. A cache counts for its pages in use."""
+    """Give a pond's spec in this run. A cache counts for its pages in use."""
     if event.stage.plan.pond[name].role == "cache":
         return event.stage.caches.states[name].filled_spec()
     return event.buffers[name].spec
@@ -57,16 +57,19 @@ def cost_of(event: Event) -> Cost:
 
 @lru_cache
 def _cost(machine: str, reads: tuple[Spec, ...], attributes: Attributes) -> Cost:
-    """Each layer asks what the one before it did."""
+    """Count a machine's cost. The answer is cached, as each layer asks what the one before it did."""
     return MACHINES[machine].cost(reads, dict(attributes))
 
 
 class Recorder:
     """Memory is counted from the plans, so a dry run gives the same figures."""
 
-    def __init__(self, listeners: Sequence[Listener], stats: bool, kept: Collection[str] = ()) -> None:
-        """The `kept` ponds are logged as the scratch that they would otherwise be, so that any two logs compare."""
+    def __init__(
+        self, listeners: Sequence[Listener], stats: bool, kept: Collection[str] = (), logs: Sequence[LogWriter] = ()
+    ) -> None:
+        """Log the `kept` ponds as the scratch that they would otherwise be, so that any two logs compare."""
         self.kept = kept
+        self.logs = logs
         self.listeners = listeners
         self.stats = stats
         self.weights: dict[object, int] = {}  # the size of each that any stage has read
@@ -94,11 +97,13 @@ class Recorder:
         record["reserved_bytes"] = self.reserved_bytes
         record["weight_bytes"] = self.held_bytes
         record["cache_bytes"] = self.cache_bytes
-        if self.stats:
-            record["writes"] = [record["writes"][0] | _values_written(event)]
+        values = filled_array(event, event.step.write) if self.stats else None
+        has_bad_value = values is not None and not np.isfinite(values).all()
+        for log in self.logs:
+            log.add(record, values)
         for listener in self.listeners:
             listener(record, event)
-        if self.stats and record["writes"][0]["stats"]["non_finite"]:
+        if has_bad_value:
             raise first_bad_value(event)
 
     def _begin_run(self, event: Event) -> None:
@@ -159,14 +164,8 @@ class Recorder:
         self.reserved_bytes = self.held_bytes + self.cache_bytes + arenas
 
 
-def _values_written(event: Event) -> Record:
-    values = filled_array(event, event.step.write)
-    is_cache = event.step.write in event.stage.caches.states
-    return {"stats": statistics(values), **({} if is_cache else row_statistics(values))}
-
-
 def first_bad_value(event: Event) -> RunError:
-    """The error for a step that has just written a NaN or an infinity, with the likely cause."""
+    """Make the error for a step that has just written a NaN or an infinity, with the likely cause."""
     step = event.step
     where = f"stage {event.stage.name}, iteration {event.iteration}, step {event.index}"
     if layer := re.match(r".*\.\d+(?=\.)", step.write):

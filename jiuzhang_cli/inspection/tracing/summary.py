@@ -10,7 +10,7 @@ from jiuzhang_cli.engine.plan import DTYPE_BYTES, Plan
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.inspection.hardware.estimate import Estimate, time_json
 from jiuzhang_cli.inspection.tracing.folding import groups
-from jiuzhang_cli.inspection.tracing.recorder import Record
+from jiuzhang_cli.inspection.tracing.log_format import Record
 
 # The caches' levels are kept for this many first iterations, and for the last.
 FIRST_KEPT = 3
@@ -81,7 +81,7 @@ class StageSummary:
         return found
 
     def add(self, record: Record, is_recurrent: bool) -> None:
-        """`is_recurrent` says that the step writes a state without positions."""
+        """Count one step. `is_recurrent` says that it writes a state without positions."""
         (written,) = record["writes"]
         iteration = record["iteration"]
         self.machines[record["machine"]].add(record)

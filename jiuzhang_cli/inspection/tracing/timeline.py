@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.files import whole_file
-from jiuzhang_cli.inspection.tracing.recorder import Record
+from jiuzhang_cli.inspection.tracing.log_format import Record
 
 MICROSECONDS = 1e6  # in a second
 # Chrome's names for two kinds of entry.
@@ -47,7 +47,7 @@ class Timeline:
 
 @contextmanager
 def open_timeline(path: Path, start: float) -> Iterator[Timeline]:
-    """Times count from `start`. The file appears only if the block ends well."""
+    """Open a timeline whose times count from `start`. The file appears only if the block ends well."""
     with whole_file(path) as file:
         file.write(b'{"traceEvents": [\n' + json.dumps(PROCESS).encode())
         yield Timeline(file, start)

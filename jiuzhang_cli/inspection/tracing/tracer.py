@@ -46,7 +46,7 @@ class Tracer:
     conditions: dict[str, Any]
 
     def __init__(self, options: TraceOptions, show: Callable[[str], None], width: int, files: ExitStack) -> None:
-        """`show` takes the line of each step that is to be printed, which is at most `width` long."""
+        """Prepare a trace. `show` takes the line of each step that is to be printed, at most `width` long."""
         self.options = options
         self.show = show
         self.files = files
@@ -87,7 +87,7 @@ class Tracer:
         }
 
     def follow(self, work: "Answer | Drawing | Encoding") -> None:
-        """Called after `begin`, with what the run is about to make."""
+        """Check the options against what the run is about to make, and ready their observers. Call `begin` first."""
         self.conditions["uses_seed"] = _uses_seed(work)
         if isinstance(work, Answer):
             self._keep_to_one_sequence(work)
@@ -111,7 +111,7 @@ class Tracer:
                 self.against.observe_repeat(event)
             return
         if self.recorder is None:
-            self.recorder = Recorder(self._open_listeners(event.started), self.options.stats, self.picks.kept)
+            self.recorder = self._start_recording(event.started)
         try:
             self.recorder(event)
         except RunError:
@@ -119,7 +119,7 @@ class Tracer:
             raise
 
     def finish(self, facts: dict[str, int], results: Sequence[Any]) -> Summary:
-        """Completes the files. `facts` join the summary, and `results` are the token ids or the pictures."""
+        """Complete the files. `facts` join the summary, and `results` are the token ids or the pictures."""
         self.summary.facts = {"model": self.model.name, **self.conditions, **facts, **self._memory_facts()}
         if self.log:
             self.log.mark_end([] if self.options.dry_run else results)
@@ -169,8 +169,9 @@ class Tracer:
         self.film = work.watcher = Film()
 
     def _keep_to_one_sequence(self, answer: Answer) -> None:
-        """Guessed tokens and losing choices are fed and then taken back. No reference or heat map has a place for them.
+        """Switch lookahead off and refuse long choices, where the trace needs one plain sequence.
 
+        Guessed tokens and losing choices are fed and then taken back. No reference or heat map has a place for them.
         Nor does a log that is to be compared, as a GPU or a 16-bit run guesses none. The answer stays the same.
         """
         options = self.options
@@ -182,13 +183,17 @@ class Tracer:
                 f"`{name}` follows one sequence, and each `choice` of several tokens is a branch of it. Drop one."
             )
 
+    def _start_recording(self, start: float) -> Recorder:
+        logs = [self.against.log] if self.against else []
+        if self.options.log:
+            log = LogWriter(self.options.log, self.model.name, machine_conditions([]) | self.conditions)
+            self.log = self.files.enter_context(closing(log))
+            logs.append(log)
+        return Recorder(self._open_listeners(start), self.options.stats, self.picks.kept, logs)
+
     def _open_listeners(self, start: float) -> list[Listener]:
         options = self.options
         listeners: list[Listener] = [self.summary]
-        if options.log:
-            log = LogWriter(options.log, self.model.name, machine_conditions([]) | self.conditions)
-            self.log = self.files.enter_context(closing(log))
-            listeners.append(log)
         if options.timeline:
             listeners.append(self.files.enter_context(open_timeline(options.timeline, start)))
         if options.plot and not options.against:
@@ -199,7 +204,7 @@ class Tracer:
             listeners.append(self.dump)
         if options.prints_steps:
             is_shown = (lambda step: True) if options.verbose else self.picks.is_printed
-            listeners.append(StepPrinter(is_shown, self.show, self.width))
+            listeners.append(StepPrinter(is_shown, self.show, self.width, options.stats))
         return listeners + [listener for listener in (self.attention, self.estimator, self.against) if listener]
 
     def _memory_facts(self) -> dict[str, Any]:
@@ -212,7 +217,7 @@ class Tracer:
         }
 
     def _measured_bytes(self) -> int:
-        """How far memory rose from just before the weights were opened, leaving out the kernels' code."""
+        """Measure how far memory rose from just before the weights were opened, leaving out the kernels' code."""
         session = self.model.session
         code_bytes = loaded_bytes() if session.device.is_host else 0
         return max(session.device.peak_bytes() - session.weights.resting_bytes - code_bytes, 0)

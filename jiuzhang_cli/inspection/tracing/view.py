@@ -9,7 +9,9 @@ from jiuzhang_cli.engine.plan import Plan, Step
 from jiuzhang_cli.engine.scheduler import Event, Stage
 from jiuzhang_cli.inspection.hardware.view import estimate_text
 from jiuzhang_cli.inspection.tables import shortened, table, wrapped
-from jiuzhang_cli.inspection.tracing.recorder import Record
+from jiuzhang_cli.inspection.tracing.log_format import Record
+from jiuzhang_cli.inspection.tracing.pond_values import filled_array
+from jiuzhang_cli.inspection.tracing.statistics import statistics
 from jiuzhang_cli.inspection.tracing.summary import StageSummary, Summary, Totals
 from jiuzhang_cli.units import format_bytes
 
@@ -28,8 +30,9 @@ POSITIONS_AXIS = 2
 class StepPrinter:
     """Listens to a run, and hands `show` a line for each step that `is_shown`."""
 
-    def __init__(self, is_shown: Callable[[Step], bool], show: Callable[[str], None], width: int) -> None:
+    def __init__(self, is_shown: Callable[[Step], bool], show: Callable[[str], None], width: int, stats: bool) -> None:
         self.is_shown = is_shown
+        self.stats = stats
         self.show = show
         self.width = width
         self._lines: WeakKeyDictionary[Stage, StepLines] = WeakKeyDictionary()
@@ -40,15 +43,16 @@ class StepPrinter:
         stage = event.stage
         if stage not in self._lines:
             steps = list(filter(self.is_shown, stage.plan.steps))
-            self._lines[stage] = StepLines(stage.plan, steps, "stats" in record["writes"][0], self.width)
-        self.show(self._lines[stage].line(record))
+            self._lines[stage] = StepLines(stage.plan, steps, self.stats, self.width)
+        stats = statistics(filled_array(event, event.step.write)) if self.stats else {}
+        self.show(self._lines[stage].line(record, stats))
 
 
 class StepLines:
     """Gives each step of one plan a line, with as many columns as fit the width. Only a name is ever shortened."""
 
     def __init__(self, plan: Plan, steps: Sequence[Step], has_stats: bool, width: int) -> None:
-        """`steps` are those that will be shown. Columns are sized for the largest ponds that they can write."""
+        """Size the columns for the largest ponds that `steps`, the ones to be shown, can write."""
         ponds = [plan.pond[step.write] for step in steps]
         level_width = 2 * max(len(str(pond.capacity)) for pond in ponds) + 1
         # A cache's pages are shown as one, which can add digits to its positions.
@@ -71,7 +75,7 @@ class StepLines:
             room -= needed + 1
         self.widths["pond"] = max(min(room, longest_name + 4), 8)
 
-    def line(self, record: Record) -> str:
+    def line(self, record: Record, stats: Record) -> str:
         (written,) = record["writes"]
         cells = {
             "where": f"{record['stage']} {record['iteration']}.{record['step']}",
@@ -79,7 +83,7 @@ class StepLines:
             "shape": str(written["shape"]),
             "bar": _bar(written),
             "level": _level(written),
-            **{name: f"{name} {written['stats'][name]:.4g}" for name in SHOWN_STATISTICS if name in self.widths},
+            **{name: f"{name} {stats[name]:.4g}" for name in SHOWN_STATISTICS if name in self.widths},
             "machine": record["machine"],
         }
         # In a long run, the name gives way to a count of iterations that has outgrown its column.
@@ -91,7 +95,7 @@ class StepLines:
 
 
 def summary_text(summary: Summary, with_steps: bool, width: int) -> str:
-    """Without its steps, the text starts with a blank line, to set it off from steps that were printed one by one."""
+    """Lay out a run's summary. Without its steps it starts with a blank line, to set it off from printed steps."""
     steps = _stage_texts(summary, width) if with_steps else [""]
     is_timed = not summary.facts["dry_run"]
     sections = [*steps, _stages_table(summary, is_timed), _machines_table(summary, is_timed), _closing_text(summary)]
@@ -102,7 +106,7 @@ def summary_text(summary: Summary, with_steps: bool, width: int) -> str:
 
 
 def _bar(written: Record) -> str:
-    """Any level at all shows, and only a full pond looks full."""
+    """Draw a pond's level. Any level at all shows, and only a full pond looks full."""
     marks = max(1, BAR_WIDTH * written["level"] // written["capacity"])
     return f"[{'#' * marks:.<{BAR_WIDTH}}]"
 
@@ -112,7 +116,7 @@ def _level(written: Record) -> str:
 
 
 def _stage_texts(summary: Summary, width: int) -> list[str]:
-    """Machines and bars are shown only if every stage's table has room for them."""
+    """Lay out each stage's steps. Machines and bars are shown only if every stage's table has room for them."""
     tables = [_wide_table(stage) for stage in summary.stages.values()]
     if any(len(line) > width for line in "".join(tables).splitlines()):
         tables = [_narrow_table(stage, width) for stage in summary.stages.values()]
@@ -129,7 +133,7 @@ def _wide_table(stage: StageSummary) -> str:
 
 
 def _narrow_table(stage: StageSummary, width: int) -> str:
-    """A stack of layers is named once, over its sublayers."""
+    """Lay out a stage for a narrow terminal. A stack of layers is named once, over its sublayers."""
     rows = [["  ponds", "shape", "level/capacity", "steps"]]
     last_stack = ""
     for group in stage.groups:

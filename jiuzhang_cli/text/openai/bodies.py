@@ -130,7 +130,7 @@ class ChatBody(TextBody, kw_only=True):
 
     @property
     def top_count(self) -> int | None:
-        """How many rivals of each token are wanted, or None if no log-probabilities are."""
+        """Count the rivals of each token that are wanted, or give None if no log-probabilities are."""
         if not self.logprobs:
             return self.top_logprobs or None
         if self.logprobs is True:

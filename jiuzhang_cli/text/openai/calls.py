@@ -42,7 +42,7 @@ class Call:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        """The API's own, where they are not ours."""
+        """Give the API's own defaults, where they are not ours."""
         return {"max_tokens": NO_LIMIT if self.is_chat else COMPLETION_TOKENS, "allow_cut": True}
 
     def requests(self) -> list[TextRequest]:

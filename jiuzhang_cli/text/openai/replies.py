@@ -69,7 +69,7 @@ class Offsets:
         self.characters = start
 
     def of(self, ids: Sequence[int]) -> list[int]:
-        """For the text's next tokens."""
+        """Give the place in the text at which each of its next tokens starts."""
         offsets = []
         for token in ids:
             offsets.append(self.characters)
@@ -216,7 +216,7 @@ class Reply:
         }
 
     def _prompt_offsets(self, index: int, ids: Sequence[int]) -> list[int]:
-        """A prompt that was given as text is echoed without the BOS that its ids start with."""
+        """Give each prompt token's place in the echo. A prompt that came as text is echoed without its BOS."""
         unwritten = len(opening_ids(self.tokenizer)) if "prompt" in self.call.options[index] else 0
         with_controls = Detokeniser(partial(self.tokenizer.decode, skip_special_tokens=False), [])
         return [0] * unwritten + Offsets(with_controls).of(ids[unwritten:])

@@ -36,7 +36,7 @@ class Spelling:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in content)
 
     def by_text(self, pairs: Sequence[tuple[int, float]]) -> dict[str, float]:
-        """Key log-probabilities by their tokens. One that is spelled like a likelier one goes by its id, as in vLLM."""
+        """Index log-probabilities by token. One that is spelled like a likelier one goes by its id, as in vLLM."""
         found: dict[str, float] = {}
         for token, logprob in pairs:
             text = self.text_of(token)

@@ -25,7 +25,7 @@ class PlainSchema:
     """`schema` is the plain form, and `ignored` has the unknown keywords that it leaves out."""
 
     def __init__(self, given: Schema, forgives_slips: bool = False) -> None:
-        """A misspelled constraint is refused, unless this `forgives_slips` and ignores it too."""
+        """Rewrite the given schema. A misspelled constraint is refused, unless this `forgives_slips`."""
         self._forgives_slips = forgives_slips
         self.ignored: set[str] = set()
         self._references = References(given)

@@ -62,7 +62,7 @@ class SchemaCompiler:
 
     @cached_property
     def tokens(self) -> llguidance.LLTokenizer:
-        """The index of the vocabulary, which is slow to build and serves any grammar."""
+        """Index the vocabulary. That is slow, and serves any grammar."""
         size = max(self.vocabulary, self._tokenizer.size)
         try:
             return indexed(self._tokenizer, size, self._eos_ids)
