@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jiuzhang_cli.images.request import ImageRequest
     from jiuzhang_cli.images.result import ImageResult
     from jiuzhang_cli.inspection.divergence.recording import record
-    from jiuzhang_cli.inspection.masks.api import mask
+    from jiuzhang_cli.inspection.masks.examining import mask
     from jiuzhang_cli.model import Model, load
     from jiuzhang_cli.runtime.options import Options
     from jiuzhang_cli.text.events import CallArguments, CallBegun, Finished, Reasoning, Text, TextResult, ToolCall
@@ -46,7 +46,7 @@ _MODULES = {
     "images.request": ("ImageRequest",),
     "images.result": ("ImageResult",),
     "inspection.divergence.recording": ("record",),
-    "inspection.masks.api": ("mask",),
+    "inspection.masks.examining": ("mask",),
     "model": ("Model", "load"),
     "runtime.options": ("Options",),
     "text.request": ("TextRequest",),

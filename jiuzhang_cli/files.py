@@ -1,13 +1,15 @@
-"""Output files that are whole or absent, and never replace an input."""
+"""Writing results: files that are whole or absent and never replace an input, and streams of whole lines."""
 
 import io
+import json
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from jiuzhang_cli.errors import ReaderGone, RunError, UsageError
 from jiuzhang_cli.text_input import STDIN
@@ -161,3 +163,12 @@ def _failed(path: Path, error: OSError) -> Exception:
     if isinstance(error, BrokenPipeError):
         return ReaderGone(path)
     return RunError(f"Cannot write {path}: {error.strerror}.")
+
+
+# What a terminal obeys, what some readers take for a line's end, and the bytes of a file name that is not UTF-8.
+UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def json_line(result: dict[str, Any]) -> str:
+    """Write a result as one line of JSON, without its end, that any reader or terminal can take safely."""
+    return UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(result, ensure_ascii=False))

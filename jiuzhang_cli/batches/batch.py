@@ -8,10 +8,9 @@ from typing import Any
 
 from jiuzhang_cli.batches import cluster
 from jiuzhang_cli.batches.inputs import BatchInput
-from jiuzhang_cli.batches.journal import Journal
+from jiuzhang_cli.batches.journal import Journal, Ordering
 from jiuzhang_cli.batches.lines import Line
 from jiuzhang_cli.batches.options import BatchOptions
-from jiuzhang_cli.batches.ordering import Ordering
 from jiuzhang_cli.batches.ray_session import check_address
 from jiuzhang_cli.batches.result_table import ResultTable, journal_path
 from jiuzhang_cli.batches.rows import Outcome, Result, Row, RowKind, error_of, is_cut

@@ -1,15 +1,15 @@
-"""A batch's file of results, which a kill at any moment leaves fit to resume."""
+"""A batch's results: their file, which a kill at any moment leaves fit to resume, and their order."""
 
 import fcntl
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 from jiuzhang_cli.batches.rows import Result, error_of, is_cut
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.files import LineStream, is_stream, whole_file
-from jiuzhang_cli.json_lines import json_line
+from jiuzhang_cli.files import LineStream, is_stream, json_line, whole_file
 
 
 class Journal:
@@ -97,3 +97,20 @@ class Journal:
             raise damaged
         seen[result["index"]] = 1
         return result
+
+
+class Ordering:
+    """It holds only the results that finished before an earlier row."""
+
+    def __init__(self) -> None:
+        self._expected: deque[int] = deque()
+        self._early: dict[int, Result] = {}
+
+    def expect(self, index: int) -> None:
+        self._expected.append(index)
+
+    def due(self, result: Result) -> Iterator[Result]:
+        """Take a result, and yield all those whose turn has now come."""
+        self._early[result["index"]] = result
+        while self._expected and self._expected[0] in self._early:
+            yield self._early.pop(self._expected.popleft())

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from jiuzhang_cli.cli.flags import spelled
 from jiuzhang_cli.errors import ReaderGone, RunError
-from jiuzhang_cli.json_lines import json_line
+from jiuzhang_cli.files import json_line
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -1,9 +1,11 @@
 """A checkpoint's side that reads whole texts: an embedding model, or a ranker."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -12,14 +14,13 @@ from jiuzhang_cli.checkpoints.sources.source import MODULES, Source
 from jiuzhang_cli.checkpoints.tokenizers.loader import load_tokenizer
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.checkpoints.weight_files import TEXT, is_at_hand
-from jiuzhang_cli.embeddings.packing import packed, shared_out
 from jiuzhang_cli.embeddings.reading import Reader, Tokens
 from jiuzhang_cli.embeddings.recipe import PROMPT_NAMES, read_recipe
 from jiuzhang_cli.embeddings.request import Embeddings, EmbedOptions, Ranked, Ranking, RankOptions
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.families.registry import PUBLISHED, TEXT_ARCHITECTURES
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.encoder import Encoder, encoder_architecture, is_classifier
+from jiuzhang_cli.models.encoder import Encoder, Pack, encoder_architecture, is_classifier
 from jiuzhang_cli.multimodal.runner import Runner
 from jiuzhang_cli.runtime.loading import unchanged
 from jiuzhang_cli.runtime.session import Session
@@ -257,3 +258,26 @@ def _finite(values: np.ndarray) -> np.ndarray:
 def _unit(vectors: np.ndarray) -> np.ndarray:
     scaled: np.ndarray = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     return scaled
+
+
+def shared_out(lengths: Sequence[int], room: int) -> Iterator[list[int]]:
+    """Group the texts' indexes, with up to `room` tokens in a group. A longer text is a group by itself.
+
+    Each group takes the longest text that still fits. So most come out exactly full, and reuse one binding of the plan.
+    """
+    waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
+    while waiting:
+        group = [waiting.pop()]
+        left = room - lengths[group[0]]
+        while fitting := bisect_right(waiting, left, key=lengths.__getitem__):
+            group.append(waiting.pop(fitting - 1))
+            left -= lengths[group[-1]]
+        yield sorted(group)
+
+
+def packed(texts: Sequence[Tokens]) -> Pack:
+    lengths = np.array([len(text.ids) for text in texts])
+    ids = np.fromiter(chain.from_iterable(text.ids for text in texts), np.int64)
+    positions = np.arange(len(ids)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    types = positions >= np.repeat([text.first_type for text in texts], lengths)
+    return Pack(ids[None], positions[None], types.astype(np.int64)[None])

@@ -3,8 +3,10 @@
 Each function takes a pond's own name or a landmark's. The result is a plan like any other, so the five laws hold.
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from jiuzhang_cli.engine.levels import apply_rule
@@ -131,3 +133,21 @@ def _copy(pieces: tuple[str, ...], name: str) -> Step:
 def _declare(ponds: dict[str, Pond], step: Step) -> None:
     written = apply_rule(step, tuple(ponds[name].spec for name in step.reads))
     ponds[step.write] = Pond(step.write, "scratch", written)
+
+
+_RUN = r" *[0-9]{1,9}(?:-[0-9]{1,9})? *"
+# A whole dotted part, such as [10-20] or [3,12]. Digits alone, as in [01], stay a set of characters.
+NUMBERS = re.compile(rf"(?<=\.)\[(?![0-9]+\])({_RUN}(?:,{_RUN})*)\](?=\.|\Z)")
+
+
+def fits_glob(name: str, glob: str) -> bool:
+    """Match as a shell does, except that brackets may hold numbers. To a shell, [10-20] means just 0, 1 or 2."""
+    listed = NUMBERS.search(glob)
+    if not listed:
+        return fnmatchcase(name, glob)
+    if not fnmatchcase(name, NUMBERS.sub("*", glob)):  # so that a glob with many brackets is no slower
+        return False
+    runs = [[int(end) for end in run.split("-")] for run in listed[1].split(",")]
+    numbers = {part for part in name.split(".") if part.isdecimal()}
+    wanted = [number for number in numbers if any(run[0] <= int(number) <= run[-1] for run in runs)]
+    return any(fits_glob(name, glob[: listed.start()] + number + glob[listed.end() :]) for number in wanted)

@@ -22,12 +22,11 @@ from jiuzhang_cli.model import Model
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.server.connections import Connections, TracksRequests
 from jiuzhang_cli.server.guard import Guard
-from jiuzhang_cli.server.image_worker import ImageWorker
 from jiuzhang_cli.server.options import ServerOptions
 from jiuzhang_cli.server.records import CLIENT_LEFT, Metrics, Recorded
-from jiuzhang_cli.server.refusals import MESSAGES, Refusal, error_response, json_response
+from jiuzhang_cli.server.refusals import MESSAGES, AlwaysAnswers, Refusal, error_response, json_response
 from jiuzhang_cli.server.routes import embeddings, images, text, tokens
-from jiuzhang_cli.server.stopping import AlwaysAnswers
+from jiuzhang_cli.server.routes.images import ImageWorker
 from jiuzhang_cli.server.text_worker import TextWorker
 
 # Once told to stop, the server lets requests finish for this long, and then gives their errors as long to go out.

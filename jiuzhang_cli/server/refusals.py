@@ -1,14 +1,16 @@
-"""Failures, as the statuses and bodies that each API's clients expect."""
+"""Failures, foreseen or not, as the statuses and bodies that each API's clients expect."""
 
+import asyncio
 import re
 from pathlib import Path
 from traceback import extract_tb
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jiuzhang_cli.errors import NAMED_OPTION, CutShort, JzError, Note, PastContext, RunError, UsageError
-from jiuzhang_cli.json_lines import json_line
+from jiuzhang_cli.files import json_line
 from jiuzhang_cli.text.openai.declaring import BadBody
 
 LOGGED_FRAMES = 6
@@ -82,3 +84,34 @@ def error_response(error: JzError, path: str = "") -> Response:
     status = status_of(error)
     headers = {"retry-after": "1"} if status == 429 else {"x-should-retry": "false"}
     return json_response(error_body(error, path), status, headers)
+
+
+def shutting_down() -> Refusal:
+    return Refusal(503, "The server is shutting down.")
+
+
+class AlwaysAnswers:
+    """A stopping server cancels its requests. Each is answered here, as a model's step may be far from its end.
+
+    A stream that has begun says so itself, in its last event. Unforeseen errors end here too, or uvicorn would log
+    their messages.
+    """
+
+    def __init__(self, app: ASGIApp, note: Note) -> None:
+        self.app = app
+        self.note = note
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def send_and_remember(message: Message) -> None:
+            nonlocal has_begun
+            await send(message)
+            has_begun = True
+
+        try:
+            await self.app(scope, receive, send_and_remember)
+        except (asyncio.CancelledError, Exception) as error:
+            failure = unexpected(error, self.note) if isinstance(error, Exception) else shutting_down()
+            if not has_begun:
+                await error_response(failure, scope["path"])(scope, receive, send)

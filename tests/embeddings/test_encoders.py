@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jiuzhang_cli as jz
 from jiuzhang_cli.embeddings import model as embedding_model
-from jiuzhang_cli.embeddings.packing import shared_out
+from jiuzhang_cli.embeddings.model import shared_out
 from jiuzhang_cli.errors import ModelError, UsageError
 from tests.helpers.checkpoints import edit_json, edit_weights
 from tests.helpers.encoder_checkpoints import FAMILIES, as_gguf, reference_logits, reference_states, write_modules

@@ -19,7 +19,7 @@ from jiuzhang_cli import Model, Options
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.inspection.attention_maps import observer, plot, text, weights
-from jiuzhang_cli.inspection.attention_maps.words import words_of
+from jiuzhang_cli.inspection.attention_maps.pictures import words_of
 from jiuzhang_cli.machines.attention import split_heads
 from tests.helpers import checkpoints, hunyuan_checkpoints
 from tests.helpers.traces import labels

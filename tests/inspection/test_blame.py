@@ -16,7 +16,7 @@ from jiuzhang_cli import record
 from jiuzhang_cli.inspection.divergence.against import Against
 from jiuzhang_cli.inspection.divergence.isolation import relative_errors
 from jiuzhang_cli.inspection.divergence.replays import Files
-from jiuzhang_cli.inspection.tracing.log_lines import Statistics
+from jiuzhang_cli.inspection.tracing.log_format import Statistics
 from jiuzhang_cli.inspection.tracing.log_reading import Values
 from jiuzhang_cli.inspection.tracing.statistics import statistics
 from tests.helpers import checkpoints, qwen_checkpoints

@@ -26,7 +26,7 @@ from jiuzhang_cli.families.qwen_image.oracle import QwenImageOracle
 from jiuzhang_cli.inspection.masks import plot
 from jiuzhang_cli.inspection.masks.cells import CAUSAL, KINDS, SAME_IMAGE, Squares, raster
 from jiuzhang_cli.inspection.masks.plot import outline
-from jiuzhang_cli.inspection.masks.rows import explain_row
+from jiuzhang_cli.inspection.masks.report import explain_row
 from tests.helpers import checkpoints, qwen_checkpoints
 from tests.helpers.masks import EDIT, LAYOUTS, bits, dense, failures, windowed
 

@@ -41,7 +41,6 @@ LAYERS = [
         "errors",
         "files",
         "isolation",
-        "json_lines",
         "system",
         "text_input",
         "time_limit",

@@ -1,27 +1,59 @@
 """Follows a traced run's attention steps, and writes what they attended to."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors.numpy import save
 
 from jiuzhang_cli.engine.changes import UNEDITED
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.plan import Plan, Step
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.files import PLOT_SUFFIXES
+from jiuzhang_cli.files import PLOT_SUFFIXES, write_whole
 from jiuzhang_cli.images.drawing import Drawing
-from jiuzhang_cli.inspection.attention_maps.kept import KeptLayer, save_numbers
 from jiuzhang_cli.inspection.attention_maps.pictures import PictureSubject
 from jiuzhang_cli.inspection.attention_maps.subject import Subject
 from jiuzhang_cli.inspection.attention_maps.text import TextSubject
-from jiuzhang_cli.inspection.attention_maps.weights import attention_of
+from jiuzhang_cli.inspection.attention_maps.weights import Slab, attention_of
 from jiuzhang_cli.inspection.tracing.log_format import Record
 from jiuzhang_cli.inspection.tracing.options import PondGlobs
 from jiuzhang_cli.machines.attention import head_width_of
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.units import format_bytes
+
+
+class KeptLayer:
+    """A query that is met several times, as at each denoising step, gets the mean of its weights."""
+
+    def __init__(self, heads: int, most_queries: int, most_keys: int) -> None:
+        self.sums = np.zeros((heads, most_queries, most_keys), np.float32)
+        self.visits = np.zeros(most_queries, np.float32)
+        self.queries = 0
+        self.keys = 0
+
+    def add(self, slab: Slab) -> None:
+        _, queries, keys = slab.weights.shape
+        rows = slice(slab.start, slab.start + queries)
+        self.sums[:, rows, :keys] += slab.weights.cpu().numpy()
+        self.visits[rows] += 1
+        self.queries = max(self.queries, rows.stop)
+        self.keys = max(self.keys, keys)
+
+    def mean(self) -> np.ndarray:
+        visits = self.visits[: self.queries, None].clip(min=1)
+        return np.asarray(self.sums[:, : self.queries, : self.keys] / visits)
+
+
+def save_numbers(path: Path, arrays: Mapping[str, np.ndarray], labels: Mapping[str, Any]) -> None:
+    """Save arrays as a safetensors file. The labels go into its metadata, each as JSON."""
+    metadata = {name: json.dumps(value) for name, value in labels.items()}
+    write_whole(path, save(dict(arrays), metadata))
+
 
 MOST_KEPT_BYTES = 2 << 30
 MOST_DRAWN_HEADS = 1024

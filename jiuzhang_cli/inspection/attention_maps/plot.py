@@ -15,7 +15,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 from PIL import Image
 
-from jiuzhang_cli.inspection.attention_maps.shares import ShareTable
+from jiuzhang_cli.inspection.attention_maps.subject import ShareTable
 from jiuzhang_cli.inspection.figures import (
     GREY,
     LEGEND_AT_RIGHT,

@@ -8,7 +8,7 @@ import numpy as np
 
 from jiuzhang_cli.engine.plan import Plan, Step
 from jiuzhang_cli.engine.scheduler import Event
-from jiuzhang_cli.inspection.attention_maps.shares import Shares
+from jiuzhang_cli.inspection.attention_maps.subject import Shares
 from jiuzhang_cli.inspection.attention_maps.weights import Attention
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.model import TextModel

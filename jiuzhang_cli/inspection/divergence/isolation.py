@@ -23,8 +23,7 @@ from jiuzhang_cli.inspection.divergence.replays import values_file
 from jiuzhang_cli.inspection.figures import LEGEND_AT_RIGHT, SERIES_COLOURS, VERMILION, literal_text, save_figure
 from jiuzhang_cli.inspection.tables import shortened, table, wrapped
 from jiuzhang_cli.inspection.tracing.diff import Finding
-from jiuzhang_cli.inspection.tracing.log_format import Record, holds_rows
-from jiuzhang_cli.inspection.tracing.log_lines import StepLine
+from jiuzhang_cli.inspection.tracing.log_format import Record, StepLine, holds_rows
 from jiuzhang_cli.inspection.tracing.log_reading import LoggedStep, TraceLog, Values
 from jiuzhang_cli.inspection.tracing.pond_values import filled_array
 from jiuzhang_cli.inspection.tracing.statistics import NARROWEST_TOKEN, statistics, token_scales, with_statistics

@@ -1,6 +1,7 @@
 """From the options to a report: finding the layout, and running the checks on it."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -8,13 +9,26 @@ from jiuzhang_cli.attention.checks import run_checks
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.attention.rule import TEXT
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.inspection.masks.array_files import read_layout
 from jiuzhang_cli.inspection.masks.compare import compare
 from jiuzhang_cli.inspection.masks.dense import check_dense
 from jiuzhang_cli.inspection.masks.inference import best_fit
 from jiuzhang_cli.inspection.masks.options import MaskOptions
-from jiuzhang_cli.inspection.masks.report import Explained, ModelFacts, Report
-from jiuzhang_cli.inspection.masks.rows import explain_row
-from jiuzhang_cli.inspection.masks.token_files import read_layout
+from jiuzhang_cli.inspection.masks.report import Explained, ModelFacts, Report, explain_row
+
+COMMAND_ONLY = ("prompt", "layer", "format", "output")
+
+
+def mask(segments: str | None = None, **keywords: Any) -> Report:
+    """Check a layout or a mask. The keywords are the command's flags, with `from_` for `--from`.
+
+    `against` and `from_` take a file's name, an array, a tensor, a flex-attention `mask_mod` or a `BlockMask`. A
+    `mask_mod` in `from_` needs a `length`.
+    """
+    for name in COMMAND_ONLY:
+        if name in keywords:
+            raise UsageError(f"`{name}` is an option of the command alone.")
+    return examine_described(MaskOptions.from_keywords({"segments": segments} | keywords))
 
 
 def examine_described(options: MaskOptions) -> Report:

@@ -10,8 +10,17 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.inspection.tracing.log_format import FORMAT, GROUP_PROJECTIONS, PROJECTIONS
-from jiuzhang_cli.inspection.tracing.log_lines import STEP_LINES, Described, End, Statistics, StepLine, TokenStatistics
+from jiuzhang_cli.inspection.tracing.log_format import (
+    FORMAT,
+    GROUP_PROJECTIONS,
+    PROJECTIONS,
+    STEP_LINES,
+    Described,
+    End,
+    Statistics,
+    StepLine,
+    TokenStatistics,
+)
 
 # The last line is the longest, as it holds the results.
 LONGEST_LINE = 1 << 24

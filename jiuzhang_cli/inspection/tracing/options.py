@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from jiuzhang_cli.declared import Declared, option
-from jiuzhang_cli.engine.globs import fits_glob
+from jiuzhang_cli.engine.changes import fits_glob
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import PLOT_SUFFIXES
 from jiuzhang_cli.inspection.figures import check_plot_name

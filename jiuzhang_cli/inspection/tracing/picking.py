@@ -1,14 +1,23 @@
-"""The ponds that `dump` and `ponds` pick: checked before the run, and kept from being fused away."""
+"""The ponds that `dump` and `ponds` pick: checked before the run, kept from being fused away, and saved."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jiuzhang_cli.declared import suggestion
-from jiuzhang_cli.engine.changes import keep, names_in
-from jiuzhang_cli.engine.globs import fits_glob
+from jiuzhang_cli.engine.changes import fits_glob, keep, names_in
 from jiuzhang_cli.engine.plan import Plan, Step
+from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.files import write_whole
 from jiuzhang_cli.inspection.tracing.folding import module_of
+from jiuzhang_cli.inspection.tracing.log_format import Record
 from jiuzhang_cli.inspection.tracing.options import PondGlobs, matches
+from jiuzhang_cli.inspection.tracing.pond_values import filled_tensor
+from jiuzhang_cli.units import format_bytes
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Picks:
@@ -66,3 +75,32 @@ class Picks:
 
 def _matches_any(glob: str, names: list[str]) -> bool:
     return any(matches(glob, name) for name in names)
+
+
+MOST_DUMP_BYTES = 2 << 30
+
+
+class Dump:
+    def __init__(self, is_wanted: Callable[[str], bool], path: Path) -> None:
+        self.is_wanted = is_wanted
+        self.path = path
+        self.tensors: dict[str, Tensor] = {}
+        self.nbytes = 0
+
+    def __call__(self, record: Record, event: Event) -> None:
+        pond = event.step.write
+        if not self.is_wanted(pond):
+            return
+        values = filled_tensor(event, pond)
+        self.nbytes += values.nbytes
+        if self.nbytes > MOST_DUMP_BYTES:
+            raise UsageError(f"`dump` matches more than {format_bytes(MOST_DUMP_BYTES)}. Narrow it.")
+        key = f"{record['stage']}/{record['iteration']}/{pond}"
+        self.tensors[key] = values.to("cpu", copy=True).contiguous()
+
+    def save(self) -> None:
+        """Write the file, unless no pond has matched."""
+        if self.tensors:
+            from safetensors.torch import save
+
+            write_whole(self.path, save(self.tensors))

@@ -12,12 +12,11 @@ from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.errors import RunError, UsageError
 from jiuzhang_cli.inspection.hardware.estimate import Estimator
-from jiuzhang_cli.inspection.tracing.dump import Dump
 from jiuzhang_cli.inspection.tracing.graph import Graph
 from jiuzhang_cli.inspection.tracing.levels import Levels
 from jiuzhang_cli.inspection.tracing.log_writing import LogWriter
 from jiuzhang_cli.inspection.tracing.options import TraceOptions
-from jiuzhang_cli.inspection.tracing.picking import Picks
+from jiuzhang_cli.inspection.tracing.picking import Dump, Picks
 from jiuzhang_cli.inspection.tracing.plot import save_levels_plot
 from jiuzhang_cli.inspection.tracing.recorder import Listener, Recorder
 from jiuzhang_cli.inspection.tracing.summary import Summary

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from jiuzhang_cli.engine.plan import Plan, Step
 from jiuzhang_cli.engine.scheduler import Event, Stage
-from jiuzhang_cli.inspection.hardware.view import estimate_text
+from jiuzhang_cli.inspection.hardware.estimate import estimate_text
 from jiuzhang_cli.inspection.tables import shortened, table, wrapped
 from jiuzhang_cli.inspection.tracing.log_format import Record
 from jiuzhang_cli.inspection.tracing.pond_values import filled_array

@@ -10,14 +10,13 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from jiuzhang_cli.errors import JzError
-from jiuzhang_cli.json_lines import json_line
+from jiuzhang_cli.files import json_line
 from jiuzhang_cli.server.apis.messages import MessagesReply
 from jiuzhang_cli.server.apis.responses import ResponsesReply
 from jiuzhang_cli.server.bodies import read_body, unless_client_leaves
 from jiuzhang_cli.server.job import Job, News
 from jiuzhang_cli.server.records import CLIENT_LEFT, record_of
-from jiuzhang_cli.server.refusals import MESSAGES, RESPONSES, error_body, json_response, status_of
-from jiuzhang_cli.server.stopping import shutting_down
+from jiuzhang_cli.server.refusals import MESSAGES, RESPONSES, error_body, json_response, shutting_down, status_of
 from jiuzhang_cli.server.text_worker import TextWorker
 from jiuzhang_cli.text.events import Event
 from jiuzhang_cli.text.model import TextModel

@@ -5,6 +5,7 @@ byte-level vocabulary it is handed each token's bytes instead, which gives the s
 """
 
 import codecs
+from functools import lru_cache, partial
 
 import llguidance
 
@@ -13,6 +14,7 @@ from jiuzhang_cli.checkpoints.tokenizers.tokenizer import BYTE_OF, Tokenizer
 # Classes of tokens that llguidance can allow all at once, inside a string. They change only its speed. By default it
 # has two more, which take longer to index than they save in hundreds of tokens.
 SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]+']
+MOST_FORCED_TEXTS = 256
 
 
 def indexed(tokenizer: Tokenizer, size: int, eos_ids: list[int]) -> llguidance.LLTokenizer:
@@ -30,7 +32,8 @@ class ByteVocabulary:
     eos_token_id = 0  # the index is given the true ones
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self._tokenizer = tokenizer
+        # A grammar forces the same few texts again and again, and a few never need the whole tokenizer to be built.
+        self._encode = lru_cache(MOST_FORCED_TEXTS)(partial(tokenizer.encode, add_special_tokens=False))
         special = _special_tokens(tokenizer, size)
         self.special_token_ids = list(special)
         self.tokens = [b""] * size
@@ -45,7 +48,7 @@ class ByteVocabulary:
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokenise text that a grammar forces."""
-        return self._tokenizer.encode(text.decode(), add_special_tokens=False)
+        return self._encode(text.decode())
 
 
 def _special_tokens(tokenizer: Tokenizer, size: int) -> dict[int, str]:
