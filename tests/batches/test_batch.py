@@ -337,6 +337,16 @@ def test_a_stored_batch_of_format_1_resumes(jz):
     assert [result["seed"] for result in results(Path("results.jsonl").read_bytes())] == [11, 12]
 
 
+def test_a_batch_that_version_0_2_stored_resumes_to_its_own_answers(jz):
+    shutil.copytree(STORED / "batch-0.2", ".", dirs_exist_ok=True)
+    whole = Path("results.jsonl").read_bytes()
+    Path("results.jsonl").write_bytes(whole.splitlines(keepends=True)[0])
+    command = ["gen-text", "-m", STORED / "tiny", "--random-weights", "--batch", "rows.jsonl", "-n", 3]
+    assert "1 of them earlier" in jz(*command, "-o", "results.jsonl", "--resume").stderr
+    resumed = results(Path("results.jsonl").read_bytes())
+    assert [row["token_ids"] for row in resumed] == [row["token_ids"] for row in results(whole)]
+
+
 def test_pictures_are_as_alone_and_named_safely(jz, qwen):
     Image.linear_gradient("L").save("in.png")
     common = ["gen-image", "-m", qwen, "--size", "32x32", "--steps", 2]

@@ -147,8 +147,8 @@ def test_a_negative_prompt_alone_is_not_taken_for_the_prompt(jz):
     assert recorded_in(load_picture(Path("a.png")))[:2] == ("Negative prompt: fog", None)
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "webp"])
-def test_settings_that_version_0_2_stored_in_exif(jz, suffix):
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
+def test_settings_that_version_0_2_stored(jz, suffix):
     options = ["--negative", "fog, rain", "--guidance", 2.5, "--steps", 3, "--seed", 7]
     expected = made(jz, "a.png", '一只青蛙, "a frog" 🐸', *options)
     assert np.array_equal(made(jz, "b.png", "--from", STORED / f"pictures/settings-0.2.{suffix}"), expected)

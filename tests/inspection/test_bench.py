@@ -282,8 +282,9 @@ def test_the_plot_never_replaces_an_input(jz):
     jz("bench", "attention", "--baseline", "old.svg", "--plot", "old.svg").refuses(2, "also an input")
 
 
-def test_a_stored_report_of_format_1_still_reads():
-    report = json.loads((STORED / "bench-format-1.json").read_text())
+@pytest.mark.parametrize("name", ["bench-format-1.json", "bench-0.2.json"])
+def test_a_stored_report_of_format_1_still_reads(name):
+    report = json.loads((STORED / name).read_text())
     assert len(Baseline.read(report, "stored").runs["whole sequence"]) == 2 and "dense mask" in as_text(report)
 
 

@@ -159,6 +159,13 @@ def test_earlier_text_logs_agree_with_new_ones(jz, record, backend):
         assert "logged no results" in result["notes"][0] and jz("trace", "diff", old, old).code == 0
 
 
+@pytest.mark.parametrize("backend", ["tuned", "reference"])
+def test_a_log_of_version_0_2_agrees_with_a_new_one_in_values_and_tokens(jz, record, backend):
+    new = record("new.jsonl", *TINY, "-n", 2, "--backend", backend)
+    result = jz("trace", "diff", STORED / "trace-0.2.jsonl", new, "--json").json
+    assert result["compared"] >= 36 and result["complete"] and result["results_agree"] and not result["differing"]
+
+
 def test_pictures(jz, record):
     old = saved([gzip.decompress((STORED / "trace-0.1-image.jsonl.gz").read_bytes())], "old.jsonl")
     new = record("new.jsonl", *APPLE)
