@@ -124,4 +124,4 @@ def in_process(monkeypatch):
     from jiuzhang_cli.inspection.divergence import against
     from tests.helpers.traces import ReferenceHere
 
-    monkeypatch.setattr(against, "Process", ReferenceHere)
+    monkeypatch.setattr(against, "Child", ReferenceHere)

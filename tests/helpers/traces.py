@@ -4,23 +4,26 @@ import json
 
 from safetensors import safe_open
 
-from jiuzhang_cli.inspection.divergence import process
+from jiuzhang_cli.inspection import child
 
 IDS = [5, 9, 7, 7, 8, 20, 31, 100]
 PROMPT = ["--ids", ",".join(map(str, IDS))]
 
 
-class ReferenceHere:
+class ReferenceHere(child.Child):
     """Stands in for the reference's own process, which spares the seconds that importing its library takes."""
 
-    def __init__(self, library, stack):
+    def __init__(self, label, stack, environment):
         import torch
 
+        self.label = label
         stack.callback(torch.set_num_threads, torch.get_num_threads())
 
-    def call(self, function, *arguments):
-        if error := process.outcome(function, arguments):
-            raise error
+    def _request(self, action, *arguments):
+        kind, value = child.outcome(self.label, action, arguments)
+        if kind == "error":
+            raise value
+        return value
 
 
 def report(outcome, code):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
@@ -12,16 +13,19 @@ from PIL import Image
 
 from jiuzhang_cli.errors import RunError, UsageError
 from jiuzhang_cli.inspection.benchmarks import lineups, runner
+from jiuzhang_cli.inspection.benchmarks.agreement import picture_differences
 from jiuzhang_cli.inspection.benchmarks.baseline import Baseline
 from jiuzhang_cli.inspection.benchmarks.contenders.jz_image import Picture
-from jiuzhang_cli.inspection.benchmarks.pictures import picture_differences
 from jiuzhang_cli.inspection.benchmarks.results import summarise
 from jiuzhang_cli.inspection.benchmarks.view import as_text
-from jiuzhang_cli.inspection.benchmarks.worker import make_contender
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
 from jiuzhang_cli.runtime.options import Options
 from tests.helpers import checkpoints, hunyuan_checkpoints
 from tests.helpers.processes import STORED
+
+
+def make_contender(name, workload, note):
+    return resolve_name(f"jiuzhang_cli.inspection.benchmarks.contenders.{name}")(workload, note)
 
 
 def by_name(report):
@@ -100,11 +104,11 @@ def test_our_text_process_imports_neither_torch_nor_numba(llama):
     script = """
 import sys
 from jiuzhang_cli import Options
-from jiuzhang_cli.inspection.benchmarks.worker import make_contender
+from jiuzhang_cli.inspection.benchmarks.contenders.jz_text import SinglePrompt
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
 
 workload = Workload(kind="text", model=sys.argv[1], options=Options(), prefill_tokens=8, decode_tokens=2)
-assert len(make_contender("jz_text:SinglePrompt", workload, print).measure()["decode"]) == 2
+assert len(SinglePrompt(workload, print).measure()["decode"]) == 2
 assert not {"torch", "numba"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script, llama], check=True)

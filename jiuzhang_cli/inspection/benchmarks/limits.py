@@ -13,7 +13,8 @@ from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.plan import Plan, Pond, Spec, Step
 from jiuzhang_cli.engine.scheduler import Launch
-from jiuzhang_cli.inspection.benchmarks.workload import milliseconds
+from jiuzhang_cli.inspection.benchmarks.workload import Workload, milliseconds
+from jiuzhang_cli.runtime.devices import find_device
 
 # Well past the last cache of any processor.
 STREAMED_BYTES = 1 << 29
@@ -62,3 +63,10 @@ def machine_limits(threads: int, device: Device, dtype: torch.dtype) -> dict[str
         "bytes_per_second": best_rate(matrix.nbytes, reads, device),
         "flops_per_second": best_rate(2 * side**3, products, device),
     }
+
+
+def limits_for(workload: Workload) -> dict[str, float]:
+    """Measure the limits of a workload's device, with its threads and in its arithmetic."""
+    device = find_device(workload.options.device, workload.threads)
+    device.use_threads()
+    return machine_limits(workload.threads, device, getattr(torch, workload.arithmetic))

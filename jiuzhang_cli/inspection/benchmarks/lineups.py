@@ -45,7 +45,6 @@ OUR_ENTRIES = {
     "attention": Entry(OURS, "jz_attention:BySegments"),
     "quality": Entry(OURS, "jz_quality:Quality"),
 }
-MACHINE_PROBE = Entry("this machine", "machine:MachineProbe")
 
 
 def check_peers(names: Sequence[str], workload: Workload) -> None:

@@ -1,22 +1,25 @@
 """Runs contenders in turn, each in its own process, so that drift in the machine falls on all alike."""
 
 import json
+import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
+from time import sleep
 from typing import Any
 
-from jiuzhang_cli.children import PYTHON
-from jiuzhang_cli.errors import Note
+from jiuzhang_cli.children import PYTHON, child_environment
+from jiuzhang_cli.errors import Note, ignore_note
 from jiuzhang_cli.inspection.benchmarks import lineups
+from jiuzhang_cli.inspection.benchmarks.agreement import picture_differences
 from jiuzhang_cli.inspection.benchmarks.baseline import Baseline
 from jiuzhang_cli.inspection.benchmarks.options import DEFAULT_RUNS, BenchOptions
-from jiuzhang_cli.inspection.benchmarks.pictures import picture_differences
-from jiuzhang_cli.inspection.benchmarks.processes import ONCE, Worker, command_milliseconds, worker_command
-from jiuzhang_cli.inspection.benchmarks.results import FORMAT, OURS, WHOLE_COMMAND, Result, summarise
-from jiuzhang_cli.inspection.benchmarks.workload import Workload
+from jiuzhang_cli.inspection.benchmarks.results import FORMAT, OURS, WHOLE_COMMAND, Figures, Result, summarise
+from jiuzhang_cli.inspection.benchmarks.workload import Workload, milliseconds
+from jiuzhang_cli.inspection.child import Child, failure, send_note
 from jiuzhang_cli.system import machine_conditions
 from jiuzhang_cli.text_input import read_json
 
@@ -24,11 +27,47 @@ from jiuzhang_cli.text_input import read_json
 LONG_MILLISECONDS = 8000
 # Timed beside a whole command, as the part of it that no change to jz can shorten.
 BARE_IMPORTS = {"text": "import numpy", "embed": "import numpy", "image": "import torch"}
+# Long enough for the last contender's threads to stop spinning.
+SETTLE_SECONDS = 0.1
 
 # By figure, then by engine, then by run.
 Samples = dict[str, dict[str, list[list[float]]]]
-# The arguments of each whole command, by engine.
-Commands = dict[str, list[str]]
+# What runs each whole command, by engine.
+Commands = dict[str, Callable[[], None]]
+
+
+class Worker:
+    """A contender that is ready in a process of its own, which `stack` ends."""
+
+    def __init__(self, entry: lineups.Entry, workload: Workload, stack: ExitStack, note: Note) -> None:
+        self.label = entry.label
+        self._note = note
+        self._note_count = 0
+        self._child = _started(entry, workload, stack, self._pass_on)
+        self.workload: Workload = self._child.ask("workload")
+        self.conditions: dict[str, Any] = self._child.ask("conditions")
+        self.work: dict[str, Sequence[float]] = self._child.ask("work")  # FLOPs and bytes, by figure
+
+    def warm_up(self) -> float:
+        """Warm up, and return the milliseconds taken. Repeat one that brings a note, as compiling kernels does."""
+        notes_before = self._note_count
+        taken = milliseconds(self._ask_when_settled, "warm_up")
+        if self._note_count > notes_before:
+            taken = milliseconds(self._ask_when_settled, "warm_up")
+        self.conditions = self._child.ask("conditions")
+        return taken
+
+    def measure(self) -> Figures:
+        figures: Figures = self._ask_when_settled("measure") | self._child.ask("memory_figures")
+        return figures
+
+    def _ask_when_settled(self, method: str) -> Any:
+        sleep(SETTLE_SECONDS)
+        return self._child.ask(method)
+
+    def _pass_on(self, message: str) -> None:
+        self._note(message)
+        self._note_count += 1
 
 
 class Benchmark:
@@ -76,8 +115,12 @@ class Benchmark:
         return dict(json.loads(json.dumps(conditions)))
 
     def _limits(self) -> dict[str, float]:
+        """Measure the machine's limits in a process of their own, so that the buffers count against no one's memory."""
         with ExitStack() as stack:
-            return Worker(lineups.MACHINE_PROBE, self.workload, stack, self.note).conditions
+            limits: dict[str, float] = Child("The benchmark of this machine", stack).call(
+                "benchmarks.limits:limits_for", self.workload
+            )
+        return limits
 
     def _samples(self, ours: Worker, stack: ExitStack, on_round: Callable[[], None]) -> Samples:
         entries = lineups.other_entries(self.workload, self.options.peers)
@@ -88,8 +131,8 @@ class Benchmark:
         self.batch_sizes = {
             worker.label: worker.conditions["batch"] for worker in others if "batch" in worker.conditions
         }
-        for label, command in commands.items():
-            command_milliseconds(label, command)
+        for command in commands.values():
+            command()
         on_round()
 
         samples: Samples = defaultdict(lambda: defaultdict(list))
@@ -98,7 +141,7 @@ class Benchmark:
                 for name, values in worker.measure().items():
                     samples[name][worker.label].append(values)
             for label, command in commands.items():
-                samples[WHOLE_COMMAND][label].append([command_milliseconds(label, command)])
+                samples[WHOLE_COMMAND][label].append([milliseconds(command)])
             if self.baseline:
                 self.baseline.check_figures(samples.keys(), self.options.partial)
             on_round()
@@ -114,16 +157,38 @@ class Benchmark:
         return warm_up_milliseconds < LONG_MILLISECONDS
 
     def _whole_commands(self, entries: list[lineups.Entry]) -> Commands:
-        commands = {OURS: [*PYTHON, "-m", "jiuzhang_cli", *self.workload.command_line()]}
+        commands: Commands = {OURS: partial(_run_python, OURS, "-m", "jiuzhang_cli", *self.workload.command_line())}
         for entry in entries:
             if entry.has_command:
-                commands[entry.label] = [*worker_command(entry, self.workload), ONCE]
+                commands[entry.label] = partial(_run_peers_command, entry, self.workload)
         bare_import = BARE_IMPORTS[self.workload.kind]
-        commands[bare_import] = [*PYTHON, "-c", bare_import]
+        commands[bare_import] = partial(_run_python, bare_import, "-c", bare_import)
         return commands
 
 
-def _results(samples: Samples, work: dict[str, list[float]], limits: dict[str, float]) -> list[Result]:
+def _started(entry: lineups.Entry, workload: Workload, stack: ExitStack, note: Note) -> Child:
+    child = Child(f"The benchmark of {entry.label}", stack, note)
+    child.keep(f"benchmarks.contenders.{entry.contender}", workload, send_note)
+    return child
+
+
+def _run_peers_command(entry: lineups.Entry, workload: Workload) -> None:
+    """Run a peer from its start to its exit, as a user's script would."""
+    with ExitStack() as stack:
+        child = _started(entry, workload, stack, ignore_note)
+        child.ask("whole_command")
+        child.finish()
+
+
+def _run_python(label: str, *arguments: str) -> None:
+    ended = subprocess.run(
+        [*PYTHON, *arguments], stdin=subprocess.DEVNULL, capture_output=True, env=child_environment()
+    )
+    if ended.returncode:
+        raise failure(f"The benchmark of {label}", ended.returncode, ended.stderr)
+
+
+def _results(samples: Samples, work: dict[str, Sequence[float]], limits: dict[str, float]) -> list[Result]:
     results: list[Result] = []
     for name, engines in samples.items():
         limit = _least_milliseconds(work[name], limits) if name in work else None
@@ -135,6 +200,6 @@ def _results(samples: Samples, work: dict[str, list[float]], limits: dict[str, f
     return results
 
 
-def _least_milliseconds(work: list[float], limits: dict[str, float]) -> float:
+def _least_milliseconds(work: Sequence[float], limits: dict[str, float]) -> float:
     flops, moved_bytes = work
     return 1000 * max(flops / limits["flops_per_second"], moved_bytes / limits["bytes_per_second"])

@@ -1,8 +1,7 @@
 """What every contender in a benchmark is asked to do."""
 
-import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
@@ -79,17 +78,6 @@ class Workload:
     has_draft: bool = False
     peer_steps: int = 0  # `steps`, or the model's own
     guidance: float = 1.0
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), default=str)  # options may hold paths
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        fields = json.loads(text)
-        fields["options"] = Options(**fields["options"])
-        fields["size"] = fields["size"] and tuple(fields["size"])
-        fields["images"] = tuple(fields["images"])
-        return cls(**fields)
 
     def with_options(self, **changes: Any) -> Self:
         return replace(self, options=replace(self.options, **changes))

@@ -18,12 +18,12 @@ from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.families.registry import model_type, resolve
 from jiuzhang_cli.images.prompt_syntax import AS_WORDS, is_weighted
 from jiuzhang_cli.images.request import ImageRequest
+from jiuzhang_cli.inspection.child import Child
 from jiuzhang_cli.inspection.divergence.comparison import RecordingComparison, compare_with_recording
 from jiuzhang_cli.inspection.divergence.isolation import Dictation, IsolatedComparison, Isolation, save_own_error_plot
 from jiuzhang_cli.inspection.divergence.layers import save_error_plot
 from jiuzhang_cli.inspection.divergence.matching import Matching
 from jiuzhang_cli.inspection.divergence.names import NameMap
-from jiuzhang_cli.inspection.divergence.process import Process
 from jiuzhang_cli.inspection.divergence.replays import EncoderReplay, Files, ImageReplay, Logs, TextReplay, TextRun
 from jiuzhang_cli.inspection.tracing.log_format import Record
 from jiuzhang_cli.inspection.tracing.log_reading import TraceLog, read_log
@@ -39,7 +39,9 @@ if TYPE_CHECKING:
     from jiuzhang_cli.images.drawing import Drawing
 
 PACKAGES = {"transformers": ("transformers",), "diffusers": ("diffusers", "transformers")}
-# The fields of a request that `with_diffusers.py` passes on. Any other is refused, and so is one that is added later.
+# jz has fetched the files. A library that cannot reach the hub cannot fetch code from it either.
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+# The fields of a request that an `Oracle` passes on. Any other is refused, and so is one that is added later.
 REPEATED_IMAGE_FIELDS = (
     *("prompt", "size", "steps", "guidance", "negative", "count", "sampler", "seed", "prediction_type"),
     *("image", "image_size", "no_prefix_cache", "init", "strength", "lora"),
@@ -51,7 +53,7 @@ class Against:
     """Call `check` and `follow`, make it a listener of the run's steps, and then call `compare`."""
 
     model: Model
-    process: Process
+    process: Child
     work: "Answer | Drawing | Encoding"
     comparison: RecordingComparison
 
@@ -82,8 +84,8 @@ class Against:
         if model.options.lora:
             raise UsageError(f"`against` cannot give `lora` to {self.library}. Drop one.")
         self._refuse_lone_file()
-        self.process = Process(self.library, self.stack)
-        self.process.call(f"with_{self.library}:check", model.name, self._kind())
+        self.process = Child(self.library, self.stack, environment=OFFLINE)
+        self.process.call(f"divergence.with_{self.library}:check", model.name, self._kind())
 
     def follow(self, work: "Answer | Drawing | Encoding") -> None:
         """Refuses a request that the library cannot be given. The ids that jz feeds stand for a text prompt."""
@@ -145,13 +147,13 @@ class Against:
     def _replay(self, logs: Logs) -> None:
         threads = self.model.session.device.threads
         if isinstance(self.work, Answer):
-            self.process.call("with_transformers:replay", self._files(), self.text, logs, threads)
+            self.process.call("divergence.with_transformers:replay", self._files(), self.text, logs, threads)
         elif isinstance(self.work, Encoding):
             texts = EncoderReplay(self.work.texts, self.model.encoder.ranks)
-            self.process.call("with_transformers:replay_encoder", self._files(), texts, logs, threads)
+            self.process.call("divergence.with_transformers:replay_encoder", self._files(), texts, logs, threads)
         else:
             pictures = ImageReplay(self.work.request, self.work.settings, self.work.seeds)
-            self.process.call("with_diffusers:replay", self._files(), self._kind(), pictures, logs, threads)
+            self.process.call("divergence.with_diffusers:replay", self._files(), self._kind(), pictures, logs, threads)
 
     def _isolate(self, ours: TraceLog, theirs: TraceLog, results: Sequence[Any]) -> None:
         """Have the reference save what passes between its layers, and compare a second run that is fed those."""

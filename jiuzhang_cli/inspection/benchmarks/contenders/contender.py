@@ -1,15 +1,39 @@
 """What a worker process asks of the engine that it holds."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jiuzhang_cli.engine.device import Device
+from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.errors import Note
 from jiuzhang_cli.inspection.benchmarks.results import Figures
-from jiuzhang_cli.inspection.benchmarks.work import Work
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_SIZE, BATCH_STEPS, Workload, milliseconds
+from jiuzhang_cli.inspection.tracing.recorder import cost_of
+
+
+class Work(NamedTuple):
+    flops: float
+    bytes: float
+
+
+class WorkCounter:
+    """An observer that adds up a run's costs by stage."""
+
+    def __init__(self) -> None:
+        self.flops = Counter[str]()
+        self.bytes = Counter[str]()
+
+    def __call__(self, event: Event) -> None:
+        cost = cost_of(event)
+        self.flops[event.stage.name] += cost.flops
+        self.bytes[event.stage.name] += cost.bytes
+
+    def of(self, stage: str, parts: int = 1) -> Work:
+        """The work of one of the stage's equal `parts`, such as a token or a denoising step."""
+        return Work(self.flops[stage] / parts, self.bytes[stage] / parts)
 
 
 class Contender:

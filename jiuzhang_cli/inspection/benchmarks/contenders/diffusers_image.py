@@ -12,8 +12,8 @@ from jiuzhang_cli.errors import Note
 from jiuzhang_cli.families.registry import PIPELINES, resolve
 from jiuzhang_cli.images.oracle import Oracle, drop_stored_schedule
 from jiuzhang_cli.images.settings import Settings
+from jiuzhang_cli.inspection.benchmarks.agreement import keep_picture
 from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender
-from jiuzhang_cli.inspection.benchmarks.pictures import keep_picture
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.workload import IMAGE_PROMPT, WARM_UP_STEPS, Workload
 from jiuzhang_cli.runtime.devices import find_device

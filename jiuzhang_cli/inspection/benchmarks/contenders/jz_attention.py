@@ -11,9 +11,8 @@ from torch import Tensor
 from jiuzhang_cli.attention.layout import Layout
 from jiuzhang_cli.errors import Note, UsageError
 from jiuzhang_cli.inspection.benchmarks.contenders import ours
-from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender
+from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender, Work
 from jiuzhang_cli.inspection.benchmarks.results import Figures
-from jiuzhang_cli.inspection.benchmarks.work import Work
 from jiuzhang_cli.inspection.benchmarks.workload import Workload, milliseconds
 from jiuzhang_cli.inspection.masks.dense import check_dense
 from jiuzhang_cli.machines.attention import attention, split_heads

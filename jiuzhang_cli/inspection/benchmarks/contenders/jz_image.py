@@ -7,12 +7,11 @@ from time import perf_counter
 import numpy as np
 
 from jiuzhang_cli.errors import Note
+from jiuzhang_cli.inspection.benchmarks.agreement import keep_picture
 from jiuzhang_cli.inspection.benchmarks.contenders import ours
-from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender
+from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender, WorkCounter
 from jiuzhang_cli.inspection.benchmarks.lineups import UNCACHED
-from jiuzhang_cli.inspection.benchmarks.pictures import keep_picture
 from jiuzhang_cli.inspection.benchmarks.results import OURS, Figures
-from jiuzhang_cli.inspection.benchmarks.work import WorkCounter
 from jiuzhang_cli.inspection.benchmarks.workload import WARM_UP_STEPS, Workload
 
 SEED = 0

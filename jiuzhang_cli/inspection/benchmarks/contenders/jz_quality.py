@@ -4,9 +4,9 @@ from dataclasses import replace
 from pydoc_data.topics import topics
 
 from jiuzhang_cli.errors import Note, UsageError
+from jiuzhang_cli.inspection.benchmarks.agreement import divergence, keep_reference
 from jiuzhang_cli.inspection.benchmarks.contenders import ours
 from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender
-from jiuzhang_cli.inspection.benchmarks.quality import divergence, keep_reference
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
 from jiuzhang_cli.text.model import TextModel

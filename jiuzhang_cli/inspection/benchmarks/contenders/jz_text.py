@@ -9,9 +9,14 @@ import numpy as np
 from jiuzhang_cli.engine.states import PAGE_TOKENS
 from jiuzhang_cli.errors import Note, UsageError
 from jiuzhang_cli.inspection.benchmarks.contenders import ours
-from jiuzhang_cli.inspection.benchmarks.contenders.contender import BatchContender, Contender, TextContender
+from jiuzhang_cli.inspection.benchmarks.contenders.contender import (
+    BatchContender,
+    Contender,
+    TextContender,
+    Work,
+    WorkCounter,
+)
 from jiuzhang_cli.inspection.benchmarks.results import Figures
-from jiuzhang_cli.inspection.benchmarks.work import Work, WorkCounter
 from jiuzhang_cli.inspection.benchmarks.workload import ANSWER_PROMPTS, BATCH_SIZE, Workload, milliseconds
 from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.text.beginning import begin_answer

@@ -2,21 +2,20 @@
 
 import ctypes
 import os
-import subprocess
-import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import llama_cpp as llama
 import numpy as np
 
-from jiuzhang_cli.children import PYTHON
-from jiuzhang_cli.errors import Note, RunError, UsageError
+from jiuzhang_cli.errors import Note, RunError
+from jiuzhang_cli.inspection.benchmarks.agreement import divergence
 from jiuzhang_cli.inspection.benchmarks.contenders.contender import BatchContender, TextContender
 from jiuzhang_cli.inspection.benchmarks.lineups import GGUF_TYPES
-from jiuzhang_cli.inspection.benchmarks.quality import divergence
 from jiuzhang_cli.inspection.benchmarks.results import Figures
 from jiuzhang_cli.inspection.benchmarks.workload import BATCH_SIZE, PREFILL_TOKENS, Workload
+from jiuzhang_cli.inspection.child import Child
 
 # Room in its cache past the workload's context and its decoded tokens, which is more than any run feeds it.
 SPARE_POSITIONS = 896
@@ -32,7 +31,10 @@ class LlamaContext:
     def __init__(self, workload: Workload, sequences: int, flash_attention: bool) -> None:
         file = Path(workload.gguf_file or Path(workload.scratch, "model.gguf"))
         if not file.exists():  # in another process, so that converting does not count towards this one's memory
-            subprocess.run([*PYTHON, "-m", __name__, workload.to_json(), file], check=True)
+            with ExitStack() as stack:
+                Child("The conversion to GGUF", stack).call(
+                    "benchmarks.contenders.llamacpp_text:convert", workload, file
+                )
         llama.llama_backend_init()
         model_settings = llama.llama_model_default_params()
         model_settings.n_gpu_layers = 0
@@ -170,10 +172,3 @@ def quantise(file: Path, gguf_type: str) -> None:
     if llama.llama_model_quantize(bytes(plain), bytes(file), ctypes.byref(settings)):
         raise RunError(f"llama.cpp could not quantise to {gguf_type}.")
     plain.unlink()
-
-
-if __name__ == "__main__":
-    try:
-        convert(Workload.from_json(sys.argv[1]), Path(sys.argv[2]))
-    except (RunError, UsageError) as error:
-        sys.exit(str(error))

@@ -10,7 +10,7 @@ from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.errors import Note
-from jiuzhang_cli.inspection.benchmarks.work import WorkCounter
+from jiuzhang_cli.inspection.benchmarks.contenders.contender import WorkCounter
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.models.text import Sizes

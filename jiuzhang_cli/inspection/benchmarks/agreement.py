@@ -1,11 +1,11 @@
-"""How far an engine's next-token distributions are from those of the stored weights in float32 arithmetic."""
+"""How far each contender's pictures and logits are from ours, since a faster wrong answer is no gain."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from jiuzhang_cli.inspection.benchmarks.results import Figures
+from jiuzhang_cli.inspection.benchmarks.results import OURS, Figures
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
 from jiuzhang_cli.text import logprobs
 
@@ -13,6 +13,16 @@ REFERENCE_FILE = "reference.npz"
 
 # Feeds one more token, and gives the logits.
 Advance = Callable[[int], np.ndarray]
+
+
+def keep_picture(workload: Workload, label: str, pixels: np.ndarray) -> None:
+    np.save(Path(workload.scratch, f"{label}.npy"), pixels)
+
+
+def picture_differences(workload: Workload) -> dict[str, int]:
+    """For each other contender, the largest difference from ours in any channel of any pixel."""
+    pictures = {file.stem: np.load(file).astype(int) for file in Path(workload.scratch).glob("*.npy")}
+    return {label: int(np.abs(pixels - pictures[OURS]).max()) for label, pixels in pictures.items() if label != OURS}
 
 
 def keep_reference(workload: Workload, ids: Sequence[int], advance: Advance) -> None:
