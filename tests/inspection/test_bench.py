@@ -201,7 +201,7 @@ def test_openvino_draws_the_same_picture(jz, sd):
 
 @pytest.mark.parametrize(
     ("device", "arithmetic", "cause"),
-    [("cuda", "float32", "on the CPU"), ("cpu", "bfloat16", "in float32"), ("cpu", "float32", "only Stable Diffusion")],
+    [("cuda", "float32", "on the CPU"), ("cpu", "bfloat16", "in float32"), ("cpu", "float32", "with a UNet")],
 )
 def test_what_openvino_cannot_be_compared_on(qwen, device, arithmetic, cause):
     workload = Workload(
