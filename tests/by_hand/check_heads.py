@@ -1,4 +1,4 @@
-"""Times a head at real dimensions, on random weights. docs/drafts.md has the figures.
+"""Times a head at real dimensions, on random weights. docs/speculative-decoding.md has the figures.
 
 usage: check_heads.py write FOLDER CONFIG.json
        check_heads.py time FOLDER QUANT [ASSISTANT_FOLDER]

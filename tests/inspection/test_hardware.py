@@ -50,7 +50,7 @@ def test_a_small_card_streams_and_a_smaller_one_is_refused(jz):
 
 
 def test_every_card_is_planned_for_and_documented(jz, llama):
-    manual = (SAMPLES.parent / "docs/hardware.md").read_text()
+    manual = (SAMPLES.parent / "docs/gpu.md").read_text()
     for name, card in CARDS.items():
         figures = (card.memory_gib, card.gb_per_second, card.tflops_16, card.tflops_32)
         assert f"| `{name}` | " + " | ".join(f"{figure:g}" for figure in figures) in manual

@@ -1,4 +1,4 @@
-"""The GPUs that a dry run can plan for. docs/hardware.md gives each figure's source."""
+"""The GPUs that a dry run can plan for. docs/gpu.md gives each figure's source."""
 
 import re
 from dataclasses import dataclass
