@@ -170,6 +170,7 @@ def word_kinds() -> dict[str, str]:
 def write_limits(folder: Path) -> None:
     """Write what the model cannot do, and the words from which `jz` can tell what a picture leaves out."""
     limits = {"width": SIZE, "height": SIZE, "guidance": False, "most_references": 2, "reference_side": SIZE}
+    limits |= {"strength": False, "drawn_channels": CHANNELS}
     write_json(folder / "jiuzhang.json", limits | {"words": word_kinds()})
 
 
