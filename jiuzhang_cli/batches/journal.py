@@ -4,7 +4,7 @@ import fcntl
 import json
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from jiuzhang_cli.batches.rows import Result, error_of, is_cut
@@ -87,20 +87,16 @@ class Journal:
 
     def _parsed(self, line: bytes, number: int, seen: bytearray) -> Result:
         """Read a line's result, and mark its row in `seen`. A row that was marked before is refused."""
-        damaged = UsageError(f"Line {number} of {self.path} is damaged or repeats a row. Delete it, and resume.")
-        try:
+        with suppress(ValueError, LookupError, TypeError):
             result: Result = json.loads(line)
-            is_new = result["index"] >= 0 and not seen[result["index"]]
-        except (ValueError, LookupError, TypeError) as error:
-            raise damaged from error
-        if not is_new:
-            raise damaged
-        seen[result["index"]] = 1
-        return result
+            if result["index"] >= 0 and not seen[result["index"]]:
+                seen[result["index"]] = 1
+                return result
+        raise UsageError(f"Line {number} of {self.path} is damaged or repeats a row. Delete it, and resume.")
 
 
 class Ordering:
-    """It holds only the results that finished before an earlier row."""
+    """Puts results back in the order of their rows. It holds only those that finished before an earlier row."""
 
     def __init__(self) -> None:
         self._expected: deque[int] = deque()

@@ -10,8 +10,8 @@ from jiuzhang_cli.errors import RunError
 
 def not_finite(stage: str) -> RunError:
     return RunError(
-        f"The {stage} stage produced NaN or infinity. The weights may be damaged, or overflow a 16-bit `dtype`. "
-        "Run the same command under `jz trace --stats` to find the first such step."
+        f"The {stage} stage produced NaN or infinity. Damaged weights, a 16-bit `dtype` or too large an `edit` can do "
+        "that. Run the same command under `jz trace --stats` to find the first such step."
     )
 
 

@@ -1,15 +1,16 @@
 """A benchmark's report as text."""
 
+from collections import defaultdict
 from typing import Any
 
 from jiuzhang_cli.inspection.benchmarks.results import SHARE
-from jiuzhang_cli.inspection.tables import table
+from jiuzhang_cli.inspection.tables import WIDTH, table, wrapped
 
-HEADINGS = ["", "engine", "unit", "typical", "p50", "p95", "p99", "samples", "tokens/s", "over jz", "of limit"]
+HEADINGS = ["", "typical", "p50", "p95", "p99", "samples", "tokens/s", "over jz", "of limit"]
 
 
 def as_text(report: dict[str, Any]) -> str:
-    lines = [table([HEADINGS, *map(_result_row, report["results"])], left=3)]
+    lines = []
     for label, levels in report.get("largest_pixel_difference", {}).items():
         lines.append(f"The picture from {label} differs from ours by at most {levels}/255.")
     for label, size in report.get("batch_sizes", {}).items():
@@ -24,7 +25,7 @@ def as_text(report: dict[str, Any]) -> str:
     for name, value in report["conditions"].items():
         shown = ", ".join(f"{package} {number}" for package, number in value.items()) if name == "versions" else value
         lines.append(f"{name}: {shown}")
-    return "\n".join(lines) + "\n"
+    return _results_table(report["results"]) + "\n" + "".join(wrapped(line, indent=2) for line in lines)
 
 
 def change_text(change: dict[str, Any]) -> str:
@@ -37,12 +38,21 @@ def figure_text(figure: float) -> str:
     return f"{figure:.0f}" if figure >= 100 else f"{figure:.3g}"
 
 
+def _results_table(results: list[dict[str, Any]]) -> str:
+    """Lay out each figure under its name and unit, with a row for each engine."""
+    by_figure = defaultdict(list)
+    for result in results:
+        by_figure[f"{result['name']}, {result['unit']}"].append(_result_row(result))
+    rows = [HEADINGS]
+    for figure, engines in by_figure.items():
+        rows += [[figure, *[""] * (len(HEADINGS) - 1)], *engines]
+    return table(rows, left=1, width=WIDTH)
+
+
 def _result_row(result: dict[str, Any]) -> list[str]:
     percentiles = ["" if result["unit"] == SHARE else figure_text(result[key]) for key in ("p50", "p95", "p99")]
     return [
-        result["name"],
-        result["engine"],
-        result["unit"],
+        f"  {result['engine']}",
         figure_text(result["typical"]),
         *percentiles,
         str(result["samples"]),
