@@ -130,7 +130,7 @@ def _as_planned_in(stored: StoredTensor, planned: Spec | None) -> StoredTensor:
 def _tall_stacks(tensors: Tensors, plan: Plan) -> Tensors:
     """A plan reads a stack of experts as one tall matrix.
 
-    Qwen3-VL's published files have each expert as [in, out]. Only shapes show that, and a square one cannot.
+    Some published files have each expert as [in, out]. Only shapes show that, and a square one cannot.
     """
     stored = {name: tensors[name] for name in selectable(plan) if name in tensors}
     stacks = {name: stack for name, stack in stored.items() if len(stack.spec.shape) == 3 and not stack.spec.is_packed}

@@ -27,6 +27,7 @@ class ModelType(NamedTuple):
     check_tokenizer: Lazy = ""  # refuses more of tokenizer_config.json, given that and the vocabulary's size
     stop_tokens: tuple[str, ...] = ()  # that end its turn, and that its configs may not list
     oracle_names: Lazy = ""  # for `--against`: a map from its layers' names to those that transformers gives them
+    oracle_pictures: Lazy = ""  # for `--against`: makes transformers' inputs for a prompt that holds pictures
 
 
 class Published(NamedTuple):

@@ -22,6 +22,7 @@ FOLDERS = (
     "bert",
     "nomic",
     "stable_diffusion",
+    "sticker",
     "qwen_image",
     "klein",
     "z_image",

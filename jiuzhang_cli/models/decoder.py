@@ -122,6 +122,29 @@ class Decoder:
         return plan.finish(logits=call("linear", x, head.weight(self.vocabulary, self.width)))
 
 
+@dataclass(frozen=True)
+class AroundDecoder:
+    """An architecture that builds a plan of its own from a `Decoder`'s layers, and has that decoder's sizes."""
+
+    decoder: Decoder
+
+    @property
+    def vocabulary(self) -> int:
+        return self.decoder.vocabulary
+
+    @property
+    def context(self) -> int:
+        return self.decoder.context
+
+    @property
+    def width(self) -> int:
+        return self.decoder.width
+
+    @property
+    def storage(self) -> Storage:
+        return self.decoder.storage
+
+
 def rotary(w: Scope, positions: Value, c: Decoder, axes: tuple[int, ...] = ()) -> Value:
     """Compute RoPE's cosines and sines. With LongRoPE, that declares the input which chooses their frequencies."""
     if c.long_rope is None:

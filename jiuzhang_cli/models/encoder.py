@@ -10,7 +10,7 @@ from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan, Traits
 from jiuzhang_cli.families.registry import ENCODERS
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.decoder import Decoder, block, rotary
+from jiuzhang_cli.models.decoder import AroundDecoder, block, rotary
 from jiuzhang_cli.models.layers import embedding, rms_norm
 from jiuzhang_cli.models.storage import Storage
 from jiuzhang_cli.models.text import read_architecture
@@ -90,30 +90,13 @@ def shared_inputs(pack: Pack) -> dict[str, np.ndarray]:
 
 
 @dataclass(frozen=True)
-class CausalEncoder:
+class CausalEncoder(AroundDecoder):
     """A decoder that is used as an encoder, with no head and no cache."""
 
-    decoder: Decoder
     is_causal = True
     expects_prompt = True
     centres_before_cutting = False
     token_types = 1
-
-    @property
-    def vocabulary(self) -> int:
-        return self.decoder.vocabulary
-
-    @property
-    def context(self) -> int:
-        return self.decoder.context
-
-    @property
-    def width(self) -> int:
-        return self.decoder.width
-
-    @property
-    def storage(self) -> Storage:
-        return self.decoder.storage
 
     def for_tensors(self, names: Collection[str]) -> "CausalEncoder":
         return CausalEncoder(self.decoder.for_tensors(names))

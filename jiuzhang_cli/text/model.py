@@ -14,7 +14,8 @@ from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.checkpoints.weight_files import TEXT, is_at_hand
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import ModelError, PastContext, UsageError, ignore_note
-from jiuzhang_cli.families.registry import ASSISTANTS, model_type
+from jiuzhang_cli.families.registry import ASSISTANTS, TEXT_ARCHITECTURES, model_type
+from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.heads import Assistant, TakesHead
 from jiuzhang_cli.models.storage import with_scales
 from jiuzhang_cli.models.text import Sizes, TextArchitecture, read_architecture, text_architecture
@@ -49,8 +50,7 @@ class TextModel:
         self.source = source
         self.session = session
         self.config = source.config("config.json")
-        # Qwen3-Embedding is saved as a whole language model, so it can do both.
-        if source.is_encoder() and "Qwen3ForCausalLM" not in self.config.items("architectures", str, ()):
+        if source.is_encoder() and not _is_language_model(self.config):
             raise ModelError(f"{source.name} writes no text. Use it with `jz embed` or `jz rank`.")
         self.architecture = text_architecture(self.config)
         if stated := source.stated_specs():
@@ -195,6 +195,12 @@ class TextModel:
         if storage.scaled:
             parts[-1] = replace(parts[-1], plans=[with_scales(plan, storage.scaled) for plan in parts[-1].plans])
         return parts
+
+
+def _is_language_model(config: Config) -> bool:
+    """Say whether a checkpoint is saved as a whole language model, as some embedding models are. Those can do both."""
+    has_head = any(name.endswith("ForCausalLM") for name in config.items("architectures", str, ()))
+    return has_head and config.get("model_type", str) in TEXT_ARCHITECTURES
 
 
 def _open_draft(model: TextModel) -> TextModel | AssistantModel | None:

@@ -15,7 +15,7 @@ from jiuzhang_cli.families.hunyuan_image.latents import embed_time, to_tokens, t
 from jiuzhang_cli.families.hunyuan_image.tensors import LAYERS, TEXT_HEAD, all_but
 from jiuzhang_cli.models.attention_rules import AttentionRule, Cached, CachedImage, Prefixed, Segmented
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.decoder import Decoder, block, rotary
+from jiuzhang_cli.models.decoder import AroundDecoder, Decoder, block, rotary
 from jiuzhang_cli.models.experts import ExpertStorage
 from jiuzhang_cli.models.layers import (
     DENOISER_PREFIX,
@@ -38,8 +38,7 @@ LatentShape = tuple[int, int, int]  # height, width, channels
 
 
 @dataclass(frozen=True)
-class Backbone:
-    decoder: Decoder
+class Backbone(AroundDecoder):
     patch_inner: int  # the width between the latents and the tokens
     is_distilled: bool  # whether the guidance is a token, and not a second branch
     uses_meanflow: bool  # whether the next step's time is a token
@@ -61,14 +60,6 @@ class Backbone:
             is_distilled=config.get("cfg_distilled", bool, False),
             uses_meanflow=config.get("use_meanflow", bool, False),
         )
-
-    @property
-    def vocabulary(self) -> int:
-        return self.decoder.vocabulary
-
-    @property
-    def context(self) -> int:
-        return self.decoder.context
 
     @property
     def leading_tokens(self) -> dict[str, str]:

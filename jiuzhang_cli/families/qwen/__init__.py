@@ -2,9 +2,13 @@
 
 from jiuzhang_cli.families.family import Family, ModelType, Published
 
-PROMPTER = "qwen.prompter:Qwen3VlPrompter"
-VL = ModelType("qwen.vl:Qwen3Vl.read", picture_prompter=PROMPTER)
+VL = ModelType(
+    "qwen.vl:Qwen3Vl.read",
+    picture_prompter="qwen.prompter:Qwen3VlPrompter",
+    oracle_pictures="qwen.oracle:picture_inputs",
+)
 HYBRID = ModelType("qwen.hybrid:Qwen35.read", tokenizer="Qwen3_5Tokenizer", overrules_tokenizer=True)
+HYBRID_VL = HYBRID._replace(picture_prompter=VL.picture_prompter, oracle_pictures=VL.oracle_pictures)
 
 FAMILY = Family(
     "Qwen",
@@ -14,9 +18,9 @@ FAMILY = Family(
         "qwen3_moe": ModelType("qwen.configs:qwen3_moe", tokenizer="Qwen2Tokenizer"),
         "qwen3_vl": VL._replace(tokenizer="Qwen2Tokenizer"),
         "qwen3_vl_moe": VL,
-        "qwen3_5": HYBRID._replace(picture_prompter=PROMPTER),
+        "qwen3_5": HYBRID_VL,
         "qwen3_5_text": HYBRID._replace(overrules_tokenizer=False),
-        "qwen3_5_moe": HYBRID._replace(picture_prompter=PROMPTER),
+        "qwen3_5_moe": HYBRID_VL,
         "qwen3_5_moe_text": HYBRID,
     },
     gguf={

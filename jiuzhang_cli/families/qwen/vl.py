@@ -8,7 +8,7 @@ from jiuzhang_cli.engine.builder import Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import Cached
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.decoder import Decoder, block, rotary
+from jiuzhang_cli.models.decoder import AroundDecoder, Decoder, block, rotary
 from jiuzhang_cli.models.experts import experts_by_layer
 from jiuzhang_cli.models.layers import embedding, rms_norm
 from jiuzhang_cli.models.rotary import rope_section
@@ -41,8 +41,7 @@ OTHER_NETWORKS = ("model.visual.", "mtp.")
 
 
 @dataclass(frozen=True)
-class Qwen3Vl:
-    decoder: Decoder
+class Qwen3Vl(AroundDecoder):
     axes: tuple[int, ...]  # for each RoPE frequency, the position axis that turns it
     deepstack: int = 0  # after this many of the first layers, earlier features of the tower are added to a picture
 
@@ -58,14 +57,6 @@ class Qwen3Vl:
         refuse_windows(text, decoder.context)
         deepstack = config.section("vision_config").items("deepstack_visual_indexes", int, (8, 16, 24))
         return cls(decoder, interleaved_axes(text, decoder, (24, 20, 20)), min(len(deepstack), decoder.layers))
-
-    @property
-    def vocabulary(self) -> int:
-        return self.decoder.vocabulary
-
-    @property
-    def context(self) -> int:
-        return self.decoder.context
 
     @property
     def storage(self) -> Storage:

@@ -1,6 +1,6 @@
-"""Qwen-Image-2.1, and the bundled sticker model, which has its architecture."""
+"""Qwen-Image-2.1. The bundled sticker model has its architecture."""
 
-from jiuzhang_cli.families.family import BUNDLED, Family, FileKind, Pipeline, Published
+from jiuzhang_cli.families.family import Family, FileKind, Pipeline, Published
 
 PARTS = ("text_encoder", "transformer", "vae")
 
@@ -13,8 +13,7 @@ FAMILY = Family(
     },
     single_file=FileKind("txt_in.text_norm.weight", "qwen_image.files:FILES.open"),
     aliases={
-        "sticker": Published(BUNDLED / "sticker", "image", 22_600_000, "Noto Emoji art: OFL-1.1, Apache-2.0", PARTS),
         "qwen-image": Published("Qwen/Qwen-Image-2.1", "image", 33_000_000_000, "Qwen Research License", PARTS),
     },
-    builds_on=("qwen",),
+    builds_on=("qwen", "sticker"),
 )

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, pairwise, repeat
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from jiuzhang_cli.errors import ModelError
+from jiuzhang_cli.families.registry import MODEL_TYPES, resolve
 from jiuzhang_cli.inspection.divergence.recording import replaying
 from jiuzhang_cli.inspection.divergence.replays import EncoderReplay, Files, Logs, TextReplay
-from jiuzhang_cli.multimodal.pixels import on_white
 
 
 def check(model: str, model_type: str) -> None:
@@ -109,27 +109,10 @@ def _one_file(pieces: Sequence[Path], scratch: Path) -> Path:
 
 
 def _picture_inputs(model: Any, files: Files, work: TextReplay) -> Iterator[dict[str, Any]]:
-    """What goes with the ids of each run: their positions and any pictures, both as transformers makes them."""
-    processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(files.folder)
-    pictures = processor([on_white(picture) for picture in work.pictures], return_tensors="pt")
-    grids = pictures.image_grid_thw
-    patches = pictures.pixel_values.split(grids.prod(1).tolist())
+    """Have the model's family make the inputs that go with the ids of each run."""
     runs = [ids for ids in (work.cached, *(run.ids for run in work.runs)) if ids]
-    ids = torch.tensor([list(chain(*runs))])
-    is_picture = ids == model.config.image_token_id
-    # The answer may spell the placeholder too.
-    is_picture &= is_picture.cumsum(1) <= len(pictures.pixel_values) // processor.merge_size**2
-    positions, _ = model.model.get_rope_index(ids, mm_token_type_ids=is_picture.int(), image_grid_thw=grids)
-    firsts = (is_picture & ~is_picture.roll(1))[0].nonzero().flatten().tolist()
-
-    for start, end in pairwise([0, *accumulate(map(len, runs))]):
-        inputs = {"position_ids": positions[..., start:end]}
-        if own := [number for number, first in enumerate(firsts) if start <= first < end]:
-            # The tower runs before the decoder and not inside it, since a log has one part's run at a time.
-            pixels = torch.cat([patches[number] for number in own])
-            features = model.model.get_image_features(pixels, grids[own], return_dict=True)
-            inputs["mm_encoder_outputs"] = {"image": features}
-        yield inputs
+    inputs_of = resolve(MODEL_TYPES[model.config.model_type].oracle_pictures)
+    yield from inputs_of(model, files.folder, work.pictures, runs)
 
 
 def _comes_only_with_tower(files: Files) -> bool:
