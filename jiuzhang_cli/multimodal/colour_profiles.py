@@ -8,7 +8,7 @@ DAMAGED = "its colour profile is damaged. Save it again in sRGB, or with no prof
 
 
 def in_srgb(picture: Image.Image, profile_bytes: bytes) -> Image.Image:
-    """The picture in RGBA. Raises ValueError if the profile cannot be applied."""
+    """Convert a picture from its ICC profile to sRGB with alpha. Raise ValueError if the profile cannot be applied."""
     try:
         profile = ImageCms.ImageCmsProfile(io.BytesIO(profile_bytes))
         space = profile.profile.xcolor_space.strip()
@@ -39,6 +39,6 @@ def _transformed(picture: Image.Image, profile: ImageCms.ImageCmsProfile, mode: 
 
 
 def _is_grey(picture: Image.Image) -> bool:
-    """A grey picture keeps its profile when it is converted to RGB, or saved with a palette."""
+    """Say whether every pixel is grey. Such a picture keeps its grey profile when it is saved as RGB or a palette."""
     red, green, blue = picture.convert("RGB").split()
     return not (ImageChops.difference(red, green).getbbox() or ImageChops.difference(red, blue).getbbox())

@@ -13,7 +13,7 @@ Picture: TypeAlias = "Path | Image"
 
 
 def read_picture(picture: Any) -> Picture:
-    """A file's name or a PIL image. Files are read later, once the memory budget is known."""
+    """Accept a file's name or a PIL image. Files are read later, once the memory budget is known."""
     from PIL.Image import Image
 
     if isinstance(picture, Image):
@@ -28,7 +28,7 @@ def read_pictures(pictures: Any) -> tuple[Picture, ...]:
 
 
 def decoded_picture(picture: Picture, budget: int | None) -> "Image":
-    """A copy of its own, so that it can go to another machine."""
+    """Load a file or copy an image, so that the result can go to another machine."""
     from jiuzhang_cli.multimodal.reading import copy_picture, load_picture
 
     return load_picture(picture, budget) if isinstance(picture, Path) else copy_picture(picture, budget)

@@ -18,7 +18,7 @@ class Noise:
         self.dry = dry
 
     def draw(self, shape: tuple[int, int, int] | None = None) -> np.ndarray:
-        """Fresh noise, shaped [1, height, width, channels] as the latents are, or as `shape` says.
+        """Draw fresh noise, shaped [1, height, width, channels] as the latents are, or as `shape` says.
 
         A dry run gets zeros, and does not import Torch.
         """
@@ -38,7 +38,7 @@ class Noise:
 
 
 def rounded_to_bfloat16(values: np.ndarray) -> np.ndarray:
-    """Each finite float32 at the nearest that bfloat16 holds, with ties to even."""
+    """Round each finite float32 to the nearest that bfloat16 holds, with ties to even."""
     bits = values.view(np.uint32)
     last_kept_bit = (bits >> 16) & 1
     rounded: np.ndarray = (bits + 0x7FFF + last_kept_bit) & 0xFFFF0000

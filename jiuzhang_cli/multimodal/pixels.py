@@ -16,7 +16,7 @@ def check_elongation(picture: Image.Image, most: int) -> None:
 
 
 def on_white(picture: Image.Image) -> Image.Image:
-    """The picture in RGB, with white showing through where it is transparent."""
+    """Convert a picture to RGB, with white showing through where it is transparent."""
     white = Image.new("RGB", picture.size, "white")
     white.paste(picture, mask=picture.convert("RGBA").getchannel("A"))
     return white
@@ -27,14 +27,14 @@ def digest(picture: Image.Image) -> bytes:
 
 
 def fractions(picture: Image.Image) -> np.ndarray:
-    """From 0 to 1, shaped [height, width, channels]."""
+    """Return a picture's values from 0 to 1, shaped [height, width, channels]."""
     values = np.array(picture, dtype=np.float32)
     values /= 255
     return values
 
 
 def vae_input(picture: Image.Image) -> np.ndarray:
-    """From -1 to 1, shaped [1, height, width, channels]."""
+    """Return a picture's values from -1 to 1, shaped [1, height, width, channels]."""
     values = fractions(picture)
     values *= 2
     values -= 1
@@ -42,7 +42,7 @@ def vae_input(picture: Image.Image) -> np.ndarray:
 
 
 def to_bytes(image: Buffer) -> np.ndarray:
-    """From a VAE's output to bytes shaped [height, width, channels]."""
+    """Turn a VAE's output into bytes shaped [height, width, channels]."""
     if image.owner is None:  # a dry run
         return np.zeros(image.shape[1:], np.uint8)
     values: np.ndarray = image.numpy()[0] / 2

@@ -18,7 +18,7 @@ class PlanCache:
         self._plans: dict[Hashable, Plan] = {}  # the most recently used comes last
 
     def get(self, build: Callable[[*Sizes], Plan], *sizes: *Sizes) -> Plan:
-        """What `build(*sizes)` gives."""
+        """Return `build(*sizes)`, which is called only if no recent plan has these sizes."""
         key = (build, sizes)
         plan = self._plans.pop(key, None) or build(*sizes)
         self._plans[key] = plan

@@ -67,10 +67,10 @@ class Script(Protocol):
     def is_complete(self) -> bool: ...
 
     def dictated(self, logits: np.ndarray) -> int | None:
-        """The token that must come next, if any."""
+        """Return the token that must come next, if any."""
 
     def take(self, token: int) -> None:
-        """Is told of each token, dictated or not."""
+        """Note a token that was written, dictated or not."""
 
 
 # Continues a prompt on the checkpoint's text side until the script is complete, at any temperature and with a seed.

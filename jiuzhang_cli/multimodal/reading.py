@@ -32,7 +32,7 @@ _WARNING_FILTERS = Lock()
 
 
 def load_picture(path: Path, budget: int | None = None) -> Image.Image:
-    """The file's picture, with its name as `info["name"]`."""
+    """Read a file's picture, and put its name in `info["name"]`."""
     with _faults_explained(str(path)), Image.open(path, formats=READABLE) as stored:
         if stored.info.get("icc_profile", b"") is None:  # Pillow's mark for a profile that it could not put together
             raise ValueError(DAMAGED)
@@ -48,7 +48,7 @@ def open_picture(content: bytes, name: str) -> Image.Image:
 
 
 def copy_picture(given: Image.Image, budget: int | None = None) -> Image.Image:
-    """A caller's picture, treated as its file would be. It is always a copy, so later changes cannot reach it."""
+    """Copy a caller's picture, and treat it as its file would be. Later changes to theirs cannot reach the copy."""
     name = getattr(given, "filename", "") or "that was given"
     with _faults_explained(name):
         if getattr(given, "tile", None) and getattr(given, "fp", None) is None:  # its pixels are still unread
@@ -88,7 +88,7 @@ def _faults_explained(name: str) -> Iterator[None]:
 
 
 def _check_room(name: str, pixels: int, budget: int | None) -> None:
-    """A picture is decoded before any plan is sized, so a large one has a check of its own."""
+    """Refuse a picture that is too large to decode. That comes before any plan is sized, so the budget cannot."""
     needed = PEAK_PIXEL_BYTES * pixels
     if needed <= NEGLIGIBLE_BYTES:
         return
@@ -103,7 +103,7 @@ def _check_room(name: str, pixels: int, budget: int | None) -> None:
 
 
 def _from_deep_grey(picture: Image.Image) -> Image.Image:
-    """Scales 16 bits to 8. Pillow's own conversion clips at 255, which turns nearly all of such a picture white."""
+    """Scale 16 bits to 8. Pillow's own conversion clips at 255, which turns nearly all of such a picture white."""
     if not picture.mode.startswith("I;16"):
         raise ValueError("its 32-bit or signed pixels have no fixed range; save it with 8 or 16 bits")
     values = np.asarray(picture)

@@ -49,7 +49,7 @@ class Runner:
         self._arranged_with: tuple[Adapter, bool, list[Source | None]] | None = None
 
     def arrange(self, parts: Sequence[Part], adapt: Adapter, advice: str, may_keep: bool) -> None:
-        """Checks that these parts fit, and opens their weights. Stages that they can use again stay."""
+        """Check that these parts fit, and open their weights. Keep any stages that they can use again."""
         plans = plans_of(parts)
         arrangement = (adapt, may_keep, [part.source for part in parts])
         if _ids(plans) == _ids(self._arranged_plans) and arrangement == self._arranged_with:
@@ -73,7 +73,7 @@ class Runner:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Adds the time inside to `timings[name]`. Stages that are not kept go at the end."""
+        """Add the time inside to `timings[name]`, and at the end free the stages that are not kept."""
         try:
             with self.timings.of(name):
                 yield
@@ -82,7 +82,10 @@ class Runner:
                 self._loaded.clear()
 
     def run(self, plan: Plan, /, **inputs: Array) -> Mapping[str, Buffer]:
-        """The plan's output ponds. Its next run overwrites them, and holding one holds the stage's whole arena."""
+        """Run a plan, and return its output ponds.
+
+        Its next run overwrites them, and each holds the stage's whole arena.
+        """
         plan = self._adapted.get(id(plan), plan)
         edited = self.editor.plan_for(plan) if self.editor else plan
         loaded = self._loaded.get(id(edited)) or self._load(edited)
@@ -91,7 +94,7 @@ class Runner:
         return self.session.scheduler.run(loaded.stage, **inputs)
 
     def results(self, plan: Plan, /, **inputs: Array) -> dict[str, Buffer]:
-        """Like `run`, but gives copies, for outputs that a later stage reads."""
+        """Run a plan, and return copies of its outputs, for a later stage to read."""
         outputs = self.run(plan, **inputs)
         return {pond.name: self.copy(outputs[pond.name]) for pond in plan.having("output")}
 
@@ -100,14 +103,14 @@ class Runner:
         return Buffer(spec) if self.session.dry else self.session.device.allocate(spec)
 
     def copy(self, values: Array) -> Buffer:
-        """A copy on the device, from which a step's input is filled without a transfer."""
+        """Copy values to the device, where they can fill a step's input without a transfer."""
         spec = spec_of(values)
         copied = self.zeros(spec.shape, spec.dtype)
         copied.write(values)
         return copied
 
     def joined(self, pieces: Sequence[Buffer], shape: Shape) -> Buffer:
-        """The pieces' values end to end, read in this shape."""
+        """Join the pieces' values end to end, in a buffer of this shape."""
         whole = self.zeros(shape)
         offset = 0
         for piece in pieces:
@@ -125,14 +128,14 @@ class Runner:
         return self._loaded[id(plan)]
 
     def _drop_unless_used_by(self, plans: Sequence[Plan]) -> None:
-        """Frees the stages and caches that these plans cannot use, before theirs are made."""
+        """Free the stages and caches that these plans cannot use, before theirs are made."""
         wanted = _ids(plans)
         self._loaded = {key: loaded for key, loaded in self._loaded.items() if key in wanted}
         if not any(loaded.plan.having("cache") for loaded in self._loaded.values()):
             self.caches = Caches()
 
     def _has_room_for_every_stage(self, parts: Sequence[Part]) -> bool:
-        """The budget counts one part's arenas at a time, and keeping the stages holds them all.
+        """Say whether all the stages can be kept at once. The budget counts only one part's arenas at a time.
 
         The sizes are those before lowering, which at most doubles them.
         """
@@ -152,13 +155,13 @@ def plans_of(parts: Sequence[Part]) -> list[Plan]:
 
 
 def token_rows(sequence: Buffer, start: int, end: int) -> Buffer:
-    """A view of some tokens of a buffer shaped [1, tokens, width]."""
+    """View some tokens of a buffer shaped [1, tokens, width]."""
     token = Spec(sequence.shape[2:], sequence.dtype)
     return sequence.view(Spec((1, end - start, *token.shape), token.dtype), start * token.nbytes)
 
 
 def check_finite(values: Buffer, stage: str) -> None:
-    """On a GPU this waits for the values, and reads them back."""
+    """Raise if a stage's result holds NaN or infinity. On a GPU this waits for the values, and reads them back."""
     has_values = values.owner is not None
     if has_values and not np.isfinite(values.numpy()).all():
         raise not_finite(stage)

@@ -39,13 +39,13 @@ class Weight(NamedTuple):
     group: int = 0  # how many columns were rotated together, if any were
 
     def split(self, count: int) -> list["Weight"]:
-        """Equal shares of the rows. Each is read and restored without the others."""
+        """Split the rows into equal shares. Each is read and restored without the others."""
         has_row_scales = self.scale is not None and self.scale.spec.level > 1
         scales = self.scale.pieces(count) if self.scale and has_row_scales else [self.scale] * count
         return [Weight(*pair, self.group) for pair in zip(self.values.pieces(count), scales, strict=True)]
 
     def restored(self) -> StoredTensor:
-        """A scaled matrix that no blocks can hold becomes float32, since 16 bits would round it."""
+        """Combine the values with their scale: in blocks, or else in float32, since 16 bits would round them."""
         spec = self.values.spec
         if self.scale is not None:
             name = BLOCK_NAMES.get(spec.dtype, "") + (f"_convrot{self.group}" if self.group else "")
@@ -58,7 +58,7 @@ class Weight(NamedTuple):
 
 
 def weights_of(stored: TensorFile) -> dict[str, Weight]:
-    """The file's tensors, with each scale and description folded into its weight."""
+    """Return the file's tensors, with each scale and description folded into its weight."""
     origin = str(stored.file.path)
     tensors = {name: tensor for name, tensor in stored.tensors.items() if not f".{name}".endswith(UNUSED)}
     in_metadata = _parsed(stored.metadata.get(METADATA_KEY, "{}"), origin).section("layers")
@@ -89,7 +89,7 @@ def _parsed(text: str | bytes, origin: str) -> Config:
 
 
 def _taken(tensors: Tensors, layer: str, description: Config) -> Weight:
-    """Takes a layer's weight and scale out of `tensors`, and checks them against the description."""
+    """Take a layer's weight and scale out of `tensors`, and check them against the description."""
     values = tensors.pop(f"{layer}.weight")
     scale = next((tensors.pop(f"{layer}.{name}") for name in SCALES if f"{layer}.{name}" in tensors), None)
     if scale is None and not description.values:
@@ -129,7 +129,7 @@ def _row_scales(scale: StoredTensor) -> np.ndarray:
 
 
 def _in_blocks(scale: StoredTensor, stored: Buffer, spec: Spec) -> Buffer:
-    """The file's own bytes, with the row's scale before each block of them."""
+    """Lay out the file's own bytes as blocks, with the row's scale before each."""
     rows, blocks_in_row, _ = spec.shape
     scale_bytes = _row_scales(scale).view(np.uint8)[:, None]
     scales = np.broadcast_to(scale_bytes, (rows, blocks_in_row, scale_bytes.shape[-1]))

@@ -37,7 +37,7 @@ def with_tokens_as_rows(layout: TransformerLayout, tensors: Tensors) -> Tensors:
 
 
 def lora_parts(layout: TransformerLayout, name: str, tensor: StoredTensor) -> dict[LoraKey, StoredTensor]:
-    """What one tensor of a LoRA is for each layer. Joined layers share out the rows of `up` or `diff`."""
+    """Find the layers that one tensor of a LoRA updates. Joined layers share out the rows of `up` or `diff`."""
     match = KEY.fullmatch(name)
     if match is None or match["text_encoder"] is not None:
         return {}
@@ -51,7 +51,10 @@ def lora_parts(layout: TransformerLayout, name: str, tensor: StoredTensor) -> di
 
 
 def _shared_out(weight: Weight, layer: str, destination: Destination) -> Tensors:
-    """A weight whose rows do not divide keeps its name, and the check against the plans then reports it."""
+    """Share a weight's rows among the layers of its destination.
+
+    A weight whose rows do not divide keeps its name, and the check against the plans then reports it.
+    """
     rows = weight.values.spec.shape[0] if weight.values.spec.shape else 1
     shares = len(destination.layers)
     if rows % (2 if destination.swaps_halves else shares):

@@ -27,7 +27,7 @@ def _from_float64(stored: np.ndarray) -> np.ndarray:
 
 
 def _from_e5m2(stored: np.ndarray) -> np.ndarray:
-    """This 8-bit float is the high byte of a float16."""
+    """Widen this 8-bit float, which is the high byte of a float16."""
     bits = stored.astype(np.uint16)
     bits <<= 8
     return bits.view(np.float16)
@@ -40,7 +40,7 @@ def _from_e4m3(stored: np.ndarray) -> np.ndarray:
 
 @cache
 def _e4m3_values() -> np.ndarray:
-    """The value of each byte, which is a sign, four bits of exponent biased by 7, and three bits of fraction."""
+    """List the value of each byte, which is a sign, four bits of exponent biased by 7, and three bits of fraction."""
     exponent, fraction = np.divmod(np.arange(128), 8)
     subnormal = fraction / 8 * 2.0**-6
     normal = (1 + fraction / 8) * 2.0 ** (exponent - 7)

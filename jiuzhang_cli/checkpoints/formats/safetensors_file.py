@@ -65,7 +65,7 @@ class MappedFile:
 
 
 def read_safetensors(file: WatchedFile) -> TensorFile:
-    """The library checks the file. Its own tensors are not used, as they are copies or need Torch."""
+    """Map a file's tensors. The library only checks it, as its own tensors are copies or need Torch."""
     try:
         safe_open(file.descriptor_path(), framework="numpy")
     except SafetensorError as error:

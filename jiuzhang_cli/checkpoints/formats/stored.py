@@ -47,7 +47,7 @@ class StoredTensor:
         return buffer
 
     def piece(self, piece: Piece) -> "StoredTensor":
-        """With `load_piece`, it is read and released without the rest of the tensor."""
+        """Select one piece. With `load_piece`, it is read and released without the rest of the tensor."""
         if piece == WHOLE:
             return self
         if self.load_piece is None:
@@ -59,7 +59,7 @@ class StoredTensor:
         return [self.piece(Piece(number, count)) for number in range(count)]
 
     def in_working_type(self) -> "StoredTensor":
-        """The same values in a type that the machines work in, if they are stored in another kind of float."""
+        """Cast to a type that the machines work in, if the values are stored in another kind of float."""
         if self.spec.dtype not in CASTS:
             return self
         rule = CASTS[self.spec.dtype]
@@ -67,14 +67,14 @@ class StoredTensor:
         return replace(converted, cast_from_bytes=self.spec.level * rule.stored_width)
 
     def decoded(self, decode: Conversion, spec: Spec, stored_bytes: int) -> "StoredTensor":
-        """The tensor that `decode` makes from the whole of this one."""
+        """Describe the tensor that `decode` makes from the whole of this one."""
         return replace(self, load_piece=None, cast_from_bytes=stored_bytes)._converted(decode, spec)
 
     def transposed(self) -> "StoredTensor":
         return replace(self, load_piece=None)._converted(_transpose, Spec(self.spec.shape[::-1], self.spec.dtype))
 
     def each_transposed(self) -> "StoredTensor":
-        """Of a stack of matrices, which can still be read one at a time."""
+        """Transpose each of a stack of matrices, which can still be read one at a time."""
         count, rows, columns = self.spec.shape
         converted = self._converted(_transpose_each, Spec((count, columns, rows), self.spec.dtype))
         return replace(converted, cast_from_bytes=self.spec.nbytes)
@@ -83,25 +83,25 @@ class StoredTensor:
         return self._converted(Buffer.view, Spec(shape, self.spec.dtype))
 
     def split(self, count: int) -> list["StoredTensor"]:
-        """Equal pieces along the first axis, whose length must be a multiple of `count`."""
+        """Split into equal pieces along the first axis, whose length must be a multiple of `count`."""
         length, *other_axes = self.spec.shape
         spec = self.spec._replace(shape=(length // count, *other_axes))
         whole = replace(self, load_piece=None)
         return [whole._converted(partial(_piece, index), spec) for index in range(count)]
 
     def with_rows(self, order: np.ndarray) -> "StoredTensor":
-        """A copy whose row `n`, along the first axis, is this tensor's row `order[n]`."""
+        """Reorder the first axis, so that row `n` of the copy is this tensor's row `order[n]`."""
         spec = self.spec._replace(shape=(len(order), *self.spec.shape[1:]))
         return self._converted(partial(_chosen_rows, order), spec)
 
     def rows_between(self, start: int, end: int) -> "StoredTensor":
-        """Along the first axis. Nothing is copied."""
+        """Slice the first axis, without copying."""
         spec = self.spec._replace(shape=(end - start, *self.spec.shape[1:]))
         offset = start * self.spec.nbytes // self.spec.shape[0]
         return replace(self, load_piece=None)._converted(lambda buffer, _: buffer.view(spec, offset), spec)
 
     def with_values(self, change: Callable[[np.ndarray], np.ndarray]) -> "StoredTensor":
-        """A copy, with each value changed."""
+        """Apply `change` to a copy of the values."""
         if self.spec.dtype != "float32":
             raise ModelError(f"A vector is stored as {self.spec.dtype}, where llama.cpp's converter writes F32.")
         return self._converted(lambda buffer, _: Buffer.of(change(buffer.numpy())), self.spec)

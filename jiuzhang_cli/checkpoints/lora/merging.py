@@ -71,7 +71,7 @@ class Loras:
             self._add(open_tensors(path), strength, plans)
 
     def merged(self, weights: Weights) -> Weights:
-        """Stored weights get the same object each time, so that a later request need not merge them again."""
+        """Wrap weights with their updates. Stored ones get the same wrapper each time, so they are merged only once."""
         if weights.domain not in self._updates:
             return weights
         merged = MergedWeights(weights, self._updates[weights.domain])
@@ -130,7 +130,7 @@ def _version(path: Path) -> tuple[int, ...]:
 def _tensors_by_weight(
     lora: TensorFile, plans: Sequence[Plan], read_keys: KeyReader
 ) -> dict[Pond, dict[Role, StoredTensor]]:
-    """The file's tensors, grouped by the weight that they update."""
+    """Group the file's tensors by the weight that they update."""
     path = lora.file.path
     weights = {pond for plan in plans for pond in plan.having("weight")}
     by_layer = {(pond.domain, flat_name(pond.name.removesuffix(".weight"))): pond for pond in weights}
@@ -179,7 +179,7 @@ def checked_rank(path: Path, pond: Pond, tensors: dict[Role, StoredTensor]) -> i
 
 
 def matrix_shape(spec: Spec) -> tuple[int, int]:
-    """A convolution counts as a matrix with one row for each output channel."""
+    """Return a weight's shape as a matrix. A convolution has one row for each output channel."""
     return spec.shape[0], prod(spec.shape[1:])
 
 

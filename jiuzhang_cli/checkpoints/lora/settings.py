@@ -52,7 +52,7 @@ MOST_PATTERN_OPERATORS = 4
 
 
 def settings_file(lora: Path) -> Path | None:
-    """The config that PEFT saves beside its adapter_model file."""
+    """Find the config that PEFT saves beside its adapter_model file."""
     config = lora.with_name("adapter_config.json")
     return config if lora.stem == "adapter_model" and config.is_file() else None
 
@@ -61,7 +61,7 @@ class LoraSettings:
     """The settings that apply to one domain's layers. A file that has none gives each update a scale of one."""
 
     def __init__(self, lora: Path, metadata: dict[str, str], domain: str, honoured: Collection[str] = ()) -> None:
-        """`honoured` are further settings that the caller sees to."""
+        """Read the settings, and refuse any unknown one. `honoured` are further settings that the caller sees to."""
         self.config = _for_domain(_read(lora, metadata), domain)
         # The kind of adapter comes first, as it would explain any other setting that is unknown.
         for key, value in sorted(self.config.values.items(), key=lambda setting: setting[0] != "peft_type"):
@@ -84,7 +84,7 @@ class LoraSettings:
         return self.config.get("lora_alpha", float, DEFAULT_ALPHA)
 
     def _compiled(self, pattern: str) -> re.Pattern[str]:
-        """PEFT takes each key for a regular expression that must match the end of a layer's name."""
+        """Compile a key as PEFT does, as a regular expression that must match the end of a layer's name."""
         if len(re.findall(r"[*+?{|]", pattern)) > MOST_PATTERN_OPERATORS or re.search(r"\)[*+{]", pattern):
             raise self.config.fault(f"alpha_pattern has a key that is too intricate: {pattern[:40]!r}")
         try:
@@ -105,7 +105,10 @@ def _read(lora: Path, metadata: dict[str, str]) -> Config:
 
 
 def _for_domain(config: Config, domain: str) -> Config:
-    """A pipeline's LoRA has keys such as `unet.lora_alpha`. That of a lone model has no prefixes."""
+    """Keep one domain's settings.
+
+    A pipeline's LoRA has keys such as `unet.lora_alpha`, and a lone model's no prefix.
+    """
     values = {}
     for key, value in config.values.items():
         prefix, _, name = str(key).rpartition(".")

@@ -32,7 +32,7 @@ class HubSource(Source):
         note: Note,
         file: str | None = None,
     ) -> None:
-        """`file` is set if the user named one in the repository."""
+        """Name a repository, and the `file` in it that the user chose, if any."""
         super().__init__(name, Path(), variant)
         self._named = [file] if file else []
         self.repository = repository
@@ -135,7 +135,7 @@ class HubSource(Source):
 
     @property
     def pinned_commit(self) -> str:
-        """The commit that the files come from, or will come from."""
+        """Return the commit that the files come from, or will come from."""
         return self.commit or self._listing.commit
 
     @property
@@ -155,7 +155,7 @@ class HubSource(Source):
         return self._client.listing(self._wanted_revision)
 
     def _known_files(self) -> Iterable[str]:
-        """All the files if the hub can list them, and otherwise those in the cache."""
+        """List all the files if the hub can be reached, and otherwise those in the cache."""
         try:
             return self.listed_files()
         except Unreachable:

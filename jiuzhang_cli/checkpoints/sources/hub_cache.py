@@ -53,7 +53,7 @@ class HubCache:
         self._trees: dict[str, set[str] | None] = {}
 
     def commit_of(self, revision: str) -> str:
-        """The commit that a branch or tag is cached as. Any other revision is taken for a commit already."""
+        """Look up the commit that a branch or tag is cached as. Any other revision is taken for a commit already."""
         ref = self.folder / "refs" / revision
         if not is_file(ref):
             return revision
@@ -76,7 +76,7 @@ class HubCache:
         return [Path(folder, name) for folder, _, names in os.walk(snapshot) for name in names]
 
     def names(self, commit: str) -> list[str]:
-        """Of the files that have been downloaded, as the repository spells them."""
+        """List the files that have been downloaded, as the repository spells them."""
         snapshot = self.folder / "snapshots" / commit
         return [path.relative_to(snapshot).as_posix() for path in self.files(commit) if is_file(path)]
 

@@ -225,18 +225,21 @@ def _agreed_wait(call: Call, limit: RateLimited) -> int:
 
 
 def _summary(error: BaseException) -> str:
-    """The innermost cause, on one line. Addresses are cut to their host, since the rest may be a signed secret."""
+    """Give an error's innermost cause, on one line. Cut addresses to their host, as the rest may be a secret."""
     innermost = re.split(r"[Ee]rror: ", " ".join(str(error).split()))[-1]
     return re.sub(r"(https?://[^/\s]+)[^\s)]*", r"\1", innermost).rstrip(".")
 
 
 def _is_disk_failure(error: BaseException) -> bool:
-    """The clients raise OSError for the network too, though with no error number. Xet's gives the number as text."""
+    """Tell a failure of the disk from one of the network.
+
+    The clients raise OSError for the network too, though with no error number. Xet's gives the number as text.
+    """
     if isinstance(error, OSError) and error.errno is not None:
         return not isinstance(error, ConnectionError | TimeoutError)
     return any(f"(os error {number})" in str(error) for number in DISK_ERRORS)
 
 
 def _arose_in_xet(error: BaseException) -> bool:
-    """The Xet client raises Python's plain exceptions, so only the place tells them from others."""
+    """Say whether the Xet client raised the error. It raises Python's plain exceptions, so only the place tells."""
     return any(frame.f_code.co_name == "xet_get" for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -83,7 +83,7 @@ def _local_path(model: str) -> Path | None:
 
 
 def _has_model_config(folder: Source) -> bool:
-    """A picture model's file may lie beside a config.json of some other kind, such as the web UI's settings."""
+    """Say whether the folder's config.json is a model's, and not the web UI's settings or some other kind."""
     return folder.has("config.json") and "model_type" in folder.config("config.json")
 
 
@@ -158,7 +158,7 @@ def _refuse_folder_of_gguf(model: str, folder: Path) -> None:
 
 
 def _refuse_json(model: str) -> None:
-    """It would be called a damaged weight file, or with random weights be passed over for the config.json beside it."""
+    """Refuse a JSON file that is given as the model. It would otherwise be reported as damaged weights."""
     if model.lower().endswith(".json"):
         raise ModelError(f"{model} holds no weights. Name a model's folder or repository, whose config.json is read.")
 

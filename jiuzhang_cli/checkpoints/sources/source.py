@@ -32,7 +32,7 @@ class Alias(str):
 
 
 def typed_path(model: str) -> Path | None:
-    """The file or folder that a model's name stands for. None for an alias, and if there is nothing of that name."""
+    """Find the file or folder that a model's name stands for. Return None for an alias, or if there is none."""
     if not model or model in ALIASES:
         return None
     path = expanded(model)
@@ -41,7 +41,7 @@ def typed_path(model: str) -> Path | None:
 
 
 def public_name(model: str) -> str:
-    """What others may be told that a model is called. Of a local path, that is only the last part.
+    """Return the name that others may be told. Of a local path, that is only the last part.
 
     A link keeps its own name, since one into the hub's cache leads to a file that is named by its hash.
     """
@@ -69,17 +69,17 @@ class Source:
         self._held: dict[str, WatchedFile] = {}
 
     def find(self, file: str) -> Path | None:
-        """A small file, downloaded if need be, or None if the model has none of that name."""
+        """Return a small file's path, after downloading it if need be, or None if the model has no such file."""
         path = self.folder / file
         with reading(f"{self.name}/{file}"):
             return path if path.is_file() else None
 
     def has(self, file: str) -> bool:
-        """Whether the model has the file. It is not downloaded."""
+        """Say whether the model has the file, without downloading it."""
         return self.find(file) is not None
 
     def holds(self, file: str) -> bool:
-        """Whether the file is on this machine already."""
+        """Say whether the file is on this machine already."""
         return self.has(file)
 
     def refuse_if_unsure_of(self, file: str) -> None:
@@ -93,14 +93,14 @@ class Source:
         raise UsageError(f"`force` cannot take effect: {self.name} is not on the hub.")
 
     def need(self, file: str) -> Path:
-        """Like `find`, for a file that the model must have."""
+        """Find a small file that the model must have."""
         path = self.find(file)
         if path is None:
             raise self.lacks(file)
         return path
 
     def lacks(self, file: str) -> ModelError:
-        """The error for a missing file."""
+        """Make the error for a missing file."""
         if file in ("config.json", "model_index.json") and self.has("adapter_config.json"):
             return self.is_adapter()
         doubt = "it has that `variant`" if f".{self.variant}." in file else "the model is complete"
@@ -159,7 +159,7 @@ class Source:
             raise ModelError(f"Cannot read {self.name}/{file}: {error}.") from error
 
     def config(self, file: str, optional: bool = False) -> Config:
-        """A JSON file. An `optional` one that is absent reads as empty."""
+        """Read a JSON file. An `optional` one that is absent reads as empty."""
         origin = f"{self.name}/{file}"
         if optional and not self.find(file):
             return Config({}, origin)
@@ -230,23 +230,23 @@ class Source:
         return [self.need(file) for file in [*self.small_files(), *filter(self.holds, weight_files)]]
 
     def named_weight_files(self) -> list[str]:
-        """The weight files that the user chose, if any. Otherwise they are found by their usual names."""
+        """List the weight files that the user chose, if any. Otherwise they are found by their usual names."""
         return [self.checkpoint.name] if self.checkpoint else []
 
     def stated_specs(self) -> Mapping[str, Spec]:
-        """Each weight's spec, by its name in the plan, if this source knows those without its weight files."""
+        """Return each weight's spec by its name in the plan, if this source knows those without its weight files."""
         return {}
 
     def vision_tower(self) -> tuple[Config, str]:
-        """The config of a text model's vision tower, and the stem of the part that holds its weights."""
+        """Return the config of a text model's vision tower, and the stem of the part that holds its weights."""
         config = self.config("config.json")
         decoders_type = stored_dtype(config.part("text_config"))  # some configs state no other
         return config.over(dtype=decoders_type).part("vision_config"), "model"
 
     def embedded_tokenizer(self) -> "Tokenizer | None":
-        """The tokenizer, if this source does not keep it in files of its own."""
+        """Return the tokenizer, if this source does not keep it in files of its own."""
         return None
 
     def embedded_part(self, stem: str) -> "TensorFile | None":
-        """A part's tensors, if this source does not keep the part in files of its own."""
+        """Return a part's tensors, if this source does not keep the part in files of its own."""
         return None

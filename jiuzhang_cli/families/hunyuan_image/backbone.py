@@ -63,7 +63,7 @@ class Backbone(AroundDecoder):
 
     @property
     def leading_tokens(self) -> dict[str, str]:
-        """Those between the target's size and its latents, each with the embedder that turns a number into it."""
+        """List the tokens between the target's size and its latents, each with the embedder of its number."""
         tokens = {"timestep": "timestep_emb"}
         if self.is_distilled:
             tokens["guidance"] = "guidance_emb"
@@ -75,7 +75,7 @@ class Backbone(AroundDecoder):
         return self
 
     def plan(self, sizes: Sizes) -> Plan:
-        """For text. A spliced run is a picture, or the lone timestep token before one."""
+        """Plan the writing of text. A spliced run is a picture, or the lone timestep token before one."""
         c = self.decoder
         plan, inputs = text_plan(sizes, c.dtype, POSITION_AXES)
         w = plan.root
@@ -88,7 +88,7 @@ class Backbone(AroundDecoder):
         return plan.finish(logits=linear(w.lm_head, x, c.vocabulary))
 
     def prefix_plan(self, tokens: int, pictures: tuple[Segment, ...], slots: int) -> Plan:
-        """Fills one of the cache's `slots`. It has no output."""
+        """Plan the filling of one of the cache's `slots`. The plan has no output."""
         c = self.decoder
         plan = Builder("prefix", "text", c.dtype, traits=DENOISER_PREFIX._replace(has_language_weights=True))
         w = plan.root
@@ -101,7 +101,10 @@ class Backbone(AroundDecoder):
         return plan.finish()
 
     def step_plan(self, shape: LatentShape, prefix_tokens: int, slots: int) -> Plan:
-        """The velocities of latents of this shape, after each slot's prefix. Each leading token is an input."""
+        """Plan one denoising step, which gives the velocities after each slot's prefix.
+
+        Each leading token is an input.
+        """
         c = self.decoder
         plan = Builder("denoise", "text", c.dtype, traits=DENOISER_STEP._replace(has_language_weights=True))
         w = plan.root
@@ -116,7 +119,7 @@ class Backbone(AroundDecoder):
         return plan.finish(velocity=to_velocity(w, x, numbers["timestep"], self.patch_inner, shape))
 
     def reference_plan(self, shape: LatentShape) -> Plan:
-        """The embeddings of a reference picture's timestep token and latents. Its `timestep` is 0."""
+        """Plan the embedding of a reference picture's timestep token and latents. Its `timestep` is 0."""
         width = self.decoder.width
         plan = Builder("reference", "vision", self.decoder.dtype)
         w = plan.root
@@ -126,7 +129,7 @@ class Backbone(AroundDecoder):
 
 
 def layers(w: Scope, x: Value, positions: Value, attend: AttentionRule, c: Decoder) -> Value:
-    """RoPE's frequencies turn with y and with x alternately."""
+    """Apply the decoder's blocks. RoPE's frequencies turn with y and with x alternately."""
     axes = tuple(index % POSITION_AXES for index in range(len(c.frequencies)))
     angles = rotary(w, positions, c, axes)
     for layer in range(c.layers):

@@ -28,7 +28,7 @@ class CachedPrefix:
     """Each branch has a cache slot, and one run of the step's plan serves them all."""
 
     def __init__(self, runner: Runner, branches: Branches, timesteps: Sequence[float], guidance: float) -> None:
-        """Encodes any references, and fills the caches."""
+        """Encode any references, and fill the caches."""
         self.runner = runner
         self.step_plan = branches.step_plan
         self.next_timesteps = dict(zip(timesteps, [*timesteps[1:], 0.0], strict=True))
@@ -59,7 +59,7 @@ class CachedPrefix:
 
 
 def _spliced_inputs(runner: Runner, pictures: Pictures, length: int) -> SpliceInputs:
-    """Those of every splice, each at its place in a prefix of this length."""
+    """Gather the inputs of every splice, each at its place in a prefix of this length."""
     encoded = pictures.encode(runner)
     spliced = runner.zeros((1, length, encoded[0]["spliced"].shape[-1]))
     is_text = runner.copy(np.ones((1, length, 1), np.float32))

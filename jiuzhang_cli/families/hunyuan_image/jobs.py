@@ -46,7 +46,7 @@ class CheckedRequest(NamedTuple):
 
     @property
     def tags(self) -> Sequence[str]:
-        """Of the sections of reasoning."""
+        """List the tags of the sections that the model will reason in."""
         return SECTIONS[self.reason]
 
 
@@ -72,7 +72,7 @@ class JobBuilder:
         self._plans = PlanCache()
 
     def largest(self, request: ImageRequest) -> HunyuanImageJob:
-        """Its `for_seed` gives the job to run, unless that is the same for every seed."""
+        """Build the largest job that a request can lead to. If seeds differ, its `for_seed` gives the one to run."""
         checked = self._checked(request)
         limit = self._reasoning_limit(checked)
         depends_on_seed = checked.references or checked.tags or not checked.size
@@ -121,7 +121,7 @@ class JobBuilder:
         return sequence
 
     def _reasoning_limit(self, checked: CheckedRequest) -> int:
-        """The generation config's, or as many tokens as the context has left."""
+        """Count the tokens that reasoning may take: the generation config's, or as many as the context has left."""
         others = len(self._sequence(checked, {tag: [] for tag in checked.tags}, checked.size or self.template.square))
         self.template.check_length(others)
         limit = self.generation.size("max_new_tokens", DEFAULT_REASONING_TOKENS)
@@ -130,7 +130,7 @@ class JobBuilder:
     def _for_seed(
         self, checked: CheckedRequest, limit: int, seed: int, write: Writer, on_token: Callable[[], None]
     ) -> HunyuanImageJob:
-        """The job once the model has reasoned and chosen a size, if it is to."""
+        """Let the model reason and choose a size, if it is to, and build the job that results."""
         if checked.size and not checked.tags:
             return self._job(checked, {}, checked.size, seed)
         script = Reasoning(self.template, checked.tags, limit, chooses_size=checked.size is None)
@@ -151,7 +151,7 @@ class JobBuilder:
         return replace(job, settings=replace(job.settings, reasoning=reasoning or None, warnings=warnings))
 
     def _largest_job(self, checked: CheckedRequest, limit: int, warnings: Sequence[str] = ()) -> HunyuanImageJob:
-        """With the longest reasoning, and unless there is a size, in the square bucket."""
+        """Build the job with the longest reasoning, and in the square bucket unless a size is given."""
         longest = {tag: [0] * limit if tag == checked.tags[0] else [] for tag in checked.tags}
         job = self._job(checked, longest, checked.size or self.template.square, seed=None)
         return replace(job, settings=replace(job.settings, warnings=warnings))

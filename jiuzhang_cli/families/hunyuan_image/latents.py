@@ -13,7 +13,7 @@ def embed_time(w: Scope, time: Value, width: int) -> Value:
 
 
 def to_tokens(w: Scope, latents: Value, time: Value, inner: int, width: int) -> Value:
-    """A token for each latent pixel, row by row."""
+    """Embed latents as a token for each latent pixel, row by row."""
     x = conv(w.patch_embed.model[0], latents, inner)
     x = timed_block(w.patch_embed.model[1], x, embed_time(w.time_embed, time, width), width)
     rows, down, across, _ = x.shape
@@ -21,7 +21,7 @@ def to_tokens(w: Scope, latents: Value, time: Value, inner: int, width: int) -> 
 
 
 def to_velocity(w: Scope, tokens: Value, time: Value, inner: int, shape: tuple[int, int, int]) -> Value:
-    """`shape` is that of one picture's latents."""
+    """Turn the decoder's tokens into velocities. `shape` is that of one picture's latents."""
     down, across, channels = shape
     x = call("reshape", tokens, at=w.final_layer.grid, shape=(tokens.shape[0], down, across, tokens.width))
     x = timed_block(w.final_layer.model[0], x, embed_time(w.time_embed_2, time, tokens.width), inner)
@@ -30,7 +30,7 @@ def to_velocity(w: Scope, tokens: Value, time: Value, inner: int, shape: tuple[i
 
 
 def timed_block(w: Scope, x: Value, time: Value, channels: int) -> Value:
-    """A residual block in which the time scales and shifts each channel between the two convolutions."""
+    """Apply a residual block in which the time scales and shifts each channel between the two convolutions."""
     scale, shift = split(linear(w.emb_layers[1], silu(time), 2 * channels, bias=True), 2)
     y = conv(w.in_layers[2], silu(group_norm(w.in_layers[0], x)), channels)
     y = group_norm(w.out_layers[0], y) * one_plus(scale) + shift

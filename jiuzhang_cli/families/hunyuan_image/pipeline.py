@@ -58,7 +58,10 @@ class HunyuanImage:
         return [job.references.vision_part, decoder, vae] if job.references else [decoder, vae]
 
     def attention_layout(self, job: HunyuanImageJob) -> Layout:
-        """Each token that stands for a number is named, to show that it lies outside its picture's block."""
+        """Describe the sequence.
+
+        Each token that stands for a number is named, as it lies outside its picture's block.
+        """
         *references, target = job.sequence.blocks
         names = {block.start - 1: "timestep" for block in references}
         names |= dict(enumerate(self.backbone.leading_tokens, len(job.branches.prefixes[0])))
@@ -66,7 +69,7 @@ class HunyuanImage:
         return replace(Layout.of(filled(segments, len(job.sequence)), target.image_id), names=names)
 
     def first_latents(self, runner: Runner, job: HunyuanImageJob, noise: Noise) -> np.ndarray:
-        """Draw as the publisher's code does: first for each reference's posterior, and then the noise in bfloat16."""
+        """Draw the noise as the publisher's code does: after each reference's posterior, and in bfloat16."""
         for shape in job.references.latent_shapes if job.references else ():
             noise.draw(shape)
         return rounded_to_bfloat16(noise.draw())

@@ -66,7 +66,7 @@ class Reasoning:
         return sum(map(len, self.sections.values())) >= self.limit
 
     def _next_opening(self) -> list[int]:
-        """The tokens that start the next section, or else those that ask for the ratio."""
+        """Return the tokens that start the next section, or else those that ask for the ratio."""
         if not self._unfinished:
             return self.template.before_ratio()
         self.sections[self._unfinished[0]] = []

@@ -45,7 +45,7 @@ class References:
 
     @cached_property
     def vision_part(self) -> Part:
-        """For each picture in turn, the tower's plan and the one that embeds its latents."""
+        """Group the vision plans: for each picture in turn, the tower's and the one that embeds its latents."""
         plans = []
         for shape, latent_shape in zip(self.shapes, self.latent_shapes, strict=True):
             plans.append(self._plans.get(self.tower.plan, *shape.patches))
@@ -53,7 +53,7 @@ class References:
         return Part(TEXT, plans, all_but(TOWER, LATENTS_IN))
 
     def in_sequence(self, sequence: TokenSequence, seed: int) -> Pictures:
-        """Each picture is two splices: its timestep token, which is causal, and its block."""
+        """Place each picture in the sequence as two splices: its timestep token, which is causal, and its block."""
         positions = sequence.positions()
         splices = []
         for content, block in zip(self._digests, sequence.blocks, strict=False):  # a target's block may follow
@@ -84,7 +84,7 @@ class References:
         return splices
 
     def _latents(self, runner: Runner, seed: int) -> list[Buffer]:
-        """Each is drawn from its posterior, with the seed's first random numbers."""
+        """Draw each picture's latents from its posterior, with the seed's first random numbers."""
         noise = Noise(seed, self.latent_shapes[0], runner.session.dry)
         all_latents = []
         for index, plan in enumerate(self.vae_part.plans):
@@ -95,7 +95,7 @@ class References:
         return all_latents
 
     def _embedded(self, runner: Runner, index: int, latents: Buffer) -> list[SpliceInputs]:
-        """The inputs of one picture's two splices."""
+        """Compute the inputs of one picture's two splices."""
         tower_plan, latents_plan = self.vision_part.plans[2 * index : 2 * index + 2]
         features = runner.results(tower_plan, patches=self._patches(runner, index))["features"]
         embedded = runner.results(latents_plan, latents=latents, timestep=np.zeros((1, 1, 1), np.float32))

@@ -16,7 +16,7 @@ PRECISION = 1e-5
 
 
 def covering(picture: Image.Image, size: Size) -> Image.Image:
-    """Scaled until it just covers the size, and cropped to it about the centre."""
+    """Scale a picture until it just covers the size, and crop it to that about the centre."""
     width, height = size
     if picture.height / picture.width < height / width:
         scaled = (round(height / picture.height * picture.width), height)
@@ -28,7 +28,7 @@ def covering(picture: Image.Image, size: Size) -> Image.Image:
 
 
 def patch_grid(size: Size, most_patches: int) -> Grid:
-    """At the largest scale whose sides, rounded up to whole patches, need no more than this many."""
+    """Find the grid at the largest scale whose sides, rounded up to whole patches, need at most `most_patches`."""
     width, height = size
 
     def grid_at(scale: float) -> Grid:
@@ -47,7 +47,7 @@ def patch_grid(size: Size, most_patches: int) -> Grid:
 
 
 def patches(picture: Image.Image, grid: Grid, tokens: int) -> np.ndarray:
-    """The tower's input, from -1 to 1 and padded with zeros. Pillow's filter would round differently from Torch's."""
+    """Make the tower's input, from -1 to 1 and padded with zeros. Torch resizes it, as Pillow rounds differently."""
     import torch
     import torch.nn.functional as F
 

@@ -28,18 +28,18 @@ class TokenSequence:
         self.ids += [placeholder] * (grid[0] * grid[1])
 
     def end_block(self, start: int) -> None:
-        """Makes one block of the tokens from `start` on."""
+        """Make one block of the tokens from `start` on."""
         self.blocks.append(Segment(start, len(self), image_id=len(self.blocks)))
 
     def blanked(self, blank: int) -> list[int]:
-        """The ids of guidance's second branch. It is as long as the first, so the two share their positions."""
+        """Return the ids of guidance's second branch. It is as long as the first, so the two share their positions."""
         ids = list(self.ids)
         for index in self.guided:
             ids[index] = blank
         return ids
 
     def positions(self) -> np.ndarray:
-        """Each token's y and x. Both are its index, except in a grid, which is centred on the indexes that it spans."""
+        """Return each token's y and x. Both are its index, except in a grid, which is centred on its indexes."""
         positions = np.arange(len(self), dtype=np.int64)[:, None].repeat(2, axis=1)
         for start, (height, width) in self._grids.items():
             tokens = height * width

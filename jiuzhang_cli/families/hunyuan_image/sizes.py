@@ -8,7 +8,7 @@ EXTRA_BUCKETS = ((768, 1024), (720, 1280), (1024, 768), (1280, 720))
 
 
 def buckets(base: int, with_extras: bool) -> list[Size]:
-    """From the widest to the tallest, and then any extras."""
+    """List the sizes from the widest to the tallest, and then any extras."""
     changes = [step * base // STEPS for step in range(1, STEPS + 1)]
     tall = [(max(base - change, base // 2), base + change) for change in changes]
     wide = [(height, width) for width, height in reversed(tall)]
@@ -16,6 +16,6 @@ def buckets(base: int, with_extras: bool) -> list[Size]:
 
 
 def nearest_bucket(size: Size, choices: list[Size]) -> Size:
-    """The first of those that are nearest in shape. The area does not count."""
+    """Choose the first of the sizes that are nearest in shape. The area does not count."""
     width, height = size
     return min(choices, key=lambda bucket: abs(bucket[1] / bucket[0] - height / width))

@@ -21,7 +21,7 @@ ADVICE = "Pass `system` with your own text, or with an empty one for none"
 
 
 def built_in_system_prompt(source: Source, generation: Config) -> str:
-    """The one that the generation config names, which may be none."""
+    """Return the system prompt that the generation config names, which may be empty."""
     name = generation.get("use_system_prompt", str, "None")
     if name == "None":
         return ""
@@ -39,7 +39,7 @@ def built_in_system_prompt(source: Source, generation: Config) -> str:
 
 
 def string_constant(code: str, name: str) -> str | None:
-    """The string that the code assigns to this name, or None unless that is all that it ever does to it."""
+    """Find the string that the code assigns to this name. Return None if it does anything else to the name."""
     try:
         with warnings.catch_warnings(action="ignore"):  # such as of a backslash that escapes nothing
             module = ast.parse(code)

@@ -60,7 +60,7 @@ class Template:
         self.buckets = buckets(self.base_size, with_extras=self.is_instruct)
 
     def opening(self, system: str | None, references: Sequence[ReferenceShape], prompt: str) -> TokenSequence:
-        """All before the model's turn. With no `system`, the checkpoint's own is used."""
+        """Lay out all that comes before the model's turn. With no `system`, use the checkpoint's own."""
         vocabulary = self.vocabulary
         sequence = TokenSequence()
         sequence.add(vocabulary.token("|startoftext|"))
@@ -77,14 +77,17 @@ class Template:
         return sequence
 
     def add_reasoning(self, sequence: TokenSequence, sections: Mapping[str, list[int]]) -> None:
-        """`sections` has the ids between each pair of tags."""
+        """Append each section's ids, between its pair of tags."""
         for tag, ids in sections.items():
             sequence.add(self.vocabulary.token(tag))
             sequence.add_guided(ids)
             sequence.add(self.vocabulary.token(f"/{tag}"))
 
     def add_target(self, sequence: TokenSequence, size: Size) -> None:
-        """The publisher's code closes the sequence after it, with tokens that nothing sees."""
+        """Append the picture to draw.
+
+        The tokens with which the publisher closes it are left out, as nothing sees them.
+        """
         sequence.add(*self.before_ratio(), self.ratio_token(size))
         sequence.add(*map(self.vocabulary.token, self.backbone.leading_tokens))
         start = len(sequence)
@@ -92,7 +95,7 @@ class Template:
         sequence.end_block(start)
 
     def before_ratio(self) -> list[int]:
-        """The tokens between the reasoning and the target's ratio."""
+        """Return the tokens between the reasoning and the target's ratio."""
         answer = [self.vocabulary.token("answer")] if self.is_instruct else []
         return [*answer, *self._picture_start()]
 

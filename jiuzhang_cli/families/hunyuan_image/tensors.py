@@ -14,5 +14,5 @@ GROUPS = (LAYERS, TEXT_HEAD, LATENTS_IN, LATENTS_OUT, DISTILLED, TOWER, VAE_ENCO
 
 
 def all_but(*read: tuple[str, ...]) -> tuple[str, ...]:
-    """The patterns of every other group."""
+    """List the patterns of every group of tensors but these."""
     return tuple(pattern for group in GROUPS if group not in read for pattern in group)

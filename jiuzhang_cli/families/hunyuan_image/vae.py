@@ -30,7 +30,7 @@ class Vae:
 
     @classmethod
     def read(cls, config: Config) -> "Vae":
-        """From the whole model's config."""
+        """Read the VAE's section of the whole model's config."""
         config.insist(vae_downsample_factor=[SCALE, SCALE])
         vae = config.section("vae")
         vae.insist(_class_name="AutoencoderKLConv3D", in_channels=RGB, out_channels=RGB, shift_factor=0)
@@ -48,7 +48,7 @@ class Vae:
         )
 
     def encode_plan(self, height: int, width: int) -> Plan:
-        """From pixels in [-1, 1] to a draw from the posterior."""
+        """Plan the way from pixels in [-1, 1] to a draw from the posterior."""
         plan = Builder("vae_encode", "vae", self.dtype, traits=VAE)
         w = plan.root.vae.encoder
         image = plan.input("image", 1, height, width, RGB)
@@ -65,7 +65,7 @@ class Vae:
         return plan.finish(latents=times(x, self.scaling))
 
     def decode_plan(self, height: int, width: int) -> Plan:
-        """From latents of this height and width to the last frame's pixels, in about [-1, 1]."""
+        """Plan the way from latents of this height and width to the last frame's pixels, in about [-1, 1]."""
         plan = Builder("vae_decode", "vae", self.dtype, traits=VAE)
         w = plan.root.vae.decoder
         widths = self.widths[::-1]
@@ -98,7 +98,7 @@ def middle(w: Scope, x: Value) -> Value:
 
 
 def attention(w: Scope, x: Value) -> Value:
-    """One head, in which every pixel sees every other."""
+    """Attend with one head, in which every pixel sees every other."""
     x = group_norm(w.norm, x)
     q, k, v = (pointwise(w[name], x) for name in "qkv")
     return pointwise(w.proj_out, unmasked(w, q, k, v, head_width=x.width))
@@ -109,20 +109,20 @@ def pointwise(w: Scope, x: Value) -> Value:
 
 
 def downsample(w: Scope, x: Value, channels: int, frames: int, next_frames: int) -> Value:
-    """Halves the sides, and perhaps the frames."""
+    """Halve the sides, and perhaps the frames."""
     places = 4 * frames // next_frames
     shortcut = averaged(into_channels(x, frames, next_frames), channels)
     return shortcut + into_channels(conv(w.conv, x, channels // places, frames), frames, next_frames)
 
 
 def upsample(w: Scope, x: Value, channels: int, frames: int, next_frames: int) -> Value:
-    """Doubles the sides, and perhaps the frames."""
+    """Double the sides, and perhaps the frames."""
     folded_width = channels * 4 * next_frames // frames
     return out_of_channels(repeated(x, folded_width) + conv(w.conv, x, folded_width, frames), frames, next_frames)
 
 
 def into_channels(x: Value, frames: int, next_frames: int) -> Value:
-    """Moves each 2x2 square of pixels into the channels, and then each pair of frames if they are to halve."""
+    """Move each 2x2 square of pixels into the channels, and then each pair of frames if they are to halve."""
     x = folded(x, 2, FOLD_ORDER)
     if next_frames == frames:
         return x
@@ -132,7 +132,7 @@ def into_channels(x: Value, frames: int, next_frames: int) -> Value:
 
 
 def out_of_channels(x: Value, frames: int, next_frames: int) -> Value:
-    """The reverse of `into_channels`."""
+    """Undo `into_channels`."""
     if next_frames != frames:
         x = call("concat", *[half for frame in frames_of(x, frames) for half in split(frame, 2)], axis=1)
     return unfolded(x, 2, FOLD_ORDER)
@@ -144,10 +144,10 @@ def frames_of(x: Value, frames: int) -> list[Value]:
 
 
 def averaged(x: Value, channels: int) -> Value:
-    """Narrower, by the means of neighbouring channels."""
+    """Narrow `x` by averaging neighbouring channels."""
     return call("pool", x, factor=1, sources=tuple(range(x.width)), channels=channels)
 
 
 def repeated(x: Value, channels: int) -> Value:
-    """Wider, by copies of each channel side by side."""
+    """Widen `x` by copies of each channel, side by side."""
     return call("spread", x, factor=1, sources=tuple(index * x.width // channels for index in range(channels)))

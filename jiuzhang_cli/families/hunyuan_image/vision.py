@@ -26,7 +26,7 @@ class VisionTower:
 
     @classmethod
     def read(cls, config: Config) -> "VisionTower":
-        """From the whole model's config."""
+        """Read the tower's sections of the whole model's config."""
         tower = config.part("vit")
         tower.insist(patch_size=PATCH, num_channels=3, hidden_act="gelu_pytorch_tanh")
         processor = config.section("vit_processor")
@@ -50,7 +50,7 @@ class VisionTower:
         )
 
     def plan(self, down: int, across: int) -> Plan:
-        """One picture of this many patches. The padding is never a key here, but it has features like any token."""
+        """Plan the features of one picture of this many patches. The padding is never a key, but has features too."""
         plan = Builder("vision", "vision", self.dtype)
         w = plan.root.vision_model
         patches = plan.input("patches", 1, self.tokens, PATCH_VALUES)

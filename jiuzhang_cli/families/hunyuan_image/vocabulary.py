@@ -25,7 +25,7 @@ class Vocabulary:
         self.context = context
 
     def token(self, name: str) -> int:
-        """The id of `<name>`."""
+        """Look up the id of `<name>`."""
         if self.tokenizer is None:
             return 0
         token = self.tokenizer.token_id(f"<{name}>")
@@ -34,20 +34,20 @@ class Vocabulary:
         return self._checked([token])[0]
 
     def plain(self, text: str) -> list[int]:
-        """A user's text, in which a control token's spelling is ordinary text."""
+        """Tokenise a user's text, in which a control token's spelling is ordinary text."""
         return self._encoded([Plain(text)], text)
 
     def with_reasoning_tags(self, text: str) -> list[int]:
-        """Like `plain`, except for the four tags that a system prompt teaches the model to write."""
+        """Tokenise text as `plain` does, but read the four tags that a system prompt teaches the model to write."""
         pieces = REASONING_TAG.split(text)
         return self._encoded([piece if REASONING_TAG.fullmatch(piece) else Plain(piece) for piece in pieces], text)
 
     def trusted(self, text: str) -> list[int]:
-        """The publisher's text or the model's own, in which every control token is read."""
+        """Tokenise the publisher's text or the model's own, in which every control token is read."""
         return self._encoded([text], text)
 
     def decoded(self, ids: Sequence[int]) -> str:
-        """As the publisher's code decodes reasoning, which then goes through the tokenizer again."""
+        """Decode reasoning as the publisher's code does, before it goes through the tokenizer again."""
         assert self.tokenizer
         text = self.tokenizer.decode(ids, skip_special_tokens=False)
         settings = self.source.config("tokenizer_config.json", optional=True)

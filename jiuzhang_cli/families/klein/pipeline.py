@@ -190,7 +190,7 @@ class Klein:
 
 
 def fitted_mu(tokens: int, steps: int) -> float:
-    """The logarithm of the shift, from the publisher's two lines in the token count."""
+    """Compute the logarithm of the shift, from the publisher's two lines in the token count."""
     at_10_steps = 8.73809524e-05 * tokens + 1.89833333
     at_200_steps = 0.00016927 * tokens + 0.45666666
     if tokens > 4300:

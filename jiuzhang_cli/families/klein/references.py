@@ -16,7 +16,7 @@ MOST_ELONGATION = 8
 
 
 def fitted(picture: Image.Image, side: int, grid: int) -> Image.Image:
-    """On white, shrunk to at most `side` squared pixels, and cropped about its centre to multiples of `grid`."""
+    """Put a picture on white, shrink it to at most `side` squared pixels, and crop it to multiples of `grid`."""
     width, height = picture.size
     if min(width, height) < SHORTEST_SIDE:
         raise UsageError(f"A {width}x{height} `image` is too small. Its sides must be at least {SHORTEST_SIDE}.")

@@ -15,7 +15,7 @@ REFERENCE_SPACING = 10
 
 
 def positions(target: Grid, references: Sequence[Grid]) -> np.ndarray:
-    """Shaped [1, tokens, axes]."""
+    """Return each token's place on RoPE's axes, shaped [1, tokens, axes]."""
     places = [(0, 0, 0, index) for index in range(TOKENS)]
     for number, (height, width) in enumerate([target, *references]):
         places += product([REFERENCE_SPACING * number], range(height), range(width), [0])
@@ -23,7 +23,7 @@ def positions(target: Grid, references: Sequence[Grid]) -> np.ndarray:
 
 
 def layout(prompt_tokens: int, target: Grid, references: Sequence[Grid]) -> Layout:
-    """The transformer does not mask the prompt's padding, so that is text under another name."""
+    """Describe the sequence for `jz mask`. The prompt's padding is not masked, so it is text under another name."""
     target_id = len(references)
     segments = [Segment(0, prompt_tokens)]
     start = TOKENS

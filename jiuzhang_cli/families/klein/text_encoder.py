@@ -40,7 +40,7 @@ class TextEncoder:
         return (*later_layers, "model.norm.weight", "lm_head.weight")
 
     def plan(self, prompt_tokens: int) -> Plan:
-        """The padding after the prompt's tokens sees those, and not itself."""
+        """Plan the encoding of a padded prompt. The padding sees the prompt's tokens, and not itself."""
         c = self.decoder
         plan = Builder("text_encoder", "text_encoder", c.dtype)
         w = plan.root.model

@@ -79,7 +79,7 @@ class Transformer:
         return self.heads * self.head_width
 
     def plan(self, text_tokens: int, tokens: int, reference_tokens: int) -> Plan:
-        """The velocities of a picture of this many `tokens`."""
+        """Plan one denoising step, which gives the velocities of a picture of this many `tokens`."""
         plan = Builder("denoise", "transformer", self.dtype, traits=DENOISER_STEP)
         w = plan.root
         plan.prompt_tokens = text_tokens
@@ -113,7 +113,7 @@ class Transformer:
 
 
 def modulate(w: Scope, time: Value, sublayers: int) -> list[Modulation]:
-    """One projection serves every block of a kind."""
+    """Turn the time into each sublayer's shift, scale and gate. One projection serves every block of a kind."""
     parts = split(linear(w.linear, time, 3 * sublayers * time.width), 3 * sublayers)
     shifts = parts[0::3]
     scales = parts[1::3]
@@ -177,7 +177,7 @@ def mlp(w: Scope, x: Value, c: Transformer) -> Value:
 
 
 def single_block(w: Scope, x: Value, angles: Value, modulation: Modulation, c: Transformer) -> Value:
-    """Attention and the MLP run side by side. One matrix leads into both, and one out of both."""
+    """Run attention and the MLP side by side. One matrix leads into both, and one out of both."""
     normed = modulated_norm(w.norm, x, modulation, c)
     fused = linear(w.attn.to_qkv_mlp_proj, normed, 3 * c.width + 2 * c.inner)
     q, k, v, gate, up = cut(fused, [c.width, c.width, c.width, c.inner, c.inner])
@@ -198,5 +198,5 @@ def single_block(w: Scope, x: Value, angles: Value, modulation: Modulation, c: T
 
 
 def cut(x: Value, widths: list[int]) -> list[Value]:
-    """Runs of the channels, of these widths."""
+    """Cut the channels into runs of these widths."""
     return [call("take", x, axis=-1, start=start, end=end) for start, end in pairwise([0, *accumulate(widths)])]

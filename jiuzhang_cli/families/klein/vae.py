@@ -50,18 +50,18 @@ class FoldedVae:
 
     @property
     def scale(self) -> int:
-        """Image pixels along one side of a token."""
+        """Count the picture's pixels along one side of a token."""
         return FOLD * self.encoder.scale
 
     def encode_plan(self, height: int, width: int) -> Plan:
-        """From pixels in [-1, 1] to the posterior's mean."""
+        """Plan the way from pixels in [-1, 1] to the posterior's mean."""
         plan = Builder("vae_encode", "vae", traits=VAE)
         moments = encode(plan.root, plan.input("image", 1, height, width, RGB), self.encoder)
         mean = call("take", moments, axis=-1, start=0, end=self.encoder.channels)
         return plan.finish(latents=self._standardise(plan.root.bn, folded(mean, FOLD, FOLD_ORDER), inverse=False))
 
     def decode_plan(self, height: int, width: int) -> Plan:
-        """From tokens in a grid of this height and width to pixels in about [-1, 1]."""
+        """Plan the way from a grid of tokens of this height and width to pixels in about [-1, 1]."""
         plan = Builder("vae_decode", "vae", traits=VAE)
         x = self._standardise(plan.root.bn, plan.input("latents", 1, height, width, self.channels), inverse=True)
         return plan.finish(image=decode(plan.root, unfolded(x, FOLD, FOLD_ORDER), self.decoder))

@@ -31,7 +31,7 @@ class CachedPrefix:
         target: Grid,
         conditions: Sequence[Condition],
     ) -> None:
-        """Fills the caches."""
+        """Run each branch's prefix, to fill the caches."""
         *prefix_plans, self.step_plan = plans
         self.runner = runner
         self.rows = np.array([(slot, len(prefix), len(prefix)) for slot, prefix in enumerate(prefixes)], np.int64)
@@ -51,7 +51,7 @@ class CachedPrefix:
     def plans(
         cache: PlanCache, transformer: Transformer, prefixes: Sequence[TokenSequence], target: Grid, multiple: int
     ) -> list[Plan]:
-        """One for each branch's prefix, and last the step's. They have room for a `multiple` of tokens."""
+        """Build a plan for each branch's prefix, and last the step's. They have room for a `multiple` of tokens."""
         prefixes = [prefix.padded_to(multiple) for prefix in prefixes]
         slots = len(prefixes)
         longest = max(len(prefix) for prefix in prefixes)
@@ -90,9 +90,9 @@ class WholeSequence(BranchesInTurn):
     def plans(
         cache: PlanCache, transformer: Transformer, prefixes: Sequence[TokenSequence], target: Grid, multiple: int
     ) -> list[Plan]:
-        """One for each branch. The mask is part of such a plan, so it has no room to spare."""
+        """Build a plan for each branch. Its mask is part of it, so it fits only this length."""
         return [cache.get(transformer.whole_plan, prefix, target) for prefix in prefixes]
 
     def time(self, timestep: float) -> np.ndarray:
-        """The prefix's, and the target's."""
+        """Return the prefix's time, which is 0, and the target's."""
         return np.array([[0], [timestep]], np.float32)

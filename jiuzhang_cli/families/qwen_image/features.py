@@ -14,7 +14,10 @@ from jiuzhang_cli.multimodal.runner import Runner, check_finite, token_rows
 def text_features(
     runner: Runner, plan: Plan, prompt: TemplatedPrompt, vision_features: Sequence[Buffer], system_tokens: int
 ) -> Buffer:
-    """The features of the text after the system turn. Those of the references are left out: latents replace them."""
+    """Encode a prompt, and return the features of its text after the system turn.
+
+    The references' features are left out, since their latents replace them.
+    """
     sequence = prompt.encoded
     inputs: dict[str, Array] = {"ids": np.array([prompt.ids], np.int64), "positions": sequence.positions(centred=False)}
     if vision_features:
@@ -29,7 +32,7 @@ def text_features(
 
 
 def _at_image_places(runner: Runner, features: Buffer, sequence: TokenSequence) -> Buffer:
-    """The features spread over the whole sequence, with zeros where it has text."""
+    """Spread the pictures' features over the whole sequence, with zeros where it has text."""
     spread = runner.zeros((1, len(sequence), features.shape[-1]))
     start = 0
     for image in sequence.images:

@@ -98,7 +98,7 @@ class QwenImage:
 
     @cached_property
     def tower(self) -> VisionTower:
-        """Only a request with references needs it."""
+        """Read the vision tower's config, which only a request with references needs."""
         return VisionTower.read(self.source.config("text_encoder/config.json").part("vision_config"))
 
     def job(self, request: ImageRequest) -> QwenImageJob:
@@ -148,12 +148,12 @@ class QwenImage:
         return self._files.placed(job.request, parts)
 
     def attention_layout(self, job: QwenImageJob) -> Layout:
-        """That of the prompt's branch."""
+        """Describe the sequence of the prompt's branch."""
         whole = job.prompts[0].prefix.then(job.latent_shape[:2])
         return Layout.of(filled(whole.images, len(whole)), whole.images[-1].image_id)
 
     def first_latents(self, runner: Runner, job: QwenImageJob, noise: Noise) -> np.ndarray:
-        """Draw a token for each latent pixel."""
+        """Draw the noise, as a token for each latent pixel."""
         return noise.draw().reshape(1, -1, self.vae.channels)
 
     def condition(self, runner: Runner, job: QwenImageJob) -> Denoiser:
@@ -169,7 +169,7 @@ class QwenImage:
         return self._plans.get(self.vae.encode_plan, height, width, self.limits.drawn_channels)
 
     def _multiple_for(self, prompts: Sequence[TemplatedPrompt]) -> int:
-        """Of tokens, that the plans have room for. A model that draws only once takes no more memory than it needs."""
+        """Choose the multiple of tokens that plans get room for. It stays exact until the prompts' lengths vary."""
         lengths = [len(prompt.ids) for prompt in prompts]
         self._first_lengths = self._first_lengths or lengths
         if lengths != self._first_lengths:
@@ -227,7 +227,7 @@ class QwenImage:
         return chosen_size(request, GRID, references.pictures[-1].size if references else (DEFAULT_SIDE, DEFAULT_SIDE))
 
     def _unshifted_sigmas(self, request: ImageRequest) -> Sequence[float]:
-        """The checkpoint's stored schedule, unless it has none or the request names its steps."""
+        """Return the checkpoint's stored schedule, or an even one if it has none or the request names its steps."""
         if self.stored_sigmas and request.steps is None:
             return self.stored_sigmas
         return even_sigmas(request.steps or DEFAULT_STEPS)

@@ -35,7 +35,7 @@ class TemplatedPrompt(NamedTuple):
 
 class PromptTokenizer:
     def __init__(self, source: Source, encoder: Decoder) -> None:
-        """Without the files that give the tokens their ids, it can only size a request."""
+        """Load the tokenizer. Without its files, count words instead, which is enough to size a request."""
         is_whole = source.find(TOKENIZER_FILE) or (has_tokenizer(source, FOLDER) and source.find(SETTINGS_FILE))
         self.missing_files = [] if is_whole else [TOKENIZER_FILE]
         self.tokenizer = load_tokenizer(source, FOLDER) if is_whole else word_counter(CONTROLS, source.name)
@@ -45,7 +45,7 @@ class PromptTokenizer:
         self._most_tokens = min(encoder.context, MOST_TEXT_TOKENS)
 
     def prompt(self, text: str, grids: Sequence[Grid]) -> TemplatedPrompt:
-        """`grids` are the references' sizes in latents."""
+        """Set the text in the template, after references whose sizes in latents are `grids`."""
         ids = self._templated(text, len(grids))
         placeholder = self.tokenizer.token_id(PLACEHOLDER)
         places = [index for index, token in enumerate(ids) if token == placeholder][: len(grids)]
@@ -61,20 +61,23 @@ class PromptTokenizer:
         )
 
     def keys(self, prompt: TemplatedPrompt) -> PromptKeys:
-        """The user's own tokens. They end the last run of text, but for what the template puts after them."""
+        """Find the user's own tokens. They end the last run of text, but for what the template puts after them."""
         opening = len(self.tokenizer.encode_pieces([_opening(len(prompt.prefix.grids))])) - len(prompt.prefix.grids)
         closing = len(self.tokenizer.encode_pieces([AFTER_PROMPT]))
         own_ids = prompt.ids[opening:-closing]
         return PromptKeys(self.tokenizer, dict(enumerate(own_ids, len(prompt.prefix) - closing - len(own_ids))))
 
     def _templated(self, text: str, references: int) -> list[int]:
-        """A control token that is spelled in the text stays text. An empty text becomes a space, as in diffusers."""
+        """Tokenise the text in its template.
+
+        A control token that is spelled in the text stays text. An empty text becomes a space, as in diffusers.
+        """
         ids = self.tokenizer.encode_pieces([_opening(references), Plain(text or " "), AFTER_PROMPT], self._most_tokens)
         check_prompt_length(len(ids), self._most_tokens)
         return ids
 
 
 def _opening(references: int) -> str:
-    """All of the template that comes before the user's text."""
+    """Write the part of the template that comes before the user's text."""
     places = [f"<image{number}><|vision_start|>{PLACEHOLDER}<|vision_end|>" for number in range(1, references + 1)]
     return SYSTEM_TURN + BEFORE_PROMPT + " ".join(places)

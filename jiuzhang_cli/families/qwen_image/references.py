@@ -29,7 +29,7 @@ class References:
         preprocessor: Preprocessor,
         plans: PlanCache,
     ) -> None:
-        """Each picture is scaled to about `side` squared pixels."""
+        """Scale each picture to about `side` squared pixels, and build its plans."""
         self.tower = tower
         self.preprocessor = preprocessor
         self.pictures = [picture.resize(_scaled(picture.size, side), Image.Resampling.LANCZOS) for picture in pictures]
@@ -38,7 +38,7 @@ class References:
         self.vae_plans = [plans.get(vae.encode_plan, picture.height, picture.width) for picture in self.pictures]
 
     def features(self, runner: Runner) -> list[Buffer]:
-        """Each of the tower's outputs, for all the pictures end to end. The final one comes first."""
+        """Run the tower, and return each of its outputs for all the pictures end to end. The final one comes first."""
         by_picture = []
         for picture in self.pictures:
             inputs = self.preprocessor.tower_inputs(picture, self.tower.table_side)
@@ -54,7 +54,7 @@ class References:
 
 
 def _scaled(size: Size, side: int) -> Size:
-    """The same shape at about `side` squared pixels, on the grid."""
+    """Find the size on the grid that has the same shape, and about `side` squared pixels."""
     ratio = size[0] / size[1]
     exact_width = sqrt(side * side * ratio)
     width = round(exact_width / GRID) * GRID

@@ -27,10 +27,10 @@ class TextEncoder:
         return cls(model.decoder, model.axes)
 
     def plan(self, sequence: TokenSequence, deepstack: int) -> Plan:
-        """The vision tower's final features stand in for each picture's tokens.
+        """Plan the encoding of a sequence, in which the vision tower's final features stand in for each picture.
 
-        Its `deepstack` earlier features, which are zero at the text, are added after as many of the first layers.
-        A plan for text alone also runs any shorter text.
+        The tower's `deepstack` earlier features, which are zero at the text, are added after as many of the first
+        layers. A plan for text alone also runs any shorter text.
         """
         c = self.decoder
         plan = Builder("text_encoder", "text_encoder", c.dtype, text=sequence.text_tokens, tokens=len(sequence))

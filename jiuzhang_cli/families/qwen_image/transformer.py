@@ -75,9 +75,9 @@ class Transformer:
         return self.heads * self.head_width
 
     def prefix_plan(self, prefix: TokenSequence, slots: int, positions: int) -> Plan:
-        """Fills one slot of caches that have this many `slots` and `positions`. It has no output.
+        """Plan the filling of one slot of caches that have this many `slots` and `positions`.
 
-        A plan for text alone also runs any shorter text.
+        The plan has no output. One for text alone also runs any shorter text.
         """
         lengths = {"text": prefix.text_tokens, "tokens": len(prefix)}
         plan = Builder("prefix", "transformer", self.dtype, traits=DENOISER_PREFIX, **lengths)
@@ -90,7 +90,7 @@ class Transformer:
         return plan.finish()
 
     def step_plan(self, tokens: int, slots: int, positions: int) -> Plan:
-        """The velocities of a target of this many tokens, after each slot's prefix."""
+        """Plan one denoising step, which gives the velocities of a target of `tokens` after each slot's prefix."""
         plan = Builder("denoise", "transformer", self.dtype, traits=DENOISER_STEP)
         w = plan.root
         attend = Prefixed(slot_table(plan, slots, slots, positions))
@@ -102,7 +102,10 @@ class Transformer:
         return plan.finish(velocity=project_out(w, x, time, self))
 
     def whole_plan(self, prefix: TokenSequence, target: Grid) -> Plan:
-        """`time` has a row for the prefix and a row for the target, and `is_target` picks one for each token."""
+        """Plan one denoising step with no cache, over the prefix and the target together.
+
+        `time` has a row for the prefix and a row for the target, and `is_target` picks one for each token.
+        """
         plan = Builder("denoise", "transformer", self.dtype, traits=DENOISER_STEP)
         w = plan.root
         plan.prompt_tokens = len(prefix)
@@ -134,7 +137,7 @@ def project_text(w: Scope, x: Value, c: Transformer) -> Value:
 
 
 def modulate(w: Scope, time: Value, c: Transformer) -> Modulation:
-    """One projection serves every layer."""
+    """Turn the time into the sublayers' scales and gates. One projection serves every layer."""
     attention_scale, attention_gate, mlp_scale, mlp_gate = split(linear(w.modulation[1], time, 4 * c.width), 4)
     return Modulation(
         attention_scale=one_plus(attention_scale),

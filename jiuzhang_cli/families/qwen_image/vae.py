@@ -61,7 +61,7 @@ class Vae:
         )
 
     def encode_plan(self, height: int, width: int, kept: int | None = None) -> Plan:
-        """Build the plan from pixels in [-1, 1] to the posterior's normalised mean, with zeros past `kept` channels."""
+        """Plan the way from pixels in [-1, 1] to the posterior's mean, normalised."""
         plan = Builder("vae_encode", "vae", traits=VAE)
         w = plan.root.encoder
         x = plan.input("image", 1, height, width, RGBA)
@@ -79,7 +79,7 @@ class Vae:
         return plan.finish(latents=call("affine", posterior_mean, scale=scale, shift=shift))
 
     def decode_plan(self, height: int, width: int) -> Plan:
-        """From latents of this height and width to pixels in about [-1, 1]."""
+        """Plan the way from latents of this height and width to pixels in about [-1, 1]."""
         plan = Builder("vae_decode", "vae", traits=VAE)
         w = plan.root.decoder
         widths = self.decoder_widths[::-1]
@@ -95,9 +95,9 @@ class Vae:
 
 
 def norm(w: Scope, x: Value, unit_axes: int = 3) -> Value:
-    """diffusers divides by the L2 norm, floored at 1e-12, and multiplies by the root of the width.
+    """Apply an RMS norm, whose weight is stored with `unit_axes` further axes of size 1.
 
-    That is an RMS norm. Its weight is stored with `unit_axes` further axes of size 1.
+    diffusers divides by the L2 norm, floored at 1e-12, and multiplies by the root of the width, which is the same.
     """
     return call("rms_norm", x, w.gamma(x.width, *[1] * unit_axes), at=w, eps=1e-24 / x.width)
 
@@ -109,7 +109,7 @@ def attention(w: Scope, x: Value) -> Value:
 
 
 def down_block(w: Scope, entry: Value, channels: int, resnets: int, frames: int | None) -> Value:
-    """`frames` is None for the last block, which does not shrink the picture."""
+    """Apply the resnets and halve the picture. `frames` is None for the last block, which keeps the size."""
     x = entry
     for index in range(resnets):
         x = resnet(w.resnets[index], x, channels, norm)
@@ -120,7 +120,7 @@ def down_block(w: Scope, entry: Value, channels: int, resnets: int, frames: int 
 
 
 def averaging_shortcut(w: Scope, x: Value, channels: int, factor: int, frames: int) -> Value:
-    """Lists each square's values by channel, frame and corner, and averages equal runs of that list into `channels`.
+    """List each square's values by channel, frame and corner, and average equal runs of them into `channels`.
 
     A still is the last frame, after frames of zeros. The source of a zero is -1.
     """
@@ -131,7 +131,7 @@ def averaging_shortcut(w: Scope, x: Value, channels: int, factor: int, frames: i
 
 
 def up_block(w: Scope, entry: Value, channels: int, resnets: int, frames: int | None) -> Value:
-    """`frames` is None for the last block, which does not grow the picture."""
+    """Apply the resnets and double the picture. `frames` is None for the last block, which keeps the size."""
     x = entry
     for index in range(resnets):
         x = resnet(w.resnets[index], x, channels, norm)
@@ -142,7 +142,7 @@ def up_block(w: Scope, entry: Value, channels: int, resnets: int, frames: int | 
 
 
 def repeating_shortcut(w: Scope, x: Value, channels: int, frames: int) -> Value:
-    """Repeats each value until they fill a 2x2 square, listed by channel, frame and corner. It keeps the last frame."""
+    """Repeat each value until they fill a 2x2 square, listed by channel, frame and corner. Keep the last frame."""
     corners = 4
     cells = channels * frames * corners
     sources = []

@@ -20,19 +20,19 @@ def keep_picture(workload: Workload, label: str, pixels: np.ndarray) -> None:
 
 
 def picture_differences(workload: Workload) -> dict[str, int]:
-    """For each other contender, the largest difference from ours in any channel of any pixel."""
+    """Measure each other contender's largest difference from ours, in any channel of any pixel."""
     pictures = {file.stem: np.load(file).astype(int) for file in Path(workload.scratch).glob("*.npy")}
     return {label: int(np.abs(pixels - pictures[OURS]).max()) for label, pixels in pictures.items() if label != OURS}
 
 
 def keep_reference(workload: Workload, ids: Sequence[int], advance: Advance) -> None:
-    """Saves the exact logits after each of these tokens, for every contender to compare with."""
+    """Save the exact logits after each of these tokens, for every contender to compare with."""
     logits = [advance(token).copy() for token in ids]
     np.savez(Path(workload.scratch, REFERENCE_FILE), ids=ids, logits=logits)
 
 
 def divergence(workload: Workload, advance: Advance) -> Figures:
-    """One sample of each figure for each of the reference's tokens."""
+    """Compare a contender's logits with the saved ones. Each token gives one sample of each figure."""
     divergences = []
     disagreements = []
     with np.load(Path(workload.scratch, REFERENCE_FILE)) as reference:

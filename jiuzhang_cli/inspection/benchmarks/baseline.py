@@ -49,7 +49,7 @@ class Baseline:
                 raise UsageError(f"{self.origin} is not comparable: its {key} is {then}, and this run's is {now}.")
 
     def check_figures(self, names: Collection[str], partial: bool) -> None:
-        """`names` are this run's figures. A figure that only one side has would go unchecked."""
+        """Refuse a baseline whose figures are not this run's `names`, since the odd ones would go unchecked."""
         if self.runs.keys().isdisjoint(names):
             raise UsageError(
                 f"{self.origin} has none of this run's figures ({', '.join(names)}). Record the baseline again."
@@ -83,7 +83,7 @@ def _our_runs(results: Any) -> dict[str, list[float]]:
 
 
 def _change(result: Result, earlier_runs: list[float], allowed_percent: float) -> Change:
-    """A rise counts if it passes the allowance, and the middle halves of the two sets of runs are apart."""
+    """Judge a figure. A rise counts if it passes the allowance, and the middle halves of the runs are apart."""
     before = median(earlier_runs)
     after = result.typical
     percent = _percent_rise(before, after)

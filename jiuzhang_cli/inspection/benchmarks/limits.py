@@ -24,7 +24,7 @@ TRIES = 5
 
 
 def our_product(kernel: type[Kernel], threads: int, out: Tensor, x: Tensor, weight: Tensor) -> Launch:
-    """A call that computes `x @ weight.T` on that kernel of the CPU backend."""
+    """Make a call that computes `x @ weight.T` on that kernel of the CPU backend."""
     buffers = {"x": Buffer.of(x), "weight": Buffer.of(weight), "out": Buffer.of(out)}
     step = Step("compute", "linear", ("x", "weight"), "out")
     plan = Plan("limits", "text", tuple(Pond(name, "scratch", held.spec) for name, held in buffers.items()), (step,))
@@ -41,12 +41,12 @@ def finished(launch: Launch, device: Device) -> None:
 
 
 def best_rate(amount: float, launches: Sequence[Launch], device: Device) -> float:
-    """The `amount` done in a second by the fastest of these ways to do it."""
+    """Measure the `amount` done in a second by the fastest of these ways to do it."""
     return 1000 * amount / min(milliseconds(finished, launch, device) for launch in launches for _ in range(TRIES))
 
 
 def machine_limits(threads: int, device: Device, dtype: torch.dtype) -> dict[str, float]:
-    """On a CPU, each is the better of Torch's routine and our own kernel."""
+    """Measure bandwidth and matrix rate. On a CPU, each is the better of Torch's routine and our own kernel."""
     growth = 1 if device.is_host else 4  # a GPU needs more work to hide the cost of starting it
     matrix = device.allocate(Spec((growth * STREAMED_BYTES // (4 * STREAMED_WIDTH), STREAMED_WIDTH))).torch().fill_(1)
     reads: list[Launch] = [matrix.sum]

@@ -79,7 +79,7 @@ def _check_same_weights(peer: str, workload: Workload) -> None:
 
 
 def check_settled(names: Sequence[str], workload: Workload) -> None:
-    """For a workload whose device, arithmetic and folder have been settled."""
+    """Refuse a peer that cannot match the workload, once its device, arithmetic and folder have been settled."""
     for name in ("llama.cpp", "openvino", "onnxruntime"):
         if name in names and workload.options.device != "cpu":
             raise UsageError(f"`against={name}` compares the two on the CPU. Add `device=cpu`.")
@@ -92,7 +92,7 @@ def check_settled(names: Sequence[str], workload: Workload) -> None:
 
 
 def other_entries(workload: Workload, peers: Sequence[str]) -> list[Entry]:
-    """Everyone but our main contender, in the order of a round."""
+    """List everyone but our main contender, in the order of a round."""
     entries = []
     if workload.kind == "text" and not workload.context:
         entries.append(Entry(OURS, "jz_text:ColdStart"))
@@ -127,6 +127,6 @@ def other_entries(workload: Workload, peers: Sequence[str]) -> list[Entry]:
 
 
 def compared_with(label: str) -> str:
-    """The entry of ours that this one's ratio is taken to."""
+    """Name the entry of ours that this one's ratio is taken to."""
     is_peers_batch = label.endswith(TOGETHER) and not label.startswith(OURS)
     return OURS + TOGETHER if is_peers_batch else OURS

@@ -34,7 +34,7 @@ def save_plot(report: dict[str, Any], path: Path) -> None:
 
 
 def _panels(report: dict[str, Any]) -> dict[str, list[Bar]]:
-    """The bars under each title."""
+    """Group the bars under their panels' titles."""
     titles = {result["name"]: f"{result['name']} ({result['unit']})" for result in report["results"]}
     panels = defaultdict(list)
     for result in report["results"]:

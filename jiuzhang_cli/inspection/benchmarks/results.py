@@ -52,7 +52,7 @@ class Result:
 def summarise(
     name: str, engine: str, runs: Sequence[Sequence[float]], ours: Result | None = None, limit: float | None = None
 ) -> Result:
-    """Each sample of a share is all or nothing, so a share's percentiles are those of its runs."""
+    """Sum up one engine's samples of a figure. A share's are all or nothing, so its percentiles are of its runs."""
     samples = [sample for run in runs for sample in run]
     if not all(map(isfinite, samples)):
         raise RunError(f"The {name} of {engine} is NaN or infinite. The weights may be damaged.")

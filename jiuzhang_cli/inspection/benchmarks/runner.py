@@ -49,7 +49,7 @@ class Worker:
         self.work: dict[str, Sequence[float]] = self._child.ask("work")  # FLOPs and bytes, by figure
 
     def warm_up(self) -> float:
-        """Warm up, and return the milliseconds taken. Repeat one that brings a note, as compiling kernels does."""
+        """Time a warm-up, in milliseconds. Repeat one that brings a note, as compiling kernels does."""
         notes_before = self._note_count
         taken = milliseconds(self._ask_when_settled, "warm_up")
         if self._note_count > notes_before:
@@ -81,7 +81,7 @@ class Benchmark:
         self.baseline = Baseline.read(read_json(options.baseline), str(options.baseline)) if options.baseline else None
 
     def report(self, on_round: Callable[[], None]) -> dict[str, Any]:
-        """`on_round` is called after the warm-up, and after each of the runs."""
+        """Run the benchmark, and return its report. Call `on_round` after the warm-up, and after each of the runs."""
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             entry = lineups.OUR_ENTRIES[self.workload.kind]
@@ -109,7 +109,7 @@ class Benchmark:
         return report
 
     def _conditions(self, ours: Worker) -> dict[str, Any]:
-        """In the form that they have in a saved report, so that they can be compared with one's."""
+        """Gather the conditions as a saved report has them, so that they can be compared with one's."""
         packages = [package for peer in self.options.peers for package in lineups.PEERS[peer].packages.values()]
         conditions = machine_conditions(packages) | self.workload.conditions() | ours.conditions | {"runs": self.runs}
         return dict(json.loads(json.dumps(conditions)))
@@ -148,7 +148,7 @@ class Benchmark:
         return samples
 
     def _times_commands(self, warm_up_milliseconds: float) -> bool:
-        """A GPU that holds every contender's model has no room for a command's."""
+        """Decide whether to time whole commands. A GPU that holds every contender's model has no room for one."""
         workload = self.workload
         if workload.kind not in BARE_IMPORTS or workload.context or workload.options.device != "cpu":
             return False

@@ -84,7 +84,7 @@ class Workload:
 
     @property
     def threads(self) -> int:
-        """Only for a workload that has been settled."""
+        """Return the count of threads, which only a settled workload has."""
         assert self.options.threads
         return self.options.threads
 
@@ -107,7 +107,7 @@ class Workload:
         return {name: fields[name] for name in names} | reference | {"batch": 1}
 
     def command_line(self) -> list[str]:
-        """The arguments of the whole `jz` run that is timed from outside, imports and all."""
+        """List the arguments of the whole `jz` run that is timed from outside, imports and all."""
         makers = {"text": self._text_arguments, "image": self._image_arguments, "embed": lambda: ["embed", TEXT_PROMPT]}
         return [*makers[self.kind](), f"--model={self.model}", *self._option_flags()]
 

@@ -72,7 +72,10 @@ class Against:
         self.text = TextReplay(cached=[], runs=[])
 
     def check(self, model: Model, draws: bool) -> None:
-        """Refuses a model that the library cannot run. `draws` if the request is for a picture."""
+        """Refuse a model that the library cannot run, and start its process.
+
+        `draws` if the request is for a picture.
+        """
         self.model = model
         if draws:
             self._refuse_lack_of_pipeline()
@@ -88,7 +91,10 @@ class Against:
         self.process.call(f"divergence.with_{self.library}:check", model.name, self._kind())
 
     def follow(self, work: "Answer | Drawing | Encoding") -> None:
-        """Refuses a request that the library cannot be given. The ids that jz feeds stand for a text prompt."""
+        """Note the work to repeat, and refuse a request that the library cannot be given.
+
+        The ids that jz feeds stand for a text prompt.
+        """
         self.work = work
         if isinstance(work, Encoding):
             if isinstance(self.model.source, GgufSource):
@@ -120,7 +126,7 @@ class Against:
             self.text.runs.append(TextRun(ids, start, len(self.work.ids)))
 
     def compare(self, results: Sequence[Any]) -> None:
-        """`results` are the token ids or the pictures."""
+        """Have the library repeat the work, and compare the two. `results` are the token ids or the pictures."""
         self.log.mark_end(results)
         self._replay(self.logs)
         ours = _read_as(self.logs.ours, "jz")
@@ -206,7 +212,7 @@ class Against:
             raise UsageError(f"{self.library} reads a model's folder, not one file in it. Give `model` the folder.")
 
     def _kind(self) -> str:
-        """The architecture, as the library knows it."""
+        """Name the architecture as the library knows it."""
         if self.library == "transformers":
             return self.model.source.config("config.json").get("model_type", str)
         return self.model.source.config("model_index.json").get("_class_name", str)

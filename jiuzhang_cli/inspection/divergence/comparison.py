@@ -63,7 +63,7 @@ class RecordingComparison(Comparison):
 
 
 def compare_files(first_path: Path, second_path: Path, options: DiffOptions) -> Comparison:
-    """Each file is a trace log or a recording."""
+    """Compare two files, each of which is a trace log or a recording."""
     name_map = NameMap.read(options.map)
     first = read_log(first_path)
     second = read_log(second_path)
@@ -79,7 +79,7 @@ def compare_files(first_path: Path, second_path: Path, options: DiffOptions) -> 
 def compare_with_recording(
     log: TraceLog, recording: TraceLog, name_map: NameMap, options: DiffOptions, every_part: bool = False
 ) -> RecordingComparison:
-    """A recording may be of one part of a model, such as its UNet, unless `every_part` is set."""
+    """Compare a log with a recording. Unless `every_part` is set, that may be of one part, such as a UNet."""
     if not log.steps:
         raise UsageError(f"{log.path} is cut short before its first step.")
     matching = Matching(log, recording, name_map, options)
@@ -130,7 +130,7 @@ def _run(step: LoggedStep) -> tuple[str, int]:
 
 
 def _unmatched_run(steps: list[LoggedStep], compared: list[LoggedStep], other: TraceLog) -> list[Finding]:
-    """The first iteration among `steps` of which nothing was compared."""
+    """Report the first iteration among `steps` of which nothing was compared."""
     runs = set(map(_run, compared))
     for step in steps:
         if _run(step) not in runs:
@@ -140,7 +140,7 @@ def _unmatched_run(steps: list[LoggedStep], compared: list[LoggedStep], other: T
 
 
 def _too_little(missed: list[LoggedStep], compared: list[LoggedStep], log: TraceLog, other: TraceLog) -> list[Finding]:
-    """Each stage is judged by itself, on the iterations that both sides have."""
+    """Report a stage of which too few ponds were compared, on the iterations that both sides have."""
     advice = "Are the model and the request the same? For other names, give a map."
     if not compared:
         return [Finding(log.steps[0], TOTAL_ERROR, f"No pond has a counterpart in {other.path}. {advice}")]

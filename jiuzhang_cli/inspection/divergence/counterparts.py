@@ -60,7 +60,7 @@ def counterparts(log: TraceLog) -> dict[PondKey, Counterparts]:
 
 
 def _first_name(step: LoggedStep) -> str:
-    """For a fused step, the name of the first one that it stands for, which is the one that reads its input."""
+    """Name the step that reads this one's input: the first that it stands for, if it is fused."""
     return step.replaces[0] if step.replaces else step.pond
 
 
@@ -70,7 +70,10 @@ def _last_term(step: LoggedStep) -> str:
 
 
 def _layer_of(step: LoggedStep, written: dict[PondKey, LoggedStep]) -> str:
-    """Find the path of the first weight that the step reads, if any. Weights are the ponds that no step writes."""
+    """Return the path of the first weight that the step reads, or nothing.
+
+    Weights are the ponds that no step writes.
+    """
     if step.machine == "cached_attention":  # its sinks belong to the module around it
         return ""
     for name in step.reads[1:]:

@@ -41,7 +41,7 @@ class Isolation:
     """Listens to the repeated run, after the log has: each layer's output is logged, measured, and then replaced."""
 
     def __init__(self, log: TraceLog, matching: Matching, folder: Path) -> None:
-        """`log` and `matching` are of the first run. The reference must save `wanted` in the folder."""
+        """Choose the tensors to feed in, from the first run's `log`. The reference must save `wanted` in the folder."""
         self.folder = folder
         self.sources = {pond: matching.sources[pond] for pond in _handed_on(log, matching)}
         self.wanted = frozenset(self.sources.values())

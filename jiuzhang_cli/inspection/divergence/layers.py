@@ -33,7 +33,7 @@ class Layer(NamedTuple):
 
     @property
     def first_error(self) -> float:
-        """The largest in its first run. Later runs also inherit the errors of every later layer."""
+        """Return the largest error in the layer's first run. Later runs inherit the errors of every later layer."""
         first = self.findings[0].at
         return max(found.error for found in self.findings if found.at.key[:2] == first.key[:2])
 
@@ -52,7 +52,7 @@ class Layer(NamedTuple):
 
 
 def by_layer(findings: list[Finding]) -> list[Layer]:
-    """Each part's layers together, in the order in which they end. A backend may start some of them early."""
+    """Group findings by part and layer, in the order in which the layers end. A backend may start some early."""
     parts: dict[str, dict[str, list[Finding]]] = defaultdict(dict)
     for finding in findings:
         layers = parts[finding.at.domain]
@@ -63,7 +63,7 @@ def by_layer(findings: list[Finding]) -> list[Layer]:
 
 
 def layer_name(pond: str, machine: str) -> str:
-    """A name up to its first number, or else without the ending that says which step of the layer wrote it."""
+    """Cut a pond's name after its first number, or else drop the ending that says which step of the layer wrote it."""
     if numbered := re.match(r".*?\.\d+(?=[.:]|$)", pond):
         return numbered[0]
     return re.sub(r"(?<=.):input$", "", pond).removesuffix(f".{machine}")
@@ -88,7 +88,7 @@ def label_layers(axes: "Axes", names: list[str]) -> None:
 
 
 def save_error_plot(layers: list[Layer], first: Finding | None, tolerance: float, title: str, path: Path) -> None:
-    """A dot for each pond that was compared, over its layer."""
+    """Plot a dot for each pond that was compared, over its layer."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 5.5), layout="constrained")

@@ -17,7 +17,7 @@ CHANNELS_FIRST = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.GroupNorm)
 
 
 def described(tensor: Tensor, module: nn.Module, spans: Spans) -> dict[str, Any]:
-    """The fields that a log has for a pond, in the likeliest layout, and the other `views` of it."""
+    """Describe a tensor as a log does a pond, in the likeliest layout, with the other `views` of it."""
     likeliest, *others = layouts(tensor, module)
     views = list(_token_views(likeliest, spans))
     for layout, other in enumerate(others, 1):
@@ -27,7 +27,7 @@ def described(tensor: Tensor, module: nn.Module, spans: Spans) -> dict[str, Any]
 
 
 def layouts(tensor: Tensor, module: nn.Module) -> list[Tensor]:
-    """A pond has its channels last, and a token's heads side by side."""
+    """List the arrangements of a tensor that may match a pond, which has channels last and heads side by side."""
     if tensor.ndim >= 3 and isinstance(module, CHANNELS_FIRST):
         return [tensor.movedim(1, -1)]
     if tensor.ndim <= 3:
@@ -45,7 +45,7 @@ def _whole(tensor: Tensor) -> dict[str, Any]:
 
 
 def _token_views(tensor: Tensor, spans: Spans) -> Iterator[dict[str, Any]]:
-    """The runs of tokens that jz may have computed by themselves."""
+    """Describe each run of tokens that jz may have computed by itself."""
     for row, tokens in enumerate(tensor if holds_rows(tensor.shape) else [tensor]):
         for start, end in spans.of(len(tokens)):
             part = tokens[start:end]

@@ -52,7 +52,7 @@ class Matching:
         return [step for names in self.calls.values() for calls in names.values() for step in calls.used_steps()]
 
     def _paired_parts(self, log: TraceLog) -> dict[str, tuple[str, Reprefixing]]:
-        """For each of the log's domains, the recorded stage with its name, or else the one that is most like it."""
+        """Pair each of the log's domains with the recorded stage of that name, or else the one most like it."""
         names: dict[str, set[str]] = defaultdict(set)
         for domain, pond in dict.fromkeys((step.domain, (step.stage, step.pond)) for step in log.steps):
             names[domain].update(self.names[pond])
@@ -104,5 +104,5 @@ class Matching:
 
 
 def _adjusts_its_input(step: LoggedStep) -> bool:
-    """Whether it scales or shifts a layer's output by constants, and so is named after that layer."""
+    """Say whether a step scales or shifts a layer's output by constants, and so is named after that layer."""
     return step.machine == "affine" and step.pond == f"{step.reads[0]}.affine"

@@ -63,7 +63,7 @@ class Reprefixing(NamedTuple):
 
 
 def best_reprefixing(ours: Collection[str], theirs: Collection[str]) -> tuple[Reprefixing, int]:
-    """The change of prefix that gives the most of our names a counterpart, and how many that is."""
+    """Find the change of prefix that gives the most of our names a counterpart, and count those names."""
     our_endings = _endings_by_prefix(ours)
     their_endings = _endings_by_prefix(theirs)
     counts = {
@@ -75,7 +75,7 @@ def best_reprefixing(ours: Collection[str], theirs: Collection[str]) -> tuple[Re
 
 
 def _endings_by_prefix(names: Collection[str]) -> dict[str, set[str]]:
-    """A prefix stops before a layer's number, so that no layer is taken for another."""
+    """Group the names' endings by each short prefix. A prefix stops before a layer's number, to keep layers apart."""
     endings: dict[str, set[str]] = {"": set(names)}
     for name in sorted(names):
         prefix = ""

@@ -28,7 +28,7 @@ UNRECORDED = (nn.Dropout, nn.Identity)
 
 @contextmanager
 def record(module: Any, path: str | Path, like: str | Path | None = None) -> Iterator[None]:
-    """Logs what `module` and its submodules compute inside the block, for `jz trace diff`. No result changes.
+    """Log what `module` and its submodules compute inside the block, for `jz trace diff`. No result changes.
 
     `module` is a `torch.nn.Module`, a dictionary of them by name, or a diffusers pipeline. `like` is a log of the same
     request from `jz trace --stats --log`, which shows where jz cuts a long sequence into parts.
@@ -82,14 +82,17 @@ class StageHooks(ABC):
         self.depth = 0
 
     def attach(self, root: nn.Module, stack: ExitStack) -> None:
-        """`stack` takes the hooks off again."""
+        """Hook every submodule, until `stack` is closed."""
         for name, module in root.named_modules():
             if not isinstance(module, UNRECORDED):
                 stack.enter_context(module.register_forward_pre_hook(partial(self._before, name), with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(partial(self._after, name), always_call=True))
 
     def _before(self, name: str, module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        """A layer's input shows what happened between modules, such as attention itself or a residual sum."""
+        """Record a layer's input.
+
+        It shows what happened between modules, such as attention itself or a residual sum.
+        """
         if not self.depth:
             self.iteration += 1
             self.step = 0
@@ -141,7 +144,7 @@ class StageRecorder(StageHooks):
 
 
 def _activations(value: Any) -> Iterator[Tensor]:
-    """The tensors in a module's arguments or results, but for ids, masks and losses."""
+    """Yield the tensors in a module's arguments or results, but for ids, masks and losses."""
     if isinstance(value, Tensor):
         if value.is_floating_point() and value.ndim and value.numel():
             yield value

@@ -16,7 +16,7 @@ PADDED_MULTIPLE = 32
 
 class Spans:
     def __init__(self, like: TraceLog | None) -> None:
-        """The lengths in `like`, a trace of the same request, show exactly where jz cut."""
+        """Learn where jz cuts from `like`, a trace of the same request, if there is one."""
         self.histories = _length_histories(like) if like else set()
         self.seen: set[int] = set()  # the lengths of this pass so far
         self._known: dict[int, set[tuple[int, int]]] = {}
@@ -25,7 +25,7 @@ class Spans:
         self.seen.clear()
 
     def of(self, length: int) -> list[tuple[int, int]]:
-        """The start and end of each part that a sequence of this length may have been computed in."""
+        """List the start and end of each part that a sequence of this length may have been computed in."""
         if length not in self._known:
             self._known[length] = self._from_histories(length)
         spans = {(length - 1, length), *self._known[length]}
@@ -61,7 +61,7 @@ def _unpadded_spans(history: tuple[int, ...], length: int) -> Iterator[tuple[int
 
 
 def _length_histories(log: TraceLog) -> set[tuple[int, ...]]:
-    """For each pond of tokens, how many it held in each run."""
+    """Collect, for each pond of tokens, how many it held in each run."""
     lengths = defaultdict(list)
     for step in log.steps:
         if len(step.values.shape) == 3:

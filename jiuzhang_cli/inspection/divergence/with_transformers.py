@@ -67,7 +67,7 @@ def replay_encoder(files: Files, work: EncoderReplay, logs: Logs, threads: int) 
 
 
 def _loaded(kind: Any, files: Files, scratch: Path) -> Any:
-    """Load the model with the library's plain code, since a config or a quantised weight can fetch a hub's kernel."""
+    """Load a model with the library's plain attention, since a config can name a kernel on the hub."""
     file = _one_file(files.weights, scratch) if files.weights else None
     config = None if file else transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
     if quantisation := getattr(config, "quantization_config", None):
@@ -86,7 +86,7 @@ def _loaded(kind: Any, files: Files, scratch: Path) -> Any:
 
 
 def _one_file(pieces: Sequence[Path], scratch: Path) -> Path:
-    """transformers reads a GGUF model only from one file, so several are joined. The first has the metadata."""
+    """Join a GGUF model's pieces, since transformers reads only one file. The first has the metadata."""
     if len(pieces) == 1:
         return pieces[0]
     import gguf
@@ -135,5 +135,5 @@ class DecoderAlone(torch.nn.Module):
 
 
 def _cache_name(model: Any) -> str:
-    """transformers renamed it, and an older release would take the new name without a word, and ignore it."""
+    """Find the name of the cache's argument. An older transformers would silently ignore the new one."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

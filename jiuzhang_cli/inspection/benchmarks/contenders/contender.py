@@ -32,7 +32,7 @@ class WorkCounter:
         self.bytes[event.stage.name] += cost.bytes
 
     def of(self, stage: str, parts: int = 1) -> Work:
-        """The work of one of the stage's equal `parts`, such as a token or a denoising step."""
+        """Return the work of one of the stage's equal `parts`, such as a token or a denoising step."""
         return Work(self.flops[stage] / parts, self.bytes[stage] / parts)
 
 
@@ -49,16 +49,16 @@ class Contender:
         self.work: dict[str, Work] = {}  # by figure
 
     def measure(self) -> Figures:
-        """Does one run."""
+        """Do one run, and return its samples."""
         return {}
 
     def warm_up(self) -> None:
-        """Quality is measured once and is not a time, so it needs none."""
+        """Do one run that does not count. Quality is not a time, so it needs none."""
         if self.workload.kind != "quality":
             self.measure()
 
     def whole_command(self) -> None:
-        """Does what a user's script would do in place of our whole command. Only some entries have one."""
+        """Do what a user's script would do in place of our whole command. Only some entries have one."""
         raise NotImplementedError
 
     def memory_figures(self) -> Figures:
@@ -73,14 +73,14 @@ class TextContender(Contender, ABC):
 
     @abstractmethod
     def rewind(self, length: int) -> None:
-        """Cuts the cache to this many tokens."""
+        """Cut the cache to this many tokens."""
 
     @abstractmethod
     def feed(self, ids: list[int]) -> None:
-        """Runs the model on more tokens, and returns once their logits are ready."""
+        """Run the model on more tokens, and return once their logits are ready."""
 
     def return_to_context(self) -> None:
-        """Leaves just the workload's context in the cache."""
+        """Leave just the workload's context in the cache."""
         context = self.workload.context
         if self.workload.can_rewind and self.cached_tokens():
             self.rewind(context)
@@ -90,7 +90,7 @@ class TextContender(Contender, ABC):
             self.fill_context()
 
     def fill_context(self) -> None:
-        """The cache is empty before."""
+        """Put the workload's context into an empty cache."""
         self.feed(self.workload.token_ids(self.workload.context))
 
     def measure(self) -> Figures:
@@ -115,7 +115,7 @@ class BatchContender(Contender, ABC):
 
     @abstractmethod
     def advance(self, tokens: list[int], position: int) -> np.ndarray:
-        """One more token for each sequence, and a row of logits for each."""
+        """Feed one more token to each sequence, and return a row of logits for each."""
 
     def measure(self) -> Figures:
         self.empty()

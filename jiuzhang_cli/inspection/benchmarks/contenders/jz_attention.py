@@ -45,7 +45,7 @@ class AttentionContender(Contender, ABC):
 
     @abstractmethod
     def make_calls(self, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Call]:
-        """The call that each figure times."""
+        """Prepare the call that each figure times."""
 
     def measure(self) -> Figures:
         return {name: [milliseconds(self._finish, call)] for name, call in self.calls.items()}

@@ -64,7 +64,7 @@ class SinglePrompt(TextContender):
         return figures | {"sampling": self._sampling_times(), "weights": [ours.weight_megabytes(self.decoding)]}
 
     def _sampling_times(self) -> list[float]:
-        """Taken between real steps, so that the processor's caches are as cold as they are in use."""
+        """Time the sampler between real steps, so that the processor's caches are as cold as they are in use."""
         sampler = Sampler(TYPICAL_SAMPLING, 0, ())
         self.return_to_context()
         times = []

@@ -53,7 +53,7 @@ class LlamaContext:
         self.vocabulary = workload.vocabulary
 
     def run(self, tokens: Sequence[int], positions: Sequence[int], sequences: Sequence[int]) -> np.ndarray:
-        """The logits after each sequence's last token. Those tokens come last."""
+        """Feed the tokens, and return the logits after each sequence's last. Those last tokens must end the list."""
         outputs = len(set(sequences))
         self.batch.n_tokens = len(tokens)
         for index, token in enumerate(tokens):
@@ -70,7 +70,7 @@ class LlamaContext:
         llama.llama_memory_clear(self.memory, False)
 
     def fill_with_copies(self, piece: Sequence[int], length: int) -> None:
-        """Gives sequence 0 at least `length` tokens, by way of sequence 1."""
+        """Give sequence 0 at least `length` tokens, by way of sequence 1."""
         self.run(piece, range(len(piece)), [1] * len(piece))
         size = llama.llama_state_seq_get_size(self.context, 1)
         state = (ctypes.c_uint8 * size)()
@@ -105,7 +105,7 @@ class LlamaCpp(TextContender):
             self._logits_after(ids[start : start + PREFILL_TOKENS]).argmax()
 
     def fill_context(self) -> None:
-        """Computing a long one takes llama.cpp minutes, and its speed does not depend on what the cache holds."""
+        """Fill the cache with copies where it can. Computing a long context takes minutes, and times the same."""
         if self.may_copy_context and llama.llama_memory_can_shift(self.engine.memory):
             self.engine.fill_with_copies(self.workload.token_ids(PIECE_TOKENS), self.workload.context)
             self.rewind(self.workload.context)
@@ -113,7 +113,7 @@ class LlamaCpp(TextContender):
             super().fill_context()
 
     def warm_up(self) -> None:
-        """It compiles nothing, so a few tokens are enough."""
+        """Feed a few tokens, which is enough since llama.cpp compiles nothing."""
         if self.workload.kind == "text":
             self.return_to_context()
             self.feed(self.workload.token_ids(PIECE_TOKENS))

@@ -16,9 +16,9 @@ EXACT_FLOAT32 = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": 
 
 
 def silent_openvino() -> Any:
-    """OpenVINO reports to Intel as it is imported, unless its telemetry package is missing.
+    """Import OpenVINO with its telemetry package hidden, so that it does not report to Intel.
 
-    So that package is hidden from this process. The user's own choice, which OpenVINO keeps in a file, is not touched.
+    The user's own choice, which OpenVINO keeps in a file, is not touched.
     """
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino

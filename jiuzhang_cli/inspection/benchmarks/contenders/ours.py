@@ -24,7 +24,7 @@ def open_model(workload: Workload, note: Note) -> Model:
 
 
 def open_counted(workload: Workload, counter: WorkCounter) -> Model:
-    """The model for a dry run, whose work the counter adds up."""
+    """Open the model for a dry run, whose work the counter adds up."""
     return Model(workload.model, workload.options, observer=counter, dry=True)
 
 
@@ -58,12 +58,12 @@ class LoneSequence:
 
 
 def settled(workload: Workload, device: Device, **fields: Any) -> Workload:
-    """The workload with these fields, and with the device and the threads that were chosen."""
+    """Return the workload with these fields, and with the device and the threads that were chosen."""
     return replace(workload, **fields).with_options(device=device.name, threads=device.threads)
 
 
 def settled_for_text(workload: Workload, model: TextModel) -> Workload:
-    """The model's weights must have been loaded, as they decide its arithmetic."""
+    """Settle a text workload. The model's weights must have been loaded, as they decide its arithmetic."""
     config = model.source.need("config.json")
     gguf_file = str(config) if isinstance(model.source, GgufSource) else ""
     workload = replace(workload, folder=str(config.parent), gguf_file=gguf_file)
@@ -77,7 +77,7 @@ def text_conditions(model: TextModel, decoding: Decoding) -> dict[str, Any]:
 
 
 def _weight_types(model: TextModel) -> str:
-    """A GGUF file may mix several types. Any other model's is that of its largest weight."""
+    """Name the weights' type: each of a GGUF file's packed formats, or else that of the largest weight."""
     if formats := {spec.format for spec in model.source.stated_specs().values() if spec.is_packed}:
         return "+".join(sorted(formats))
     specs = model.source.stated_specs() or manifest([model.architecture.plan(Sizes(1, 1))])
