@@ -7,8 +7,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from jiuzhang_cli.checkpoints.formats.casts import CASTS
-from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
+from jiuzhang_cli.checkpoints.formats.stored import CASTS, StoredTensor, Tensors
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.pieces import WHOLE, Piece
 from jiuzhang_cli.engine.plan import FLOAT8, FLOATS, Plan, Spec

@@ -10,10 +10,10 @@ import torch
 import transformers
 from PIL import Image
 
-from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX
+from jiuzhang_cli.checkpoints.comfy.layouts import with_tokens_as_rows
 from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
 from jiuzhang_cli.checkpoints.comfy.source import TransformerFiles
-from jiuzhang_cli.checkpoints.comfy.transformer_tensors import with_tokens_as_rows
+from jiuzhang_cli.checkpoints.formats.spellings import COMFY_PREFIX
 from jiuzhang_cli.checkpoints.formats.stored import Tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.sources.single_file import Layout
@@ -109,7 +109,7 @@ class TransformerOracle(Oracle):
         parts = {}
         if file:
             stored = values_in(file, partial(with_tokens_as_rows, self.files.transformer))
-            tensors = {name.removeprefix(PREFIX): values for name, values in stored.items()}
+            tensors = {name.removeprefix(COMFY_PREFIX): values for name, values in stored.items()}
             parts["transformer"] = getattr(diffusers, self.transformer).from_single_file(
                 tensors, config=str(folder), subfolder="transformer", dtype=torch.float32
             )

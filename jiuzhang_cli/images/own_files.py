@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from jiuzhang_cli.checkpoints.comfy.layouts import lora_parts
 from jiuzhang_cli.checkpoints.comfy.source import TransformerFiles
-from jiuzhang_cli.checkpoints.comfy.transformer_tensors import lora_parts
 from jiuzhang_cli.checkpoints.lora.merging import LoraCache
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.single_file import PartFiles

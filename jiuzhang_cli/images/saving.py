@@ -8,8 +8,8 @@ from unicodedata import normalize
 from PIL import Image, PngImagePlugin
 
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.multimodal.exif import with_comment
 from jiuzhang_cli.multimodal.pixels import on_white
+from jiuzhang_cli.multimodal.reading import with_comment
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 LONGEST_STEM = 40

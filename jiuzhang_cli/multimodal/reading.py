@@ -1,4 +1,7 @@
-"""The one way that a user's picture is read: upright, in sRGB, 8 bits a channel, with alpha."""
+"""The one way that a user's picture is read: upright, in sRGB, 8 bits a channel, with alpha.
+
+Models were trained on sRGB, and phones and print shops save other colours, so a picture's ICC profile is applied.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -8,11 +11,9 @@ from pathlib import Path
 from threading import Lock
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps, UnidentifiedImageError
 
 from jiuzhang_cli.errors import Shortfall, UsageError
-from jiuzhang_cli.multimodal.colour_profiles import DAMAGED, in_srgb
-from jiuzhang_cli.multimodal.exif import comment_of
 from jiuzhang_cli.system import available_bytes, resident_bytes
 from jiuzhang_cli.units import format_bytes
 
@@ -29,6 +30,14 @@ LEAST_PROCESS_BYTES = 350_000_000
 NEGLIGIBLE_BYTES = 100_000_000
 # Python's warning filters belong to the process, and two threads that swap them at once would leave ours in place.
 _WARNING_FILTERS = Lock()
+
+DAMAGED = "its colour profile is damaged. Save it again in sRGB, or with no profile"
+
+# A comment starts with the name of its encoding, in eight bytes.
+# JPEG and WebP files keep a picture's settings in EXIF's UserComment, as the AUTOMATIC1111 web UI does.
+# A comment opens with one of these.
+UNICODE = b"UNICODE\0"
+ASCII = b"ASCII\0\0\0"
 
 
 def load_picture(path: Path, budget: int | None = None) -> Image.Image:
@@ -111,3 +120,53 @@ def _from_deep_grey(picture: Image.Image) -> Image.Image:
     is_opaque = values != picture.info.get("transparency", -1)
     alpha = 255 * is_opaque.astype(np.uint8)
     return Image.fromarray(np.stack([grey, alpha], axis=-1))
+
+
+def in_srgb(picture: Image.Image, profile_bytes: bytes) -> Image.Image:
+    """Convert a picture from its ICC profile to sRGB with alpha. Raise ValueError if the profile cannot be applied."""
+    try:
+        profile = ImageCms.ImageCmsProfile(BytesIO(profile_bytes))
+        space = profile.profile.xcolor_space.strip()
+    except (OSError, TypeError, ValueError) as error:
+        raise ValueError(DAMAGED) from error
+    if space not in ("RGB", "GRAY", "CMYK"):
+        raise ValueError("its colour profile is not one for RGB, grey or CMYK. Save it again in sRGB")
+    if space == "CMYK" and picture.mode == "CMYK":
+        return _transformed(picture, profile, "RGB").convert("RGBA")
+    if space == "RGB" and picture.mode != "CMYK":
+        return _transformed(picture.convert("RGBA"), profile, "RGBA")
+    if space == "GRAY" and _is_grey(picture):
+        grey, alpha = picture.convert("RGBA").convert("LA").split()
+        converted = _transformed(grey, profile, "RGB")
+        converted.putalpha(alpha)
+        return converted
+    raise ValueError(
+        f"its colour profile is for {space} pixels, and they are {picture.mode}. Save it again with no profile"
+    )
+
+
+def _transformed(picture: Image.Image, profile: ImageCms.ImageCmsProfile, mode: str) -> Image.Image:
+    try:
+        transform = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), picture.mode, mode)
+    except ImageCms.PyCMSError as error:
+        raise ValueError(DAMAGED) from error
+    return transform.apply_in_place(picture) if picture.mode == mode else transform.apply(picture)
+
+
+def _is_grey(picture: Image.Image) -> bool:
+    """Say whether every pixel is grey. Such a picture keeps its grey profile when it is saved as RGB or a palette."""
+    red, green, blue = picture.convert("RGB").split()
+    return not (ImageChops.difference(red, green).getbbox() or ImageChops.difference(red, blue).getbbox())
+
+
+def with_comment(text: str) -> bytes:
+    exif = Image.Exif()
+    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment] = UNICODE + text.encode("utf-16-be")
+    return exif.tobytes()
+
+
+def comment_of(picture: Image.Image) -> str | None:
+    comment = picture.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment)
+    if not isinstance(comment, bytes) or not comment.startswith((UNICODE, ASCII)):
+        return None
+    return comment[len(UNICODE) :].decode("utf-16-be" if comment.startswith(UNICODE) else "ascii", "replace")

@@ -1,8 +1,8 @@
-"""Running a picture's plans, and keeping their stages for the next picture where there is room."""
+"""Building a picture's plans once, running them, and keeping their stages for the next picture where there is room."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVarTuple
 
 import numpy as np
 
@@ -21,6 +21,27 @@ from jiuzhang_cli.runtime.stages import Timings, not_finite
 
 if TYPE_CHECKING:
     from jiuzhang_cli.multimodal.editing import PictureEditor
+
+Sizes = TypeVarTuple("Sizes")
+
+# Enough for a request with the most references, each of another size.
+MOST_PLANS = 32
+
+
+class PlanCache:
+    """Gives the same plan object for the same sizes, by which the runner knows a stage that it has kept."""
+
+    def __init__(self) -> None:
+        self._plans: dict[Hashable, Plan] = {}  # the most recently used comes last
+
+    def get(self, build: Callable[[*Sizes], Plan], *sizes: *Sizes) -> Plan:
+        """Return `build(*sizes)`, which is called only if no recent plan has these sizes."""
+        key = (build, sizes)
+        plan = self._plans.pop(key, None) or build(*sizes)
+        self._plans[key] = plan
+        if len(self._plans) > MOST_PLANS:
+            del self._plans[next(iter(self._plans))]
+        return plan
 
 
 class LoadedPlan(NamedTuple):

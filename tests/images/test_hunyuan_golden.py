@@ -19,7 +19,7 @@ from jiuzhang_cli.checkpoints.weights import manifest
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.families.hunyuan_image.pipeline import HunyuanImage
-from jiuzhang_cli.families.hunyuan_image.sizes import buckets, nearest_bucket
+from jiuzhang_cli.families.hunyuan_image.sequence import buckets, nearest_bucket
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.models.text import Sizes

@@ -18,7 +18,7 @@ from jiuzhang_cli.attention.rule import filled
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.families.hunyuan_image.reasoning import SECTIONS, Reasoning
-from jiuzhang_cli.families.hunyuan_image.resizing import covering, patch_grid, patches
+from jiuzhang_cli.families.hunyuan_image.references import covering, patch_grid, patches
 from jiuzhang_cli.families.hunyuan_image.system_prompts import string_constant
 from jiuzhang_cli.families.hunyuan_image.template import ReferenceShape
 from jiuzhang_cli.families.hunyuan_image.vision import VisionTower

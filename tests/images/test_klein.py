@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from jiuzhang_cli.families.klein.oracle import KleinOracle
 from jiuzhang_cli.families.klein.pipeline import fitted_mu
-from jiuzhang_cli.families.klein.references import fitted
+from jiuzhang_cli.families.klein.sequence import fitted
 from jiuzhang_cli.multimodal.pixels import on_white
 from tests.helpers import comfy_files
 from tests.helpers.checkpoints import edit_json, randomised

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX
+from jiuzhang_cli.checkpoints.formats.spellings import COMFY_PREFIX
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
 from jiuzhang_cli.checkpoints.gguf.reading import unpacked
 from jiuzhang_cli.engine.buffers import Buffer
@@ -62,10 +62,10 @@ def weights_of(stored: TensorFile) -> dict[str, Weight]:
     origin = str(stored.file.path)
     tensors = {name: tensor for name, tensor in stored.tensors.items() if not f".{name}".endswith(UNUSED)}
     in_metadata = _parsed(stored.metadata.get(METADATA_KEY, "{}"), origin).section("layers")
-    descriptions = {layer.removeprefix(PREFIX): in_metadata.section(layer).values for layer in in_metadata.values}
+    descriptions = {layer.removeprefix(COMFY_PREFIX): in_metadata.section(layer).values for layer in in_metadata.values}
     weights = {}
     for layer in [name.removesuffix(".weight") for name in tensors if name.endswith(".weight")]:
-        description = Config(descriptions.get(layer.removeprefix(PREFIX), {}), f"{origin}, {layer}")
+        description = Config(descriptions.get(layer.removeprefix(COMFY_PREFIX), {}), f"{origin}, {layer}")
         if embedded := tensors.pop(f"{layer}.comfy_quant", None):
             description = _parsed(embedded.buffer().owner.tobytes(), description.origin)
         values = tensors[f"{layer}.weight"]

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile
-from jiuzhang_cli.checkpoints.comfy.layouts import TransformerLayout
-from jiuzhang_cli.checkpoints.comfy.transformer_tensors import transformer_tensors
+from jiuzhang_cli.checkpoints.comfy.layouts import TransformerLayout, transformer_tensors
 from jiuzhang_cli.checkpoints.formats.stored import TensorFile, Tensors
 from jiuzhang_cli.checkpoints.sources.identity import sha256_of
 from jiuzhang_cli.checkpoints.sources.locate import locate

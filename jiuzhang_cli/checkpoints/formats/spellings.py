@@ -8,6 +8,8 @@ from jiuzhang_cli.checkpoints.formats.stored import Tensors
 # A pattern and its replacement. Rules apply in order, each to the result of the one before.
 Rule = tuple[str, str | Callable[[re.Match[str]], str]]
 
+# ComfyUI saves a denoiser with this before its names, and loads one with or without it.
+COMFY_PREFIX = "model.diffusion_model."
 VAE_PREFIXES = ("first_stage_model.", "vae.")
 UNUSED_IN_VAE = ("model_ema.", "loss.")  # left by training
 OLD_VAE_RULES: list[Rule] = [

@@ -134,14 +134,14 @@ def _from_gguf(gguf: "GgufSource", note: Note, configs: str | None) -> Source:
 
 def _single_file(model: str, file: WatchedFile, note: Note, configs: str | None, is_gguf: bool = False) -> Source:
     """Have a picture model's file opened by the family whose marker is among its tensors."""
-    from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX
+    from jiuzhang_cli.checkpoints.formats.spellings import COMFY_PREFIX
     from jiuzhang_cli.checkpoints.formats.tensor_files import PICKLE_SUFFIXES, open_tensors
     from jiuzhang_cli.checkpoints.gguf.reading import read_gguf
 
     stored = open_tensors(file, read_gguf if is_gguf else None)
     file_format = "gguf" if is_gguf else "pickle" if file.path.suffix.lower() in PICKLE_SUFFIXES else "safetensors"
     for kind in FILE_KINDS:
-        if file_format in kind.formats and {kind.marker, PREFIX + kind.marker} & stored.tensors.keys():
+        if file_format in kind.formats and {kind.marker, COMFY_PREFIX + kind.marker} & stored.tensors.keys():
             source: Source = resolve(kind.open)(model, stored, configs, note)
             return source
     raise ModelError(

@@ -1,7 +1,8 @@
 """The decoder, as plans over the same blocks: for text, for a picture's prefix, and for one denoising step.
 
 Only the tokens from the target's `<timestep>` on change between steps. So `prefix_plan` caches the keys and values of
-all before them, and `step_plan` runs the rest, with one row and cache slot for each guidance branch.
+all before them, and `step_plan` runs the rest, with one row and cache slot for each guidance branch. Time enters
+only where latents become tokens and tokens velocities, and never inside the decoder.
 """
 
 from collections.abc import Collection
@@ -11,23 +12,44 @@ from jiuzhang_cli.attention.rule import Segment
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.families.hunyuan.configs import hunyuan_moe
-from jiuzhang_cli.families.hunyuan_image.latents import embed_time, to_tokens, to_velocity
-from jiuzhang_cli.families.hunyuan_image.tensors import LAYERS, TEXT_HEAD, all_but
 from jiuzhang_cli.models.attention_rules import AttentionRule, Cached, CachedImage, Prefixed, Segmented
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import AroundDecoder, Decoder, block, rotary
 from jiuzhang_cli.models.experts import ExpertStorage
+from jiuzhang_cli.models.flow_layers import TIME_WIDTH
 from jiuzhang_cli.models.layers import (
     DENOISER_PREFIX,
     DENOISER_STEP,
+    conv,
     embedding,
     for_each_branch,
+    gelu,
     linear,
+    one_plus,
+    plain_mlp,
     rms_norm,
+    silu,
     slot_table,
+    split,
+    timestep_embedding,
 )
+from jiuzhang_cli.models.picture_layers import GroupNorm
 from jiuzhang_cli.models.storage import Storage
 from jiuzhang_cli.models.text import Sizes, spliced, text_plan, wanted_tokens
+
+# The groups of tensors. All are in one set of files, so each part says which it leaves unread.
+LAYERS = ("model.wte.weight", "model.layers.*")
+TEXT_HEAD = ("model.ln_f.weight", "lm_head.weight")
+LATENTS_IN = ("timestep_emb.*", "time_embed.*", "patch_embed.*")
+LATENTS_OUT = ("time_embed_2.*", "final_layer.*")
+DISTILLED = ("guidance_emb.*", "timestep_r_emb.*")
+TOWER = ("vision_model.embeddings.*", "vision_model.encoder.*", "vision_model.post_layernorm.*", "vision_aligner.*")
+VAE_ENCODER = ("vae.encoder.*",)
+VAE_DECODER = ("vae.decoder.*",)
+NEVER_READ = ("vision_model.head.*",)  # SigLIP2's pooling head
+
+GROUPS = (LAYERS, TEXT_HEAD, LATENTS_IN, LATENTS_OUT, DISTILLED, TOWER, VAE_ENCODER, VAE_DECODER, NEVER_READ)
+
 
 POSITION_AXES = 2  # y and x
 # The publisher's code never reads these keys, which come from the config of its text models.
@@ -35,6 +57,13 @@ IGNORED_KEYS = ("rope_scaling", "routed_scaling_factor", "moe_drop_tokens", "vit
 FUSED_EXPERTS = ExpertStorage(("gate_and_up_proj", "down_proj"), "up_gate")
 
 LatentShape = tuple[int, int, int]  # height, width, channels
+
+group_norm = GroupNorm(groups=32, eps=1e-5)
+
+
+def all_but(*read: tuple[str, ...]) -> tuple[str, ...]:
+    """List the patterns of every group of tensors but these."""
+    return tuple(pattern for group in GROUPS if group not in read for pattern in group)
 
 
 @dataclass(frozen=True)
@@ -135,3 +164,33 @@ def layers(w: Scope, x: Value, positions: Value, attend: AttentionRule, c: Decod
     for layer in range(c.layers):
         x = block(w.layers[layer], x, angles, attend, c, layer)
     return x
+
+
+def embed_time(w: Scope, time: Value, width: int) -> Value:
+    return plain_mlp(w.mlp[0], w.mlp[2], timestep_embedding(w.sinusoids, time, TIME_WIDTH), width, width, gelu)
+
+
+def to_tokens(w: Scope, latents: Value, time: Value, inner: int, width: int) -> Value:
+    """Embed latents as a token for each latent pixel, row by row."""
+    x = conv(w.patch_embed.model[0], latents, inner)
+    x = timed_block(w.patch_embed.model[1], x, embed_time(w.time_embed, time, width), width)
+    rows, down, across, _ = x.shape
+    return call("reshape", x, shape=(rows, down * across, width))
+
+
+def to_velocity(w: Scope, tokens: Value, time: Value, inner: int, shape: tuple[int, int, int]) -> Value:
+    """Turn the decoder's tokens into velocities. `shape` is that of one picture's latents."""
+    down, across, channels = shape
+    x = call("reshape", tokens, at=w.final_layer.grid, shape=(tokens.shape[0], down, across, tokens.width))
+    x = timed_block(w.final_layer.model[0], x, embed_time(w.time_embed_2, time, tokens.width), inner)
+    head = w.final_layer.model[1]
+    return conv(head[2], silu(group_norm(head[0], x)), channels)
+
+
+def timed_block(w: Scope, x: Value, time: Value, channels: int) -> Value:
+    """Apply a residual block in which the time scales and shifts each channel between the two convolutions."""
+    scale, shift = split(linear(w.emb_layers[1], silu(time), 2 * channels, bias=True), 2)
+    y = conv(w.in_layers[2], silu(group_norm(w.in_layers[0], x)), channels)
+    y = group_norm(w.out_layers[0], y) * one_plus(scale) + shift
+    shortcut = x if x.width == channels else conv(w.skip_connection, x, channels, size=1)
+    return shortcut + conv(w.out_layers[3], silu(y), channels)

@@ -17,8 +17,7 @@ from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.families.hunyuan_image.denoiser import Branches
 from jiuzhang_cli.families.hunyuan_image.reasoning import BOT_TASKS, SECTIONS, Reasoning
 from jiuzhang_cli.families.hunyuan_image.references import References
-from jiuzhang_cli.families.hunyuan_image.sequence import TokenSequence
-from jiuzhang_cli.families.hunyuan_image.sizes import nearest_bucket
+from jiuzhang_cli.families.hunyuan_image.sequence import TokenSequence, nearest_bucket
 from jiuzhang_cli.families.hunyuan_image.template import GENERATION_FILE, Template, latent_grid
 from jiuzhang_cli.families.hunyuan_image.vae import Vae
 from jiuzhang_cli.images.canvas import Canvas, leading_size
@@ -27,8 +26,8 @@ from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.flow import flow_sampler, read_shift, shifted_sigmas
 from jiuzhang_cli.images.settings import Settings, refuse_all_samplers_but_euler
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
 from jiuzhang_cli.multimodal.prompts import Prompt, Writer
+from jiuzhang_cli.multimodal.runner import PlanCache
 from jiuzhang_cli.units import Size
 
 MOST_STEPS = 1000

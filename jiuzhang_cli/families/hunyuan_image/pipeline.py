@@ -13,7 +13,7 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.families.hunyuan_image import system_prompts, tensors
+from jiuzhang_cli.families.hunyuan_image import backbone, system_prompts
 from jiuzhang_cli.families.hunyuan_image.backbone import Backbone
 from jiuzhang_cli.families.hunyuan_image.denoiser import CachedPrefix
 from jiuzhang_cli.families.hunyuan_image.jobs import HunyuanImageJob, JobBuilder
@@ -47,14 +47,14 @@ class HunyuanImage:
         return self._jobs.largest(request)
 
     def parts(self, job: HunyuanImageJob) -> Sequence[Part]:
-        groups = [tensors.LAYERS, tensors.LATENTS_IN, tensors.LATENTS_OUT]
+        groups = [backbone.LAYERS, backbone.LATENTS_IN, backbone.LATENTS_OUT]
         if len(self.backbone.leading_tokens) > 1:
-            groups.append(tensors.DISTILLED)
+            groups.append(backbone.DISTILLED)
         plans = [job.branches.prefix_plan, job.branches.step_plan, job.sampler.plan]
-        decoder = Part(TEXT, plans, tensors.all_but(*groups))
+        decoder = Part(TEXT, plans, backbone.all_but(*groups))
         encode_plans = [*job.init_plans, *(job.references.vae_part.plans if job.references else [])]
-        unread = tensors.all_but(tensors.VAE_ENCODER, tensors.VAE_DECODER)
-        vae = Part(TEXT, [job.decode_plan], unread).with_optional(encode_plans, tensors.VAE_ENCODER)
+        unread = backbone.all_but(backbone.VAE_ENCODER, backbone.VAE_DECODER)
+        vae = Part(TEXT, [job.decode_plan], unread).with_optional(encode_plans, backbone.VAE_ENCODER)
         return [job.references.vision_part, decoder, vae] if job.references else [decoder, vae]
 
     def attention_layout(self, job: HunyuanImageJob) -> Layout:

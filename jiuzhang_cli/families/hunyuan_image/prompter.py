@@ -9,8 +9,8 @@ from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.families.hunyuan_image.backbone import Backbone
 from jiuzhang_cli.families.hunyuan_image.template import GENERATION_FILE, Template
 from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
 from jiuzhang_cli.multimodal.prompts import Prompt
+from jiuzhang_cli.multimodal.runner import PlanCache
 from jiuzhang_cli.text.request import TextRequest
 
 

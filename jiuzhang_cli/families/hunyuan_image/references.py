@@ -1,7 +1,11 @@
-"""Reference pictures, for an edit or for a question. The decoder sees each as its latents and as its features."""
+"""Reference pictures, for an edit or for a question. The decoder sees each as its latents and as its features.
+
+So a picture is resized twice: to its bucket for the VAE, and to whole patches for the vision tower.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from math import ceil
 
 import numpy as np
 from PIL import Image
@@ -9,22 +13,26 @@ from PIL import Image
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.engine.buffers import Array, Buffer
-from jiuzhang_cli.families.hunyuan_image.resizing import covering, patch_grid, patches
-from jiuzhang_cli.families.hunyuan_image.sequence import TokenSequence
-from jiuzhang_cli.families.hunyuan_image.sizes import nearest_bucket
+from jiuzhang_cli.families.hunyuan_image.backbone import LATENTS_IN, TOWER, VAE_ENCODER, all_but
+from jiuzhang_cli.families.hunyuan_image.sequence import TokenSequence, nearest_bucket
 from jiuzhang_cli.families.hunyuan_image.template import ReferenceShape, Template, latent_grid
-from jiuzhang_cli.families.hunyuan_image.tensors import LATENTS_IN, TOWER, VAE_ENCODER, all_but
 from jiuzhang_cli.families.hunyuan_image.vae import Vae
-from jiuzhang_cli.families.hunyuan_image.vision import PATCH_VALUES, VisionTower
+from jiuzhang_cli.families.hunyuan_image.vision import PATCH, PATCH_VALUES, VisionTower
 from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.multimodal.noise import Noise
 from jiuzhang_cli.multimodal.pixels import check_elongation, digest, on_white, vae_input
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
 from jiuzhang_cli.multimodal.prompts import PicturePlans, Pictures, Splice, SpliceInputs
-from jiuzhang_cli.multimodal.runner import Runner, check_finite
+from jiuzhang_cli.multimodal.runner import PlanCache, Runner, check_finite
+from jiuzhang_cli.units import Size
 
 # The narrowest bucket is 4 to 1. A picture is scaled before it is cropped, so a far narrower one would grow huge.
 MOST_ELONGATION = 32
+
+# SigLIP2's processor searches between these scales, and stops at this precision.
+SMALLEST_SCALE = 1e-6
+LARGEST_SCALE = 100.0
+PRECISION = 1e-5
 
 
 class References:
@@ -115,3 +123,48 @@ class References:
         if runner.session.dry:  # which does not import Torch
             return runner.zeros((1, self.tower.tokens, PATCH_VALUES))
         return patches(on_white(self.pictures[index]), self.shapes[index].patches, self.tower.tokens)
+
+
+def covering(picture: Image.Image, size: Size) -> Image.Image:
+    """Scale a picture until it just covers the size, and crop it to that about the centre."""
+    width, height = size
+    if picture.height / picture.width < height / width:
+        scaled = (round(height / picture.height * picture.width), height)
+    else:
+        scaled = (width, round(width / picture.width * picture.height))
+    left = round((scaled[0] - width) / 2)
+    top = round((scaled[1] - height) / 2)
+    return picture.resize(scaled, Image.Resampling.LANCZOS).crop((left, top, left + width, top + height))
+
+
+def patch_grid(size: Size, most_patches: int) -> Grid:
+    """Find the grid at the largest scale whose sides, rounded up to whole patches, need at most `most_patches`."""
+    width, height = size
+
+    def grid_at(scale: float) -> Grid:
+        return ceil(height * scale / PATCH), ceil(width * scale / PATCH)
+
+    fitting = SMALLEST_SCALE
+    too_large = LARGEST_SCALE
+    while too_large - fitting >= PRECISION:
+        middle = (fitting + too_large) / 2
+        down, across = grid_at(middle)
+        if down * across <= most_patches:
+            fitting = middle
+        else:
+            too_large = middle
+    return grid_at(fitting)
+
+
+def patches(picture: Image.Image, grid: Grid, tokens: int) -> np.ndarray:
+    """Make the tower's input, from -1 to 1 and padded with zeros. Torch resizes it, as Pillow rounds differently."""
+    import torch
+    import torch.nn.functional as F
+
+    down, across = grid
+    planes = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None]
+    resized = F.interpolate(planes, (down * PATCH, across * PATCH), mode="bilinear", antialias=True)
+    squares = resized[0].numpy().reshape(3, down, PATCH, across, PATCH).transpose(1, 3, 2, 4, 0)
+    padded = np.zeros((1, tokens, PATCH_VALUES), np.float32)
+    padded[0, : down * across] = squares.reshape(-1, PATCH_VALUES) / 127.5 - 1
+    return padded

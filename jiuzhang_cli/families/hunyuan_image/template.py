@@ -16,8 +16,7 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.families.hunyuan_image.backbone import Backbone
-from jiuzhang_cli.families.hunyuan_image.sequence import TokenSequence
-from jiuzhang_cli.families.hunyuan_image.sizes import STEPS, buckets
+from jiuzhang_cli.families.hunyuan_image.sequence import STEPS, TokenSequence, buckets
 from jiuzhang_cli.families.hunyuan_image.system_prompts import built_in_system_prompt
 from jiuzhang_cli.families.hunyuan_image.vae import SCALE
 from jiuzhang_cli.families.hunyuan_image.vocabulary import Vocabulary

@@ -1,8 +1,14 @@
 """How ComfyUI's and the publisher's single files lay out klein's transformer and VAE."""
 
-from jiuzhang_cli.checkpoints.comfy.layouts import PREFIX, Destination, TransformerLayout, destinations
+from jiuzhang_cli.checkpoints.comfy.layouts import Destination, TransformerLayout, destinations
 from jiuzhang_cli.checkpoints.comfy.source import TransformerFiles
-from jiuzhang_cli.checkpoints.formats.spellings import Rule, current_vae_name, respelled_tensors, vae_tensors
+from jiuzhang_cli.checkpoints.formats.spellings import (
+    COMFY_PREFIX,
+    Rule,
+    current_vae_name,
+    respelled_tensors,
+    vae_tensors,
+)
 from jiuzhang_cli.checkpoints.formats.stored import Tensors
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.families.qwen.encoder_files import qwen3_tensors
@@ -54,7 +60,7 @@ MODELS_BY_WIDTH = {3072: "klein", 4096: "black-forest-labs/FLUX.2-klein-9B"}
 
 def published_model(name: str, tensors: Tensors) -> str:
     """Tell the 4B model from the 9B by the transformer's width."""
-    modulation = tensors.get(MODULATION) or tensors[PREFIX + MODULATION]
+    modulation = tensors.get(MODULATION) or tensors[COMFY_PREFIX + MODULATION]
     for width, model in MODELS_BY_WIDTH.items():
         if modulation.spec.shape[:1] == (3 * width,):
             return model

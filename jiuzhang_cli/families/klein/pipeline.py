@@ -16,9 +16,8 @@ from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TRANSFORMER, VAE
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.errors import ModelError, UsageError
-from jiuzhang_cli.families.klein import sequence
 from jiuzhang_cli.families.klein.files import FILES
-from jiuzhang_cli.families.klein.references import fitted, is_kv_variant, shrunk_size
+from jiuzhang_cli.families.klein.sequence import attention_layout, fitted, is_kv_variant, rotary_positions, shrunk_size
 from jiuzhang_cli.families.klein.text_encoder import TOKENS, TextEncoder
 from jiuzhang_cli.families.klein.transformer import Transformer
 from jiuzhang_cli.families.klein.vae import FoldedVae
@@ -38,8 +37,7 @@ from jiuzhang_cli.models.autoencoder import Vae
 from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.multimodal.noise import Noise
 from jiuzhang_cli.multimodal.pixels import on_white
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
-from jiuzhang_cli.multimodal.runner import Runner, check_finite
+from jiuzhang_cli.multimodal.runner import PlanCache, Runner, check_finite
 from jiuzhang_cli.units import Size
 
 DEFAULT_SIDE = 1024
@@ -140,13 +138,13 @@ class Klein:
         return self._files.placed(job.request, parts)
 
     def attention_layout(self, job: KleinJob) -> Layout:
-        return sequence.layout(len(job.prompts[0]), job.latent_shape[:2], job.grids)
+        return attention_layout(len(job.prompts[0]), job.latent_shape[:2], job.grids)
 
     def first_latents(self, runner: Runner, job: KleinJob, noise: Noise) -> np.ndarray:
         return noise.draw().reshape(1, -1, self.vae.channels)
 
     def condition(self, runner: Runner, job: KleinJob) -> Denoiser:
-        shared = {"positions": runner.copy(sequence.positions(job.latent_shape[:2], job.grids))}
+        shared = {"positions": runner.copy(rotary_positions(job.latent_shape[:2], job.grids))}
         if job.references:
             with runner.phase("vae_encode"):
                 shared["references"] = reference_latents(runner, job.references, job.encode_plans)

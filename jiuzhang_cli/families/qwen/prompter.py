@@ -20,9 +20,8 @@ from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.text import text_architecture
 from jiuzhang_cli.models.token_sequence import TokenSequence
 from jiuzhang_cli.multimodal.pixels import digest
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
 from jiuzhang_cli.multimodal.prompts import PicturePlans, Pictures, Prompt, Splice, SpliceInputs
-from jiuzhang_cli.multimodal.runner import Runner, check_finite
+from jiuzhang_cli.multimodal.runner import PlanCache, Runner, check_finite
 from jiuzhang_cli.text.chats import chat_ids
 from jiuzhang_cli.text.messages import Message
 from jiuzhang_cli.text.request import TextRequest

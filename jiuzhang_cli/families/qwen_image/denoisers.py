@@ -13,8 +13,7 @@ from jiuzhang_cli.families.qwen_image.transformer import Transformer
 from jiuzhang_cli.images.branches import Branch, BranchesInTurn
 from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.models.token_sequence import TokenSequence
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
-from jiuzhang_cli.multimodal.runner import Runner
+from jiuzhang_cli.multimodal.runner import PlanCache, Runner
 
 # One guidance branch's `features`, and the `references` if there are any.
 Condition = Mapping[str, Buffer]

@@ -18,10 +18,9 @@ from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.families.qwen.preprocessor import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE, Preprocessor
 from jiuzhang_cli.families.qwen.vision import VisionTower
 from jiuzhang_cli.families.qwen_image.denoisers import CachedPrefix, WholeSequence
-from jiuzhang_cli.families.qwen_image.features import text_features
 from jiuzhang_cli.families.qwen_image.files import FILES
 from jiuzhang_cli.families.qwen_image.limits import TrainingLimits
-from jiuzhang_cli.families.qwen_image.prompt import PromptTokenizer, TemplatedPrompt
+from jiuzhang_cli.families.qwen_image.prompt import PromptTokenizer, TemplatedPrompt, text_features
 from jiuzhang_cli.families.qwen_image.references import GRID, References
 from jiuzhang_cli.families.qwen_image.text_encoder import TextEncoder
 from jiuzhang_cli.families.qwen_image.transformer import Transformer
@@ -37,8 +36,7 @@ from jiuzhang_cli.images.schedules.flow import FLOW_RULES, even_sigmas, flow_sam
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
 from jiuzhang_cli.images.settings import Settings, negative_prompt, refuse_all_samplers_but_euler
 from jiuzhang_cli.multimodal.noise import Noise
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
-from jiuzhang_cli.multimodal.runner import Runner
+from jiuzhang_cli.multimodal.runner import PlanCache, Runner
 from jiuzhang_cli.units import Size
 
 DEFAULT_SIDE = 1024

@@ -11,8 +11,7 @@ from jiuzhang_cli.families.qwen.preprocessor import Preprocessor
 from jiuzhang_cli.families.qwen.vision import MERGE, VisionTower
 from jiuzhang_cli.families.qwen_image.vae import SCALE, Vae
 from jiuzhang_cli.images.references import as_one_sequence, reference_latents
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
-from jiuzhang_cli.multimodal.runner import Runner, check_finite
+from jiuzhang_cli.multimodal.runner import PlanCache, Runner, check_finite
 from jiuzhang_cli.units import LARGEST_SIDE, Size
 
 # Every picture's sides are multiples of this: the pixels of one of the text encoder's image tokens.

@@ -33,8 +33,7 @@ from jiuzhang_cli.models.autoencoder import Vae
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.samplers import linear_step_plan
 from jiuzhang_cli.multimodal.noise import Noise
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
-from jiuzhang_cli.multimodal.runner import Runner
+from jiuzhang_cli.multimodal.runner import PlanCache, Runner
 from jiuzhang_cli.units import Size
 
 GRID = 8

@@ -15,8 +15,7 @@ from jiuzhang_cli.families.stable_diffusion.clip import CONTEXT, Clip
 from jiuzhang_cli.families.stable_diffusion.clip_tokenizer import ClipTokenizer
 from jiuzhang_cli.families.stable_diffusion.spellings import current_clip_name
 from jiuzhang_cli.images.prompt_syntax import is_weighted, sections
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
-from jiuzhang_cli.multimodal.runner import Runner, check_finite, token_rows
+from jiuzhang_cli.multimodal.runner import PlanCache, Runner, check_finite, token_rows
 
 TOKENS_PER_CHUNK = CONTEXT - 2  # between the start token and the end token
 MOST_CHUNKS = 16

@@ -33,8 +33,7 @@ from jiuzhang_cli.images.settings import Settings, negative_prompt, refuse_all_s
 from jiuzhang_cli.models.autoencoder import Vae
 from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.multimodal.noise import Noise
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
-from jiuzhang_cli.multimodal.runner import Runner, check_finite
+from jiuzhang_cli.multimodal.runner import PlanCache, Runner, check_finite
 
 MOST_PROMPT_TOKENS = 512
 # A checkpoint does not say whether it is distilled, so every one gets the defaults of Turbo.

@@ -13,7 +13,7 @@ from jiuzhang_cli.images.schedules.scheduler_config import SchedulerClass, Sched
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.samplers import euler_plan
 from jiuzhang_cli.multimodal.noise import Noise
-from jiuzhang_cli.multimodal.plan_cache import PlanCache
+from jiuzhang_cli.multimodal.runner import PlanCache
 
 TRAINING_TIMESTEPS = 1000
 # Past this, every noise level is 1 in float32 anyway.

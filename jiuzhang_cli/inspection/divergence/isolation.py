@@ -14,11 +14,10 @@ import msgspec
 import numpy as np
 
 from jiuzhang_cli.engine.scheduler import Event
-from jiuzhang_cli.inspection.divergence.calls import Calls
 from jiuzhang_cli.inspection.divergence.comparison import RecordingComparison
 from jiuzhang_cli.inspection.divergence.counterparts import PondKey
 from jiuzhang_cli.inspection.divergence.layers import label_layers, layer_name
-from jiuzhang_cli.inspection.divergence.matching import Matching
+from jiuzhang_cli.inspection.divergence.matching import Calls, Matching
 from jiuzhang_cli.inspection.divergence.replays import values_file
 from jiuzhang_cli.inspection.figures import LEGEND_AT_RIGHT, SERIES_COLOURS, VERMILION, literal_text, save_figure
 from jiuzhang_cli.inspection.tables import shortened, table, wrapped

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from jiuzhang_cli.engine.buffers import tensor_values
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.files import check_outputs
-from jiuzhang_cli.inspection.divergence.layouts import described, layouts
+from jiuzhang_cli.inspection.divergence.layouts import Spans, described, layouts
 from jiuzhang_cli.inspection.divergence.replays import Logs, values_file
-from jiuzhang_cli.inspection.divergence.spans import Spans
 from jiuzhang_cli.inspection.tracing.log_format import INPUT_SUFFIX, ROOT_OUTPUT
 from jiuzhang_cli.inspection.tracing.log_reading import read_log
 from jiuzhang_cli.inspection.tracing.log_writing import LogWriter
