@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from jiuzhang_cli.checkpoints.tokenizers.long_text import PIECE, ids_in_pieces
-from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Frame, Tokenizer
+from jiuzhang_cli.checkpoints.tokenizers.tokenizer import PIECE, Frame, Tokenizer, ids_in_pieces
 from jiuzhang_cli.errors import ModelError, UsageError
 
 

@@ -59,7 +59,7 @@ class FileKind(NamedTuple):
     formats: tuple[Literal["safetensors", "gguf", "pickle"], ...] = ("safetensors", "gguf")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
     title: str
     model_types: Mapping[str, ModelType] = field(default_factory=dict)

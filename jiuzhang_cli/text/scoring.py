@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jiuzhang_cli.checkpoints.tokenizers.long_text import ids_in_pieces, opening_ids
+from jiuzhang_cli.checkpoints.tokenizers.tokenizer import ids_in_pieces, opening_ids
 from jiuzhang_cli.declared import Declared, option
 from jiuzhang_cli.editing import edit_option
 from jiuzhang_cli.errors import ModelError, UsageError

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import jiuzhang_cli
-from jiuzhang_cli.checkpoints.tokenizers import long_text
+from jiuzhang_cli.checkpoints.tokenizers import tokenizer as tokenizing
 from jiuzhang_cli.text.choices import shares
 from tests.helpers import checkpoints
 from tests.helpers.processes import results
@@ -90,13 +90,13 @@ def test_a_nan_fails_the_gate(jz, own_llama):
 
 
 def test_a_text_tokenised_in_pieces_has_the_ids_of_the_whole(llama, monkeypatch):
-    monkeypatch.setattr(long_text, "PIECE", 50)
-    monkeypatch.setattr(long_text, "MARGIN", 40)
+    monkeypatch.setattr(tokenizing, "PIECE", 50)
+    monkeypatch.setattr(tokenizing, "MARGIN", 40)
     tokenizer = jiuzhang_cli.load(llama).text.tokenizer
     parts = ["ponds", "freeze", " ", "  ", "\n", "'s", "水", "，", "123", "<|im_end|>", "x" * 120, "é"]
     for seed in range(40):
         text = "".join(random.Random(seed).choices(parts, k=150))
-        pieces = list(long_text.ids_in_pieces(tokenizer, text))
+        pieces = list(tokenizing.ids_in_pieces(tokenizer, text))
         assert sum(pieces, []) == tokenizer.encode(text) and len(pieces) > 3
 
 

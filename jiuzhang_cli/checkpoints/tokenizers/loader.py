@@ -5,19 +5,21 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from posixpath import join
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 from tokenizers import AddedToken, models, processors
 
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers import packed
-from jiuzhang_cli.checkpoints.tokenizers.rules import TokenizerClass, choose_class, class_named
 from jiuzhang_cli.checkpoints.tokenizers.settings import STANDARD_NAMES, Settings, Token, read_settings
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.families.registry import model_type, resolve
 from jiuzhang_cli.models.config import Config
+
+if TYPE_CHECKING:
+    from jiuzhang_cli.checkpoints.tokenizers.rules import TokenizerClass
 
 PLAIN_BPE = {
     "dropout": None,
@@ -70,6 +72,8 @@ def _assemble(
     source: Source, folder: str, class_name: str | None, settings: Settings, model_config: Config
 ) -> tuple[Any, dict[str, str]]:
     """Build a `tokenizers.Tokenizer`, and find the spellings of `bos_token` and the like."""
+    from jiuzhang_cli.checkpoints.tokenizers.rules import choose_class, class_named  # a packed one needs neither
+
     stored = _read_tokenizer_json(source, folder)
     is_byte_level = stored is not None and _is_byte_level(stored)
     kind = class_named(class_name or choose_class(settings.options, model_config, is_byte_level))
@@ -133,7 +137,7 @@ def _added_tokens(settings: Settings, stored: Any) -> list[Token]:
     return [by_id[index] for index in sorted(by_id)]
 
 
-def _named_tokens(settings: Settings, kind: TokenizerClass, stored: Any) -> dict[str, Token]:
+def _named_tokens(settings: Settings, kind: "TokenizerClass", stored: Any) -> dict[str, Token]:
     """Collect `bos_token` and the like, in the order in which any that the vocabulary lacks are given ids."""
     named: dict[str, Token | None] = dict.fromkeys(STANDARD_NAMES)
     if stored is not None and stored.padding:
@@ -143,7 +147,7 @@ def _named_tokens(settings: Settings, kind: TokenizerClass, stored: Any) -> dict
     return {name: token for name, token in named.items() if token is not None}
 
 
-def _bare_backend(source: Source, folder: str, stored: Any, kind: TokenizerClass, named: Mapping[str, Token]) -> Any:
+def _bare_backend(source: Source, folder: str, stored: Any, kind: "TokenizerClass", named: Mapping[str, Token]) -> Any:
     """Build a `tokenizers.Tokenizer` with only the files' vocabulary, merges and post-processor."""
     if stored is None:
         vocabulary, merges = (source.text(join(folder, file)) for file in ("vocab.json", "merges.txt"))

@@ -1,8 +1,10 @@
 """Turning text into token ids and back."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import tokenizers
@@ -17,6 +19,13 @@ WINDOW = 1 << 15
 # this many tokens for each cut.
 FAR_PAST = 1.25
 TOKENS_PER_CUT = 64
+# For the same reason, a text that is wanted whole is tokenised in pieces of about this many characters.
+PIECE = 1 << 15
+# Tokens are taken to depend on no more than this many characters on either side.
+MARGIN = 512
+CUTS_TRIED = 32
+# Where a word ends.
+CUT = re.compile(r"(?<=\w)(?=\W)")
 # Fewer texts than this do not repay waking other threads.
 FEWEST_IN_PARALLEL = 16
 # A byte-level vocabulary writes each visible Latin-1 byte as itself, and numbers the others from 256 on.
@@ -187,3 +196,46 @@ class Tokenizer:
             raise UsageError("The prompt is not valid Unicode text.") from error
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"The tokenizer of {self._origin} cannot encode this text: {error}.") from error
+
+
+def ids_in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
+    """Yield the text's ids a piece at a time, with no BOS or EOS added. Together they are those of the whole text."""
+    start = 0
+    while start < len(text):
+        end = _clean_cut(tokenizer, text, start + PIECE)
+        lead = max(start - MARGIN, 0)
+        yield _ids(tokenizer, text[lead:end])[len(_ids(tokenizer, text[lead:start])) :]
+        start = end
+
+
+def opening_ids(tokenizer: Tokenizer) -> list[int]:
+    """List the ids that the tokenizer puts before every text, such as a BOS."""
+    wrapped = tokenizer.encode("a")
+    return wrapped[: wrapped.index(_ids(tokenizer, "a")[0])]
+
+
+def _clean_cut(tokenizer: Tokenizer, text: str, earliest: int) -> int:
+    """Find a place where the tokens before do not change with the text after, or else return the text's end."""
+    for start in range(earliest, len(text), PIECE):
+        for match in islice(CUT.finditer(text, start, start + PIECE), CUTS_TRIED):
+            cut = match.start()
+            lead = max(cut - MARGIN, 0)
+            before = _ids(tokenizer, text[lead:cut])
+            if _ids(tokenizer, text[lead : cut + MARGIN])[: len(before)] == before:
+                return cut
+    return len(text)
+
+
+def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def word_counter(controls: Sequence[str], origin: str) -> Tokenizer:
+    """Make a tokenizer for sizing a run of a model whose vocabulary is not at hand.
+
+    Each word, run of punctuation and control token is one token. The ids mean nothing.
+    """
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 0}, unk_token="word"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.add_special_tokens(list(controls))
+    return Tokenizer(backend, {}, (), origin)

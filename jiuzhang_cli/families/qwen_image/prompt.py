@@ -7,8 +7,7 @@ import numpy as np
 
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
-from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain
-from jiuzhang_cli.checkpoints.tokenizers.word_count import word_counter
+from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain, word_counter
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import ModelError

@@ -7,8 +7,7 @@ from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
-from jiuzhang_cli.checkpoints.tokenizers.long_text import opening_ids
-from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain, Tokenizer
+from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain, Tokenizer, opening_ids
 from jiuzhang_cli.server.apis.messages import read_messages_call
 from jiuzhang_cli.server.apis.messages_body import CountingBody
 from jiuzhang_cli.server.bodies import read_body, unless_client_leaves

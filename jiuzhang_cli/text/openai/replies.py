@@ -8,8 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 from jiuzhang_cli.checkpoints.tokenizers.continuation import begun_part
-from jiuzhang_cli.checkpoints.tokenizers.long_text import opening_ids
-from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
+from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer, opening_ids
 from jiuzhang_cli.text.events import (
     CallArguments,
     CallBegun,
