@@ -4,8 +4,8 @@ from pathlib import Path
 
 from jiuzhang_cli.checkpoints.gguf.source import GgufSource
 from jiuzhang_cli.checkpoints.sources.source import MODULES
-from jiuzhang_cli.checkpoints.weight_files import TEXT
-from jiuzhang_cli.images.model import writes_and_draws
+from jiuzhang_cli.checkpoints.weight_files import DIFFUSERS_NAME, TEXT
+from jiuzhang_cli.images.model import is_controlnet, writes_and_draws
 from jiuzhang_cli.model import Model
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.decoding import Decoding
@@ -22,6 +22,9 @@ def pull_model(model: Model) -> Path:
     source = model.source
     store = model.session.weights.store
     source.find(MODULES)  # which marks an embedding model that has a text model's config
+    if is_controlnet(source):  # whose tensors are checked once it has a base model
+        store.fetch(source, [DIFFUSERS_NAME])
+        return source.need("config.json").parent
     if source.is_encoder():
         _ = model.encoder.reader
         model.encoder.load()

@@ -11,12 +11,12 @@ from jiuzhang_cli.batches.rows import Outcome, Outcomes, Row
 from jiuzhang_cli.declared import Declared, converted, options_of
 from jiuzhang_cli.errors import JzError, ModelError, Shortfall, UsageError
 from jiuzhang_cli.files import numbered
-from jiuzhang_cli.images.request import ImageRequest
+from jiuzhang_cli.images.request import LONE_PICTURES, ImageRequest
 from jiuzhang_cli.images.saving import encoded, format_of
 from jiuzhang_cli.model import Model
 
-WEIGHT_FILES = ("lora", "text_encoder", "vae")
-PICTURES = ("image", "image_size", "init", "mask")
+WEIGHT_FILES = ("lora", "text_encoder", "vae", "control")
+PICTURES = ("image", "image_size", *LONE_PICTURES)
 # A failure of each kind stops the batch, unless the row itself set one of the options that can cause it.
 ROW_CAUSES: dict[type[JzError], set[str]] = {
     ModelError: {*WEIGHT_FILES},

@@ -7,6 +7,7 @@ from typing import Any
 
 from jiuzhang_cli.declared import suggestion
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.images.request import LONE_PICTURES
 from jiuzhang_cli.multimodal.given_pictures import decoded_picture
 from jiuzhang_cli.text_input import checked_text, parse_json
 
@@ -78,7 +79,7 @@ def row_options(values: dict[str, Any], allowed: list[str]) -> dict[str, Any]:
 def with_pictures_read(inherited: dict[str, Any], budget: int | None) -> dict[str, Any]:
     """Read the command line's pictures once, so that every row gets the same even if a file changes meanwhile."""
     read: dict[str, Any] = {
-        name: decoded_picture(inherited[name], budget) for name in ("init", "mask") if name in inherited
+        name: decoded_picture(inherited[name], budget) for name in LONE_PICTURES if name in inherited
     }
     if "image" in inherited:
         read["image"] = tuple(decoded_picture(picture, budget) for picture in inherited["image"])

@@ -9,8 +9,10 @@ from typing import Any
 from jiuzhang_cli.checkpoints.lora.option import Lora, read_lora
 from jiuzhang_cli.checkpoints.lora.settings import settings_file
 from jiuzhang_cli.checkpoints.sources.identity import digest_of
+from jiuzhang_cli.checkpoints.sources.locate import locate_network
+from jiuzhang_cli.checkpoints.weight_files import DIFFUSERS_NAME, weight_files
 from jiuzhang_cli.declared import Declared, Option, converted, options_of
-from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.errors import UsageError, ignore_note
 from jiuzhang_cli.files import is_file, write_whole
 from jiuzhang_cli.runtime.options import Options
 from jiuzhang_cli.text.request import DEFAULT_MAX_TOKENS
@@ -99,6 +101,9 @@ def _by_content(rules: Option, name: Any) -> list[Any]:
     if rules.name == "lora":
         path, weight = read_lora(name)
         return [digest_of(path), weight]
+    if rules.name == "control" and not is_file(Path(name)):  # a folder, or a name on the hub
+        network = locate_network(str(name), None, ignore_note)
+        return [network.identity(weight_files(network, DIFFUSERS_NAME))]
     if not is_file(Path(name)):
         raise UsageError(f"With `batch`, `{rules.name}` must name a file, and {name} is not one.")
     return [digest_of(Path(name))]

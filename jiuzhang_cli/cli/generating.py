@@ -82,6 +82,8 @@ def input_files(declaration: type[Declared], keywords: dict[str, Any]) -> Iterat
                 yield Path(text)
                 if name == "lora":
                     yield from lora_files(text)
+                if name == "control":
+                    yield from (Path(text, "config.json"), *Path(text).glob("diffusion_pytorch_model*"))
 
 
 def lora_files(*loras: Any) -> Iterator[Path]:

@@ -73,7 +73,7 @@ def no_match(place: Place, plans: Sequence[Plan]) -> str:
     plans = [plan for plan in plans if place.stage in (None, plan.stage)]
     if any(place.matches(pond.name) for plan in plans for pond in plan.ponds):
         return "that is a weight, an input or a cache. Name a pond that a step computes, such as layers.0.residual."
-    main = max(plans, key=lambda plan: plan.traits.in_loop and bool(plan.landmarks))
+    main = max(plans, key=lambda plan: plan.traits.in_loop and not plan.traits.assists and bool(plan.landmarks))
     layers = sum(name.endswith(".residual") for name in main.landmark)
     first, _, rest = place.glob.partition(".")
     number = rest.partition(".")[0]

@@ -146,12 +146,18 @@ class Traits(NamedTuple):
     by_token: bool = False
     # It is part of a picture's denoiser. Its large products may be added up in any order.
     denoises: bool = False
+    # It only feeds the denoiser, as a ControlNet does. An edit or an attention map means it only by its stage's name.
+    assists: bool = False
     # Its weights are a language model's. Quantised ones meet rounded inputs, and float16 may overflow.
     has_language_weights: bool = False
     # It is never quantised, and never works in float16.
     needs_precision: bool = False
     # Its values pass float16's largest, so it takes bfloat16 in place of that.
     needs_range: bool = False
+
+    @property
+    def is_main_denoiser(self) -> bool:
+        return self.denoises and not self.assists
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Residency(NamedTuple):
 
     way: Literal["resident", "staged", "streamed"] = "resident"
     streamed: Mapping[str, Collection[str]] = MappingProxyType({})  # the weights' names, by domain
+    together: Collection[str] = ()  # the domains that take turns in one loop, and so are held as one part
 
 
 def as_stored(plan: Plan, weights: Weights) -> Plan:
@@ -110,7 +111,8 @@ class WeightCache:
         if domain not in self.parts or self.parts[domain].source is not weights:
             self.parts[domain] = HeldPart(weights, {})
         if self.residency.way != "resident":
-            self.parts = {domain: self.parts[domain]}
+            kept = self.residency.together if domain in self.residency.together else (domain,)
+            self.parts = {name: part for name, part in self.parts.items() if name in kept}
         self.device.release()
         return self.parts[domain].buffers
 

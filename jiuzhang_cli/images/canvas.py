@@ -31,6 +31,7 @@ class Canvas:
     """The `init` picture and any mask, at the size that is drawn."""
 
     default_strength = DEFAULT_STRENGTH  # with no mask
+    original: np.ndarray  # the picture's latents, once a drawing has begun
 
     def __init__(self, request: ImageRequest, plan: Plan) -> None:
         """Scale the pictures for `plan`, which turns an `image` into `latents`, and may take a random `draw`."""
@@ -59,9 +60,9 @@ class Canvas:
 
         Random numbers are drawn in the order of diffusers' pipelines.
         """
-        original = self._encoded(runner, self._pixels, noise)
+        self.original = self._encoded(runner, self._pixels, noise)
         first_noise = draw_noise()
-        original = original.reshape(first_noise.shape)
+        original = self.original.reshape(first_noise.shape)
         on_original, on_noise = sampler.mixture(0)
         if self.mask and self.strength == 1:
             on_original, on_noise = 0.0, sampler.first_noise_scale

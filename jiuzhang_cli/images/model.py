@@ -27,12 +27,18 @@ def writes_and_draws(source: Source) -> bool:
     return source.config("config.json").get("model_type", str, "") in PIPELINES
 
 
+def is_controlnet(source: Source) -> bool:
+    return source.is_text_model() and source.config("config.json").get("_class_name", str, "") == "ControlNetModel"
+
+
 def pipeline_name(source: Source) -> str:
     """Find a checkpoint's key in `PIPELINES`: its class in diffusers' layout, or its model type in transformers'."""
     supported = "Supported: " + ", ".join(dict.fromkeys(kind.title for kind in PIPELINES.values()))
     if source.is_text_model():
         name = source.config("config.json").get("model_type", str, "unknown")
         advice = "A text model goes with `jz gen-text`" if name in TEXT_ARCHITECTURES else supported
+        if is_controlnet(source):
+            raise ModelError(f"{source.name} is a ControlNet. Give it as `control`, and its base model as `model`.")
         refusal = ModelError(f"{source.name} ({name}) is not a supported image pipeline. {advice}.")
     else:
         index = source.config("model_index.json")

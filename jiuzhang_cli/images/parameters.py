@@ -146,6 +146,8 @@ def _request_fields(request: ImageRequest) -> dict[str, str]:
         fields["Edits"] = json.dumps([edit.without_folders() for edit in request.edit], ensure_ascii=False)
     if request.mask is not None:
         fields |= {"Masked": "True", "Mask cells": "Any pixel"}
+    if request.control:
+        fields |= {"Control model": model_label(request.control), "Control weight": exact_text(request.control_scale)}
     if request.image:
         fields["References"] = str(len(request.image))
     if request.negative == "":  # some models tell this from none at all

@@ -32,10 +32,16 @@ DIRECT_FIELDS = {
     "System": "system",
     "Reason": "reason",
     "Temperature": "temperature",
+    "Control weight": "control_weight",
     **REQUEST_FIELDS,
 }
 # By field, the options whose pictures have to be named again.
-PICTURE_FIELDS = {"Denoising strength": "init", "Masked": "mask", "References": "image"}
+PICTURE_FIELDS = {
+    "Denoising strength": "init",
+    "Masked": "mask",
+    "References": "image",
+    "Control model": "control_image",
+}
 OTHER_FIELDS = (
     *("Model", "Sampler", "Schedule type", "Lora", "Empty negative prompt", "Prompt length", "Stored schedule"),
     *("Config", "Edits", "Version", "Reasoning", "Model hash", "VAE hash", "Template", "Negative Template"),
@@ -109,6 +115,8 @@ class Remake:
             found["sampler"] = self._sampler()
         if "Lora" in self.fields and "lora" not in self.typed:
             found["lora"] = self._loras()
+        if "Control model" in self.fields and "control" not in self.typed:
+            found["control"] = self._located(self.fields["Control model"], "control")
         if "Edits" in self.fields and "edit" not in self.typed:
             found["edit"] = self._edits()
         for field, name in FILE_FIELDS.items():

@@ -19,10 +19,21 @@ if TYPE_CHECKING:
     from jiuzhang_cli.editing.language import Edit
 
 EMPTY_PROMPT = "The prompt is empty. Say what to draw."
+LONE_PICTURES = ("init", "mask", "control_image")  # the options that take one picture each
 
 
 def read_size(size: Any) -> Size | Literal["auto"]:
     return "auto" if str(size).strip().lower() == "auto" else parse_size(size)
+
+
+def read_control(name: Any) -> str:
+    """Read a hub name, or a path, which is made absolute so that it means the same in any process."""
+    from jiuzhang_cli.checkpoints.sources.source import typed_path
+
+    if not isinstance(name, str | Path) or not str(name) or "\0" in str(name):
+        raise UsageError(f"`control` takes a folder, a file or a hub name, not {str(name)[:40]!r}.")
+    path = typed_path(str(name))
+    return str(path.absolute() if path else name)
 
 
 def sampler_name(name: str) -> str:
@@ -66,11 +77,18 @@ class ImageRequest(Declared):
         "Start from this picture, not from noise.", "FILE", read=read_picture, names_files=True
     )
     strength: float | None = option(
-        "How far to move from --init. Default: 0.8, and 1 with --mask.", "S", above=0, most=1
+        "How far to move from --init. Default: 0.6, for SD 0.8, and 1 with --mask.", "S", above=0, most=1
     )
     mask: "Picture | None" = option(
         "Redraw only the part of --init where this is white.", "FILE", read=read_picture, names_files=True
     )
+    control: str | None = option(
+        "For SD: a ControlNet's folder, file or hub name.", "MODEL", read=read_control, names_files=True
+    )
+    control_image: "Picture | None" = option(
+        "The edges, depth or pose for --control to follow.", "FILE", read=read_picture, names_files=True
+    )
+    control_weight: float | None = option("How hard to follow it. Default: 1.", "W", least=0, most=10)
     lora: tuple[Lora, ...] = option(
         "A LoRA to merge in. Repeatable.",
         "FILE[:WEIGHT]",
@@ -97,6 +115,8 @@ class ImageRequest(Declared):
         if self.prompt is not None and not self.prompt.strip():
             raise UsageError(EMPTY_PROMPT)
         self.refuse_without("init", "strength", "mask")
+        self.refuse_without("control", "control_image", "control_weight")
+        self.refuse_without("control_image", "control")
         self.refuse_without("image", "image_size")
         self._refuse_missing_files("text_encoder", "vae")
         if self.sampler:
@@ -111,9 +131,9 @@ class ImageRequest(Declared):
 
     def with_pictures_read(self, budget: int | None) -> Self:
         references = tuple(decoded_picture(picture, budget) for picture in self.image)
-        init = None if self.init is None else decoded_picture(self.init, budget)
-        mask = None if self.mask is None else decoded_picture(self.mask, budget)
-        return replace(self, image=references, init=init, mask=mask)
+        given = filter(self.is_set, LONE_PICTURES)
+        pictures: dict[str, Any] = {name: decoded_picture(getattr(self, name), budget) for name in given}
+        return replace(self, image=references, **pictures)
 
     @property
     def texts(self) -> list[str]:
@@ -139,3 +159,13 @@ class ImageRequest(Declared):
     def mask_picture(self) -> "Image | None":
         """`mask`, in a request whose pictures have been read."""
         return cast("Image | None", self.mask)
+
+    @property
+    def control_picture(self) -> "Image | None":
+        """Return `control_image`, in a request whose pictures have been read."""
+        return cast("Image | None", self.control_image)
+
+    @property
+    def control_scale(self) -> float:
+        """Return `control_weight`, or its default."""
+        return 1.0 if self.control_weight is None else self.control_weight

@@ -74,3 +74,14 @@ def pool(x: Tensor, *, factor: int, sources: tuple[int, ...], channels: int) -> 
     ending_in_zero = F.pad(squares, (0, 1))
     chosen = ending_in_zero[..., torch.as_tensor(sources, device=x.device)]
     return chosen.view(*squares.shape[:3], channels, -1).mean(-1)
+
+
+def mean_of_pixels_rule(x: Spec) -> Spec:
+    require(len(x.shape) == 4, "it takes [batch, height, width, channels]")
+    return Spec(x.shape)
+
+
+@machine(mean_of_pixels_rule, pool_flops)
+def mean_of_pixels(x: Tensor) -> Tensor:
+    """Give every pixel of a picture the mean of them all."""
+    return x.mean(dim=(1, 2), keepdim=True).expand_as(x)

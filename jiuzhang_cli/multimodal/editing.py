@@ -117,7 +117,7 @@ class PictureEditor:
         """Find a place's names in each plan. Without a stage it means the denoiser's ponds, if any of those match."""
         plans = {key: plan for key, plan in self._originals.items() if place.stage in (None, plan.stage)}
         found = {key: names for key, plan in plans.items() if (names := matched_names(plan, place))}
-        return {key: names for key, names in found.items() if plans[key].traits.denoises} or found
+        return {key: names for key, names in found.items() if plans[key].traits.is_main_denoiser} or found
 
     def _targets(self, plan: Plan, edit: Edit, names: Sequence[str]) -> list[Target]:
         """Fit an edit to a plan. Leave out the targets of which it can select nothing, however long the prompt is."""
@@ -176,7 +176,7 @@ class PictureEditor:
 
 
 def _is_denoising_step(plan: Plan) -> bool:
-    return plan.traits.denoises and plan.traits.in_loop
+    return plan.traits.is_main_denoiser and plan.traits.in_loop
 
 
 def _has_fixed_shapes(plan: Plan) -> bool:

@@ -19,7 +19,7 @@ def read_picture(picture: Any) -> Picture:
     if isinstance(picture, Image):
         return picture
     if not isinstance(picture, str | Path):
-        raise UsageError(f"`image`, `init` and `mask` take a file name or a PIL image, not {str(picture)[:40]!r}.")
+        raise UsageError(f"A picture is given as a file name or a PIL image, not {str(picture)[:40]!r}.")
     return Path(picture)
 
 

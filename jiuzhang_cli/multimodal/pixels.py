@@ -7,6 +7,7 @@ from PIL import Image
 
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.units import Size
 
 
 def check_elongation(picture: Image.Image, most: int) -> None:
@@ -20,6 +21,13 @@ def on_white(picture: Image.Image) -> Image.Image:
     white = Image.new("RGB", picture.size, "white")
     white.paste(picture, mask=picture.convert("RGBA").getchannel("A"))
     return white
+
+
+def control_picture(picture: Image.Image, size: Size) -> Image.Image:
+    """Scale a ControlNet's picture, in RGB. What is transparent becomes black, which such maps use for nothing."""
+    black = Image.new("RGB", picture.size)
+    black.paste(picture, mask=picture.convert("RGBA").getchannel("A"))
+    return black.resize(size, Image.Resampling.LANCZOS)
 
 
 def digest(picture: Image.Image) -> bytes:

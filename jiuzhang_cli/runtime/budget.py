@@ -37,6 +37,11 @@ class PartPlans(NamedTuple):
     def domain(self) -> str:
         return self.plans[0].domain
 
+    @property
+    def in_loop(self) -> bool:
+        """Say whether a generation loop runs it, in turn with any other such part."""
+        return any(plan.traits.in_loop for plan in self.plans)
+
 
 class Placement(NamedTuple):
     """A way to hold a request in memory, and the most that it needs."""
@@ -164,7 +169,8 @@ def _pinned_sources(parts: Sequence[PartPlans]) -> int:
 def _resident(parts: Sequence[PartPlans], memories: Sequence[PartMemory]) -> Placement:
     """Holds every part's weights and caches throughout. Only one part works at a time."""
     lasting = sum(memory.all_weights + memory.caches for memory in memories)
-    return Placement(_pinned_sources(parts) + lasting + max(memory.working for memory in memories))
+    loop = sum(memory.working for part, memory in zip(parts, memories, strict=True) if part.in_loop)
+    return Placement(_pinned_sources(parts) + lasting + max(loop, *(memory.working for memory in memories)))
 
 
 def _one_at_a_time(
@@ -176,14 +182,22 @@ def _one_at_a_time(
     streamed = {}
     largest_ponds = {}
     peak = 0
-    for part, whole in zip(parts, memories, strict=True):
+    # The loop's parts are held together. Each leaves room for what the earlier took, and for the least of the later.
+    in_loop = {index: memories[index].least for index, part in enumerate(parts) if part.in_loop}
+    for index, (part, whole) in enumerate(zip(parts, memories, strict=True)):
         lasting += whole.caches
-        memory, largest_pond = _in_thickest_bands(part, whole, backend, room - lasting)
+        others = {other: nbytes for other, nbytes in in_loop.items() if part.in_loop and other != index}
+        own_room = room - lasting - sum(others.values())
+        memory, largest_pond = _in_thickest_bands(part, whole, backend, own_room)
         if largest_pond:
             largest_ponds[part.domain] = largest_pond
-        streamed[part.domain] = memory.streamed(max(room - lasting, memory.least))
-        peak = max(peak, lasting + memory.peak(streamed[part.domain]))
-    residency = Residency("streamed" if any(streamed.values()) else "staged", streamed)
+        streamed[part.domain] = memory.streamed(max(own_room, memory.least))
+        taken = memory.peak(streamed[part.domain])
+        if part.in_loop:
+            in_loop[index] = taken
+        peak = max(peak, lasting + taken + sum(nbytes for other, nbytes in others.items() if other < index))
+    together = {part.domain for part in parts if part.in_loop}
+    residency = Residency("streamed" if any(streamed.values()) else "staged", streamed, together)
     return Placement(peak, residency, largest_ponds)
 
 

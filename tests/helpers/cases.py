@@ -286,6 +286,10 @@ def gaussian(d):
     return Case([d.floats(*noise.shape[:2], 2 * noise.shape[2]), noise])
 
 
+def mean_of_pixels(d):
+    return Case([d.floats(d.size(2), d.size(6), d.size(6), d.size(9))], {})
+
+
 def pool(d):
     factor, channels = d.randint(1, 3), d.size(5)
     x = d.floats(d.size(2), factor * d.size(4), factor * d.size(4), d.size(9))

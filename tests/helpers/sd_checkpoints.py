@@ -1,5 +1,6 @@
 """Small random Stable Diffusion checkpoints, with the oddities of the published ones."""
 
+import inspect
 import json
 from math import prod
 
@@ -145,6 +146,28 @@ def original_unet(weights, attending_first=False):
         )
     middle = ("resnets.0", "attentions.0", "resnets.1")
     return renamed(weights, names | {f"mid_block.{part}.": f"middle_block.{n}." for n, part in enumerate(middle)})
+
+
+def controlnet(folder, base, **changes):
+    """Write a ControlNet for the model in `base`. Its zero convolutions are not zero."""
+    torch.manual_seed(1)
+    unet = json.loads((base / "unet/config.json").read_text())
+    shared = {key: unet[key] for key in inspect.signature(diffusers.ControlNetModel).parameters if key in unet}
+    config = shared | {"in_channels": 4, "conditioning_embedding_out_channels": (8, 12, 16, 24)} | changes
+    network = randomised(diffusers.ControlNetModel(**config))
+    for weight in network.controlnet_cond_embedding.state_dict().values():  # so that the hint shows in the picture
+        weight *= 2 if weight.ndim > 1 else 1
+    network.save_pretrained(folder)
+    return folder
+
+
+def original_controlnet(folder, prefix="control_model."):
+    names = {"controlnet_cond_embedding.conv_in.": "input_hint_block.0.", "controlnet_mid_block": "middle_block_out.0"}
+    names |= {f"controlnet_cond_embedding.blocks.{index}.": f"input_hint_block.{2 * index + 2}." for index in range(6)}
+    names |= {f"controlnet_down_blocks.{index}.": f"zero_convs.{index}.0." for index in range(9)}
+    names["controlnet_cond_embedding.conv_out."] = "input_hint_block.14."
+    weights = original_unet(renamed(load_file(folder / "diffusion_pytorch_model.safetensors"), names))
+    return {prefix + name: tensor for name, tensor in weights.items()}
 
 
 def original_vae(weights):

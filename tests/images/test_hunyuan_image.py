@@ -113,6 +113,28 @@ def test_both_branches_of_an_edit_are_transformers_on_the_whole_sequence(checkpo
         np.testing.assert_allclose(ours, theirs, atol=2e-4)
 
 
+def test_a_mask_keeps_the_pictures_latents_at_each_steps_noise(jz, checkpoint):
+    model, seen = watched(checkpoint.folder, "reference", "latents")
+    init = speckled(64, 192)
+    is_low = np.tile(np.arange(192)[:, None] >= 96, (1, 64))
+    keywords = {"init": init, "mask": Image.fromarray(is_low), "steps": 4, "strength": 0.5, "reason": "none"}
+    steps = []
+    picture = np.array(model.draw("snow", seed=1, on_step=steps.append, **keywords).images[0])
+    assert (picture[~is_low] == np.array(init)[~is_low]).all() and (picture[is_low] != np.array(init)[is_low]).any()
+
+    (original,) = seen["latents"][0]
+    height, width, channels = original.shape
+    generator = torch.manual_seed(1)
+    _, noise = (torch.randn(channels, height, width, generator=generator).permute(1, 2, 0) for _ in range(2))
+    assert [step.timestep for step in steps] == pytest.approx([750, 500])  # a half and a quarter, shifted by 3
+    for step, sigma in zip(steps, (0.5, 0), strict=True):
+        expected = (1 - sigma) * original + sigma * noise.bfloat16().float().numpy()
+        is_kept = np.isclose(step.latents, expected, atol=1e-5).all(axis=(1, 2))
+        assert is_kept.tolist() == [True] * (height // 2) + [False] * (height // 2)
+    init.save("init.png")
+    jz("gen-image", "a", "-m", checkpoint.folder, "--init", "init.png", "--size", "auto").refuses(2, "--size auto")
+
+
 def test_a_question_about_a_picture_is_transformers_on_the_whole_sequence(checkpoint):
     model, seen = watched(checkpoint.folder, "tuned", "model.with_pictures")
     request = TextRequest(prompt="What?", image=speckled(30, 90), max_tokens=1, temperature=0, logprobs=1, seed=2)

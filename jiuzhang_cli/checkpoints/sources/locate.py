@@ -9,6 +9,7 @@ from jiuzhang_cli.checkpoints.changes import WatchedFile
 from jiuzhang_cli.checkpoints.gguf.file_names import gguf_models
 from jiuzhang_cli.checkpoints.sources.folder import Folder
 from jiuzhang_cli.checkpoints.sources.source import ALIASES, Alias, Source, typed_path
+from jiuzhang_cli.checkpoints.weight_files import DIFFUSERS_NAME, weight_files
 from jiuzhang_cli.errors import ModelError, Note, UsageError
 from jiuzhang_cli.families.registry import FILE_KINDS, resolve
 
@@ -28,6 +29,48 @@ SIGNS_OF_A_MODEL = (*MAIN_CONFIGS, *MODEL_FILES, "*.gguf", "*.ckpt", "*/*.safete
 
 def locate(model: str, revision: str | None, variant: str | None, note: Note, configs: str | None = None) -> Source:
     """Try `model` as an alias, then as a path, then on the hub. A single file may borrow the model `configs`."""
+    source = _located(model, revision, variant, note, configs)
+    source.note = note
+    return source
+
+
+def locate_network(name: str, variant: str | None, note: Note) -> Source:
+    """Find one of diffusers' networks that is published by itself: a folder or a file, here or on the hub.
+
+    It need not have the model's `variant`, and may have only 16-bit files.
+    """
+    from jiuzhang_cli.checkpoints.sources.hub import HubSource
+
+    path = typed_path(name)
+    if path and path.name == "config.json":
+        path = path.parent
+    _refuse_json(str(path or name))
+    source: Source
+    if path and path.is_dir():
+        source = Folder(name, path)
+    elif path:
+        source = Folder(name, path.parent, checkpoint=path)
+    else:
+        parts = HUB_NAME.fullmatch(name)
+        if parts is None or parts["tag"] or _is_missing_file(name):
+            raise ModelError(f"There is no {name!r}. Give a folder, a file, a hub id (owner/name) or owner/name/FILE.")
+        source = HubSource(name, parts["repository"], None, None, note, parts["file"] and parts["file"][1:])
+    if not source.named_weight_files():
+        source.variant = _variant_of(source, [variant, None, "fp16"])
+    return source
+
+
+def _variant_of(source: Source, choices: list[str | None]) -> str | None:
+    """Return the first of these variants whose files the source has, and prefer one that needs no download."""
+    for exists in (source.holds, source.has):
+        for choice in choices:
+            source.variant = choice
+            if all(map(exists, weight_files(source, DIFFUSERS_NAME))):
+                return choice
+    return None
+
+
+def _located(model: str, revision: str | None, variant: str | None, note: Note, configs: str | None) -> Source:
     _refuse_two_meanings(model)
     path = _local_path(model)
     if path is None:
@@ -82,6 +125,12 @@ def _local_path(model: str) -> Path | None:
     return aliased if isinstance(aliased, Path) else typed_path(model)
 
 
+def _is_missing_file(name: str) -> bool:
+    """Say whether a name is of a file in a folder that is here. That is a slip, and the hub need not hear of it."""
+    is_file_name = name.count("/") > 1 or name.lower().endswith((".gguf", ".safetensors", ".pth"))
+    return is_file_name and Path(name).parent.is_dir()
+
+
 def _has_model_config(folder: Source) -> bool:
     """Say whether the folder's config.json is a model's, and not the web UI's settings or some other kind."""
     return folder.has("config.json") and "model_type" in folder.config("config.json")
@@ -96,8 +145,7 @@ def _on_hub(model: str, revision: str | None, variant: str | None, note: Note, c
     from jiuzhang_cli.checkpoints.sources.hub import HubSource
 
     name = HUB_NAME.fullmatch(str(ALIASES.get(model, model)))
-    # A missing file in a folder that is here is a slip, and the hub need not hear of it.
-    if name is None or ((name["file"] or model.lower().endswith(".gguf")) and Path(model).parent.is_dir()):
+    if name is None or _is_missing_file(model):
         raise ModelError(
             f"There is no model {model!r}. Give a path, a hub id (owner/name) or one of: {', '.join(ALIASES)}."
         )
@@ -146,7 +194,7 @@ def _single_file(model: str, file: WatchedFile, note: Note, configs: str | None,
             return source
     raise ModelError(
         f"{model} is not a whole model, nor a transformer that is read from one file. "
-        "For any other model, name its folder; for a LoRA, use `lora`."
+        "For any other model, name its folder; for a LoRA, use `lora`, and for a ControlNet `control`."
     )
 
 

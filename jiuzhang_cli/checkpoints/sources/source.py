@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from jiuzhang_cli.checkpoints.changes import WatchedFile, reading
 from jiuzhang_cli.checkpoints.sources.identity import always_counted, can_change_results, sha256_of, sometimes_counted
 from jiuzhang_cli.engine.plan import Spec
-from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.errors import ModelError, Note, UsageError, ignore_note
 from jiuzhang_cli.families.registry import ENCODERS, PUBLISHED, TEXT_ARCHITECTURES
 from jiuzhang_cli.files import expanded
 from jiuzhang_cli.models.config import Config, stored_dtype
@@ -66,6 +66,7 @@ class Source:
         self.folder = folder
         self.variant = variant
         self.checkpoint = checkpoint
+        self.note: Note = ignore_note  # tells the user of a download, its own or that of a network that goes with it
         self._held: dict[str, WatchedFile] = {}
 
     def find(self, file: str) -> Path | None:

@@ -13,6 +13,7 @@ class KleinOracle(TransformerOracle):
     text_encoder = "Qwen3ForCausalLM"
     transformer = "Flux2Transformer2DModel"
     vae = "AutoencoderKLFlux2"
+    inpainting = "Flux2KleinInpaintPipeline"
 
     def vae_config(self, config: dict[str, Any], values: dict[str, Tensor]) -> dict[str, Any]:
         """Take the decoder's widths from the file, where it may be narrower."""

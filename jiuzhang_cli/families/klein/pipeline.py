@@ -28,7 +28,7 @@ from jiuzhang_cli.images.components import check_components, component_class
 from jiuzhang_cli.images.denoising import Denoiser
 from jiuzhang_cli.images.family import Job
 from jiuzhang_cli.images.own_files import FILE_OPTIONS, OwnFiles
-from jiuzhang_cli.images.references import check_count, reference_latents
+from jiuzhang_cli.images.references import as_one_sequence, check_count, reference_latents
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.flow import FLOW_RULES, even_sigmas, flow_sampler, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig
@@ -36,7 +36,6 @@ from jiuzhang_cli.images.settings import Settings, negative_prompt, refuse_all_s
 from jiuzhang_cli.models.autoencoder import Vae
 from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.multimodal.noise import Noise
-from jiuzhang_cli.multimodal.pixels import on_white
 from jiuzhang_cli.multimodal.runner import PlanCache, Runner, check_finite
 from jiuzhang_cli.units import Size
 
@@ -52,8 +51,8 @@ class KleinJob(Job):
     prompts: Sequence[list[int]]  # one for each guidance branch
     encoder_plans: Sequence[Plan]  # one for each prompt
     references: Sequence[Image.Image]
-    grids: Sequence[Grid]  # one for each reference
-    encode_plans: Sequence[Plan]  # likewise
+    grids: Sequence[Grid]  # one for each reference, after that of a picture to inpaint
+    encode_plans: Sequence[Plan]  # one for each reference
     denoise_plan: Plan
     decode_plan: Plan
 
@@ -100,12 +99,12 @@ class Klein:
         references = [fitted(picture, request.image_size or DEFAULT_SIDE, scale) for picture in request.references]
         settings = self._settings(request, references)
         canvas = Canvas.of(request, settings.size, partial(self._plans.get, FoldedVae.encode_plan, vae))
-        if canvas and canvas.mask:  # as in diffusers, the picture to inpaint is also the first reference
-            references.insert(0, on_white(canvas.mask.original).resize(settings.size, Image.Resampling.LANCZOS))
         grids = [(picture.height // scale, picture.width // scale) for picture in references]
         prompts = [self.tokenizer.ids(text) for text in settings.branch_prompts]
         width, height = (side // scale for side in settings.size)
         tokens = height * width
+        if request.mask is not None:  # as in diffusers, the picture to inpaint is also the first reference
+            grids.insert(0, (height, width))
         sigmas = flow_sigmas(
             self.scheduler.config, even_sigmas(settings.steps), tokens, fitted_mu(tokens, settings.steps)
         )
@@ -145,9 +144,12 @@ class Klein:
 
     def condition(self, runner: Runner, job: KleinJob) -> Denoiser:
         shared = {"positions": runner.copy(rotary_positions(job.latent_shape[:2], job.grids))}
+        pictures = [runner.copy(job.canvas.original)] if job.canvas and job.canvas.mask else []
         if job.references:
             with runner.phase("vae_encode"):
-                shared["references"] = reference_latents(runner, job.references, job.encode_plans)
+                pictures.append(reference_latents(runner, job.references, job.encode_plans))
+        if pictures:
+            shared["references"] = as_one_sequence(runner, pictures)
         branches = []
         positions = np.arange(TOKENS, dtype=np.int64).reshape(1, TOKENS, 1)
         with runner.phase("text_encoder"):

@@ -7,8 +7,11 @@ from typing import Any
 import diffusers
 import transformers
 from PIL.Image import Image
+from torch import Tensor
 
+from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.families.qwen_image.files import FILES
+from jiuzhang_cli.families.qwen_image.limits import TrainingLimits
 from jiuzhang_cli.images.oracle import TransformerOracle
 from jiuzhang_cli.images.settings import Settings
 
@@ -42,6 +45,13 @@ class QwenImageOracle(TransformerOracle):
             sample_sigmas=json.loads((folder / "model_index.json").read_bytes()).get("sample_sigmas"),
             **parts,
         )
+
+    def encoded(self, pipeline: Any, folder: Path, pixels: Tensor) -> Tensor:
+        """Encode a picture as a video's one frame, and empty the channels that a small model keeps for references."""
+        latents = super().encoded(pipeline, folder, pixels.unsqueeze(2))
+        if drawn_channels := TrainingLimits(Source(str(folder), folder)).drawn_channels:
+            latents[:, drawn_channels:] = 0
+        return latents
 
     def guidance(self, settings: Settings) -> dict[str, Any]:
         """Name the negative prompt even if it is empty, since the pipeline does not guide without one."""

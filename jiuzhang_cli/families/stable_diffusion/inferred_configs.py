@@ -1,5 +1,6 @@
 """The configs of a single-file Stable Diffusion model, which has none, worked out from its tensors."""
 
+import re
 from typing import Any
 
 from jiuzhang_cli.checkpoints.formats.spellings import numbers_in
@@ -46,28 +47,17 @@ class InferredConfigs:
 
     def _unet(self) -> dict[str, Any]:
         unet = self.parts.unet
-        blocks = range(len(numbers_in(unet, r"down_blocks\.")))
-        widths = [self._shape(unet, f"down_blocks.{block}.resnets.0.conv1.weight")[0] for block in blocks]
+        down = way_down(unet, self.origin)
+        widths = down["block_out_channels"]
         has_mid_block = any(name.startswith("mid_block.") for name in unet)
-        depths = [
-            len(numbers_in(unet, rf"down_blocks\.{block}\.attentions\.0\.transformer_blocks\.")) for block in blocks
-        ]
-        first_attending = next((block for block in blocks if depths[block]), 0)
-        attention = f"down_blocks.{first_attending}.attentions.0"
         has_narrow_heads = self.parts.is_sd2 or self.is_xl
         return {
-            "in_channels": self._shape(unet, "conv_in.weight")[1],
+            **down,
             "out_channels": self._shape(unet, "conv_out.weight")[0],
-            "block_out_channels": widths,
-            "layers_per_block": len(numbers_in(unet, r"down_blocks\.0\.resnets\.")),
-            "down_block_types": [self._block_type(f"down_blocks.{block}", "DownBlock2D") for block in blocks],
-            "up_block_types": [self._block_type(f"up_blocks.{block}", "UpBlock2D") for block in blocks],
+            "up_block_types": [_block_type(unet, f"up_blocks.{block}", "UpBlock2D") for block in range(len(widths))],
             "mid_block_type": "UNetMidBlock2DCrossAttn" if has_mid_block else None,
             # Despite its name, this key holds the number of heads.
             "attention_head_dim": [width // HEAD_WIDTH for width in widths] if has_narrow_heads else SD1_UNET_HEADS,
-            "cross_attention_dim": self._shape(unet, f"{attention}.transformer_blocks.0.attn2.to_k.weight")[1],
-            "use_linear_projection": len(self._shape(unet, f"{attention}.proj_in.weight")) == 2,
-            "transformer_layers_per_block": [depth or 1 for depth in depths],
             **(self._xl_unet() if self.is_xl else {}),
         }
 
@@ -79,10 +69,6 @@ class InferredConfigs:
             "addition_time_embed_dim": sizes_width // SIZE_NUMBERS,
         }
         return XL_UNET | widths
-
-    def _block_type(self, block: str, plain_type: str) -> str:
-        has_attention = f"{block}.attentions.0.norm.weight" in self.parts.unet
-        return f"CrossAttn{plain_type}" if has_attention else plain_type
 
     def _vae(self) -> dict[str, Any]:
         vae = self.parts.vae
@@ -141,10 +127,38 @@ class InferredConfigs:
         return {"pad_token": "!"} if self.parts.is_sd2 else {}
 
     def _shape(self, tensors: Tensors, name: str) -> Shape:
-        """The shape of a matrix or a convolution."""
-        if name not in tensors:
-            raise ModelError(f"{self.origin} is not a whole model. It lacks the tensor that diffusers calls {name}.")
-        shape = tensors[name].spec.shape
-        if len(shape) < 2:
-            raise ModelError(f"{self.origin}: the tensor that diffusers calls {name} is misshapen, as {list(shape)}.")
-        return shape
+        return shape_in(tensors, name, self.origin)
+
+
+def way_down(tensors: Tensors, origin: str) -> dict[str, Any]:
+    """Infer the config's keys for the first half of a UNet, which a ControlNet has too."""
+    blocks = [f"down_blocks.{block}" for block in range(len(numbers_in(tensors, r"down_blocks\.")))]
+    depths = [len(numbers_in(tensors, re.escape(f"{block}.attentions.0.transformer_blocks."))) for block in blocks]
+    values = {
+        "in_channels": shape_in(tensors, "conv_in.weight", origin)[1],
+        "block_out_channels": [shape_in(tensors, f"{block}.resnets.0.conv1.weight", origin)[0] for block in blocks],
+        "layers_per_block": len(numbers_in(tensors, r"down_blocks\.0\.resnets\.")),
+        "down_block_types": [_block_type(tensors, block, "DownBlock2D") for block in blocks],
+        "transformer_layers_per_block": [depth or 1 for depth in depths],
+    }
+    for block in [*blocks, "mid_block"]:
+        if f"{block}.attentions.0.norm.weight" in tensors:
+            keys = shape_in(tensors, f"{block}.attentions.0.transformer_blocks.0.attn2.to_k.weight", origin)
+            projection = shape_in(tensors, f"{block}.attentions.0.proj_in.weight", origin)
+            return values | {"cross_attention_dim": keys[1], "use_linear_projection": len(projection) == 2}
+    return values
+
+
+def shape_in(tensors: Tensors, name: str, origin: str) -> Shape:
+    """Return the shape of a matrix or a convolution, and refuse a file that lacks it."""
+    if name not in tensors:
+        raise ModelError(f"{origin} is not a whole model. It lacks the tensor that diffusers calls {name}.")
+    shape = tensors[name].spec.shape
+    if len(shape) < 2:
+        raise ModelError(f"{origin}: the tensor that diffusers calls {name} is misshapen, as {list(shape)}.")
+    return shape
+
+
+def _block_type(tensors: Tensors, block: str, plain_type: str) -> str:
+    has_attention = f"{block}.attentions.0.norm.weight" in tensors
+    return f"CrossAttn{plain_type}" if has_attention else plain_type

@@ -7,13 +7,19 @@ from typing import Any
 
 import diffusers
 import torch
+from diffusers.loaders.single_file_utils import convert_controlnet_checkpoint
 
 from jiuzhang_cli.checkpoints.formats.spellings import current_vae_name, vae_tensors
-from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.checkpoints.weight_files import DIFFUSERS_NAME, weight_files
+from jiuzhang_cli.errors import UsageError, ignore_note
+from jiuzhang_cli.families.stable_diffusion.control_files import find_controlnet
+from jiuzhang_cli.families.stable_diffusion.unet import Unet
 from jiuzhang_cli.images.oracle import Oracle, values_in
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.diffusion_samplers import KARRAS
 from jiuzhang_cli.images.settings import Settings
+from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.multimodal.pixels import control_picture
 
 SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "ddim": ("DDIMScheduler", {}),
@@ -45,12 +51,20 @@ class StableDiffusionOracle(Oracle):
     def for_request(
         self, folder: Path, variant: str | None, file: Path | None, request: ImageRequest, settings: Settings
     ) -> Any:
-        pipeline = _for_task(_loaded(folder, variant, file), request)
+        pipeline = _for_task(_loaded(folder, variant, file), request, variant)
         _replace_vae(pipeline, request)
         _skip_clip_layers(pipeline, request)
         _refuse_long_prompts(pipeline, settings)
         _set_scheduler(pipeline, request, settings)
         return pipeline
+
+    def pictures(self, pipeline: Any, request: ImageRequest, settings: Settings) -> dict[str, Any]:
+        arguments = super().pictures(pipeline, request, settings)
+        if request.control_picture:
+            name = "image" if request.init is None else "control_image"
+            arguments[name] = control_picture(request.control_picture, settings.size)
+            arguments["controlnet_conditioning_scale"] = request.control_scale
+        return arguments
 
 
 def _loaded(folder: Path, variant: str | None, file: Path | None) -> Any:
@@ -84,10 +98,11 @@ def scheduler_for(sampler: str, config: Any, **changes: Any) -> Any:
     return kind.from_config(config, **variant, **changes)
 
 
-def _for_task(pipeline: Any, request: ImageRequest) -> Any:
+def _for_task(pipeline: Any, request: ImageRequest, variant: str | None) -> Any:
     """Switch to the pipeline for the way that the request starts: from noise, from `init`, or under a mask."""
+    control = {"controlnet": _controlnet(request.control, pipeline.unet, variant)} if request.control else {}
     if request.mask is not None:
-        inpainter = diffusers.AutoPipelineForInpainting.from_pipe(pipeline)
+        inpainter = diffusers.AutoPipelineForInpainting.from_pipe(pipeline, **control)
         # jz redraws a latent cell if any of its pixels is marked, where diffusers would look at only one.
         prepare, side = inpainter.prepare_mask_latents, inpainter.vae_scale_factor
         inpainter.prepare_mask_latents = lambda mask, *rest: prepare(torch.max_pool2d(mask, side), *rest)
@@ -95,7 +110,17 @@ def _for_task(pipeline: Any, request: ImageRequest) -> Any:
     if pipeline.unet.config.in_channels != pipeline.unet.config.out_channels:
         raise UsageError("`against` needs `init` and `mask` for an inpainting model, since diffusers does.")
     task = diffusers.AutoPipelineForText2Image if request.init is None else diffusers.AutoPipelineForImage2Image
-    return task.from_pipe(pipeline)
+    return task.from_pipe(pipeline, **control)
+
+
+def _controlnet(name: str, unet: Any, variant: str | None) -> Any:
+    """Load a ControlNet with the config that jz has for it. diffusers maps a file's names by its own table."""
+    found = find_controlnet(name, Unet.read(Config(json.loads(unet.to_json_string()), "unet")), variant, ignore_note)
+    files = [found.source.need(file) for file in weight_files(found.source, DIFFUSERS_NAME)]
+    values = {tensor: values for file in files for tensor, values in values_in(file).items()}
+    network = diffusers.ControlNetModel.from_config(dict(found.config.values)).eval()
+    network.load_state_dict(convert_controlnet_checkpoint(values, network.config))
+    return network
 
 
 def _replace_vae(pipeline: Any, request: ImageRequest) -> None:

@@ -4,7 +4,7 @@ Whatever lies outside those prefixes is not needed: schedule tables, say, or an 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -78,10 +78,15 @@ def _renamed(tensors: Tensors, rename: Callable[[str], str]) -> Tensors:
 
 def _unet(tensors: Tensors) -> Tensors:
     unet = under(tensors, UNET_PREFIXES)
+    return _renamed(unet, partial(spellings.original_unet_name, layers_per_block=layers_per_block(unet)))
+
+
+def layers_per_block(names: Collection[str]) -> int:
+    """Count the layers in each block of a UNet's way down, from its tensors' original names."""
     # The input convolution is number 0. The first block's layers follow, and then its downsampler, if it has one.
-    downsamplers = numbers_in((name for name in unet if ".0.op." in name), r"input_blocks\.")
-    first_block_end = min(downsamplers, default=len(numbers_in(unet, r"input_blocks\.")))
-    return _renamed(unet, partial(spellings.original_unet_name, layers_per_block=max(first_block_end - 1, 0)))
+    downsamplers = numbers_in((name for name in names if ".0.op." in name), r"input_blocks\.")
+    first_block_end = min(downsamplers, default=len(numbers_in(names, r"input_blocks\.")))
+    return max(first_block_end - 1, 0)
 
 
 def _second_encoder(tensors: Tensors) -> Tensors:

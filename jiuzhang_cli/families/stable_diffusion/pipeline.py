@@ -15,7 +15,15 @@ from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, UNET, VAE
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.families.stable_diffusion.clip import Clip
-from jiuzhang_cli.families.stable_diffusion.job import InpaintingCanvas, StableDiffusionJob, UnetCanvas, UnetDenoiser
+from jiuzhang_cli.families.stable_diffusion.control_files import ControlFiles, find_controlnet, fitting_network
+from jiuzhang_cli.families.stable_diffusion.controlnet import ControlNet
+from jiuzhang_cli.families.stable_diffusion.job import (
+    Control,
+    InpaintingCanvas,
+    StableDiffusionJob,
+    UnetCanvas,
+    UnetDenoiser,
+)
 from jiuzhang_cli.families.stable_diffusion.prompts import PromptWork, TextEncoder
 from jiuzhang_cli.families.stable_diffusion.settings import Defaults, SettingsChooser, skipped_steps
 from jiuzhang_cli.families.stable_diffusion.spellings import lora_parts
@@ -33,17 +41,21 @@ from jiuzhang_cli.models.autoencoder import Vae
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.samplers import linear_step_plan
 from jiuzhang_cli.multimodal.noise import Noise
+from jiuzhang_cli.multimodal.pixels import control_picture
 from jiuzhang_cli.multimodal.runner import PlanCache, Runner
 from jiuzhang_cli.units import Size
 
 GRID = 8
 CLIP_TOKENIZERS = ("CLIPTokenizer", "CLIPTokenizerFast")
 
+# The latents' height and width, the guidance branches, the prompt's tokens, and each text encoder's width.
+StepSizes = tuple[int, int, int, int, tuple[int, ...]]
+
 
 class StableDiffusion:
     accepts: ClassVar[frozenset[str]] = frozenset(
         {"prompt", "size", "steps", "guidance", "negative", "sampler", "init", "strength", "lora", "prediction_type"}
-        | {"mask", "vae", "clip_skip", "spacing", "prompt_syntax"}
+        | {"mask", "vae", "clip_skip", "spacing", "prompt_syntax", "control", "control_image", "control_weight"}
     )
     stems: ClassVar[Sequence[str]] = (TEXT_ENCODER, UNET, VAE)
     occasional_files: ClassVar[Sequence[str]] = ()
@@ -52,6 +64,7 @@ class StableDiffusion:
     defaults = Defaults(steps=30, guidance=7.5, clip_skip=1)
 
     def __init__(self, source: Source) -> None:
+        self.source = source
         index = source.config("model_index.json")
         check_components(
             index,
@@ -66,7 +79,7 @@ class StableDiffusion:
         self.grid = max(GRID, self.vae.scale)
         self.prompt_widths = tuple(clip.width for clip in clips)
         given = (sum(self.prompt_widths), clips[-1].pooled_width, self.vae.channels)
-        taken = (self.unet.context_width, self.unet.added and self.unet.added.pooled_width, self.unet.latent_channels)
+        taken = (self.unet.context_width, self.unet.pooled_width, self.unet.latent_channels)
         if given != taken:
             raise ModelError(f"{source.name}: the UNet's widths do not fit its text encoder and VAE.")
         self.scheduler = SchedulerConfig(source, component_class(index, "scheduler"), DIFFUSION_RULES)
@@ -75,6 +88,7 @@ class StableDiffusion:
         self._chooser = SettingsChooser(source.name, self.scheduler, self.grid, (width, height))
         self._plans = PlanCache()
         self._loras = LoraCache(lora_parts)
+        self._controls: dict[str, ControlFiles] = {}  # by name, so that held weights serve again
         self._vae_files = PartFiles(vae_tensors)
 
     def job(self, request: ImageRequest) -> StableDiffusionJob:
@@ -93,7 +107,8 @@ class StableDiffusion:
         branches = len(settings.branch_prompts)
         width, height = (side // self.vae.scale for side in settings.size)
         latent_shape = (height, width, self.vae.channels)
-        unet_plan = self._plans.get(self.unet.plan, height, width, branches, len(prompt_ids), self.prompt_widths)
+        sizes = (height, width, branches, len(prompt_ids), self.prompt_widths)
+        unet_plan = self._plans.get(self.unet.plan, *sizes, request.control is not None)
         carries = SAMPLERS[settings.sampler].carries
         is_masked = request.mask is not None and not self.unet.inpaints
         sampler_plan = self._plans.get(linear_step_plan, "unet", latent_shape, branches, carries, is_masked)
@@ -108,6 +123,7 @@ class StableDiffusion:
             missing_files=[file for encoder in self.encoders for file in encoder.missing_files],
             prompts=prompts,
             canvas=canvas,
+            control=self._control(request, settings, sizes),
             unet_plan=unet_plan,
             decode_plan=self._plans.get(self.vae.decode_plan, height, width),
         )
@@ -115,7 +131,8 @@ class StableDiffusion:
     def parts(self, job: StableDiffusionJob) -> Sequence[Part]:
         unet = Part(UNET, [job.unet_plan, job.sampler.plan], ())
         vae = Part(VAE, [job.decode_plan], (), current_vae_name, source=self._vae_files.get(job.request.vae))
-        return [*(work.part for work in job.prompts), unet, vae.with_optional(job.init_plans, Vae.encoder_weights)]
+        denoiser = [job.control.part, unet] if job.control else [unet]
+        return [*(work.part for work in job.prompts), *denoiser, vae.with_optional(job.init_plans, Vae.encoder_weights)]
 
     def attention_layout(self, job: StableDiffusionJob) -> None:
         return None
@@ -157,6 +174,21 @@ class StableDiffusion:
         count = max(len(chunks) for prompts in chunked.values() for chunks in prompts)
         clip_skip = request.clip_skip or self.defaults.clip_skip
         return [encoder.work(prompts, count, clip_skip) for encoder, prompts in chunked.items()]
+
+    def _control(self, request: ImageRequest, settings: Settings, sizes: StepSizes) -> Control | None:
+        if request.control is None or request.control_picture is None:
+            return None
+        name = request.control
+        if name not in self._controls:
+            self._controls[name] = find_controlnet(name, self.unet, self.source.variant, self.source.note)
+        files = self._controls[name]
+        network = fitting_network(files, self.unet, self.vae.scale, self.source.name)
+        width, height = settings.size
+        plans = [self._plans.get(ControlNet.plan, network, *sizes)]
+        plans.append(self._plans.get(ControlNet.hint_plan, network, height, width))
+        picture = control_picture(request.control_picture, settings.size)
+        weights = network.branch_weights(request.control_scale, len(settings.branch_prompts))
+        return Control(files.part(plans), picture, network.takes_bgr, weights)
 
     def _canvas(self, request: ImageRequest, size: Size) -> Canvas | None:
         if request.init is None and not self.unet.inpaints:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.images.canvas import chosen_size
+from jiuzhang_cli.images.canvas import chosen_size, size_on_grid
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.diffusion_config import choose_sampler
 from jiuzhang_cli.images.schedules.diffusion_samplers import PREDICTIONS
@@ -48,11 +48,17 @@ class SettingsChooser:
         return Settings(
             prompt=request.prompt or "",
             negative=negative_prompt(request, guidance),
-            size=chosen_size(request, self.grid, self._trained_size(prediction_type)),
+            size=self._size(request, prediction_type),
             steps=request.steps or defaults.steps,
             guidance=guidance,
             sampler=choose_sampler(self.scheduler, request.sampler),
         )
+
+    def _size(self, request: ImageRequest, prediction_type: str) -> Size:
+        """Take the request's size, or else that of `init`, or else that of `control_image`, or else the model's own."""
+        if request.control_picture and request.init is None and request.given_size is None:
+            return size_on_grid(request.control_picture.size, self.grid, "control_image")
+        return chosen_size(request, self.grid, self._trained_size(prediction_type))
 
     def _trained_size(self, prediction_type: str) -> Size:
         if self.scheduler.config.get("sd2_single_file", bool, False) and prediction_type == "v_prediction":

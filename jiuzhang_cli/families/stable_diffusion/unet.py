@@ -76,32 +76,56 @@ class Unet:
             dtype=stored_dtype(config),
         )
 
-    def plan(self, height: int, width: int, branches: int, tokens: int, prompt_widths: tuple[int, ...]) -> Plan:
-        """The prediction for one picture's latents, once for each guidance branch's `tokens` of prompt.
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(resolution.channels for resolution in self.resolutions)
 
-        `prompt_widths` has the width of each text encoder's features.
+    @property
+    def pooled_width(self) -> int | None:
+        return self.added.pooled_width if self.added else None
+
+    def plan(
+        self,
+        height: int,
+        width: int,
+        branches: int,
+        tokens: int,
+        prompt_widths: tuple[int, ...],
+        is_controlled: bool = False,
+    ) -> Plan:
+        """Build the prediction for one picture's latents, once for each guidance branch's `tokens` of prompt.
+
+        `prompt_widths` has the width of each text encoder's features. If it `is_controlled`, a ControlNet's
+        `residuals.N` are added to what the way up reads, and the way down is as it was.
         """
         plan = Builder("denoise", "unet", self.dtype, traits=DENOISER_STEP)
         w = plan.root
-        first_channels = self.resolutions[0].channels
-        context = plan.input("context", branches, tokens, prompt_widths[0], steady=True)
-        if len(prompt_widths) > 1:
-            second = plan.input("context_2", branches, tokens, prompt_widths[1], steady=True)
-            context = call("concat", context, second, axis=-1)
-        sinusoids = timestep_embedding(w.time_proj, plan.input("time", 1, 1, 1, 1), first_channels)
-        time = embed(w.time_embedding, sinusoids, 4 * first_channels)
-        if self.added:
-            time = embed(w.add_embedding, pooled_and_sizes(plan, branches, self.added), time.width) + time
-        conditions = Conditions(silu(time), context)  # every reader of the embedding takes it through SiLU
+        conditions = conditions_of(plan, self, branches, tokens, prompt_widths)
         x = plan.input("latents", 1, height, width, self.latent_channels)
         if self.inpaints:
             mask = plan.input("mask", 1, height, width, 1)
             x = call("concat", x, mask, plan.input("masked_latents", *x.shape), axis=-1)
-        x = conv(w.conv_in, for_each_branch(x, branches), first_channels)
+        x = conv(w.conv_in, for_each_branch(x, branches), self.widths[0])
         skips = down(w.down_blocks, x, conditions, self)
         x = middle(w.mid_block, skips[-1], conditions, self) if self.has_middle else skips[-1]
+        if is_controlled:
+            *skips, x = [each + plan.input(f"residuals.{index}", *each.shape) for index, each in enumerate([*skips, x])]
         x = up(w.up_blocks, x, skips, conditions, self)
         return plan.finish(prediction=conv(w.conv_out, silu(self.norm(w.conv_norm_out, x)), self.latent_channels))
+
+
+def conditions_of(plan: Builder, c: Unet, branches: int, tokens: int, prompt_widths: tuple[int, ...]) -> Conditions:
+    """Declare the prompts and the timestep as inputs, and embed the timestep."""
+    w = plan.root
+    context = plan.input("context", branches, tokens, prompt_widths[0], steady=True)
+    if len(prompt_widths) > 1:
+        second = plan.input("context_2", branches, tokens, prompt_widths[1], steady=True)
+        context = call("concat", context, second, axis=-1)
+    sinusoids = timestep_embedding(w.time_proj, plan.input("time", 1, 1, 1, 1), c.widths[0])
+    time = embed(w.time_embedding, sinusoids, 4 * c.widths[0])
+    if c.added:
+        time = embed(w.add_embedding, pooled_and_sizes(plan, branches, c.added), time.width) + time
+    return Conditions(silu(time), context)  # every reader of the embedding takes it through SiLU
 
 
 def embed(w: Scope, x: Value, width: int) -> Value:
@@ -117,7 +141,7 @@ def pooled_and_sizes(plan: Builder, branches: int, added: AddedEmbedding) -> Val
 
 
 def down(w: Scope, x: Value, conditions: Conditions, c: Unet) -> list[Value]:
-    """The input and each layer's output, all of which the way up reads again."""
+    """Run the way down. Return the input and each layer's output, all of which the way up reads again."""
     skips = [x]
     for depth, resolution in enumerate(c.resolutions):
         for index in range(c.layers):
@@ -138,7 +162,7 @@ def middle(w: Scope, x: Value, conditions: Conditions, c: Unet) -> Value:
 
 
 def up(w: Scope, x: Value, skips: list[Value], conditions: Conditions, c: Unet) -> Value:
-    """Each layer takes one of the `skips`, from the last."""
+    """Run the way up, on which each layer takes one of the `skips`, from the last."""
     for depth, resolution in enumerate(reversed(c.resolutions)):
         for index in range(c.layers + 1):
             x = call("concat", x, skips.pop(), axis=-1)
@@ -173,7 +197,7 @@ def project(w: Scope, x: Value, c: Unet) -> Value:
 
 
 def attention(w: Scope, x: Value, attended: Value, heads: int, kind: LayerPond) -> Value:
-    """Every pixel sees all that is `attended`: the picture itself, or the prompt."""
+    """Let every pixel see all that is `attended`: the picture itself, or the prompt."""
     q = linear(w.to_q, x, x.width)
     k = linear(w.to_k, attended, x.width)
     v = linear(w.to_v, attended, x.width)

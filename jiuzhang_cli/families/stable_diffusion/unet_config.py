@@ -100,8 +100,8 @@ def read_resolutions(config: Config) -> tuple[Resolution, ...]:
     depths = config.items("transformer_layers_per_block", int, (1,))
     if len(depths) == 1:
         depths *= len(widths)
-    if len(depths) != len(widths) or not all(1 <= depth <= MOST_TRANSFORMER_BLOCKS for depth in depths):
-        raise config.fault(f"transformer_layers_per_block must give each block 1 to {MOST_TRANSFORMER_BLOCKS} layers")
+    if len(depths) != len(widths) or not all(0 <= depth <= MOST_TRANSFORMER_BLOCKS for depth in depths):
+        raise config.fault(f"transformer_layers_per_block must give each block 0 to {MOST_TRANSFORMER_BLOCKS} layers")
     attends_down = _blocks_attend(config, "down_block_types", "DownBlock2D", (True, True, True, False))
     attends_up = _blocks_attend(config, "up_block_types", "UpBlock2D", (False, True, True, True))
     lengths_agree = len(widths) == len(heads) == len(attends_down) == len(attends_up)

@@ -12,6 +12,9 @@ class ZImageOracle(TransformerOracle):
     text_encoder = "Qwen3Model"
     transformer = "ZImageTransformer2DModel"
     vae = "AutoencoderKL"
+    variation = "ZImageImg2ImgPipeline"
+    inpainting = "ZImageInpaintPipeline"
+    cell = 8
 
     def guidance(self, settings: Settings) -> dict[str, Any]:
         """Count the guidance from 0, as this pipeline does."""

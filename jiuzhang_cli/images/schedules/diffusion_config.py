@@ -53,7 +53,7 @@ DIFFUSION_RULES = SchedulerRules(
         "sd2_single_file",  # ours, in the config that is inferred for a single file
     ),
     harmless=(
-        # diffusers' pipeline overrides these two, except for SDXL, whose family reads them.
+        # Most of diffusers' pipelines override these two. Where one does not, its family reads them.
         *("steps_offset", "clip_sample"),
         # These matter only with something that is overridden or refused.
         *("clip_sample_range", "dynamic_thresholding_ratio", "sample_max_value", "euler_at_final"),

@@ -64,19 +64,21 @@ def flow_sampler(
 ) -> FlowSampler:
     """Make a job's sampler. With a canvas it starts part of the way down `sigmas`, and keeps what a mask leaves."""
     plan = plans.get(euler_plan, domain, shape, branches, bool(canvas and canvas.mask))
-    return FlowSampler(plan, sigmas[_skipped_steps(canvas, sigmas) :] if canvas else sigmas)
-
-
-def _skipped_steps(canvas: Canvas, sigmas: Sequence[float]) -> int:
-    """Count the steps that the strength leaves out. diffusers rounds those that run up here, and down for a UNet."""
+    if canvas is None:
+        return FlowSampler(plan, sigmas)
     steps = len(sigmas) - 1
-    skipped = min(int(steps - steps * canvas.strength), steps - 1)
-    if not skipped and sigmas[0] >= 1 and canvas.strength < 1 and not canvas.mask:
+    skipped = skipped_steps(canvas.strength, steps)
+    if sigmas[skipped] >= 1 and canvas.strength < 1 and not canvas.mask:
         raise UsageError(
             f"`init` cannot take effect: `strength={canvas.strength:g}` with `steps={steps}` skips no step, "
             "and so starts from pure noise. Lower the strength, or raise the steps."
         )
-    return skipped
+    return FlowSampler(plan, sigmas[skipped:])
+
+
+def skipped_steps(strength: float, steps: int) -> int:
+    """Count the first steps that do not run. diffusers rounds those that do up here, and down for a UNet."""
+    return min(int(steps - steps * strength), steps - 1)
 
 
 def even_sigmas(steps: int) -> list[float]:

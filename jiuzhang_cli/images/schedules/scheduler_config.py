@@ -11,7 +11,7 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.models.config import Config
 
-# Stable Diffusion was published with this class, and many fine-tunes changed only the scheduler's own file.
+# The first models were published with this class, and many fine-tunes changed only the scheduler's own file.
 STOCK_CLASS = "PNDMScheduler"
 
 

@@ -99,7 +99,7 @@ class PictureSubject:
 
         Only then is the layout known, as a model may first reason or choose a size.
         """
-        if not event.stage.plan.traits.denoises:
+        if not event.stage.plan.traits.is_main_denoiser:
             return None
         self.layout = self.drawing.layout
         prompt = self.drawing.prompt_keys
@@ -113,7 +113,7 @@ class PictureSubject:
         references = [Word(name, keys.tolist()) for name, keys in self.segments.items() if name.startswith("img")]
         self.sources = [*words, *references]
         self.shares = Shares(self.segments)
-        return next(plan for plan in self.drawing.plans if plan.traits.denoises and plan.traits.in_loop)
+        return next(plan for plan in self.drawing.plans if plan.traits.is_main_denoiser and plan.traits.in_loop)
 
     def is_labelled(self, plan: Plan, step: Step) -> bool:
         """Tell whether a step's keys include the prompt's. A block that refines the picture alone lacks them."""
@@ -132,7 +132,7 @@ class PictureSubject:
     def follows(self, event: Event) -> bool:
         """Tell whether the event is of the prompt's branch. Where branches run in turn, that is the first."""
         stage = event.stage
-        if not stage.plan.traits.denoises:  # such as the sampler, after which the first branch runs again
+        if not stage.plan.traits.is_main_denoiser:  # such as the sampler, after which the first branch runs again
             self.first_runs.clear()
             return False
         return self.first_runs.setdefault(stage.name, event.iteration) == event.iteration

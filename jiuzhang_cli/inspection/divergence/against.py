@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -46,6 +47,7 @@ REPEATED_IMAGE_FIELDS = (
     *("prompt", "size", "steps", "guidance", "negative", "count", "sampler", "seed", "prediction_type"),
     *("image", "image_size", "no_prefix_cache", "init", "strength", "lora"),
     *("mask", "vae", "text_encoder", "clip_skip", "spacing", "prompt_syntax"),
+    *("control", "control_image", "control_weight"),
 )
 
 
@@ -158,7 +160,8 @@ class Against:
             texts = EncoderReplay(self.work.texts, self.model.encoder.ranks)
             self.process.call("divergence.with_transformers:replay_encoder", self._files(), texts, logs, threads)
         else:
-            pictures = ImageReplay(self.work.request, self.work.settings, self.work.seeds)
+            settings = replace(self.work.settings, size=self.work.drawn_size)
+            pictures = ImageReplay(self.work.request, settings, self.work.seeds)
             self.process.call("divergence.with_diffusers:replay", self._files(), self._kind(), pictures, logs, threads)
 
     def _isolate(self, ours: TraceLog, theirs: TraceLog, results: Sequence[Any]) -> None:
