@@ -117,6 +117,11 @@ def test_every_layer_agrees_with_transformers(jz, folders, in_process, kind, len
     traces.assert_agrees(jz, "transformers", *command(folders[kind], length, tokens=4))
 
 
+def test_transformers_is_no_reference_for_a_gguf_file_with_long_rope(jz, folders, in_process, tmp_path):
+    file = as_gguf(folders[PHI], tmp_path / "model.gguf")
+    jz("trace", "--against", "transformers", *command(file, 3)).refuses(2, "LongRoPE")
+
+
 def test_the_layers_of_an_fp8_file_agree_with_transformers(jz, folders, in_process):
     found = traces.report(jz("trace", "--against", "transformers", "--json", *command(folders["fp8"], 9)), 0)
     assert found["compared"] > 100 and 0 < found["largest_error"] < 5e-4

@@ -110,6 +110,8 @@ class Against:
                 raise UsageError(f"`against` cannot give `edit` to {self.library}. Drop one.")
             if work.pictures and isinstance(self.model.source, GgufSource):
                 raise UsageError("transformers reads no mmproj file. For `against` with `image`, use a model's folder.")
+            if isinstance(self.model.source, GgufSource) and work.longest_short_text < work.context:
+                raise UsageError("transformers ignores a GGUF file's LongRoPE. For `against`, use the model's folder.")
             self.text = self.text._replace(pictures=work.pictures.originals if work.pictures else ())
             return
         if any(is_weighted(text, work.request.prompt_syntax) for text in work.request.texts):
