@@ -1,4 +1,4 @@
-"""What the convolutional networks share: norms, residual blocks, and moving pixels into channels and back."""
+"""What picture networks share: residual blocks, folding pixels into channels, and a timestep's embedding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from jiuzhang_cli.engine.builder import Scope, Value, call
-from jiuzhang_cli.models.layers import conv, linear, silu
+from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.layers import conv, linear, plain_mlp, silu, timestep_embedding
 
 RGB = 3
 
@@ -15,6 +16,7 @@ Grid = tuple[int, int]  # height and width, in tokens
 Layer = Callable[[Scope, Value], Value]
 # The order in which a square of pixels lists its values once it is folded, from the slowest axis to the fastest.
 FoldOrder = Literal["row column channel", "channel row column", "channel column row"]
+TIME_WIDTH = 256
 
 
 @dataclass(frozen=True)
@@ -60,3 +62,26 @@ def _folded_places(side: int, channels: int, order: FoldOrder) -> np.ndarray:
     stored_order = ["row", "column", "channel"]
     places = np.arange(side * side * channels).reshape(side, side, channels)
     return places.transpose([stored_order.index(axis) for axis in order.split()]).ravel()
+
+
+def embed_time(w: Scope, timestep: Value, width: int) -> Value:
+    """Embed a `timestep` from 1000 to 0. Every reader takes the embedding through SiLU, so that is done here."""
+    x = timestep_embedding(w.time_proj, timestep, TIME_WIDTH)
+    embedder = w.timestep_embedder
+    return silu(plain_mlp(embedder.linear_1, embedder.linear_2, x, width, width, silu, bias=False))
+
+
+def scaled_norm(w: Scope, x: Value, scale: Value, eps: float) -> Value:
+    """Apply a layer norm whose scale comes from the timestep, and not from a weight."""
+    return call("layer_norm", x, at=w, eps=eps) * scale
+
+
+def read_axis_widths(
+    config: Config, default: tuple[int, ...], head_width: int, key: str = "axes_dims_rope"
+) -> tuple[int, ...]:
+    """Read how much of a head each position axis turns."""
+    widths = config.items(key, int, default)
+    are_even = all(width > 0 and width % 2 == 0 for width in widths)
+    if len(widths) != len(default) or sum(widths) != head_width or not are_even:
+        raise config.fault(f"{key} must be {len(default)} even widths that add up to {head_width}")
+    return widths

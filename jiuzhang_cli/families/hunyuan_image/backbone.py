@@ -16,7 +16,6 @@ from jiuzhang_cli.models.attention_rules import AttentionRule, Cached, CachedIma
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.decoder import AroundDecoder, Decoder, block, rotary
 from jiuzhang_cli.models.experts import ExpertStorage
-from jiuzhang_cli.models.flow_layers import TIME_WIDTH
 from jiuzhang_cli.models.layers import (
     DENOISER_PREFIX,
     DENOISER_STEP,
@@ -33,7 +32,7 @@ from jiuzhang_cli.models.layers import (
     split,
     timestep_embedding,
 )
-from jiuzhang_cli.models.picture_layers import GroupNorm
+from jiuzhang_cli.models.picture_layers import TIME_WIDTH, GroupNorm
 from jiuzhang_cli.models.storage import Storage
 from jiuzhang_cli.models.text import Sizes, spliced, text_plan, wanted_tokens
 

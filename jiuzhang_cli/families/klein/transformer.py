@@ -11,8 +11,8 @@ from jiuzhang_cli.engine.builder import Builder, Scope, Value, call, named, with
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import unmasked
 from jiuzhang_cli.models.config import LARGEST_SIZE, MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
-from jiuzhang_cli.models.flow_layers import TIME_WIDTH, embed_time, read_axis_widths, scaled_norm
 from jiuzhang_cli.models.layers import DENOISER_STEP, linear, one_plus, rms_norm, silu, split, times
+from jiuzhang_cli.models.picture_layers import TIME_WIDTH, embed_time, read_axis_widths, scaled_norm
 from jiuzhang_cli.models.rotary import axial_rotary
 
 POSITION_AXES = 4  # which reference, row, column, and place in the text

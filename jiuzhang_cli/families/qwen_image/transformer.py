@@ -11,7 +11,6 @@ from jiuzhang_cli.engine.builder import Builder, Scope, Value, call, named
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import AttentionRule, Prefixed, Segmented
 from jiuzhang_cli.models.config import MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
-from jiuzhang_cli.models.flow_layers import embed_time, read_axis_widths, scaled_norm
 from jiuzhang_cli.models.layers import (
     DENOISER_PREFIX,
     DENOISER_STEP,
@@ -25,7 +24,7 @@ from jiuzhang_cli.models.layers import (
     split,
     tanh_gelu,
 )
-from jiuzhang_cli.models.picture_layers import Grid
+from jiuzhang_cli.models.picture_layers import Grid, embed_time, read_axis_widths, scaled_norm
 from jiuzhang_cli.models.rotary import axial_rotary
 from jiuzhang_cli.models.token_sequence import TokenSequence
 

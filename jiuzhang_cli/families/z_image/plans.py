@@ -13,7 +13,6 @@ from jiuzhang_cli.families.qwen.configs import qwen3
 from jiuzhang_cli.models import decoder
 from jiuzhang_cli.models.attention_rules import Segmented, unmasked
 from jiuzhang_cli.models.config import MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
-from jiuzhang_cli.models.flow_layers import TIME_WIDTH, read_axis_widths, scaled_norm
 from jiuzhang_cli.models.layers import (
     DENOISER_PREFIX,
     DENOISER_STEP,
@@ -28,7 +27,15 @@ from jiuzhang_cli.models.layers import (
     times,
     timestep_embedding,
 )
-from jiuzhang_cli.models.picture_layers import FoldOrder, Grid, folded, unfolded
+from jiuzhang_cli.models.picture_layers import (
+    TIME_WIDTH,
+    FoldOrder,
+    Grid,
+    folded,
+    read_axis_widths,
+    scaled_norm,
+    unfolded,
+)
 from jiuzhang_cli.models.rotary import axial_rotary
 
 PATCH = 2  # latent pixels along one side of a token
