@@ -23,6 +23,7 @@ from tests.helpers import (
     checkpoints,
     gemma_checkpoints,
     gguf_files,
+    gpt_oss_checkpoints,
     hunyuan_checkpoints,
     qwen_checkpoints,
     sd_checkpoints,
@@ -37,6 +38,7 @@ OTHER_FAMILIES = {kind: partial(qwen_checkpoints.qwen, kind=kind) for kind in qw
 OTHER_FAMILIES |= {
     name: partial(gemma_checkpoints.gemma, name=name) for name in ("gemma 3 1b", "gemma 4 e2b", "gemma 4 26b")
 }
+OTHER_FAMILIES["gpt-oss"] = gpt_oss_checkpoints.gpt_oss
 
 
 @pytest.fixture(params=["stand_in", pytest.param("real_gpu", marks=pytest.mark.skipif(GPU == "cpu", reason="no GPU"))])

@@ -21,6 +21,7 @@ from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.runtime import session
 from tests.helpers import checkpoints, gguf_files, hunyuan_checkpoints, qwen_checkpoints
 from tests.helpers.cases import cases
+from tests.helpers.gpt_oss_checkpoints import gpt_oss
 from tests.helpers.processes import SAMPLES
 
 HOST_READS = {"_local_scalar_dense", "nonzero", "_unique2", "masked_select", "equal", "is_nonzero"}
@@ -124,8 +125,9 @@ def test_quantised_text_never_runs_in_float16_unasked(jz, gpu, tmp_path, lacks, 
     assert {pond.dtype for pond in gpu.plans["decode"].having("cache")} == {dtype}
 
 
-def test_a_recurrent_state_needs_no_value_on_the_host(jz, gpu, tmp_path):
-    model = qwen_checkpoints.qwen(tmp_path, "qwen3_5")
+@pytest.mark.parametrize("write", [partial(qwen_checkpoints.qwen, kind="qwen3_5"), gpt_oss])
+def test_recurrent_states_sinks_and_biased_experts_need_no_value_on_the_host(jz, gpu, tmp_path, write):
+    model = write(tmp_path / "model")
     assert jz("gen-text", "-m", model, "--ids", "7," * 70, "-n", 3, "--ignore-eos").code == 0
     first, second = gpu.runs["decode"]
     assert first == second and gpu.runs["prefill"]
