@@ -5,7 +5,7 @@ In the functions that build a plan, `w` is a scope in the checkpoint, `x` the hi
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from jiuzhang_cli.engine.builder import Scope, Value, call, named
 from jiuzhang_cli.engine.plan import Plan
@@ -197,7 +197,7 @@ def attention(
     if c.qk_norm == "before_rope":
         q = rms_norm(w.q_norm, q, c.eps, c.head_width)
         k = rms_norm(w.k_norm, k, c.eps, c.head_width)
-    partly = {"head_width": c.head_width} if angles.width < c.head_width else {}
+    partly: dict[str, Any] = {"head_width": c.head_width} if angles.width < c.head_width else {}
     q = call("rope", q, query_angles or angles, pairing="halves", **partly)
     k = call("rope", k, angles, pairing="halves", **partly)
     if c.qk_norm == "after_rope":
