@@ -74,12 +74,12 @@ class PartMemory(NamedTuple):
 
     @property
     def least(self) -> int:
-        """With every weight streamed that can be, and without the caches."""
+        """Count the bytes needed, less the caches, when every weight is streamed that can be."""
         never_streamed = sum(nbytes for nbytes in self.weights.values() if nbytes < SMALLEST_STREAMED)
         return self.working + min(self.all_weights, never_streamed + self.streaming)
 
     def streamed(self, room: int) -> frozenset[str]:
-        """The weights to stream.
+        """Choose the weights to stream, so that the rest fit the room.
 
         Those that every run needs are kept first, and of those the largest, which spreads the reading over the layers.
         """
@@ -103,9 +103,10 @@ class PartMemory(NamedTuple):
 
 
 def choose_placement(parts: Sequence[PartPlans], backend: Backend, room: int, is_exact: bool = False) -> Placement:
-    """The fastest way that fits the room, or else the way that needs least. Parts come in the order that they run.
+    """Choose the fastest way to hold the parts that fits the room, or else the way that needs least.
 
-    Unless it `is_exact`, the count of bytes may be generous where there is room to spare.
+    Parts come in the order that they run. Unless it `is_exact`, the count of bytes may be generous where there is room
+    to spare.
     """
     # Lowering takes time, and at most doubles the weights, so a run with room to spare is not lowered twice.
     rough = _resident(parts, [_measure(part, part.plans, backend) for part in parts])
@@ -125,7 +126,7 @@ def headroom_beside(part: PartPlans, backend: Backend, room: int) -> Headroom:
 
 
 def _measure(part: PartPlans, plans: Sequence[Plan], backend: Backend) -> PartMemory:
-    """What the part needs to run these plans with all its weights at hand."""
+    """Measure what the part needs to run these plans with all its weights at hand."""
     held = [_held_bytes(plan, part.shares_arena) for plan in plans]
     held_by_loop = sum(nbytes for plan, nbytes in zip(plans, held, strict=True) if plan.traits.in_loop)
     running = max(
@@ -141,7 +142,7 @@ def _measure(part: PartPlans, plans: Sequence[Plan], backend: Backend) -> PartMe
 
 
 def _measure_lowered(part: PartPlans, backend: Backend) -> PartMemory:
-    """What the part needs once the backend has lowered its plans, streaming included."""
+    """Measure what the part needs once the backend has lowered its plans, streaming included."""
     return _measure_plans(part, [backend.lower(plan) for plan in part.plans], backend)
 
 
@@ -155,19 +156,19 @@ def _measure_plans(part: PartPlans, plans: Sequence[Plan], backend: Backend) -> 
 
 
 def _held_bytes(plan: Plan, shares_arena: bool) -> int:
-    """What a loaded plan holds: its arena, and its caller's copies, one of each input and two of each output."""
+    """Count what a loaded plan holds: its arena, and its caller's copies, one of each input and two of each output."""
     inputs = sum(pond.spec.nbytes for pond in plan.having("input"))
     outputs = sum(pond.spec.nbytes for pond in plan.having("output"))
     return arena_bytes(plan, shares_arena) + inputs + 2 * outputs
 
 
 def _pinned_sources(parts: Sequence[PartPlans]) -> int:
-    """The stored weights that stay in memory beside what is made from them."""
+    """Count the bytes of stored weights that stay in memory beside what is made from them."""
     return sum(spec.nbytes for part in parts if not part.can_release for spec in part.made_from.values())
 
 
 def _resident(parts: Sequence[PartPlans], memories: Sequence[PartMemory]) -> Placement:
-    """Holds every part's weights and caches throughout. Only one part works at a time."""
+    """Place every part's weights and caches in memory throughout. Only one part works at a time."""
     lasting = sum(memory.all_weights + memory.caches for memory in memories)
     loop = sum(memory.working for part, memory in zip(parts, memories, strict=True) if part.in_loop)
     return Placement(_pinned_sources(parts) + lasting + max(loop, *(memory.working for memory in memories)))
@@ -176,7 +177,7 @@ def _resident(parts: Sequence[PartPlans], memories: Sequence[PartMemory]) -> Pla
 def _one_at_a_time(
     parts: Sequence[PartPlans], memories: Sequence[PartMemory], backend: Backend, room: int
 ) -> Placement:
-    """Holds one part's weights at a time, and streams them or cuts its pictures into bands as far as is needed."""
+    """Place one part's weights at a time, and stream them or cut its pictures into bands as far as is needed."""
     lasting = _pinned_sources(parts)  # the bytes that stay from one part to the next
     lasting += sum(memory.all_weights for part, memory in zip(parts, memories, strict=True) if not part.can_release)
     streamed = {}
@@ -204,10 +205,10 @@ def _one_at_a_time(
 def _in_thickest_bands(
     part: PartPlans, whole: PartMemory, backend: Backend, room: int
 ) -> tuple[PartMemory, int | None]:
-    """What the part needs with the thickest bands that fit, and their size. The size is None if it stays whole."""
+    """Find the thickest bands that fit. Give the part's needs with them, and their size, or None if it stays whole."""
 
     def without_lasting(memory: PartMemory) -> PartMemory:
-        """Weights that cannot be released have been counted already."""
+        """Leave out weights that cannot be released, which have been counted already."""
         return memory if part.can_release else memory._replace(weights={}, streaming=0)
 
     best = without_lasting(whole)
@@ -223,7 +224,7 @@ def _in_thickest_bands(
 
 
 def _band_sizes(part: PartPlans) -> list[int]:
-    """The limits to try on the bytes of a picture's pond: half of the largest, a quarter, and so on."""
+    """List the limits to try on the bytes of a picture's pond: half of the largest, a quarter, and so on."""
     pictures = [pond for plan in part.plans for pond in plan.having("scratch") if len(pond.shape) == 4]
     largest = max((pond.spec.nbytes for pond in pictures), default=0)
     sizes = [largest // 2**halvings for halvings in range(1, MOST_HALVINGS + 1)]

@@ -28,7 +28,7 @@ class GpuFault(Exception):
 
 
 def may_have_gpu() -> bool:
-    """False where there is surely none. Asking Torch would cost more than a short answer takes."""
+    """Say whether there could be a GPU, without Torch, whose import takes longer than a short answer."""
     if sys.platform == "linux":
         return any(Path(file).exists() for file in DRIVER_FILES)
     if sys.platform == "win32":
@@ -67,9 +67,10 @@ def _is_better_on_cpu(source: Source, options: Options) -> bool:
 
 
 def find_device(wanted: str, threads: int | None = None, note: Note = ignore_note) -> Device:
-    """`wanted` is auto, cpu, mps, cuda or cuda:N. With no count of `threads`, there is one for each usable core.
+    """Open the device that is `wanted`: auto, cpu, mps, cuda or cuda:N.
 
-    A GPU is given only once it has passed the self-check. `auto` falls back to the CPU, and says why.
+    With no count of `threads`, there is one for each usable core. A GPU is given only once it has passed the
+    self-check. `auto` falls back to the CPU, and says why.
     """
     if wanted == "cpu" or (wanted == "auto" and not may_have_gpu()):
         return Device(threads)
@@ -108,7 +109,7 @@ def _checked_gpu(name: str, threads: int | None) -> Device:
 
 
 def open_gpu(name: str, threads: int | None) -> "Gpu":
-    """The GPU of that name, unchecked. One that is absent is a usage error."""
+    """Open the GPU of that name, with no self-check. One that is absent is a usage error."""
     import torch
 
     from jiuzhang_cli.backends.gpu.devices import Cuda, Mps

@@ -115,7 +115,7 @@ class WeightLoader:
         return self.budget.total - overhead
 
     def fit(self, source: Source, parts: Sequence[Part]) -> Placement | None:
-        """The fastest way to hold these parts, going by their configs, or None if no way fits."""
+        """Find the fastest way to hold these parts, going by their configs, or give None if no way fits."""
         room = self.room(source, parts)
         placement = choose_placement(self._estimated(source, parts, unchanged), self.backend.backend, room)
         return placement if placement.nbytes <= room else None
@@ -126,14 +126,14 @@ class WeightLoader:
         return headroom_beside(self._estimated(source, [part], unchanged)[0], self.backend.backend, room)
 
     def check(self, source: Source, parts: Sequence[Part], advice: str) -> None:
-        """Refuses parts that cannot fit, going by their configs, so that nothing is downloaded in vain."""
+        """Refuse parts that cannot fit, going by their configs, so that nothing is downloaded in vain."""
         self._placed(source, parts, self._estimated(source, parts, unchanged), advice)
 
     def load(self, source: Source, parts: Sequence[Part], advice: str, adapt: Adapter = unchanged) -> list[Weights]:
-        """Each part's weights, with the scheduler set to hold them in the fastest way that fits.
+        """Open each part's weights, and set the scheduler to hold them in the fastest way that fits.
 
-        Memory is checked on the configs' word before any download, and again on what the files really hold.
-        `advice` ends the refusal if they do not fit. A dry run downloads nothing.
+        Memory is checked on the configs' word before any download, and again on what the files really hold. `advice`
+        ends the refusal if they do not fit. A dry run downloads nothing.
         """
         is_local = all(is_at_hand(part.source or source, part.stem) for part in parts)
         is_invented = self.options.random_weights or (self.scheduler.dry and not is_local)
@@ -151,7 +151,7 @@ class WeightLoader:
         return any(not part.traits.by_token or is_pickled(part.source or source, part.stem) for part in parts)
 
     def _placed(self, source: Source, parts: Sequence[Part], sized: Sequence[PartPlans], advice: str) -> Placement:
-        """The fastest way to hold the parts. If none fits it raises, except that a dry run keeps the `shortfall`."""
+        """Choose the fastest way to hold the parts. If none fits, raise, or in a dry run keep the `shortfall`."""
         room = self.room(source, parts)
         placement = choose_placement(sized, self.backend.backend, room, is_exact=self.is_draft)
         owed = 0 if self.options.max_memory else self.budget.owed_to_others(self.model)
@@ -177,7 +177,7 @@ class WeightLoader:
         return Shortfall(f"This run needs at least {format_bytes(needed)} of memory, and {limit} {budget}. {advice}")
 
     def _arrange(self, parts: Sequence[Part], placement: Placement) -> None:
-        """Sets the scheduler and the backend to follow the placement, with a note if that is a slower way."""
+        """Set the scheduler and the backend to follow the placement, with a note if that is a slower way."""
         way = placement.residency.way
         if way in SLOWER_WAYS and way != self.cache.residency.way and not self.shortfall:
             self.note(f"To stay within {format_bytes(self.budget.total)} of memory, {SLOWER_WAYS[way]}.")
@@ -186,13 +186,13 @@ class WeightLoader:
         self.backend.largest_ponds = placement.largest_ponds
 
     def _estimated(self, source: Source, parts: Sequence[Part], adapt: Adapter) -> list[PartPlans]:
-        """The parts as the budget sees them, going by their configs and with no weight file opened."""
+        """Describe the parts for the budget, going by their configs and with no weight file opened."""
         return self._sized(source, parts, WeightStore().invented(source, parts), adapt)
 
     def _sized(
         self, source: Source, parts: Sequence[Part], stored: Sequence[Weights], adapt: Adapter
     ) -> list[PartPlans]:
-        """The parts as the budget sees them, with each weight in the form that it will have in memory."""
+        """Describe the parts for the budget, with each weight in the form that it will have in memory."""
         if self.options.quant != "none" and not any(map(self.forms.quant_specs, parts, stored)):
             raise UsageError(f"`quant` cannot take effect: {source.name} has no plain matrix of a size that it packs.")
         return [self._sized_part(source, part, weights, adapt) for part, weights in zip(parts, stored, strict=True)]

@@ -106,7 +106,7 @@ class Answer:
 
     @property
     def binding(self) -> "Guard | EitherGuard | None":
-        """The guard that limits the next token, if any does."""
+        """Return the guard that limits the next token, if any does."""
         if self.calls and self.calls.is_open:
             return self.calls.binding
         return self.guard if self.is_answering else None
@@ -200,7 +200,7 @@ class Answer:
         return self.thinking is None or self.thinking.phase == "answer"
 
     def _token_before_constrained_answer(self, logits: np.ndarray) -> int | None:
-        """A thinking model may open its reasoning, or leave a space after it, if that is what it finds likeliest."""
+        """Let a thinking model open its reasoning, or leave a space after it, if it finds that likeliest."""
         if not (self.is_constrained and self.thinking) or self.thinking.is_reasoning or self.is_answering:
             return None
         likeliest = int(self.sampler.biased(logits).argmax())

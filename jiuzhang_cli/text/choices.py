@@ -24,7 +24,10 @@ class Choices:
 
     @classmethod
     def tokenised(cls, texts: Sequence[str], tokenizer: Tokenizer, continued: str) -> "Choices":
-        """`continued` is the end of the raw text that the choices go on from, and is empty in a chat."""
+        """Tokenise the texts, and refuse any that are empty or alike.
+
+        `continued` is the end of the raw text that the choices go on from, and is empty in a chat.
+        """
         by_ids: dict[tuple[int, ...], str] = {}
         for text in texts:
             ids = continuing_ids(text, tokenizer, continued)
@@ -58,7 +61,7 @@ class Choices:
 
 
 def shares(choices: Sequence[tuple[int, ...]], logprobs: Sequence[float]) -> list[float]:
-    """The choices' chances, scaled to add up to 1.
+    """Compute the choices' chances, scaled to add up to 1.
 
     A choice that starts a longer one would always beat it. So it keeps only the chance of not going on as that one.
     """
@@ -75,7 +78,7 @@ def shares(choices: Sequence[tuple[int, ...]], logprobs: Sequence[float]) -> lis
 
 
 def continuing_ids(text: str, tokenizer: Tokenizer, continued: str) -> tuple[int, ...]:
-    """A text is tokenised in place where it can be, since some tokenizers add a space at the start of a lone one."""
+    """Tokenise a text as it would follow `continued`, since some tokenizers add a space before a lone text."""
     before = tokenizer.encode_pieces([continued])
     joined = tokenizer.encode_pieces([continued, Plain(text)])
     is_clean_cut = joined[: len(before)] == before

@@ -19,14 +19,17 @@ class Conversation:
         self.start_from(request)
 
     def start_from(self, request: TextRequest) -> None:
-        """`request` has the options of every turn, and any messages so far. If it is refused, nothing changes."""
+        """Start over from a request, which has the options of every turn and any messages so far.
+
+        If it is refused, nothing changes.
+        """
         trial = replace(request, prompt="Hello")
         self.thinks = begin_answer(self.engine.model, trial).thinking is not None  # bad options show here too
         self.messages = request.chat
         self.request = replace(request, system=None, messages=None)
 
     def ask(self, question: str, on_text: Callable[[str], None]) -> None:
-        """The question and the answer join the messages. So does as much as was written, if it is interrupted."""
+        """Answer a question, and add both to the messages. An interrupted answer is kept as far as it got."""
         request = self._request_for(question)
         self.was_cut = False
         ticket = self.engine.submit(request)

@@ -246,7 +246,7 @@ class Decoding:
         return stage, SidePlans(session, weights, self.caches, [plan for plan in others if plan.stage != main.stage])
 
     def run_stage(self, stage: Stage, name: str, feeds: Sequence[Feed], given: SpliceInputs) -> np.ndarray:
-        """Like `run`, for any variant of the plan on these caches. `given` has the inputs that it adds."""
+        """Run any variant of the plan on these caches, as `run` does. `given` has the inputs that it adds."""
         ids: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []

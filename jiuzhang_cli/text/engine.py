@@ -151,7 +151,7 @@ class TextEngine:
         return [(ticket, event) for ticket, seen in known.items() for event in ticket.events[seen:]]
 
     def events(self, ticket: Ticket) -> Iterator[Event]:
-        """Step until the request ends, and yield its events. This suits a caller that has the engine to itself."""
+        """Yield a request's events, stepping until it ends. This suits a caller that has the engine to itself."""
         while ticket in self.tickets:
             yield from (event for own, event in self.step() if own is ticket)
 

@@ -72,7 +72,7 @@ class Bans:
         return replace(self, sequences=(*self.sequences, (token,)))
 
     def banned(self, prompt: Sequence[int], answer: Sequence[int], eos_ids: Collection[int]) -> list[int]:
-        """The tokens that may not come next."""
+        """List the tokens that may not come next."""
         tokens = (*prompt, *answer)
         banned = [sequence[-1] for sequence in self.sequences if _ends_with(tokens, sequence[:-1])]
         if not answer:
@@ -99,7 +99,7 @@ class GenerationConfig:
 
     @classmethod
     def read(cls, source: Source, model_config: Config) -> "GenerationConfig":
-        """An old checkpoint has no file for these settings, and keeps them in its config.json."""
+        """Read generation_config.json, or the same settings from the config.json of an old checkpoint."""
         if source.find("generation_config.json"):
             return cls(source.config("generation_config.json"))
         keys = {*HONOURED, *NEUTRAL, *NEUTRAL_FILTERS, *UNSUPPORTED}
@@ -107,7 +107,7 @@ class GenerationConfig:
         return cls(Config(settings, model_config.origin))
 
     def sampling(self, given: Sampling) -> Sampling:
-        """The user's options over the checkpoint's."""
+        """Fill in the sampling options that the user did not give with the checkpoint's."""
         temperature = given.temperature
         if temperature is None and (given.given_filters or self.config.get("do_sample", bool, False)):
             temperature = self._stored("temperature", default=1.0)
@@ -119,7 +119,7 @@ class GenerationConfig:
         return Sampling.from_keywords(values | {"temperature": temperature or 0.0})
 
     def _stored(self, name: str, default: float | None = None) -> Any:
-        """It must pass the same checks as the option of its name."""
+        """Read one of the checkpoint's settings, and check it as the option of that name is checked."""
         if name not in self.config or (name == "top_k" and self.config.get(name, int) < 0):  # -1 is vLLM's "off"
             return default
         try:

@@ -9,13 +9,13 @@ from jiuzhang_cli.text.sampling import relative_weights
 
 
 def check_finite(logits: np.ndarray) -> None:
-    """A NaN spreads to both extremes, which are quicker to find than a flag for each logit."""
+    """Raise if any logit is NaN or infinite. Either shows in the extremes, which are quick to find."""
     if not (isfinite(logits.max()) and isfinite(logits.min())):
         raise not_finite("text")
 
 
 def log_normaliser(logits: np.ndarray) -> float:
-    """A token's log-probability is its logit less this."""
+    """Compute what to subtract from a logit to get its token's log-probability."""
     check_finite(logits)
     return float(logits.max()) + log(relative_weights(logits, 1).sum())
 
@@ -25,7 +25,7 @@ def token_logprob(logits: np.ndarray, token: int) -> float:
 
 
 def with_likeliest(logits: np.ndarray, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
-    """The token's log-probability, and `count` pairs of a token and its own, the likeliest first."""
+    """Return the token's log-probability, and the `count` likeliest tokens with theirs, the likeliest first."""
     normaliser = log_normaliser(logits)
     best = [logits.argmax()] if count == 1 else np.argpartition(logits, -count)[-count:]
     pairs = [(int(other), float(logits[other]) - normaliser) for other in best]
@@ -33,7 +33,7 @@ def with_likeliest(logits: np.ndarray, token: int, count: int) -> tuple[float, l
 
 
 def divergence(exact_logits: np.ndarray, logits: np.ndarray) -> tuple[float, bool]:
-    """The KL divergence from the exact distribution in nats, and whether both find the same token likeliest."""
+    """Compute the KL divergence from the exact distribution in nats, and say whether their likeliest tokens agree."""
     exact = _log_softmax(exact_logits)
     found = _log_softmax(logits)
     kl = float((np.exp(exact) * (exact - found)).sum())
@@ -41,6 +41,6 @@ def divergence(exact_logits: np.ndarray, logits: np.ndarray) -> tuple[float, boo
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    """In float64, since a small divergence is a difference of nearly equal sums."""
+    """Compute log-probabilities in float64, since a small divergence is a difference of nearly equal sums."""
     shifted = logits.reshape(-1).astype(np.float64) - logits.max()
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))

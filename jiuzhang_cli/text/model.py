@@ -86,7 +86,7 @@ class TextModel:
         return TextLoras(self.session.options.lora, self.config, self.architecture, self.session.weights.store)
 
     def prompter(self, request: TextRequest) -> Prompter | None:
-        """What lays out the chat, for a model that has its own way."""
+        """Return what lays out the request's chat, if the model needs more than its template for that."""
         kind = prompter_class(self.config, bool(request.image))
         if kind is None or request.raw:
             return None
@@ -113,7 +113,7 @@ class TextModel:
 
     @property
     def can_look_ahead(self) -> bool:
-        """On a GPU or in 16 bits, the count of rows changes a result by enough to change tokens."""
+        """Say whether guesses are safe. On a GPU or in 16 bits, the count of rows in a pass can change a token."""
         return self.session.device.is_host and not self.session.options.is_16_bit
 
     @cached_property
@@ -129,7 +129,7 @@ class TextModel:
         return ships_head and self.can_look_ahead
 
     def prompt(self, request: TextRequest, seed: int = 0) -> Prompt:
-        """The `seed` is for a model that draws random numbers as it encodes a picture."""
+        """Turn a request into ids and pictures. The `seed` is for a model that encodes pictures at random."""
         if request.ids is not None:
             return Prompt(list(request.ids))
         if request.prompt is None and request.messages is None:

@@ -37,7 +37,7 @@ def read_stops(given: Any) -> tuple[str, ...]:
 
 
 def read_ids(ids: Any) -> tuple[int, ...]:
-    """From a sequence, or from text such as 1,2,3."""
+    """Read token ids from a sequence, or from text such as 1,2,3."""
     text = ",".join(map(str, ids)) if isinstance(ids, list | tuple) else str(ids)
     parts = [part for part in re.split(r"[,\s]+", text.strip().strip("[]")) if part]
     if not parts or not all(re.fullmatch("[0-9]{1,18}", part) for part in parts):
@@ -46,7 +46,7 @@ def read_ids(ids: Any) -> tuple[int, ...]:
 
 
 def read_template_arguments(given: Any) -> dict[str, Any]:
-    """From a mapping, or from KEY=VALUE pairs."""
+    """Read a template's variables from a mapping, or from KEY=VALUE pairs."""
     pairs = given.items() if isinstance(given, Mapping) else map(_template_argument, as_list(given))
     variables: dict[str, Any] = {}
     for key, value in pairs:
@@ -59,7 +59,7 @@ def read_template_arguments(given: Any) -> dict[str, Any]:
 
 
 def _template_argument(pair: Any) -> tuple[str, Any]:
-    """The value is JSON where it can be, so that false is false, and otherwise text."""
+    """Split KEY=VALUE. The value is JSON where it can be, so that false is false, and otherwise text."""
     key, equals, value = checked_text(str(pair), "`template_arg`").partition("=")
     if not equals or not isinstance(pair, str):
         raise UsageError(f"`template_arg` takes KEY=VALUE, not {str(pair)[:40]!r}.")
@@ -72,7 +72,7 @@ def _template_argument(pair: Any) -> tuple[str, Any]:
 
 
 def _as_given(value: Any) -> Any:
-    """`messages` is read later, by `check`, since a saved request also sets other options."""
+    """Leave `messages` for `check` to read, since a saved request also sets other options."""
     return value
 
 
@@ -154,7 +154,7 @@ class TextRequest(Sampling):
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
-        """Those of the `tools` that the `tool_choice` lets the model call."""
+        """Return the `tools` that the `tool_choice` lets the model call."""
         return callable_tools(self.tools or (), self.tool_choice)
 
     @property
@@ -163,7 +163,7 @@ class TextRequest(Sampling):
 
     @property
     def chat(self) -> list[Message]:
-        """Every message, in order."""
+        """List every message in order: `system`, then `messages`, then `prompt`."""
         opening = [] if self.system is None else [{"role": "system", "content": self.system}]
         question = [] if self.prompt is None else [{"role": "user", "content": self.prompt}]
         return [*opening, *(self.messages or ()), *question]
@@ -181,11 +181,11 @@ class TextRequest(Sampling):
 
     @property
     def pictures(self) -> tuple["Image", ...]:
-        """`image`, in a request whose pictures have been read. Unless placed, they go in the user's last turn."""
+        """Return `image`, once its pictures have been read. Unless placed, they go in the user's last turn."""
         return cast("tuple[Image, ...]", self.image)
 
     def _read_messages(self) -> None:
-        """`messages` may be a whole saved request. Its options fill in those that were not given."""
+        """Read `messages`. If that is a whole saved request, its options fill in those that were not given."""
         messages, origin = json_or_file(self.messages, "messages")
         if isinstance(messages, dict):
             from jiuzhang_cli.text.openai.bodies import saved_options  # msgspec is slow to import

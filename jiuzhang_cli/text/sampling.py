@@ -69,7 +69,7 @@ class Sampling(Filters):
 
 
 def without_filters(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """For a greedy request that is handed filters which were not meant for it."""
+    """Drop the filters, such as `top_k`, which a greedy request may be handed and cannot use."""
     return {name: value for name, value in keywords.items() if name not in options_of(Filters)}
 
 
@@ -83,7 +83,7 @@ class Sampler:
         self.counts = Counter[int]()  # of the answer's own tokens
 
     def choose(self, logits: np.ndarray, allowed: np.ndarray | None = None) -> int:
-        """The logits are finite. `allowed` says of each token whether it may come next."""
+        """Choose the next token from finite logits. `allowed` says of each token whether it may come next."""
         logits = self.penalised(logits)
         if allowed is not None:
             logits = np.where(allowed, logits, -np.inf)
@@ -128,7 +128,7 @@ class Sampler:
         return logits
 
     def candidates(self, logits: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
-        """The tokens that pass the filters, or None for all, with weights in proportion to their chances."""
+        """Find the tokens that pass the filters, or None for all, and weights in proportion to their chances."""
         tokens = None
         top_k = self.settings.top_k or 0
         if 0 < top_k < len(logits):
@@ -163,7 +163,7 @@ class Sampler:
 
     @cached_property
     def _random(self) -> "np.random.Generator":
-        """Made on first use, since a greedy answer need not import NumPy's generators."""
+        """Make the generator on first use, so that a greedy answer need not import NumPy's."""
         return np.random.default_rng(self.seed)
 
 
@@ -176,7 +176,7 @@ def _as_arrays(by_token: Mapping[int, float], vocabulary: int) -> tuple[np.ndarr
 
 @cache
 def _keep_freed_memory(nbytes: int) -> None:
-    """Otherwise glibc hands a draw's temporaries back to the system, and faulting them in again doubles its time.
+    """Make glibc keep a draw's temporaries, since faulting them in again doubles the draw's time.
 
     It keeps twice as much freed memory as the largest block that it has seen freed.
     """
@@ -184,7 +184,7 @@ def _keep_freed_memory(nbytes: int) -> None:
 
 
 def relative_weights(logits: np.ndarray, temperature: float) -> np.ndarray:
-    """Each token's chance as a share of the best one's. The floor keeps `exp` from slow, denormal results."""
+    """Compute each token's chance as a share of the best one's. A floor keeps `exp` from slow, denormal results."""
     temperature = max(temperature, 1e-30)
     weights: np.ndarray = logits - logits.max()
     np.maximum(weights, -NEGLIGIBLE * temperature, out=weights)
@@ -194,7 +194,7 @@ def relative_weights(logits: np.ndarray, temperature: float) -> np.ndarray:
 
 
 def _heavy_enough(weights: np.ndarray, top_p: float, min_p: float) -> np.ndarray:
-    """The indexes of the weights that pass top-p and min-p.
+    """Find the indexes of the weights that pass top-p and min-p.
 
     Sorting is most of top-p's cost, so it starts with the few heaviest tokens, which are usually enough.
     """

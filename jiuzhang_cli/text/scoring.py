@@ -149,7 +149,7 @@ class Scoring:
             raise UsageError(f"`reference` {reference.source.name} has other tokens, so it cannot be compared.")
 
     def _windows(self) -> Iterator[Window]:
-        """Every token but the first is scored in exactly one. A later window is read after a BOS of its own."""
+        """Cut the text into windows that score every token but the first once. Each is read after its own BOS."""
         window = Window(len(self.opening), 1, min(self.window, len(self.ids)))
         yield window
         while window.end < len(self.ids):

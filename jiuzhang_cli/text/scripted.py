@@ -25,7 +25,7 @@ def write(
     on_token: Callable[[], None],
     no_lookahead: bool = False,
 ) -> None:
-    """Continues the prompt until the script is complete. The plans and caches are gone when it returns."""
+    """Continue the prompt until the script is complete. The plans and caches are gone when it returns."""
     request = TextRequest(
         ids=tuple(prompt.ids),
         max_tokens=script.most_tokens,

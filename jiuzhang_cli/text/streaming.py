@@ -103,7 +103,7 @@ class TextStream:
         thinking: Thinking | None = None,
         openings: OpeningFilter | None = None,
     ) -> None:
-        """`continued` are the tokens of the text that the answer goes on from."""
+        """Start an answer's text. `continued` are the tokens of the text that the answer goes on from."""
         marks = thinking.marks if thinking else ()
         controls = tokenizer.control_ids if tokenizer else frozenset()
         decode = tokenizer.decode if tokenizer else lambda ids, skip_special_tokens=True: ""
@@ -130,7 +130,7 @@ class TextStream:
 
     @property
     def stop_string(self) -> str | None:
-        """The one that has ended the text, if any has."""
+        """Return the stop string that has ended the text, if any has."""
         found = self.answer_filter.found or self.whole_filter.found
         return found and self.as_given.get(found, found)
 
@@ -153,7 +153,7 @@ class TextStream:
 
     @property
     def opened(self) -> tuple[str, str] | None:
-        """The opening of the call that has ended the text, if one has, and any text after that."""
+        """Return the opening of the call that has ended the text, if one has, and any text after that."""
         return next((part.opened for part in (self.openings, self.thinking) if part and part.opened), None)
 
     @property

@@ -68,7 +68,7 @@ class Thinking:
         return self.phase == "reasoning" or (self.phase == "undecided" and bool(self._held.strip()))
 
     def without_reasoning(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-        """Rule out reasoning where the template has not. Give the tokens to end the prompt with, and those to ban."""
+        """Prevent reasoning, if the template has not. Give the tokens to end the prompt with, and those to ban."""
         if self.phase == "reasoning":
             self.start_answer()
             return tokenizer.encode(self.marks.closing, add_special_tokens=False), []
