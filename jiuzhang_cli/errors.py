@@ -50,6 +50,13 @@ class RunError(JzError):
     exit_code = 4
 
 
+def not_finite(stage: str) -> RunError:
+    return RunError(
+        f"The {stage} stage produced NaN or infinity. Damaged weights, a 16-bit `dtype` or too large an `edit` can do "
+        "that. Run the same command under `jz trace --stats` to find the first such step."
+    )
+
+
 class CutShort(RunError):
     """An answer that must be whole ran out of room."""
 

@@ -17,14 +17,13 @@ from jiuzhang_cli.checkpoints.weight_files import TEXT, is_at_hand
 from jiuzhang_cli.embeddings.reading import Reader, Tokens
 from jiuzhang_cli.embeddings.recipe import PROMPT_NAMES, read_recipe
 from jiuzhang_cli.embeddings.request import Embeddings, EmbedOptions, Ranked, Ranking, RankOptions
-from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.errors import ModelError, UsageError, not_finite
 from jiuzhang_cli.families.registry import PUBLISHED, TEXT_ARCHITECTURES
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.encoder import Encoder, Pack, encoder_architecture, is_classifier
 from jiuzhang_cli.multimodal.runner import Runner
 from jiuzhang_cli.runtime.loading import unchanged
 from jiuzhang_cli.runtime.session import Session
-from jiuzhang_cli.runtime.stages import not_finite
 
 MEMORY_ADVICE = "Shorten the longest text, or try a smaller model."
 # A run reads about this many tokens. On a CPU, more would push its ponds out of the cache.

@@ -20,7 +20,7 @@ from jiuzhang_cli.images.result import ImageResult
 from jiuzhang_cli.images.settings import Settings
 from jiuzhang_cli.multimodal.prompts import Writer
 from jiuzhang_cli.multimodal.runner import plans_of
-from jiuzhang_cli.runtime.stages import Timings
+from jiuzhang_cli.runtime.session import Timings
 
 
 class Drawing:

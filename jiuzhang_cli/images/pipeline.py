@@ -16,8 +16,7 @@ from jiuzhang_cli.images.family import ImageFamily, Job
 from jiuzhang_cli.multimodal.noise import Noise
 from jiuzhang_cli.multimodal.pixels import to_bytes
 from jiuzhang_cli.multimodal.runner import Runner, check_finite
-from jiuzhang_cli.runtime.session import Session
-from jiuzhang_cli.runtime.stages import Timings
+from jiuzhang_cli.runtime.session import Session, Timings
 
 
 class Pipeline:

@@ -15,9 +15,9 @@ from jiuzhang_cli.engine.memory import arena_bytes, shared_bytes
 from jiuzhang_cli.engine.plan import Plan, Shape, Spec
 from jiuzhang_cli.engine.scheduler import Stage
 from jiuzhang_cli.engine.weights import Weights
+from jiuzhang_cli.errors import not_finite
 from jiuzhang_cli.runtime.loading import Adapter
-from jiuzhang_cli.runtime.session import Session
-from jiuzhang_cli.runtime.stages import Timings, not_finite
+from jiuzhang_cli.runtime.session import Session, Timings
 
 if TYPE_CHECKING:
     from jiuzhang_cli.multimodal.editing import PictureEditor

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from time import perf_counter
 
 from jiuzhang_cli.backends.passes.bands import BandingBackend
 from jiuzhang_cli.engine.caches import Caches
@@ -109,3 +110,17 @@ class Session:
         from jiuzhang_cli.backends.gpu.backend import GpuBackend
 
         return GpuBackend(self.arithmetic, self.device.fuses_attention)
+
+
+class Timings(dict[str, float]):
+    """Seconds by stage, each up to the moment when the device has finished it."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    @contextmanager
+    def of(self, stage: str) -> Iterator[None]:
+        start = perf_counter()
+        yield
+        self.device.synchronize()
+        self[stage] = self.get(stage, 0.0) + perf_counter() - start

@@ -21,8 +21,7 @@ from jiuzhang_cli.text.events import (
     shown_text,
 )
 from jiuzhang_cli.text.generation_config import Bans
-from jiuzhang_cli.text.logprobs import with_likeliest
-from jiuzhang_cli.text.sampling import Sampler, relative_weights
+from jiuzhang_cli.text.sampling import Sampler, relative_weights, with_likeliest
 from jiuzhang_cli.text.streaming import TextStream
 from jiuzhang_cli.text.thinking import Parts, Thinking
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain, Tokenizer
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.text.logprobs import log_normaliser, token_logprob
+from jiuzhang_cli.text.sampling import log_normaliser, token_logprob
 
 # The most that the longer choices can take of a shorter one's chance, which keeps a logarithm finite.
 LARGEST_SHARE = 1 - 1e-12

@@ -22,11 +22,11 @@ from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.decoding import Decoding, Feed
 from jiuzhang_cli.text.drafting import Lookahead
 from jiuzhang_cli.text.events import Event, Failed, Finished, TextResult
-from jiuzhang_cli.text.logprobs import check_finite
 from jiuzhang_cli.text.lookahead import DRAFT_ROWS, Drafter, draft
 from jiuzhang_cli.text.model import MEMORY_ADVICE, TextModel
 from jiuzhang_cli.text.pages import Growth, PagedSequence
 from jiuzhang_cli.text.request import TextRequest
+from jiuzhang_cli.text.sampling import check_finite
 from jiuzhang_cli.text.sizing import lone_sizes
 
 if TYPE_CHECKING:

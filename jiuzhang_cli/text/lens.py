@@ -11,9 +11,9 @@ from jiuzhang_cli.declared import Declared, option
 from jiuzhang_cli.editing import edit_option
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.models.text import Sizes
-from jiuzhang_cli.text.logprobs import with_likeliest
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.probing import Probe, one_token, pieces_of, prompt_ids, watching
+from jiuzhang_cli.text.sampling import with_likeliest
 
 if TYPE_CHECKING:
     from jiuzhang_cli.editing.language import Edit

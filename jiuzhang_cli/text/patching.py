@@ -20,9 +20,9 @@ from jiuzhang_cli.models.delta_net import HasDeltaNet
 from jiuzhang_cli.models.layer_kinds import LINEAR
 from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.text.decoding import Feed
-from jiuzhang_cli.text.logprobs import check_finite, token_logprob
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.probing import Probe, one_token, pieces_of, prompt_ids, watching
+from jiuzhang_cli.text.sampling import check_finite, token_logprob
 
 # A pass has at most this many trials, and this many tokens unless one trial needs more.
 MOST_TRIALS = 32

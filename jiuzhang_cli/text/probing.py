@@ -15,9 +15,9 @@ from jiuzhang_cli.text.beginning import END_TOKENS
 from jiuzhang_cli.text.choices import continuing_ids
 from jiuzhang_cli.text.decoding import Decoding
 from jiuzhang_cli.text.editing import SequenceEdits, wanted_ponds
-from jiuzhang_cli.text.logprobs import check_finite
 from jiuzhang_cli.text.model import TextModel
 from jiuzhang_cli.text.request import TextRequest
+from jiuzhang_cli.text.sampling import check_finite
 
 MEMORY_ADVICE = "Shorten the prompt, or try a smaller model."
 # Every layer's values are held for each token, and a sweep's work grows with the square of their count.

@@ -1,16 +1,20 @@
-"""Choosing the next token. The options apply in this order: bias, penalties, temperature, top-k, top-p, min-p."""
+"""From a row of logits to the next token, and to log-probabilities.
+
+The options apply in this order: bias, penalties, temperature, top-k, top-p, min-p.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
+from math import isfinite, log
 from typing import Any
 
 import numpy as np
 
 from jiuzhang_cli.declared import Declared, Option, as_list, converted, option, options_of
-from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.errors import UsageError, not_finite
 
 # This many nats below the best, a whole vocabulary of tokens adds up to less than a float64 can show.
 NEGLIGIBLE = 60
@@ -209,3 +213,41 @@ def _heavy_enough(weights: np.ndarray, top_p: float, min_p: float) -> np.ndarray
         if last < len(kept):
             return np.compress(weights[kept] >= heaviest_first[last], kept)
     return kept
+
+
+def check_finite(logits: np.ndarray) -> None:
+    """Raise if any logit is NaN or infinite. Either shows in the extremes, which are quick to find."""
+    if not (isfinite(logits.max()) and isfinite(logits.min())):
+        raise not_finite("text")
+
+
+def log_normaliser(logits: np.ndarray) -> float:
+    """Compute what to subtract from a logit to get its token's log-probability."""
+    check_finite(logits)
+    return float(logits.max()) + log(relative_weights(logits, 1).sum())
+
+
+def token_logprob(logits: np.ndarray, token: int) -> float:
+    return float(logits[token]) - log_normaliser(logits)
+
+
+def with_likeliest(logits: np.ndarray, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
+    """Return the token's log-probability, and the `count` likeliest tokens with theirs, the likeliest first."""
+    normaliser = log_normaliser(logits)
+    best = [logits.argmax()] if count == 1 else np.argpartition(logits, -count)[-count:]
+    pairs = [(int(other), float(logits[other]) - normaliser) for other in best]
+    return float(logits[token]) - normaliser, sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
+
+
+def divergence(exact_logits: np.ndarray, logits: np.ndarray) -> tuple[float, bool]:
+    """Compute the KL divergence from the exact distribution in nats, and say whether their likeliest tokens agree."""
+    exact = _log_softmax(exact_logits)
+    found = _log_softmax(logits)
+    kl = float((np.exp(exact) * (exact - found)).sum())
+    return max(kl, 0.0), bool(exact.argmax() == found.argmax())
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Compute log-probabilities in float64, since a small divergence is a difference of nearly equal sums."""
+    shifted = logits.reshape(-1).astype(np.float64) - logits.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))

@@ -17,8 +17,8 @@ from jiuzhang_cli.editing import edit_option
 from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.text.decoding import Decoding
-from jiuzhang_cli.text.logprobs import divergence, token_logprob
 from jiuzhang_cli.text.model import TextModel
+from jiuzhang_cli.text.sampling import divergence, token_logprob
 
 if TYPE_CHECKING:
     from jiuzhang_cli.editing.language import Edit

@@ -7,7 +7,7 @@ import numpy as np
 
 from jiuzhang_cli.inspection.benchmarks.results import OURS, Figures
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
-from jiuzhang_cli.text import logprobs
+from jiuzhang_cli.text import sampling
 
 REFERENCE_FILE = "reference.npz"
 
@@ -37,7 +37,7 @@ def divergence(workload: Workload, advance: Advance) -> Figures:
     disagreements = []
     with np.load(Path(workload.scratch, REFERENCE_FILE)) as reference:
         for token, logits in zip(reference["ids"].tolist(), reference["logits"], strict=True):
-            kl, agrees = logprobs.divergence(logits, advance(token))
+            kl, agrees = sampling.divergence(logits, advance(token))
             divergences.append(kl)
             disagreements.append(0.0 if agrees else 100.0)
     return {"KL divergence": divergences, "top-1 disagreement": disagreements}
