@@ -22,6 +22,7 @@ FUSIONS: dict[str, tuple[Any, ...]] = {
     "group_norm_silu": ("silu", ("group_norm", 0, 1, 2)),
     "biased_linear_add": ("add", 3, ("linear", 0, 1, 2)),
     "geglu_linear": ("geglu", ("linear", 0, 1, 2)),
+    "swiglu_linear": ("swiglu", ("linear", 0, 1)),
     "conv2d_add": ("add", 3, ("conv2d", 0, 1, 2)),
     "upsampled_conv2d": ("conv2d", ("upsample", 0), 1, 2),
     "gelu_linear": ("gelu", ("linear", 0, 1, 2)),

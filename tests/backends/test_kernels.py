@@ -96,7 +96,7 @@ def test_compiled_products_across_blocks(kernel, seed):
 
 
 def product_case(d, machine, rows, width, outputs):
-    stored_rows = 2 * outputs if machine == "geglu_linear" else outputs
+    stored_rows = 2 * outputs if machine in ("geglu_linear", "swiglu_linear") else outputs
     reads = {
         "x": d.floats(2, rows // 2, width),
         "weight": d.weight(stored_rows, width),

@@ -265,6 +265,10 @@ def geglu_linear(d):
     return Case([d.tokens(width), weight, d.floats(outputs)])
 
 
+def swiglu_linear(d):
+    return Case(geglu_linear(d).reads[:2])
+
+
 def group_norm(d):
     groups, width = d.size(8), 1 + d.size(9)
     x = d.floats(d.size(2), 1 + d.size(30), 1 + d.size(30), groups * width) + d.choice([0, 10])

@@ -40,6 +40,7 @@ READS = {
     "gelu_linear": ("x", "weight", "bias"),
     "gated_linear": ("x", "weight", "up"),
     "geglu_linear": ("x", "weight", "bias"),  # the first half of each is the value's, and the second the gate's
+    "swiglu_linear": ("x", "weight"),  # here the gate's half comes first
 }
 # A wide product takes this many rows at a time. With more, widening the weights for Torch costs too little to matter.
 MOST_ROWS = 2048
@@ -69,7 +70,7 @@ class ProductKernel(Kernel):
         self.read_names = READS[self.machine]
         self.specs = dict(zip(self.read_names, operands.reads, strict=False))
         self.weight = self.specs["weight"]
-        self.is_halved = self.machine == "geglu_linear"
+        self.is_halved = self.machine in ("geglu_linear", "swiglu_linear")
         self.is_gated = self.is_halved or "up" in self.specs
         stored_rows, self.width = matrix_size(self.weight)
         self.outputs = stored_rows // 2 if self.is_halved else stored_rows
@@ -106,7 +107,9 @@ class CompiledProduct(ProductKernel):
         address = {"bias": 0, "up": 0, "up_bias": 0, "residual": 0}
         for name, read in zip(self.read_names, reads, strict=False):
             address[name] = read.address
-        if self.is_halved:
+        if self.machine == "swiglu_linear":
+            address["up"] = address["weight"] + self.weight.nbytes // 2
+        elif self.is_halved:
             address["up"] = address["weight"]
             address["up_bias"] = address["bias"]
             address["weight"] += self.weight.nbytes // 2
