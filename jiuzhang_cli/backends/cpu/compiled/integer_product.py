@@ -90,18 +90,53 @@ def emit_span(reader: TileReader, columns: range) -> Span:
     return Span(quads, reader.scale(columns.start), reader.offset(columns.start))
 
 
-def emit_add_span(builder: Builder, block: Block, span: Span, x: Value, total: Value) -> Value:
-    """The total, and one row's products with the span. `x` is as `rounding.py` describes."""
+def emit_word(builder: Builder, x: Value, index: int, element: Value) -> Value:
+    """Repeat one word of a rounded span, which `rounding.py` describes, in every lane."""
+    return emit_splat(builder, builder.load(pointer(builder, x, element, I64(index)), typ=element))
+
+
+class Dots(NamedTuple):
+    """The integer sums of one row with a span, as floats, and the address of that row's rounded span."""
+
+    span: Span
+    sums: Value
+    x: Value
+
+
+def emit_dots(builder: Builder, block: Block, span: Span, x: Value) -> Dots:
     quads = len(span.quads)
+    inputs = [emit_word(builder, x, quad, I32) for quad in range(quads)]
+    start = emit_word(builder, x, quads + 1, I32) if zero_of(block) else ints(0)
+    return Dots(span, builder.sitofp(best_set().dot(builder, start, span.quads, inputs, weight_bits(block)), FLOATS), x)
 
-    def repeated(index: int, element: Value) -> Value:
-        return emit_splat(builder, builder.load(pointer(builder, x, element, I64(index)), typ=element))
 
-    inputs = [repeated(quad, I32) for quad in range(quads)]
-    start = repeated(quads + 1, I32) if zero_of(block) else ints(0)
-    dots = builder.sitofp(best_set().dot(builder, start, span.quads, inputs, weight_bits(block)), FLOATS)
-    total = emit_fma(builder, dots, builder.fmul(span.scale, repeated(quads, F32)), total)
-    return total if span.offset is None else emit_fma(builder, span.offset, repeated(quads + 1, F32), total)
+def emit_add_group(builder: Builder, group: list[Dots], total: Value) -> Value:
+    """Scale the sums of spans that share the weights' scale, and add them to the total.
+
+    That scale is applied once for the group, since multiplications are what limit a product of many rows.
+    """
+    first, *later = group
+    quads = len(first.span.quads)
+    input_scale = emit_word(builder, first.x, quads, F32)
+    if later:
+        scaled = builder.fmul(first.sums, input_scale)
+        for dots in later:
+            scaled = emit_fma(builder, dots.sums, emit_word(builder, dots.x, quads, F32), scaled)
+        total = emit_fma(builder, scaled, first.span.scale, total)
+    else:
+        total = emit_fma(builder, first.sums, builder.fmul(first.span.scale, input_scale), total)
+    for dots in group:
+        if dots.span.offset is not None:
+            total = emit_fma(builder, dots.span.offset, emit_word(builder, dots.x, quads + 1, F32), total)
+    return total
+
+
+def span_groups(format: Format, columns: range) -> list[list[range]]:
+    """Split columns into spans, and group those of a stretch that share the weights' scale."""
+    size = SPANS[format]
+    group = size if block_of(format).subscales else STRETCH
+    firsts = columns[::group]
+    return [[range(start, start + size) for start in range(first, first + group, size)] for first in firsts]
 
 
 def emit_fetch_ahead(builder: Builder, block: Block, ahead: Value, lane: Value, part: int, parts: int) -> None:
@@ -132,7 +167,8 @@ def add_for_one_row(builder: Builder, format: Format, sums: Value, x: Value, *st
     `streams` has each one's tile and what to fetch ahead of it.
     """
     block = block_of(format)
-    starts = range(0, block.columns, SPANS[format])
+    size = SPANS[format]
+    groups = span_groups(format, range(block.columns))
 
     def add_vector(stream: Value, lane: Value) -> None:
         is_first = builder.icmp_signed("==", stream, I64(0))
@@ -140,10 +176,13 @@ def add_for_one_row(builder: Builder, format: Format, sums: Value, x: Value, *st
         ahead = builder.select(is_first, *streams[1::2])
         target = builder.add(sums, builder.mul(stream, I64(SUMS_BYTES)))
         total = emit_get(builder, target, lane)
-        for part, start in enumerate(starts):
-            emit_fetch_ahead(builder, block, ahead, lane, part, len(starts))
-            source = span_address(builder, format, x, I64(1), I64(0), start)
-            total = emit_add_span(builder, block, emit_span(reader, range(start, start + starts.step)), source, total)
+        for group in groups:
+            dots = []
+            for columns in group:
+                emit_fetch_ahead(builder, block, ahead, lane, columns.start // size, block.columns // size)
+                source = span_address(builder, format, x, I64(1), I64(0), columns.start)
+                dots.append(emit_dots(builder, block, emit_span(reader, columns), source))
+            total = emit_add_group(builder, dots, total)
             emit_put(builder, target, lane, total)
             emit_keep_order(builder)
 
@@ -159,7 +198,6 @@ def add_for_one_row(builder: Builder, format: Format, sums: Value, x: Value, *st
 def add_for_rows(builder: Builder, format: Format, sums: Value, x: Value, rows: Value, *streams: Value) -> None:
     """Do the same for several rows, and the first TILES_AT_ONCE streams. A stretch of weights stays in registers."""
     block = block_of(format)
-    size = SPANS[format]
     firsts = range(0, block.columns, STRETCH)
     targets = [builder.add(sums, I64(stream * SUMS_BYTES)) for stream in range(TILES_AT_ONCE)]
     with each_vector(builder) as lane:
@@ -168,15 +206,16 @@ def add_for_rows(builder: Builder, format: Format, sums: Value, x: Value, rows: 
             emit_keep_order(builder)
             for ahead in streams[1::2][:TILES_AT_ONCE]:
                 emit_fetch_ahead(builder, block, ahead, lane, part, len(firsts))
-            starts = range(first, first + STRETCH, size)
-            stretch = [[emit_span(reader, range(start, start + size)) for reader in readers] for start in starts]
+            groups = span_groups(format, range(first, first + STRETCH))
+            stretch = [[[emit_span(reader, columns) for columns in group] for reader in readers] for group in groups]
             with rolled_loop(builder, rows) as row:
                 output = builder.add(builder.mul(row, I64(TILE_ROWS)), lane)
                 totals = [emit_get(builder, target, output) for target in targets]
-                for start, spans in zip(starts, stretch, strict=True):
-                    source = span_address(builder, format, x, rows, row, start)
-                    for index, span in enumerate(spans):
-                        totals[index] = emit_add_span(builder, block, span, source, totals[index])
+                for group, by_tile in zip(groups, stretch, strict=True):
+                    sources = [span_address(builder, format, x, rows, row, columns.start) for columns in group]
+                    for index, spans in enumerate(by_tile):
+                        dots = [emit_dots(builder, block, *pair) for pair in zip(spans, sources, strict=True)]
+                        totals[index] = emit_add_group(builder, dots, totals[index])
                 for target, total in zip(targets, totals, strict=True):
                     emit_put(builder, target, output, total)
 
