@@ -65,7 +65,7 @@ class Grid(NamedTuple):
 class Integers(NamedTuple):
     """A series of integers. Their bits come from the planes, lowest first, and then `zero` is taken away.
 
-    With a `table` or a `grid`, the bits are an index into it. `zero` is then the size of the largest integer, or 0 if
+    With a `table` or a `grid`, the bits are an index into it. `zero` is then larger than any integer's size, or 0 if
     they take a whole byte. The kernels add it to the entries, since they multiply unsigned weights fastest.
     """
 
@@ -150,7 +150,7 @@ def nonlinear(start: int, nbytes: int) -> Integers:
 
 def doubled_float4(start: int, nbytes: int, run: int) -> Integers:
     """Describe 4-bit floats of the e2m1 kind. Doubled, they are integers."""
-    return Integers((plane(4, start, nbytes, run),), zero=12, table="MXFP4")
+    return Integers((plane(4, start, nbytes, run),), zero=16, table="MXFP4")
 
 
 def ternary(*groups: tuple[int, int, int]) -> Integers:
@@ -241,7 +241,7 @@ GGUF_BLOCKS = {
     ),
     "IQ3_S": Block(
         110,
-        Integers((whole_bytes(2, 64), plane(1, 66, 8, 1)), 15, grid=Grid("IQ3_S", 4, signs=whole_bytes(74, 32))),
+        Integers((whole_bytes(2, 64), plane(1, 66, 8, 1)), 16, grid=Grid("IQ3_S", 4, signs=whole_bytes(74, 32))),
         scale=0,
         subscales=odd(plane(4, 106, 4, 1)),
     ),
@@ -249,7 +249,7 @@ GGUF_BLOCKS = {
         98,
         Integers(
             (whole_bytes(2, 64),),
-            31,
+            32,
             grid=Grid("IQ3_XXS", 4, gain=1 / 2, signs=fields(7, range(66, 98, 4), 0, 7, 14, 21)),
         ),
         scale=0,
@@ -258,7 +258,7 @@ GGUF_BLOCKS = {
     ),
     "IQ2_S": Block(
         82,
-        Integers((whole_bytes(2, 32), plane(2, 66, 8, 1)), 43, grid=Grid("IQ2_S", 8, signs=whole_bytes(34, 32))),
+        Integers((whole_bytes(2, 32), plane(2, 66, 8, 1)), 64, grid=Grid("IQ2_S", 8, signs=whole_bytes(34, 32))),
         scale=0,
         subscales=odd(plane(4, 74, 8, 1)),
         fraction=1 / 8,
@@ -267,7 +267,7 @@ GGUF_BLOCKS = {
         74,
         Integers(
             (fields(8, range(2, 66, 2), 0), fields(1, range(2, 66, 2), 8)),
-            43,
+            64,
             grid=Grid("IQ2_XS", 8, signs=fields(7, range(2, 66, 2), 9)),
         ),
         scale=0,
@@ -278,7 +278,7 @@ GGUF_BLOCKS = {
         66,
         Integers(
             (fields(8, range(2, 66, 8), 0, 8, 16, 24),),
-            43,
+            64,
             grid=Grid("IQ2_XXS", 8, signs=fields(7, range(6, 66, 8), 0, 7, 14, 21)),
         ),
         scale=0,
@@ -289,7 +289,7 @@ GGUF_BLOCKS = {
         56,
         Integers(
             (whole_bytes(0, 32), fields(3, range(32, 48), 0, 4)),
-            9,
+            16,
             grid=Grid("IQ1_M", 8, gain=8, nudges=fields(1, range(32, 48), 3, 7)),
         ),
         scale=unsigned(*(fields(4, [start], 12) for start in range(48, 56, 2))),
@@ -300,7 +300,7 @@ GGUF_BLOCKS = {
         50,
         Integers(
             (whole_bytes(2, 32), fields(3, range(34, 50, 2), 0, 3, 6, 9)),
-            9,
+            16,
             grid=Grid("IQ1_S", 8, gain=8, nudges=fields(1, range(34, 50, 2), 15)),
         ),
         scale=0,

@@ -9,6 +9,7 @@ import ctypes
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
+from itertools import product
 from typing import NamedTuple
 
 import numba
@@ -42,10 +43,10 @@ class InstructionSet(NamedTuple):
     features: tuple[str, ...]  # that it needs, in LLVM's words
     dot: Dot
     look_up: LookUp
-    look_up_entries: LookUpEntries
     signed_excess: int = 0  # its products take every signed weight to be larger by this much
     # Beside signed weights, an even input and the next may add up to at most 128 in size, or their products overflow.
     limits_pairs: bool = False
+    look_up_entries: LookUpEntries | None = None  # in registers, for a table of up to LARGEST_PERMUTED_TABLE
 
 
 def emit_joined(builder: Builder, pieces: Sequence[Value]) -> Value:
@@ -159,29 +160,71 @@ def emit_table(builder: Builder, content: bytes) -> Value:
     return builder.ptrtoint(builder.module.globals[name], I64)
 
 
-def portable_entries(builder: Builder, entries: Sequence[bytes], low: Value, high: Value) -> list[Value]:
-    """Load each entry by itself, with its index passed through memory. Most processors' own gathers are slower."""
-    wide = ir.VectorType(I16, BYTES.count)
-    low, high = (builder.zext(builder.bitcast(half, BYTES), wide) for half in (low, high))
-    entry = ir.IntType(8 * len(entries[0]))
-    found = ir.VectorType(entry, LANES)
-    indexes, results = (cgutils.alloca_once(builder, kind, zfill=False) for kind in (wide, ir.ArrayType(found, QUAD)))
-    builder.store(builder.or_(low, builder.shl(high, wide([8] * wide.count))), indexes)
-    indexes, results = (builder.ptrtoint(room, I64) for room in (indexes, results))
+def interleaved(builder: Builder, kind: Value, first: Value, second: Value) -> list[Value]:
+    """Interleave the elements of two vectors. The first result has the first half of each 16 bytes, as on x86."""
+    size = 128 // kind.element.width
+    picks = [index + side for index in range(size) for side in (0, size)]
+    first, second = (builder.bitcast(vector, kind) for vector in (first, second))
+    return [reordered(builder, first, second, half) for half in (picks[:size], picks[size:])]
+
+
+def interleaved_places(count: int, group: int) -> list[int]:
+    """List the elements of a vector in the order of `interleaved`: each group's first half, and then each second."""
+    return sorted(range(count), key=lambda place: place % group >= group // 2)
+
+
+def turned(builder: Builder, quad: Value) -> Value:
+    """Transpose each square of four lanes by four bytes."""
+    quad = builder.bitcast(quad, BYTES)
+    return reordered(builder, quad, quad, [QUAD * lane + place for place in range(QUAD) for lane in range(QUAD)])
+
+
+def emit_copy_entries(
+    builder: Builder, entries: Sequence[bytes], groups: range, indexes: Callable[[int], tuple[Value, Value]]
+) -> Value:
+    """Copy a table's entries to the stack one by one, and return their address. Most processors' gathers are slower.
+
+    `indexes` gives the low and the high bytes of a group of four. All the groups are copied before any is used, since
+    a vector that is read soon after its parts were stored has to wait for them.
+    """
+    size = len(entries[0])
+    entry = ir.IntType(8 * size)
+    staged, found = (emit_stack(builder, len(groups) * BYTES.count * nbytes) for nbytes in (2, size))
+    for number, group in enumerate(groups):
+        halves = interleaved(builder, BYTES, *(turned(builder, quad) for quad in indexes(group)))
+        emit_put(builder, staged, I64(2 * number * LANES), emit_joined(builder, halves))
     table = emit_table(builder, b"".join(entries))
-    with rolled_loop(builder, I64(QUAD)) as place:
-        vector = found(None)
-        for lane in range(LANES):
-            source = pointer(builder, indexes, I16, builder.add(place, I64(QUAD * lane)))
-            index = builder.load_atomic(source, "unordered", 2, typ=I16)  # so that LLVM does not make a gather
+    staging = interleaved_places(BYTES.count, 16)
+    lanes = range(LANES) if size == QUAD else interleaved_places(LANES, QUAD)
+    with rolled_loop(builder, I64(len(groups))) as number:
+        source = builder.add(staged, builder.mul(number, I64(2 * BYTES.count)))
+        target = builder.add(found, builder.mul(number, I64(size * BYTES.count)))
+        for slot, (place, lane) in enumerate(product(range(QUAD), lanes)):
+            if slot % 2 == 0:  # loads are scarce, so each takes two indexes
+                first = staging.index(lane // QUAD * 16 + place * QUAD + lane % QUAD)
+                pair = builder.load(pointer(builder, source, I32, I64(first // 2)), typ=I32)
+            index = builder.lshr(pair, I32(16)) if slot % 2 else builder.trunc(pair, I16)
             value = builder.load(pointer(builder, table, entry, builder.zext(index, I64)), typ=entry)
-            vector = builder.insert_element(vector, value, I32(lane))
-        builder.store(vector, pointer(builder, results, found, place))
-    count = len(entries[0]) // QUAD
-    words = ir.VectorType(I32, count * LANES)
-    loaded = [builder.load(pointer(builder, results, words, I64(place)), typ=words) for place in range(QUAD)]
-    picks = [INTS(list(range(first, words.count, count))) for first in range(count)]
-    return [builder.shuffle_vector(vector, vector, lanes) for vector in loaded for lanes in picks]
+            builder.store(value, pointer(builder, target, entry, I64(slot)))
+    return found
+
+
+def emit_copied_quad(builder: Builder, entries: Sequence[bytes], found: Value, number: int) -> Value:
+    """Load one quad of what `emit_copy_entries` found."""
+
+    def vector(index: int) -> Value:
+        return builder.load(pointer(builder, found, INTS, I64(index)), typ=INTS, align=4)
+
+    if len(entries[0]) == QUAD:
+        return vector(number)
+    half = number % 2
+    return reordered(builder, vector(number - half), vector(number - half + 1), range(half, 2 * QUAD, 2))
+
+
+def emit_stack(builder: Builder, nbytes: int) -> Value:
+    memory = cgutils.alloca_once(builder, I8, size=nbytes, zfill=False)
+    memory.align = 64
+    return builder.ptrtoint(memory, I64)
 
 
 def vbmi_bytes(builder: Builder, table: bytes, low: Value, high: Value) -> Value:
@@ -204,22 +247,29 @@ def vbmi_entries(builder: Builder, entries: Sequence[bytes], low: Value, high: V
 
     Interleaving turns each square of 4x4 bytes, so the indexes are turned beforehand.
     """
-    if len(entries) * len(entries[0]) > LARGEST_PERMUTED_TABLE:
-        return portable_entries(builder, entries, low, high)
 
-    def interleaved(kind: Value, first: Value, second: Value) -> list[Value]:
-        size = 128 // kind.element.width
-        picks = [index + side for index in range(size) for side in (0, size)]
-        pair = [builder.bitcast(vector, kind) for vector in (first, second)]
-        return [reordered(builder, *pair, half) for half in (picks[:size], picks[size:])]
+    low, high = turned(builder, low), turned(builder, high)
+    high_halves = {byte & 0xF0 for entry in entries for byte in entry}
 
-    turned = [QUAD * row + place for place in range(QUAD) for row in range(QUAD)]
-    low, high = (reordered(builder, *[builder.bitcast(half, BYTES)] * 2, turned) for half in (low, high))
-    found = [vbmi_bytes(builder, bytes(column), low, high) for column in zip(*entries, strict=True)]
+    def looked_up(*columns: Sequence[int]) -> list[Value]:
+        return interleaved(builder, BYTES, *(vbmi_bytes(builder, bytes(column), low, high) for column in columns))
+
+    def first_and_last_pairs(a: bytes, b: bytes, c: bytes, d: bytes) -> list[list[Value]]:
+        """Look up four columns of the table. If only their low halves differ, two of them share a look-up."""
+        if len(high_halves) > 1:
+            return [looked_up(a, b), looked_up(c, d)]
+        shared = [[x & 15 | (y & 15) << 4 for x, y in zip(*pair, strict=True)] for pair in ((a, c), (b, d))]
+        both = [builder.bitcast(vector, INTS) for vector in looked_up(*shared)]
+        mask, common = ints(15 * EACH_BYTE), ints(min(high_halves) * EACH_BYTE)
+        return [
+            [builder.or_(builder.and_(builder.lshr(x, ints(shift)), mask), common) for x in both] for shift in (0, 4)
+        ]
+
+    columns = [bytes(column) for column in zip(*entries, strict=True)]
     by_word = []
-    for a, b, c, d in (found[first : first + QUAD] for first in range(0, len(found), QUAD)):
-        pairs = zip(interleaved(BYTES, a, b), interleaved(BYTES, c, d), strict=True)
-        by_word.append([quad for pair in pairs for quad in interleaved(SHORTS, *pair)])
+    for first in range(0, len(columns), QUAD):
+        pairs = zip(*first_and_last_pairs(*columns[first : first + QUAD]), strict=True)
+        by_word.append([quad for pair in pairs for quad in interleaved(builder, SHORTS, *pair)])
     return [builder.bitcast(quad, INTS) for entry in zip(*by_word, strict=True) for quad in entry]
 
 
@@ -227,15 +277,15 @@ avx2_look_up = partial(shuffled, "llvm.x86.avx2.pshuf.b", 32)
 avx512_look_up = partial(shuffled, "llvm.x86.avx512.pshuf.b.512", 64)
 arm_look_up = partial(shuffled, "llvm.aarch64.neon.tbl1.v16i8", 16)
 
-PORTABLE = InstructionSet((), portable_dot, portable_look_up, portable_entries)
-AVX512 = InstructionSet(("+avx512vnni", "+avx512bw"), vnni_dot, avx512_look_up, portable_entries, signed_excess=128)
+PORTABLE = InstructionSet((), portable_dot, portable_look_up)
+AVX512 = InstructionSet(("+avx512vnni", "+avx512bw"), vnni_dot, avx512_look_up, signed_excess=128)
 # The best first.
 INSTRUCTION_SETS = {
     "AVX-512 VBMI": AVX512._replace(features=(*AVX512.features, "+avx512vbmi"), look_up_entries=vbmi_entries),
     "AVX-512 VNNI": AVX512,
-    "AVX-VNNI": InstructionSet(("+avxvnni",), vnni_dot, avx2_look_up, portable_entries, signed_excess=128),
-    "AVX2": InstructionSet(("+avx2",), avx2_dot, avx2_look_up, portable_entries, signed_excess=128, limits_pairs=True),
-    "ARM dot product": InstructionSet(("+dotprod",), arm_dot, arm_look_up, portable_entries),
+    "AVX-VNNI": InstructionSet(("+avxvnni",), vnni_dot, avx2_look_up, signed_excess=128),
+    "AVX2": InstructionSet(("+avx2",), avx2_dot, avx2_look_up, signed_excess=128, limits_pairs=True),
+    "ARM dot product": InstructionSet(("+dotprod",), arm_dot, arm_look_up),
 }
 
 TRIAL_QUADS = 8
@@ -267,7 +317,12 @@ def trial_module(tried: InstructionSet) -> ir.Module:
     start = builder.mul(halved_sums, ints(-tried.signed_excess))
     results.append(tried.dot(builder, start, weights, halved, SIGNED_BITS))
     results.append(tried.look_up(builder, TRIAL_TABLE, lowest(4)[0]))
-    results += tried.look_up_entries(builder, TRIAL_ENTRIES, inputs[0], lowest(1)[0])
+    indexes = inputs[0], lowest(1)[0]
+    if tried.look_up_entries:
+        results += tried.look_up_entries(builder, TRIAL_ENTRIES, *indexes)
+    else:
+        found = emit_copy_entries(builder, TRIAL_ENTRIES, range(1), lambda _: indexes)
+        results += [emit_copied_quad(builder, TRIAL_ENTRIES, found, number) for number in range(QUAD)]
     for index, result in enumerate(results):
         emit_put(builder, out, I64(index * LANES), result)
     builder.ret_void()

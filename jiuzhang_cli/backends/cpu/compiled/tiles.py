@@ -15,9 +15,12 @@ from jiuzhang_cli.backends.cpu.compiled.arguments import PACKED_FORMATS, Format,
 from jiuzhang_cli.backends.cpu.compiled.instruction_sets import (
     BYTES,
     EACH_BYTE,
+    LARGEST_PERMUTED_TABLE,
     QUAD,
     SIGNED_BITS,
     best_set,
+    emit_copied_quad,
+    emit_copy_entries,
     emit_joined,
     reordered,
 )
@@ -65,7 +68,7 @@ def block_of(format: Format) -> Block:
 def weight_bits(block: Block) -> int:
     series = block.integers
     if series.table or series.grid:
-        return (2 * series.zero).bit_length() or SIGNED_BITS
+        return (2 * series.zero - 1).bit_length() if series.zero else SIGNED_BITS
     return sum(plane.width for plane in series.planes)
 
 
@@ -146,7 +149,9 @@ class TileReader:
     block: Block
     tile: Value
     lane: Value
-    looked_up: dict[int, Value] = field(default_factory=dict)  # quads, by their first column
+    columns: range | None = None  # those that will be read, if not all
+    permuted: dict[int, list[Value]] = field(default_factory=dict)  # the quads of each four entries of a grid
+    copied: Value = None  # the address of the entries, where they are not permuted
 
     def unit_at(self, byte: int) -> tuple[Value, int]:
         """Load the word, or part of one, that holds this byte of the block. Also give the byte's first bit in it."""
@@ -212,9 +217,7 @@ class TileReader:
 
     def grid_quad(self, grid: Grid, column: int) -> Value:
         builder = self.builder
-        if column not in self.looked_up:
-            self.look_up_four_entries(grid, column // grid.width // QUAD * QUAD)
-        quad = self.looked_up[column]
+        quad = self.entry_quad(grid, column)
         if grid.nudges:
             part = column * len(grid.nudges.places) // self.block.columns
             is_down = builder.icmp_unsigned("!=", self.plane_bits(grid.nudges, part), ints(0))
@@ -227,12 +230,26 @@ class TileReader:
             quad = builder.bitcast(builder.select(emit_flags(builder, signs, column % 32), negative, positive), INTS)
         return quad
 
-    def look_up_four_entries(self, grid: Grid, first: int) -> None:
-        series = self.block.integers
-        low, *high = [self.gathered(plane, first) for plane in series.planes]
-        entries = grid_bytes(grid, series.zero)
-        quads = best_set().look_up_entries(self.builder, entries, low, high[0] if high else ints(0))
-        self.looked_up.update({first * grid.width + QUAD * index: quad for index, quad in enumerate(quads)})
+    def indexes(self, group: int) -> tuple[Value, Value]:
+        """Read a group of four indexes into the grid, as a quad of their low bytes and one of their high bytes."""
+        low, *high = [self.gathered(plane, QUAD * group) for plane in self.block.integers.planes]
+        return low, high[0] if high else ints(0)
+
+    def entry_quad(self, grid: Grid, column: int) -> Value:
+        """Look up four columns in the grid: a group of entries at a time in registers, or else all at once."""
+        entries = grid_bytes(grid, self.block.integers.zero)
+        group_columns = QUAD * grid.width
+        permute = best_set().look_up_entries
+        if permute and len(entries) * grid.width <= LARGEST_PERMUTED_TABLE:
+            group, within = divmod(column, group_columns)
+            if group not in self.permuted:
+                self.permuted[group] = permute(self.builder, entries, *self.indexes(group))
+            return self.permuted[group][within // QUAD]
+        columns = self.columns or range(self.block.columns)
+        groups = range(columns[0] // group_columns, columns[-1] // group_columns + 1)
+        if self.copied is None:
+            self.copied = emit_copy_entries(self.builder, entries, groups, self.indexes)
+        return emit_copied_quad(self.builder, entries, self.copied, (column - groups[0] * group_columns) // QUAD)
 
     def block_float(self, place: int | Integers | None) -> Value:
         """Read the block's scale or offset."""

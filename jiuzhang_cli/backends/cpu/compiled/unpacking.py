@@ -45,7 +45,8 @@ def unpack_columns(builder: Builder, format: Format, out: Value, tile: Value, la
     block = block_of(format)
     for column in range(0, block.columns, SHARING_COLUMNS):
         with builder.if_then(builder.icmp_signed("==", first, I64(column))):
-            emit_columns(TileReader(builder, block, tile, lane), out, column)
+            reader = TileReader(builder, block, tile, lane, range(column, column + SHARING_COLUMNS))
+            emit_columns(reader, out, column)
 
 
 def unpack_panel(format: Format, out: int, source: int, first: int, stride: int, rows: int, columns: int) -> None:
