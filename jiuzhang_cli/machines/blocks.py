@@ -172,21 +172,13 @@ OWN_BLOCKS = {
     "q4": Block(20, unsigned(plane(4, 4, 16, 4)), scale=0, offset=2, float_type="bfloat16"),
 }
 
-# ComfyUI's matrices, as they are held. A file has one scale for a whole row or matrix, which each block repeats.
+# ComfyUI's 8-bit matrices, as they are held. A file has one scale for a whole row or matrix, which each block repeats.
 SCALED_INT8 = Block(68, signed_bytes(4, 64), scale=0, float_type="float32")
 ROTATED_GROUPS = (4, 16, 64, 256, 1024, 4096)
 SCALED_BLOCKS = {
     "scaled_fp8": SCALED_INT8._replace(integers=SCALED_INT8.integers._replace(coding="e4m3")),
     "scaled_int8": SCALED_INT8,
     **{f"scaled_int8_convrot{group}": SCALED_INT8._replace(rotated=group) for group in ROTATED_GROUPS},
-    "scaled_nvfp4": Block(
-        40,
-        doubled_float4(8, 32, 4),
-        scale=0,
-        subscales=Integers((whole_bytes(4, 4),), coding="e4m3"),
-        float_type="float32",
-        fraction=1 / 2,
-    ),
 }
 
 # By the names that GGUF gives them.
@@ -317,4 +309,19 @@ GGUF_BLOCKS = {
         subscales=Integers((whole_bytes(0, 4),), coding="ue4m3"),
         fraction=1 / 2,
     ),
+}
+
+# An NVFP4 matrix with a scale for the whole of it, which each block repeats.
+SCALED_NVFP4 = "scaled_nvfp4"
+
+# The blocks that may be put into tiles with the values that their file gives them. `quant` leaves them as they are.
+KEPT_BLOCKS = GGUF_BLOCKS | {
+    SCALED_NVFP4: Block(
+        40,
+        doubled_float4(8, 32, 8),
+        scale=0,
+        subscales=Integers((whole_bytes(4, 4),), coding="e4m3"),
+        float_type="float32",
+        fraction=1 / 2,
+    )
 }

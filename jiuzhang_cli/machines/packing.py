@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from jiuzhang_cli.engine.buffers import Buffer, spec_of
 from jiuzhang_cli.engine.machine import require
 from jiuzhang_cli.engine.plan import Spec
-from jiuzhang_cli.machines.blocks import FLOAT_BYTES, GGUF_BLOCKS, OWN_BLOCKS, SCALED_BLOCKS, Block, plane
+from jiuzhang_cli.machines.blocks import FLOAT_BYTES, GGUF_BLOCKS, KEPT_BLOCKS, OWN_BLOCKS, SCALED_BLOCKS, Block, plane
 from jiuzhang_cli.machines.unpacking import block_values, unrotated
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ def _format(block: Block, rows: int) -> Format:
 
 FORMATS = {
     **{name: _format(block, TILE_ROWS) for name, block in OWN_BLOCKS.items()},
-    **{name: _format(block, 1) for name, block in GGUF_BLOCKS.items()},
-    **{name + TILED: _format(block, TILE_ROWS) for name, block in GGUF_BLOCKS.items()},
+    **{name: _format(block, 1) for name, block in KEPT_BLOCKS.items()},
+    **{name + TILED: _format(block, TILE_ROWS) for name, block in KEPT_BLOCKS.items()},
     **{name: _format(block, 1) for name, block in SCALED_BLOCKS.items()},
 }
 
@@ -109,7 +109,7 @@ def packed_spec(matrix: Spec, format_name: str) -> Spec | None:
 
 def tiled_spec(matrix: Spec) -> Spec | None:
     """Return the spec of a file's quantised matrix in tiles, or None if it is no such matrix or fills no tiles."""
-    if matrix.format not in GGUF_BLOCKS:
+    if matrix.format not in KEPT_BLOCKS:
         return None
     return packed_spec(Spec(matrix_size(matrix)), matrix.format + TILED)
 

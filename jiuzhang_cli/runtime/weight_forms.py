@@ -13,7 +13,7 @@ from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.engine.plan import FLOAT8, Spec
 from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.errors import Note
-from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
+from jiuzhang_cli.machines.blocks import KEPT_BLOCKS
 from jiuzhang_cli.runtime.options import Options
 
 # Copying a file's matrices into tiles costs about as much as tiles save on so many passes. It is fewer where fresh
@@ -64,7 +64,7 @@ class WeightForms:
         read = manifest(part.plans)
         packable = packed_specs(part.unadapted or part.plans, self.options.quant)  # so a LoRA's weights stay exact
         specs = {name: spec for name, spec in packable.items() if name in read}
-        repacked = {name: spec for name, spec in specs.items() if weights.spec(name).format not in GGUF_BLOCKS}
+        repacked = {name: spec for name, spec in specs.items() if weights.spec(name).format not in KEPT_BLOCKS}
         return repacked if part.traits.has_language_weights else {**repacked, **self._tiled_specs(part, weights)}
 
     @cached_property

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
+from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors, weights_of
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.sources.source import ALIASES
 from jiuzhang_cli.engine.buffers import spec_of
@@ -71,7 +71,7 @@ def configs_of(folder):
     return shutil.copytree(folder, "configs", ignore=shutil.ignore_patterns("*.safetensors*"))
 
 
-@pytest.mark.parametrize("kind", ["16-bit", "fp8", "scaled fp8", "int8"])
+@pytest.mark.parametrize("kind", ["16-bit", "fp8", "scaled fp8", "int8", "nvfp4"])
 def test_three_files_need_no_other_weights(case, kind, in_process):
     transformer = meant = case.transformer
     encoder = comfy.tensors_in(case.folder / "text_encoder")
@@ -175,10 +175,37 @@ def test_a_rotation_is_undone_exactly_and_may_be_described_in_the_metadata(tmp_p
         assert (widened(repacked) - values).abs().max() < 0.03
 
 
+@pytest.mark.parametrize(("columns", "bytes_each"), [(48, 4), (64, 40 / 64), (320, 40 / 64)])
+def test_nvfp4_keeps_its_values_when_its_rows_are_shared_out(tmp_path, columns, bytes_each):
+    matrix = torch.randn(3 * 80, columns, generator=torch.Generator().manual_seed(0))
+    stored, meant = comfy.quantised({"layer.weight": matrix}, "nvfp4")
+    save_file(stored, tmp_path / "a.safetensors")
+    (weight,) = weights_of(open_tensors(tmp_path / "a.safetensors")).values()
+    shares = [share.restored() for share in weight.split(3)]
+    assert torch.equal(torch.cat([widened(share.buffer().operand()) for share in shares]), meant["layer.weight"])
+    assert weight.restored().spec.nbytes == bytes_each * matrix.numel()
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"comfy_quant": comfy.described(format="nvfp4")}, ["nvfp4", "not supported"]),
+        ({"weight_scale": torch.ones(32, 4).to(torch.float8_e4m3fn)}, r"weight_scale must be \[128, 4\]"),
+        ({"weight_scale_2": torch.ones(2)}, "weight_scale_2"),
+        ({"comfy_quant": comfy.described(format="nvfp4", group_size=32)}, "group_size"),
+        ({"comfy_quant": comfy.described(format="nvfp4", convrot=True)}, "convrot"),
+    ],
+)
+def test_nvfp4_of_another_kind_is_refused(tmp_path, changes, words):
+    parts = comfy.in_nvfp4(torch.ones(32, 64))[0] | changes
+    save_file({f"layer.{name}": tensor for name, tensor in parts.items()}, tmp_path / "a.safetensors")
+    assert re.search(words, restored_tensors(open_tensors(tmp_path / "a.safetensors"))["layer.weight"].refusal)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"comfy_quant": comfy.described(format="mxfp8")}, ["mxfp8", "not supported"]),
+        ({"comfy_quant": comfy.described(format="nvfp4")}, ["not a matrix of nvfp4"]),
         ({"comfy_quant": comfy.described(convrot=True, convrot_groupsize=8)}, ["convrot_groupsize"]),
         ({"comfy_quant": comfy.described(format="int8_tensorwise", smooth=True)}, ["smooth"]),
         ({"comfy_quant": torch.tensor([1, 2], dtype=torch.uint8)}, ["damaged"]),

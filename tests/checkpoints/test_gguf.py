@@ -6,6 +6,7 @@ import struct
 import time
 import tracemalloc
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 
 import gguf
@@ -21,6 +22,7 @@ import jiuzhang_cli
 from jiuzhang_cli.checkpoints.gguf.reading import TYPE_NAMES, read_header
 from jiuzhang_cli.checkpoints.gguf.writing import write_gguf
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.text import text_architecture
 from tests.helpers import checkpoints, gguf_files
@@ -105,6 +107,53 @@ def test_a_quantised_file_agrees_with_transformers_on_the_same_values(tmp_path, 
     assert_answers_as(oracle, file, 1e-4, backend="reference")
     # The CPU's kernels round the activations too.
     assert_answers_as(oracle, file, 0.1)
+
+
+def mixed_and_exact(tmp_path, types, **settings):
+    """Write a file of random blocks whose matrices take the types in turn, and an F32 file of the same values.
+
+    An NVFP4 matrix has the scales that llama.cpp's converter puts beside it.
+    """
+    shape = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
+    folder = checkpoints.llama(tmp_path / "model", **settings | shape)
+    values = {}
+
+    def mix(tensors):
+        matrices = [name for name, tensor in tensors.items() if tensor.ndim > 1 and "gate_inp" not in name]
+        assert len(matrices) >= len(types)
+        for seed, (name, kind) in enumerate(zip(matrices, cycle(types))):
+            *rows, columns = tensors[name].shape
+            blocks = gguf_files.random_blocks(kind, np.prod(rows), columns, seed).reshape(*rows, -1)
+            tensors[name] = blocks, Type[kind]
+            values[name] = gguf.dequantize(blocks, Type[kind])
+            if kind == "NVFP4":
+                scales = np.linspace(0.3, 0.9, np.prod(rows[:-1], dtype=int), dtype=np.float32)
+                tensors[name.replace("weight", "scale")] = tensors[name.replace("weight", "input_scale")] = scales
+                values[name] *= scales.reshape(*rows[:-1], 1, 1)
+
+    mixed = gguf_files.convert(folder, tmp_path / "mixed.gguf", change=mix)
+    return mixed, gguf_files.convert(folder, tmp_path / "exact.gguf", change=lambda tensors: tensors.update(values))
+
+
+def top_logprobs(file, **options):
+    result = jiuzhang_cli.load(file, **options).generate(ids=IDS, max_tokens=1, ignore_eos=True, logprobs=5)
+    return torch.tensor(result.logprobs)[..., 1]
+
+
+def test_a_file_may_mix_every_type(tmp_path):
+    mixed, exact = mixed_and_exact(tmp_path, list(GGUF_BLOCKS), num_hidden_layers=4)
+    expected = top_logprobs(exact, backend="reference")
+    torch.testing.assert_close(top_logprobs(mixed, backend="reference"), expected, rtol=0, atol=1e-4)
+
+
+def test_each_expert_of_nvfp4_has_its_own_scale_which_a_dry_run_counts(jz, tmp_path):
+    settings = CONVERTIBLE["hunyuan moe"] | {"num_hidden_layers": 1}
+    mixed, exact = mixed_and_exact(tmp_path, ["NVFP4"], **settings)
+    expected = top_logprobs(exact, backend="reference")
+    torch.testing.assert_close(top_logprobs(mixed, backend="reference"), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(top_logprobs(mixed), expected, rtol=0, atol=0.1)
+    command = ["--json", "gen-text", "hi", "-m", mixed, *ANSWER, "--backend", "reference"]
+    assert jz("trace", *command).json["weight_bytes"] == jz("trace", "--dry-run", *command).json["weight_bytes"]
 
 
 def test_a_chat_in_pieces_under_any_name_beside_any_config(jz, original, exact, tmp_path):
@@ -210,7 +259,9 @@ def test_other_refusals(jz, original, quantised):
     bare = gguf_files.convert(original, Path("bare.gguf"), metadata={"tokenizer.ggml.model": "none"})
     jz("gen-text", "hi", "-m", bare).refuses(3, "no vocabulary", "--ids")
     assert len(jz("gen-text", "--ids", "1,2", "-m", bare, *ANSWER, "--json").json["token_ids"]) == 4
-    whole_numbers = gguf_files.write(Path("i.gguf"), "llama", {}, {"token_embd.weight": np.zeros((4, 4), np.int32)})
+    whole_numbers = gguf_files.write(
+        Path("i.gguf"), "llama", {}, {"token_embd.weight": (np.zeros((4, 4), np.uint8), Type.I32)}
+    )
     jz("gen-text", "hi", "-m", whole_numbers).refuses(3, "type I32")
     jz("gen-text", "hi", "-m", "./missing.gguf").refuses(3, "no model")
     jz("gen-image", "hi", "-m", quantised).refuses(3, "text")

@@ -93,6 +93,32 @@ def described(**settings):
     return torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
 
 
+def in_nvfp4(matrix):
+    """Return a layer's tensors, and the matrix that they stand for. Scales lie as cuBLAS's manual gives their places."""
+    rows, columns = matrix.shape
+    groups = matrix.view(rows, -1, 16)
+    whole = matrix.abs().max() / (6 * 448)
+    scales = (groups.abs().amax(-1) / 6 / whole).to(torch.float8_e4m3fn)
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    choices = (whole * scales.float())[..., None, None] * torch.cat([levels, -levels])
+    codes = (groups[..., None] - choices).abs().argmin(-1)
+    meant = choices.squeeze(-2).gather(-1, codes).view(rows, columns)
+    codes = codes.view(rows, columns).to(torch.uint8)
+
+    tiles_across = -(-columns // 64)
+    tiled = torch.zeros(-(-rows // 128) * 128, 4 * tiles_across, dtype=torch.uint8)
+    row, group = torch.arange(rows)[:, None], torch.arange(columns // 16)
+    in_tile = row % 32 * 16 + row % 128 // 32 * 4 + group % 4
+    tiled.view(-1)[512 * (row // 128 * tiles_across + group // 4) + in_tile] = scales.view(torch.uint8)
+    return {
+        "weight": codes[:, ::2] << 4 | codes[:, 1::2],
+        "weight_scale": tiled.view(torch.float8_e4m3fn),
+        "weight_scale_2": whole,
+        "input_scale": torch.tensor(0.5),
+        "comfy_quant": described(format="nvfp4"),
+    }, meant
+
+
 def quantised(tensors, kind, group=16):
     """The file's tensors, and the float32 ones that they stand for."""
     stored = dict(tensors)
@@ -109,6 +135,9 @@ def quantised(tensors, kind, group=16):
             stored[f"{layer}.weight_scale"] = scale if "attn" in name else scale[:, 0]
             stored[f"{layer}.comfy_quant"] = described(format="int8_tensorwise", convrot=True, convrot_groupsize=group)
             meant[name] = ((stored[name] * scale).view(-1, group) @ rotation).view_as(matrix)
+        elif kind == "nvfp4":
+            parts, meant[name] = in_nvfp4(matrix)
+            stored |= {f"{layer}.{part}": tensor for part, tensor in parts.items()}
         else:
             scale = matrix.abs().max() / 448 if kind == "scaled fp8" else 1
             stored[name] = (matrix / scale).to(torch.float8_e4m3fn)

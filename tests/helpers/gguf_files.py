@@ -64,8 +64,8 @@ def write(target, architecture, metadata, tensors=(), matrix_type=Type.F32, piec
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
     for name, values in tensors.items():
-        if values.dtype.kind == "i":
-            writer.add_tensor(name, values)
+        if isinstance(values, tuple):  # bytes, and their type
+            writer.add_tensor(name, values[0], raw_dtype=values[1])
             continue
         stays_exact = values.ndim == 1 or name.removesuffix(".weight").endswith(EXACT)
         stored_type = Type.F32 if stays_exact else matrix_type(name) if callable(matrix_type) else matrix_type

@@ -1,7 +1,8 @@
-"""ComfyUI's quantised layers, which keep their 8 bits and their exact values in memory.
+"""ComfyUI's quantised layers, which keep their few bits and their exact values in memory.
 
 A layer is an 8-bit `weight` and a `weight_scale`, for the whole matrix or for each row. JSON describes it, in a
 `comfy_quant` tensor or in the file's metadata. With `convrot`, the stored matrix is W R, and R is its own inverse.
+An NVFP4 layer has 4 bits, a `weight_scale` for each 16 of them, and a `weight_scale_2` for the whole matrix.
 """
 
 import json
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jiuzhang_cli.checkpoints.formats import nvfp4
 from jiuzhang_cli.checkpoints.formats.spellings import COMFY_PREFIX
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
 from jiuzhang_cli.checkpoints.gguf.reading import unpacked
@@ -37,16 +39,21 @@ class Weight(NamedTuple):
     values: StoredTensor
     scale: StoredTensor | None = None
     group: int = 0  # how many columns were rotated together, if any were
+    group_scales: StoredTensor | None = None  # of an NVFP4 matrix, row by row
 
     def split(self, count: int) -> list["Weight"]:
         """Split the rows into equal shares. Each is read and restored without the others."""
         has_row_scales = self.scale is not None and self.scale.spec.level > 1
         scales = self.scale.pieces(count) if self.scale and has_row_scales else [self.scale] * count
-        return [Weight(*pair, self.group) for pair in zip(self.values.pieces(count), scales, strict=True)]
+        group_scales = self.group_scales.pieces(count) if self.group_scales else [None] * count
+        shares = zip(self.values.pieces(count), scales, group_scales, strict=True)
+        return [Weight(values, scale, self.group, by_group) for values, scale, by_group in shares]
 
     def restored(self) -> StoredTensor:
         """Combine the values with their scale: in blocks, or else in float32, since 16 bits would round them."""
         spec = self.values.spec
+        if self.scale and self.group_scales:
+            return nvfp4.from_pairs(self.values, self.group_scales, self.scale)
         if self.scale is not None:
             name = BLOCK_NAMES.get(spec.dtype, "") + (f"_convrot{self.group}" if self.group else "")
             if name in SCALED_BLOCKS and (packed := packed_spec(spec, name)):
@@ -96,10 +103,12 @@ def _taken(tensors: Tensors, layer: str, description: Config) -> Weight:
         return Weight(values)
     dtype = values.spec.dtype
     stated = description.get("format", str, FORMATS.get(dtype, dtype))
+    if stated == "nvfp4":
+        return _nvfp4_weight(values, scale, tensors.pop(f"{layer}.weight_scale_2", None), description)
     if stated not in FORMATS.values():
         raise description.fault(
             f"this layer is stored as {stated[:40]!r}, which is not supported. Some files mix such layers with fp8 "
-            "ones, and have 'mixed' in their names. Use a file that is wholly 16-bit, fp8 or int8, or a GGUF file"
+            "ones, and have 'mixed' in their names. Use a file that is 16-bit, fp8, int8, NVFP4 or GGUF"
         )
     if FORMATS.get(dtype) != stated or len(values.spec.shape) != 2:
         raise description.fault(f"the weight is not a matrix of {stated}")
@@ -122,6 +131,25 @@ def _taken(tensors: Tensors, layer: str, description: Config) -> Weight:
     ):
         raise description.fault("weight_scale must hold one number, or one for each row")
     return Weight(values, scale, group)
+
+
+def _nvfp4_weight(
+    values: StoredTensor, tiled_scales: StoredTensor | None, scale: StoredTensor | None, description: Config
+) -> Weight:
+    description.refuse_unknown(
+        honoured=("format", "group_size"), harmless=("full_precision_matrix_mult", "orig_dtype", "orig_shape")
+    )
+    if description.size("group_size", nvfp4.GROUP) != nvfp4.GROUP:
+        raise description.fault(f"group_size must be {nvfp4.GROUP} for nvfp4")
+    if values.spec.dtype != "uint8" or len(values.spec.shape) != 2 or not values.spec.level:
+        raise description.fault("the weight is not a matrix of nvfp4")
+    rows, pairs = values.spec.shape
+    shape = nvfp4.tiled_scales_shape(rows, 2 * pairs)
+    if tiled_scales is None or tiled_scales.spec not in (Spec(shape, "float8_e4m3fn"), Spec(shape, "uint8")):
+        raise description.fault(f"weight_scale must be {list(shape)} 8-bit floats for this nvfp4 weight")
+    if scale is None or scale.spec.dtype not in FLOATS or scale.spec.level != 1:
+        raise description.fault("weight_scale_2 must hold one number")
+    return Weight(values, scale, group_scales=nvfp4.scales_by_row(tiled_scales, rows))
 
 
 def _row_scales(scale: StoredTensor) -> np.ndarray:

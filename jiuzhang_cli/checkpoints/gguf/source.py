@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jiuzhang_cli.checkpoints.formats.nvfp4 import with_matrix_scales
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.gguf import configs
-from jiuzhang_cli.checkpoints.gguf.conversion import Tower, keys_under
+from jiuzhang_cli.checkpoints.gguf.conversion import LAYER_NUMBER, Tower, keys_under
 from jiuzhang_cli.checkpoints.gguf.file_names import by_tag, is_tower_file, pieces_of
 from jiuzhang_cli.checkpoints.gguf.reading import Entry, Header, read_gguf, read_header
 from jiuzhang_cli.checkpoints.gguf.vocabulary import Vocabulary
@@ -218,7 +219,8 @@ class GgufSource(Source):
     def _as_original(self, stored: Tensors) -> Tensors:
         conversion = configs.conversion_of(self._metadata)
         tensors: Tensors = {}
-        for name, tensor in stored.items():
+        known = {name for name in stored if LAYER_NUMBER.sub("{}", name) in conversion.names}
+        for name, tensor in with_matrix_scales(stored, known).items():
             if name not in configs.ROPE_TENSORS:
                 tensors |= conversion.original_tensors(name, tensor, self._config)
         return tensors
