@@ -26,8 +26,9 @@ Coding = Literal[
     "odd",  # 2 * bits + 1
     "ternary",  # a digit of a byte that is a fraction in base 3. A run's `shift` counts digits, from the first.
     "e4m3",  # a whole byte that is no integer, but a float
-    "ue4m3",  # the same with its sign ignored, and with zero for NaN
+    "ue4m3",  # the same with its sign ignored, and with no NaN
 ]
+UE4M3_NANS = {0x7F: 0.0, 0xFF: 480.0}  # what llama.cpp reads in those bytes
 FLOAT_BYTES = {"e8m0": 1, "float16": 2, "bfloat16": 2, "float32": 4}
 
 
@@ -47,7 +48,7 @@ class Plane(NamedTuple):
 
     @property
     def places(self) -> list[tuple[int, int]]:
-        """The byte and the shift of each integer's bits."""
+        """List the byte and the shift of each integer's bits."""
         return [(run.start + index, run.shift) for run in self.runs for index in range(run.length)]
 
 

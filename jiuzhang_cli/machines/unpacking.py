@@ -5,7 +5,16 @@ from __future__ import annotations
 from functools import cache
 from typing import TYPE_CHECKING
 
-from jiuzhang_cli.machines.blocks import FLOAT_BYTES, Block, Grid, Integers, Plane, grid_entries, table_levels
+from jiuzhang_cli.machines.blocks import (
+    FLOAT_BYTES,
+    UE4M3_NANS,
+    Block,
+    Grid,
+    Integers,
+    Plane,
+    grid_entries,
+    table_levels,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -49,8 +58,8 @@ def _float8_levels(kind: str, device: torch.device) -> Tensor:
     levels = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     if kind == "ue4m3":
         levels = levels.abs()
-        levels[0x7F] = 0
-        levels[0xFF] = 480  # llama.cpp takes only the positive NaN to be zero, and reads this one as a number
+        for not_a_number, meant in UE4M3_NANS.items():
+            levels[not_a_number] = meant
     return levels.to(device)
 
 

@@ -94,7 +94,7 @@ def described(**settings):
 
 
 def in_nvfp4(matrix):
-    """Return a layer's tensors, and the matrix that they stand for. Scales lie as cuBLAS's manual gives their places."""
+    """Return a layer's tensors, and the matrix that they stand for. The scales lie in cuBLAS's tiles."""
     rows, columns = matrix.shape
     groups = matrix.view(rows, -1, 16)
     whole = matrix.abs().max() / (6 * 448)

@@ -18,6 +18,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 
 from jiuzhang_cli.backends.cpu.compiled.language import I8, I16, I32, I64, Builder, Value, call, pointer, rolled_loop
+from jiuzhang_cli.backends.cpu.compiled.scalars import emit_stack
 from jiuzhang_cli.backends.cpu.compiled.vectors import FEATURES, INTS, LANES, emit_put, ints
 
 BYTES = ir.VectorType(I8, 4 * LANES)
@@ -219,12 +220,6 @@ def emit_copied_quad(builder: Builder, entries: Sequence[bytes], found: Value, n
         return vector(number)
     half = number % 2
     return reordered(builder, vector(number - half), vector(number - half + 1), range(half, 2 * QUAD, 2))
-
-
-def emit_stack(builder: Builder, nbytes: int) -> Value:
-    memory = cgutils.alloca_once(builder, I8, size=nbytes, zfill=False)
-    memory.align = 64
-    return builder.ptrtoint(memory, I64)
 
 
 def vbmi_bytes(builder: Builder, table: bytes, low: Value, high: Value) -> Value:

@@ -10,6 +10,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     F32,
     FLOAT,
     FORMAT,
+    I8,
     I16,
     I64,
     INT,
@@ -49,13 +50,13 @@ def write_as(builder: Builder, format: Format, address: Value, index: Value, val
     builder.store(value, pointer(builder, address, value.type, index))
 
 
+def emit_stack(builder: Builder, nbytes: int) -> Value:
+    """Set memory aside on the function's stack, and return its address."""
+    memory = cgutils.alloca_once(builder, I8, size=nbytes, zfill=False)
+    memory.align = 64
+    return builder.ptrtoint(memory, I64)
+
+
 def stack_floats(count: int) -> Any:
-    """A primitive that gives the address of `count` floats on the calling function's stack."""
-
-    @primitive(INT)
-    def allocate(builder: Builder) -> Value:
-        memory = cgutils.alloca_once(builder, F32, size=count, zfill=False)
-        memory.align = 64
-        return builder.ptrtoint(memory, I64)
-
-    return allocate
+    """Make a primitive that gives the address of `count` floats on the calling function's stack."""
+    return primitive(INT)(lambda builder: emit_stack(builder, 4 * count))

@@ -3,7 +3,6 @@
 Rows lie along the vector lanes. The instructions for each format are written from its entry in `machines/blocks.py`.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -49,12 +48,13 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     emit_load,
     emit_put,
     emit_splat,
+    emit_widen_float8,
     emit_widen_float16,
     floats,
     ints,
     prefetch,
 )
-from jiuzhang_cli.machines.blocks import Block, Grid, Integers, Plane, grid_entries, table_levels
+from jiuzhang_cli.machines.blocks import UE4M3_NANS, Block, Grid, Integers, Plane, grid_entries, table_levels
 from jiuzhang_cli.machines.packing import FORMATS, TILE_ROWS, in_quads, units
 
 LARGEST_TILE_BYTES = TILE_ROWS * max(format.block.nbytes for format in FORMATS.values())
@@ -90,15 +90,13 @@ def each_vector(builder: Builder) -> Iterator[Value]:
 
 
 def emit_float8(builder: Builder, byte: Value, coding: str) -> Value:
-    """Widen the low byte of each lane: a sign, four bits of exponent biased by 7, and three of fraction."""
-    size = builder.and_(byte, ints(0x7F))
-    normal = builder.bitcast(builder.add(builder.shl(size, ints(20)), ints((127 - 7) << 23)), FLOATS)
-    subnormal = builder.fmul(builder.sitofp(size, FLOATS), floats(2.0**-9))
-    magnitude = builder.select(builder.icmp_signed("<", size, ints(8)), subnormal, normal)
+    """Widen the 8-bit float in the low byte of each lane."""
+    value = emit_widen_float8(builder, builder.trunc(byte, ir.VectorType(I8, LANES)))
     if coding == "ue4m3":
-        return builder.select(builder.icmp_signed("==", byte, ints(0x7F)), floats(0.0), magnitude)
-    magnitude = builder.select(builder.icmp_signed("==", size, ints(0x7F)), floats(math.nan), magnitude)
-    return builder.select(builder.icmp_signed("!=", byte, size), builder.fneg(magnitude), magnitude)
+        value = call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, value)
+        for not_a_number, meant in UE4M3_NANS.items():
+            value = builder.select(builder.icmp_signed("==", byte, ints(not_a_number)), floats(meant), value)
+    return value
 
 
 def emit_number(builder: Builder, series: Integers, byte: Value) -> Value:
