@@ -30,19 +30,22 @@ def conv2d_rule(x: Spec, weight: Spec, bias: Spec, *, stride: int, padding: tupl
 
 
 def conv2d_halo(out: Spec, x: Spec, weight: Spec, bias: Spec, *, stride: int, padding: tuple[int, int]) -> int | None:
-    """Bands of the input and of the output line up only if the stride alone relates their heights."""
+    """Count the rows that a band needs beyond its own.
+
+    Bands of the input and of the output line up only if the stride alone relates their heights.
+    """
     return weight.shape[2] // 2 if x.shape[1] == stride * out.shape[1] else None
 
 
 def conv2d_temporaries(out: Spec, x: Spec, weight: Spec, bias: Spec, **_: Any) -> int:
-    """Its output, a few slabs, and two float32 copies of the weight."""
+    """Count the bytes of the output, a few slabs, and two float32 copies of the weight."""
     slabs = min(8 * (x.level + out.level), 3 * SLAB_BYTES)
     return 4 * out.level + slabs + 8 * weight.level
 
 
 @machine(conv2d_rule, product_flops, kind="product", rowwise=True, halo=conv2d_halo, temporaries=conv2d_temporaries)
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor, *, stride: int, padding: tuple[int, int]) -> Tensor:
-    """`padding` is the zeros before and after, on both axes."""
+    """Convolve pictures. `padding` is the zeros before and after, on both axes."""
     import torch.nn.functional as F
 
     shape = conv2d_rule(spec_of(x), spec_of(weight), spec_of(bias), stride=stride, padding=padding).shape
@@ -77,13 +80,13 @@ def conv3d_rule(x: Spec, weight: Spec, bias: Spec, *, frames: int) -> Spec:
 
 
 def conv3d_flops(out: Spec, x: Spec, weight: Spec, bias: Spec, *, frames: int) -> int:
-    """The first and the last frame each lack a neighbour."""
+    """Count the operations. The first and the last frame each lack a neighbour."""
     frame_pairs = 3 * frames - 2
     return 2 * out.level // frames * frame_pairs * x.shape[3] * prod(weight.shape[3:])
 
 
 def conv3d_temporaries(out: Spec, x: Spec, weight: Spec, bias: Spec, *, frames: int) -> int:
-    """Its output, and what one frame's convolution takes."""
+    """Count the bytes of the output, and what one frame's convolution takes."""
     out_frame = Spec((out.level // frames,))
     x_frame = Spec((x.level // frames,))
     return 4 * out.level + conv2d_temporaries(out_frame, x_frame, Spec((weight.level // 3,)), bias)
@@ -91,7 +94,7 @@ def conv3d_temporaries(out: Spec, x: Spec, weight: Spec, bias: Spec, *, frames: 
 
 @machine(conv3d_rule, conv3d_flops, kind="product", rowwise=True, temporaries=conv3d_temporaries)
 def conv3d(x: Tensor, weight: Tensor, bias: Tensor, *, frames: int) -> Tensor:
-    """A 3x3x3 convolution with zeros on every side, as a sum of flat ones.
+    """Convolve with a 3x3x3 kernel and zeros on every side, as a sum of flat convolutions.
 
     The frames lie one below the other in a picture, so that other machines, such as a group norm, take them as one.
     """

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def elementwise(rule: Callable[..., Spec], flops: int, **traits: Any) -> Callable[[Compute], Compute]:
-    """Registers a machine that takes this many `flops` for each element, and mixes neither rows nor pixels."""
+    """Register a machine that takes this many `flops` for each element, and mixes neither rows nor pixels."""
     return machine(rule, per_element(flops), rowwise=True, halo=no_halo, **traits)
 
 
@@ -87,7 +87,7 @@ def tanh(x: Tensor) -> Tensor:
 
 @elementwise(same_shape, flops=6)
 def soft_cap(x: Tensor, *, cap: float) -> Tensor:
-    """Keeps small values as they are, and bends large ones towards plus or minus `cap`."""
+    """Keep small values as they are, and bend large ones towards plus or minus `cap`."""
     return (x / cap).tanh() * cap
 
 

@@ -27,7 +27,7 @@ def embedding_traffic(out: Spec, ids: Spec, table: Spec) -> int:
 
 
 def embedding_temporaries(out: Spec, ids: Spec, table: Spec) -> int:
-    """From a packed table, each id unpacks a whole block."""
+    """Count the bytes that a look-up takes. From a packed table, each id unpacks a whole strip."""
     return 4 * out.level * (48 if table.is_packed else 2)
 
 
@@ -66,7 +66,7 @@ def grid_sample_rule(places: Spec, table: Spec) -> Spec:
 
 @machine(grid_sample_rule, per_element(8), kind="lookup", takes_quantised=True)
 def grid_sample(places: Tensor, table: Matrix) -> Tensor:
-    """Looks up fractional (row, column) places in a square grid of embeddings, blending the four around each."""
+    """Look up fractional (row, column) places in a square grid of embeddings, blending the four around each."""
     entries, _ = matrix_size(table)
     side = isqrt(entries)
     before = places.floor().long().clamp(0, side - 1)
@@ -89,7 +89,7 @@ def stretch_table_rule(table: Spec, *, height: int, width: int, tokens: int) -> 
 
 @machine(stretch_table_rule, per_element(8))
 def stretch_table(table: Tensor, *, height: int, width: int, tokens: int) -> Tensor:
-    """Resizes a square grid of embeddings, as a picture is resized. The tokens past the grid get its first entry."""
+    """Resize a square grid of embeddings, as a picture is resized. The tokens past the grid get its first entry."""
     import torch
     import torch.nn.functional as F
 

@@ -29,7 +29,7 @@ def take_traffic(out: Spec, x: Spec, **_: Any) -> int:
 
 @machine(take_rule, traffic=take_traffic, action="copy", kind="move")
 def take(x: Tensor, *, axis: int, start: int, end: int | None) -> Tensor:
-    """`x[start:end]` along one axis."""
+    """Take `x[start:end]` along one axis."""
     span = range(x.shape[axis])[start:end]
     return x.narrow(axis, span.start, len(span))
 
@@ -42,7 +42,7 @@ def take_per_group_rule(x: Spec, *, groups: int, start: int, end: int) -> Spec:
 
 @machine(take_per_group_rule, traffic=take_traffic, action="copy", kind="move")
 def take_per_group(x: Tensor, *, groups: int, start: int, end: int) -> Tensor:
-    """Channels `[start:end]` of each of the equal groups that the channels form."""
+    """Take channels `[start:end]` of each of the equal groups that the channels form."""
     return x.reshape(*x.shape[:-1], groups, -1)[..., start:end].flatten(-2)
 
 
@@ -93,5 +93,5 @@ def merge_tokens_rule(x: Spec, *, count: int) -> Spec:
 
 @machine(merge_tokens_rule, action="copy", kind="move")
 def merge_tokens(x: Tensor, *, count: int) -> Tensor:
-    """Lays each `count` neighbouring tokens side by side, as one."""
+    """Lay each `count` neighbouring tokens side by side, as one."""
     return x.reshape(len(x), -1, x.shape[2] * count)

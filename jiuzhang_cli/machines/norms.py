@@ -18,7 +18,10 @@ def rms_norm_rule(x: Spec, weight: Spec, *, eps: float, offset: float = 0.0) -> 
 
 @machine(rms_norm_rule, per_element(4), rowwise=True, halo=no_halo)
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float, offset: float = 0.0) -> Tensor:
-    """Scales by `offset` plus the weight. A narrower weight normalises each run of that many channels by itself."""
+    """Normalise, and scale by `offset` plus the weight.
+
+    A narrower weight normalises each run of that many channels by itself.
+    """
     groups = x.reshape(*x.shape[:-1], -1, weight.numel())
     scales = (groups.square().mean(-1, keepdim=True) + eps).rsqrt()
     gains = weight.flatten().float()
@@ -31,7 +34,7 @@ def bare_rms_norm_rule(x: Spec, *, width: int, eps: float) -> Spec:
 
 @machine(bare_rms_norm_rule, per_element(3), rowwise=True, halo=no_halo)
 def bare_rms_norm(x: Tensor, *, width: int, eps: float) -> Tensor:
-    """Normalises each run of `width` channels, with no weight."""
+    """Normalise each run of `width` channels, with no weight."""
     return rms_norm(x, x.new_ones(width), eps=eps)
 
 
@@ -55,7 +58,7 @@ def standardise_rule(x: Spec, mean: Spec, variance: Spec, *, eps: float, inverse
 
 @machine(standardise_rule, per_element(2), rowwise=True, halo=no_halo)
 def standardise(x: Tensor, mean: Tensor, variance: Tensor, *, eps: float, inverse: bool) -> Tensor:
-    """Takes each channel from a stored mean and variance to 0 and 1, or with `inverse`, back."""
+    """Take each channel from a stored mean and variance to 0 and 1, or with `inverse`, back."""
     deviation = (variance.float() + eps).sqrt()
     return x * deviation + mean.float() if inverse else (x - mean.float()) / deviation
 

@@ -20,7 +20,7 @@ WIDENED_AT_ONCE = 1 << 24
 
 
 def widening_bytes(weight: Spec) -> int:
-    """What `linear` takes for temporaries, to turn this weight into float32."""
+    """Count the bytes that `linear` takes to turn this weight into float32."""
     if weight.dtype == "float32":
         return 0
     bytes_each = 16 if weight.is_packed else 4

@@ -52,7 +52,7 @@ def short_convolution_flops(out: Spec, recent: Spec, x: Spec, taps: Spec, rows: 
 
 @machine(short_convolution_rule, short_convolution_flops, read_traffic)
 def short_convolution(recent: Tensor, x: Tensor, taps: Tensor, rows: Tensor) -> Tensor:
-    """SiLU of each channel's weighted sum over its last few tokens. `recent` has those from before `x`."""
+    """Return SiLU of each channel's weighted sum over its last few tokens. `recent` has those from before `x`."""
     import torch
     import torch.nn.functional as F
 
@@ -83,7 +83,7 @@ def log_decay_rule(x: Spec, log_rates: Spec, bias: Spec) -> Spec:
 
 @machine(log_decay_rule, per_element(10), rowwise=True)
 def log_decay(x: Tensor, log_rates: Tensor, bias: Tensor) -> Tensor:
-    """The logarithm of the share of its state that each head keeps at each token."""
+    """Return the logarithm of the share of its state that each head keeps at each token."""
     import torch.nn.functional as F
 
     return -log_rates.float().exp() * F.softplus(x + bias.float())
@@ -115,7 +115,7 @@ class DeltaHeads(NamedTuple):
         return 2 * self.key_channels + self.value_channels
 
     def split(self, qkv: Tensor, tiled: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """One row's queries, keys and values, each as [heads, tokens, width].
+        """Split one row into its queries, keys and values, each as [heads, tokens, width].
 
         Heads that share a key head are neighbours, unless they are `tiled`: then the key heads take turns.
         """
@@ -150,7 +150,7 @@ def state_flops(per_value: int) -> Any:
 
 
 def delta_temporaries(out: Spec, state: Spec, qkv: Spec, *_: Spec, **__: Any) -> int:
-    """The result twice, and for one row: its queries and keys, a few copies of its state, and a chunk's work."""
+    """Count the bytes of the result twice, and of one row's queries, keys, copies of its state and chunk of work."""
     heads, key_width, value_width = state.shape[1:]
     chunk_floats = CHUNK * (8 * CHUNK + 6 * key_width + 6 * value_width)
     floats = qkv.shape[1] * 5 * key_width + 4 * key_width * value_width + chunk_floats
@@ -161,7 +161,7 @@ def delta_temporaries(out: Spec, state: Spec, qkv: Spec, *_: Spec, **__: Any) ->
 def delta_rule(
     state: Tensor, qkv: Tensor, log_decays: Tensor, strengths: Tensor, rows: Tensor, *, tiled: bool
 ) -> Tensor:
-    """Each token's outputs, and then its corrections, from which `update_delta_state` makes the next state.
+    """Return each token's outputs, and then its corrections, from which `update_delta_state` makes the next state.
 
     With keys of length one, and queries of length one over the root of their width, each head does this at each token:
 
@@ -196,7 +196,7 @@ def _unit_scales(x: Tensor) -> Tensor:
 def _solved(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor, strengths: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs and the corrections of several tokens at once, and the state after them.
+    """Work out the outputs and the corrections of several tokens at once, and the state after them.
 
     A correction depends linearly on the earlier ones, so together they are the solution of a triangular system.
     """

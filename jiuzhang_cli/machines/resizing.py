@@ -18,13 +18,13 @@ def upsample_rule(x: Spec, *, height: int, width: int) -> Spec:
 
 
 def upsample_halo(out: Spec, x: Spec, *, height: int, width: int) -> int | None:
-    """With an odd height, bands of the input and of the output do not line up."""
+    """Say that a band needs no rows beyond its own, unless an odd height keeps the bands from lining up."""
     return 0 if height % 2 == 0 else None
 
 
 @machine(upsample_rule, action="copy", kind="move", halo=upsample_halo)
 def upsample(x: Tensor, *, height: int, width: int) -> Tensor:
-    """Doubles every pixel. An odd size drops the last copy."""
+    """Double every pixel. An odd size drops the last copy."""
     squares = x[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1)
     doubled = squares.flatten(3, 4).flatten(1, 2)
     return doubled[:, :height, :width]
@@ -39,7 +39,7 @@ def spread_rule(x: Spec, *, factor: int, sources: tuple[int, ...]) -> Spec:
 
 @machine(spread_rule, action="copy", kind="move", halo=no_halo, tables=("sources",))
 def spread(x: Tensor, *, factor: int, sources: tuple[int, ...]) -> Tensor:
-    """Grows each pixel into a square. `sources` gives the input channel for each (row, column, channel) of it."""
+    """Grow each pixel into a square. `sources` gives the input channel for each (row, column, channel) of it."""
     import torch
 
     batch, height, width, _ = x.shape
@@ -62,7 +62,7 @@ def pool_flops(out: Spec, x: Spec, **_: Any) -> int:
 
 @machine(pool_rule, pool_flops, halo=no_halo, tables=("sources",))
 def pool(x: Tensor, *, factor: int, sources: tuple[int, ...], channels: int) -> Tensor:
-    """Shrinks each square of pixels to one, whose channels are the means of equal runs of `sources`.
+    """Shrink each square of pixels to one, whose channels are the means of equal runs of `sources`.
 
     A source counts through the square's (row, column, channel); -1 is a zero.
     """

@@ -19,7 +19,7 @@ def guide_rule(predictions: Spec, scale: Spec) -> Spec:
 
 @machine(guide_rule, per_element(3))
 def guide(predictions: Tensor, scale: Tensor) -> Tensor:
-    """Classifier-free guidance. Row 0 follows the prompt and row 1 the negative prompt."""
+    """Apply classifier-free guidance. Row 0 follows the prompt and row 1 the negative prompt."""
     wanted, unwanted = predictions.chunk(2)
     return unwanted + scale.view(()) * (wanted - unwanted)
 
@@ -58,7 +58,7 @@ def gaussian_rule(moments: Spec, noise: Spec) -> Spec:
 
 @machine(gaussian_rule, per_element(8))
 def gaussian(moments: Tensor, noise: Tensor) -> Tensor:
-    """A draw from the distribution whose means and log variances lie side by side in `moments`."""
+    """Draw from the distribution whose means and log variances lie side by side in `moments`."""
     mean, log_variance = moments.chunk(2, dim=-1)
     deviation = (0.5 * log_variance.clamp(-30, 20)).exp()
     return mean + deviation * noise

@@ -41,12 +41,12 @@ def emit_polynomial(builder: Builder, coefficients: Sequence[float], x: Value) -
 
 
 def emit_whole_power(builder: Builder, shifted: Value) -> Value:
-    """2^n, from n + BIASED_ROUNDER."""
+    """Make 2^n from n + BIASED_ROUNDER."""
     return builder.bitcast(builder.shl(builder.bitcast(shifted, INTS), ints(23)), FLOATS)
 
 
 def emit_exp(builder: Builder, x: Value) -> Value:
-    """For x up to 88: 2^n times a polynomial in the remainder, within 3 ulps.
+    """Compute exp(x) for x up to 88, as 2^n times a polynomial in the remainder, within 3 ulps.
 
     Below -64 it stays at exp(-64), which is nothing beside a softmax's largest weight of 1, and keeps products with it
     out of the subnormal range, where they are very slow.
@@ -61,7 +61,10 @@ def emit_exp(builder: Builder, x: Value) -> Value:
 
 
 def emit_powers_of_two(builder: Builder, exponents: Sequence[Value]) -> list[Value]:
-    """Like `emit_exp`, with fewer multiplications. The vectors go in step, so that their latencies overlap."""
+    """Compute 2^x as `emit_exp` does exp(x), with fewer multiplications.
+
+    The vectors go in step, so that their latencies overlap.
+    """
     rounder = floats(BIASED_ROUNDER)
     bounded = [emit_larger(builder, floats(LEAST_EXPONENT / LN_2), x) for x in exponents]
     shifted = [builder.fadd(x, rounder) for x in bounded]
@@ -108,7 +111,7 @@ def tanh_gelu(builder: Builder, x: Value) -> Value:
 
 @primitive(VECTOR, VECTOR)
 def gelu(builder: Builder, x: Value) -> Value:
-    """The exact kind, x times the normal distribution's function, to float32's precision."""
+    """Compute the exact GELU, x times the normal distribution's function, to float32's precision."""
     size = call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, x)
     t = builder.fdiv(floats(1.0), emit_fma(builder, size, floats(TAIL_SCALE), floats(1.0)))
     bell = emit_exp(builder, builder.fmul(builder.fmul(x, x), floats(-0.5)))

@@ -330,7 +330,7 @@ class Routing(NamedTuple):
 
 
 class ExpertRows(NamedTuple):
-    """Fills each run's inputs with rows that are `width` long."""
+    """Fill each run's inputs with rows that are `width` long."""
 
     inputs: Address
     source: Address  # the tokens, or the results of the gate and up matrices

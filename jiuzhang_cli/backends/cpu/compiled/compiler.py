@@ -12,7 +12,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import I64, INT, OPTIONS, recor
 
 
 def object_code(path: str, format: Format | None, symbol: str) -> bytes:
-    """For the function at `path`, such as `rowwise.rope`. The object's one public function is named `symbol`."""
+    """Compile the function at `path`, such as `rowwise.rope`. The object's one public function is named `symbol`."""
     binding.initialize_native_asmparser()  # a few instructions are spelled out
     module_name, function_name = path.split(".")
     function = getattr(import_module(f"{__package__}.{module_name}"), function_name)
@@ -37,7 +37,7 @@ def object_code(path: str, format: Format | None, symbol: str) -> bytes:
 
 
 def c_entry(result: Any, symbol: str) -> Any:
-    """A module with a C function of integers that calls Numba's. A record of arguments is passed by its address."""
+    """Build a module with a C function of integers that calls Numba's. A record is passed by its address."""
     context = result.target_context
     parameters = result.signature.args
     returned = result.signature.return_type

@@ -59,7 +59,7 @@ STREAMED_OUTPUTS = 1024
 
 
 def emit_four_totals(builder: Builder, sums: list[Value]) -> Value:
-    """The lane totals of four vectors as one short vector. Folding them together takes a third of the shuffles."""
+    """Add up the lanes of four vectors into one short vector. Folding them together takes a third of the shuffles."""
     run = LANES  # how many neighbouring lanes still belong to one total
     while run > 1:
         lower = [lane for lane in range(2 * LANES) if lane % run < run // 2]
@@ -82,7 +82,7 @@ def emit_totals(builder: Builder, out: Value, sums: list[list[Value]]) -> None:
 
 
 def emit_vector_loop(builder: Builder, length: Value, body: Callable[[Value, Value], None]) -> None:
-    """Calls `body(index, None)` for each whole vector, and then `body(index, lanes)` for any part of one."""
+    """Call `body(index, None)` for each whole vector, and then `body(index, lanes)` for any part of one."""
     in_whole_vectors = builder.and_(length, I64(-LANES))
     with cgutils.for_range_slice(builder, I64(0), in_whole_vectors, I64(LANES)) as (index, _):
         body(index, None)
@@ -91,7 +91,10 @@ def emit_vector_loop(builder: Builder, length: Value, body: Callable[[Value, Val
 
 
 def emit_row_starts(builder: Builder, address: Value, wanted: int, count: Value, stride: Value) -> list[Value]:
-    """Past `count`, the last row repeats, so a tile at the edge reads nothing outside its matrix."""
+    """List the addresses of `wanted` rows.
+
+    Past `count`, the last row repeats, so a tile at the edge reads nothing outside its matrix.
+    """
     last = builder.sub(count, I64(1))
     return [builder.add(address, builder.mul(smaller(builder, I64(row), last), stride)) for row in range(wanted)]
 

@@ -187,7 +187,7 @@ def band_product(prepare: Any, fill_tile: Any, height: int, row_extra: int) -> A
     """Make a routine whose tiles are `height` rows high. So many more floats follow each row of its `x`."""
 
     def multiply(start: int, end: int, a: EncoderProduct, scratch: int) -> None:
-        """An item is a block of rows by a block of outputs, which is some whole bands."""
+        """Compute the product. An item is a block of rows by a block of outputs, which is some whole bands."""
         output_blocks = ceil_divide(a.outputs, a.output_block)
         turned_bytes = 4 * TILE_OUTPUTS * (a.width + LANES)
         band_bytes = BAND * a.width * element_bytes(a.format)

@@ -244,7 +244,7 @@ def round_rows(out: int, x: int, rows: int, blocks: int) -> None:
 
 
 def multiply(start: int, end: int, a: EncoderProduct, scratch: int) -> None:
-    """An item is a block of rows by a block of outputs, which is some whole bands."""
+    """Compute the product. An item is a block of rows by a block of outputs, which is some whole bands."""
     output_blocks = ceil_divide(a.outputs, a.output_block)
     blocks = a.width // COLUMNS
     sums = room_for_sums()

@@ -10,7 +10,7 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import LANES, get, load, store
 def write_outputs(
     a: Product, sums: int, up_sums: int, stride: int, first_row: int, rows: int, first_output: int, count: int
 ) -> None:
-    """Writes a block of `rows` by `count` outputs. Their sums lie `stride` floats from one row to the next."""
+    """Write a block of `rows` by `count` outputs. Their sums lie `stride` floats from one row to the next."""
     for row in range(rows):
         for lane in range(0, count, LANES):
             left = count - lane

@@ -149,12 +149,15 @@ def emit_fetch_ahead(builder: Builder, block: Block, ahead: Value, lane: Value, 
 
 
 def emit_keep_order(builder: Builder) -> None:
-    """No load or store may cross this. Or else LLVM starts on later words early, and runs out of registers."""
+    """Keep any load or store from crossing this point.
+
+    Otherwise LLVM starts on later words early, and runs out of registers.
+    """
     builder.fence("seq_cst", "singlethread")
 
 
 def span_address(builder: Builder, format: Format, x: Value, rows: Value, row: Value, column: int) -> Value:
-    """Of the span of one row that starts at a column of the block. `x` is [stretch, row, span]."""
+    """Return the address of one row's span that starts at a column of the block. `x` is [stretch, row, span]."""
     place = builder.add(builder.mul(rows, I64(column // STRETCH)), row)
     in_stretch = column % STRETCH // SPANS[format] * (SPANS[format] + SPAN_EXTRA_BYTES)
     return builder.add(x, builder.add(builder.mul(place, I64(STRETCH_BYTES[format])), I64(in_stretch)))
@@ -228,7 +231,7 @@ room_for_tiles = stack_floats(STREAMS * LARGEST_TILE_BYTES // 4)
 def add_strips(
     format: Format, sums: int, x: int, rows: int, blocks: int, strip: int, height: int, other: int, other_height: int
 ) -> None:
-    """Fills sums [strip, row, output] for two strips, of so many outputs each. The other may have none."""
+    """Fill sums [strip, row, output] for two strips, of so many outputs each. The other may have none."""
     room = room_for_tiles()
     for index in range(0, rows * TILE_ROWS, LANES):
         put(sums, index, splat(0.0))
@@ -251,7 +254,7 @@ def add_strips(
 
 @compiled
 def multiply_outputs(format: Format, a: Product, first_output: int, last_output: int, scratch: int) -> None:
-    """For every row. The first output is the first of a strip.
+    """Compute a range of outputs for every row. The first output is the first of a strip.
 
     The two streams are the two matrices of a gated product, or else the two halves of the outputs.
     """
@@ -283,7 +286,7 @@ def multiply_outputs(format: Format, a: Product, first_output: int, last_output:
 
 
 def multiply(start: int, end: int, a: Product, scratch: int) -> None:
-    """An item is a strip of outputs for a block of rows. The items of one block of rows are neighbours."""
+    """Compute the product. An item is a strip of outputs for a block of rows, and a block's items are neighbours."""
     strips = ceil_divide(a.outputs, TILE_ROWS)
     for row_block in range(start // strips, ceil_divide(end, strips)):
         first_row = row_block * a.row_block

@@ -45,13 +45,13 @@ FORMAT = FormatType  # in a signature, any format. The primitive gets it as a `F
 
 
 def record_type(record: Any, format: Format | None = None) -> Any:
-    """Numba's type for a named tuple of 64-bit words."""
+    """Return Numba's type for a named tuple of 64-bit words."""
     word_types = {int: INT, float: types.float64, Format: None if format is None else FormatType(format)}
     return types.BaseTuple.from_types([word_types[field] for field in get_type_hints(record).values()], record)
 
 
 def compiled(function: Function) -> Function:
-    """Lets routines call the function. It is compiled when the first of them is."""
+    """Let routines call the function. It is compiled when the first of them is."""
     overload(function, jit_options=OPTIONS, strict=False)(lambda *_: function)
     return function
 
@@ -62,7 +62,7 @@ def inlined(function: Function) -> Function:
 
 
 def by_format(plain: Function, packed: Function) -> Function:
-    """A function that is `plain` or `packed`, as the format in its first argument is. Only that one is compiled."""
+    """Make a function that is `plain` or `packed`, as its first argument's format is. Only that one is compiled."""
 
     def stub() -> None: ...
 
@@ -74,7 +74,7 @@ def by_format(plain: Function, packed: Function) -> Function:
 
 
 def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Makes `emit(builder, *values)`, which writes LLVM instructions, callable from routines."""
+    """Make `emit(builder, *values)`, which writes LLVM instructions, callable from routines."""
 
     def define(emit: Callable[..., Any]) -> Any:
         def stub() -> None: ...
@@ -99,12 +99,12 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
 
 
 def format_constant(values: dict[Format, int]) -> Any:
-    """A primitive that gives a format's entry in `values`, or 0, as a constant."""
+    """Make a primitive that gives a format's entry in `values`, or 0, as a constant."""
     return primitive(INT, FORMAT)(lambda builder, format: I64(values.get(format, 0)))
 
 
 def call(builder: Builder, name: str, result: Any, *values: Value) -> Value:
-    """Calls one of LLVM's intrinsics, or a function of the C library."""
+    """Call one of LLVM's intrinsics, or a function of the C library."""
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
@@ -115,7 +115,7 @@ def pointer(builder: Builder, address: Value, element: Any, index: Value) -> Val
 
 @contextmanager
 def rolled_loop(builder: Builder, count: Value) -> Iterator[Value]:
-    """Gives the index of a loop of at least one turn, which LLVM may not unroll: that would only slow compiling."""
+    """Open a loop of at least one turn, and give its index. LLVM may not unroll it, which would slow compiling."""
     before = builder.block
     body = builder.append_basic_block()
     after = builder.append_basic_block()

@@ -37,5 +37,5 @@ multiply_outputs = by_format(multiply_plain, integer_product.multiply_outputs)
 
 @compiled
 def multiply(start: int, end: int, a: Product, scratch: int) -> None:
-    """An item is a block of outputs, for every row."""
+    """Compute the product. An item is a block of outputs, for every row."""
     multiply_outputs(a.format, a, start * OUTPUT_BLOCK, min(end * OUTPUT_BLOCK, a.outputs), scratch)

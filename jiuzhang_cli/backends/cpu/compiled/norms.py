@@ -48,9 +48,9 @@ def layer_norm(start: int, end: int, a: Norm, scratch: int) -> None:
 
 
 def group_moments(start: int, end: int, a: GroupNorm, scratch: int) -> None:
-    """For each block of pixels and each channel: the first value, and the sums of gaps from it and of their squares.
+    """Write the first value, and the sums of gaps from it and of their squares, for each block and channel.
 
-    Summing gaps rather than values keeps the variance of a channel whose mean is large.
+    A block is of pixels. Summing gaps rather than values keeps the variance of a channel whose mean is large.
     """
     blocks = ceil_divide(a.pixels, PIXEL_BLOCK)
     for item in range(start, end):
@@ -71,7 +71,7 @@ def group_moments(start: int, end: int, a: GroupNorm, scratch: int) -> None:
 
 
 def group_scales(start: int, end: int, a: GroupNorm, scratch: int) -> None:
-    """Combines the moments in float64. An item is one group of one picture."""
+    """Combine the moments in float64. An item is one group of one picture."""
     blocks = ceil_divide(a.pixels, PIXEL_BLOCK)
     size = a.channels // a.groups
     for item in range(start, end):

@@ -19,7 +19,10 @@ def text_around(a: PackedAttention, token: int) -> tuple[int, int]:
 
 
 def attend(start: int, end: int, a: PackedAttention, scratch: int) -> None:
-    """An item is one head of the blocks of queries that begin among some tokens. A block lies within one text."""
+    """Attend within each text. An item is one head of the blocks of queries that begin among some tokens.
+
+    A block lies within one text.
+    """
     width = a.heads * a.head_width
     key_width = width // a.group
     for item in range(start, end):

@@ -112,7 +112,7 @@ def register_tile(rows: int, row_stride: int, step: int, adds: bool, lookahead: 
 
 
 def panel_product(row_stride: int, step: int, adds: bool, lookahead: int = 0) -> Any:
-    """A function for out[rows, PANEL] = left[rows, depth] @ right[depth, PANEL], or += if it `adds`.
+    """Make a function for out[rows, PANEL] = left[rows, depth] @ right[depth, PANEL], or += if it `adds`.
 
     left[row, k] is at row * row_stride + k * step. Rows go in fours, so both need room for the count rounded up.
     """
@@ -138,7 +138,7 @@ def panel_product(row_stride: int, step: int, adds: bool, lookahead: int = 0) ->
 
 @inlined
 def fetched_beside(row: int, rows: int) -> tuple[int, int]:
-    """The range of the next panel's rows to fetch beside the run that starts at `row`, so that all runs share them."""
+    """Choose the next panel's rows to fetch beside the run that starts at `row`, so that all runs share them."""
     each_run = ceil_divide(PANEL, ceil_divide(rows, ROW_RUN))
     first = row // ROW_RUN * each_run
     return first, min(first + each_run, PANEL)
@@ -146,7 +146,7 @@ def fetched_beside(row: int, rows: int) -> tuple[int, int]:
 
 @compiled
 def clear_sums(sums: int, rows: int) -> None:
-    """Zeroes as much as a panel product of so many rows adds to."""
+    """Clear as much as a panel product of so many rows adds to."""
     for index in range(0, 4 * ceil_divide(rows, 4) * PANEL, LANES):
         put(sums, index, splat(0.0))
 

@@ -5,7 +5,10 @@ from jiuzhang_cli.backends.cpu.compiled.scalars import read, write
 
 
 def gather(start: int, end: int, a: Patches, scratch: int) -> None:
-    """For a 3x3 kernel with a stride of 2. An item is a pixel of the output, whose patch is ordered as a weight is."""
+    """Gather the patches of a 3x3 kernel with a stride of 2.
+
+    An item is a pixel of the output, whose patch is ordered as a weight is.
+    """
     for item in range(start, end):
         pixel = a.first_pixel + item
         picture = pixel // a.out_width // a.out_height

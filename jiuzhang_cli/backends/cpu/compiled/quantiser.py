@@ -42,7 +42,7 @@ def emit_write(builder: Builder, address: Value, value: Value) -> None:
 
 @primitive(VECTOR, INT, VECTOR)
 def put_bfloat16(builder: Builder, address: Value, value: Value) -> Value:
-    """Stores the value cut to bfloat16, and gives what was stored."""
+    """Store the value cut to bfloat16, and return what was stored."""
     high = builder.lshr(builder.bitcast(value, INTS), ints(16))
     emit_write(builder, address, builder.trunc(high, ir.VectorType(I16, LANES)))
     return builder.bitcast(builder.shl(high, ints(16)), FLOATS)
@@ -64,14 +64,14 @@ def lesser(a: Vector, b: Vector) -> Vector:
 
 @inlined
 def nearest(x: Vector, low: float, high: float) -> Vector:
-    """The nearest integer in [low, high], or one of those for NaN."""
+    """Round to the nearest integer in [low, high]. NaN becomes one of those two."""
     rounder = splat(ROUNDER)
     return rounder + lesser(larger(x, splat(low)), splat(high)) - rounder
 
 
 @inlined
 def extremes_and_sums(columns: int, size: int) -> tuple[Vector, Vector, Vector]:
-    """The least and greatest value of each row, and its sum."""
+    """Find the least and greatest value of each row, and its sum."""
     least = greatest = get(columns, 0)
     sums = splat(0.0)
     for column in range(size):
@@ -105,7 +105,7 @@ def pack_q8(group: int, lane: int, columns: int) -> None:
 
 @inlined
 def two_nibbles(columns: int, column: int, offset: Vector, inverse: Vector) -> Vector:
-    """A column and the fourth after it, as one byte."""
+    """Round a column and the fourth after it, and join them in one byte."""
     low = nearest((get(columns, column * PANEL) - offset) * inverse, 0.0, 15.0)
     high = nearest((get(columns, (column + 4) * PANEL) - offset) * inverse, 0.0, 15.0)
     return fma(high, splat(16.0), low)
@@ -144,7 +144,7 @@ def pack_q4(group: int, lane: int, columns: int) -> None:
 
 
 def pack(start: int, end: int, a: Pack, scratch: int) -> None:
-    """An item is a panel of rows."""
+    """Quantise a matrix. An item is a panel of rows."""
     size = Q4_GROUP if a.to_q4 else Q8_GROUP
     groups = a.width // size
     for first_row in range(start * PANEL, end * PANEL, PANEL):

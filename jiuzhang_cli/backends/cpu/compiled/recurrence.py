@@ -86,7 +86,7 @@ def state_at(a: DeltaRule, page: int, head: int) -> int:
 
 @inlined
 def key_of(a: DeltaRule, token: int, head: int) -> int:
-    """Tokens are counted through all the rows."""
+    """Return the address of a head's key at a token. Tokens are counted through all the rows."""
     key_head = head % a.key_heads if a.is_tiled else head * a.key_heads // a.heads
     return a.qkv + 4 * (token * a.channels + (a.key_heads + key_head) * a.key_width)
 
@@ -108,10 +108,10 @@ def dot(first: int, second: int, width: int) -> float:
 
 @compiled
 def follow_strip(a: DeltaRule, row: Row, head: int, column: int, strip: int) -> None:
-    """Takes `strip`, a copy of some columns of a head's state, through the row's tokens, and writes their results.
+    """Take `strip`, a copy of some columns of a head's state, through the row's tokens, and write their results.
 
-    One pass over the strip applies the token before, and multiplies by this token's key and query. Each name that
-    ends in 0 or 1 is one of the strip's two vectors.
+    One pass over the strip applies the token before, and multiplies by this token's key and query. Each name that ends
+    in 0 or 1 is one of the strip's two vectors.
     """
     left = a.value_width - column
     value_channels = a.heads * a.value_width
@@ -159,7 +159,7 @@ def follow_strip(a: DeltaRule, row: Row, head: int, column: int, strip: int) -> 
 
 
 def delta_rule(start: int, end: int, a: DeltaRule, scratch: int) -> None:
-    """An item is one head of one row."""
+    """Write each token's outputs and corrections. An item is one head of one row."""
     for item in range(start, end):
         row = read_row(a.rows, a.columns, item // a.heads)
         head = item % a.heads
@@ -174,7 +174,7 @@ def delta_rule(start: int, end: int, a: DeltaRule, scratch: int) -> None:
 
 
 def update_delta_state(start: int, end: int, a: DeltaRule, scratch: int) -> None:
-    """An item is one head of one row."""
+    """Write each row's next state. An item is one head of one row."""
     for item in range(start, end):
         row = read_row(a.rows, a.columns, item // a.heads)
         head = item % a.heads

@@ -76,7 +76,7 @@ def ceil_divide(count: int, size: int) -> int:
 
 
 def even_row_block(rows: int, most: int) -> int:
-    """The size of the fewest equal blocks of up to `most` rows. Panel products take rows in fours."""
+    """Return the size of the fewest equal blocks of up to `most` rows. Panel products take rows in fours."""
     blocks = ceil_divide(rows, most)
     return 4 * ceil_divide(rows, 4 * blocks)
 
@@ -107,10 +107,10 @@ def line_floats(width: int) -> int:
 
 
 def query_panel_bytes(head_width: int) -> int:
-    """What wide attention keeps for a panel of queries: two numbers for the softmax, the queries and their output."""
+    """Count the bytes that wide attention keeps for a panel: two numbers for the softmax, queries and output."""
     return 4 * PANEL * (2 + 2 * (head_width + -head_width % 16))
 
 
 def converts_float16(features: str) -> bool:
-    """Whether a processor with these features has instructions for it."""
+    """Tell whether a processor with these features has instructions that convert float16."""
     return "+f16c" in features.split(",") or platform.machine().lower() in ("arm64", "aarch64")

@@ -68,7 +68,7 @@ multiply_panel = panel_product(row_stride=QUARTER_DEPTH, step=1, adds=True, look
 
 
 def combine_rows(start: int, end: int, a: QuarterRows, scratch: int) -> None:
-    """Writes the seven left factors. An item is a row of the upper half, with its partner in the lower."""
+    """Write the seven left factors. An item is a row of the upper half, with its partner in the lower."""
     half = a.width // 2
     block_floats = a.row_block * QUARTER_DEPTH
     factor_floats = ceil_divide(half, QUARTER_DEPTH) * block_floats
@@ -96,7 +96,7 @@ def sums_at(scratch: int, panel: int, quarter: int) -> int:
 
 @inlined
 def weights_of(a: Product, quarter: int, output: int, column: int) -> int:
-    """The address of an element of one of B's quarters."""
+    """Return the address of an element of one of B's quarters."""
     size: int = element_bytes(a.format)
     right_half = a.up or a.weight + size * (a.outputs // 2) * a.width
     matrix = right_half if quarter % 2 else a.weight
@@ -107,7 +107,7 @@ def weights_of(a: Product, quarter: int, output: int, column: int) -> int:
 def transpose_sum(
     builder: Builder, format: Format, out: Value, first: Value, sign: Value, second: Value, stride: Value
 ) -> None:
-    """Adds `sign` times one square of weights to another, and writes the result's rows as columns of a panel."""
+    """Add `sign` times one square of weights to another, and write the result's rows as columns of a panel."""
     rows = []
     for row in range(LANES):
         index = builder.mul(stride, I64(row))
@@ -119,7 +119,7 @@ def transpose_sum(
 
 @compiled
 def combine_weights(a: Product, scratch: int, product: int, output: int, column: int, depth: int) -> None:
-    """Makes a panel of a product's right factor."""
+    """Make a panel of a product's right factor."""
     first_quarter, sign, second_quarter, _ = PRODUCTS[product]
     for row in range(0, PANEL, LANES):
         for lane in range(0, depth, LANES):
@@ -131,7 +131,7 @@ def combine_weights(a: Product, scratch: int, product: int, output: int, column:
 
 @inlined
 def fetch_weights(a: Product, product: int, output: int, column: int) -> None:
-    """Starts on one row of what `combine_weights` will read."""
+    """Start to fetch one row of what `combine_weights` will read."""
     first_quarter, _, second_quarter, _ = PRODUCTS[product]
     first = weights_of(a, first_quarter, output, column)
     second = weights_of(a, second_quarter, output, column)
@@ -142,7 +142,7 @@ def fetch_weights(a: Product, product: int, output: int, column: int) -> None:
 
 @compiled
 def add_product(a: Product, scratch: int, product: int, x: int, rows: int, first_output: int, panels: int) -> None:
-    """`x` is the left factor. While one panel of weights is used, the next is fetched."""
+    """Add one of the seven products, whose left factor is `x`. While one panel is used, the next is fetched."""
     half = a.width // 2
     for column in range(0, half, QUARTER_DEPTH):
         depth = min(QUARTER_DEPTH, half - column)
@@ -165,7 +165,7 @@ def add_product(a: Product, scratch: int, product: int, x: int, rows: int, first
 
 @compiled
 def add_gap(target: int, copy: int, plus: int, minus: int, rows: int) -> None:
-    """Adds `plus` less `minus` to the `target` sums, and leaves the result in `copy` too."""
+    """Add `plus` less `minus` to the `target` sums, and leave the result in `copy` too."""
     for index in range(0, rows * PANEL, LANES):
         result = get(target, index) + (get(plus, index) - get(minus, index))
         put(target, index, result)
@@ -176,7 +176,7 @@ def add_gap(target: int, copy: int, plus: int, minus: int, rows: int) -> None:
 def write_half(
     a: Product, scratch: int, quarter: int, first_row: int, rows: int, first_output: int, panels: int
 ) -> None:
-    """Writes the left `quarter` and the one beside it. It goes row by row, so that memory is met in order."""
+    """Write the left `quarter` and the one beside it, row by row, so that memory is met in order."""
     for row in range(rows):
         for side in range(1 if a.up else 2):
             for panel in range(panels):
@@ -186,7 +186,10 @@ def write_half(
 
 
 def multiply(start: int, end: int, a: Product, scratch: int) -> None:
-    """An item is a block of rows by a block of panels, in each quarter. `x` is as `combine_rows` leaves it."""
+    """Compute the product. An item is a block of rows by a block of panels, in each quarter.
+
+    `x` is as `combine_rows` leaves it.
+    """
     half_rows = a.rows // 2
     all_panels = (a.outputs if a.up else a.outputs // 2) // PANEL
     output_blocks = ceil_divide(all_panels, a.panel_block)

@@ -11,7 +11,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import I32, I64, INT, VOID, Bui
 
 @primitive(INT, INT, INT, INT)
 def atomic_add(builder: Builder, address: Value, index: Value, amount: Value) -> Value:
-    """Gives the value before."""
+    """Add to a word atomically, and return its value before."""
     return builder.atomic_rmw("add", pointer(builder, address, I64, index), amount, "acq_rel")
 
 
@@ -27,7 +27,7 @@ def atomic_write(builder: Builder, address: Value, index: Value, value: Value) -
 
 @primitive(VOID)
 def pause(builder: Builder) -> None:
-    """Idles for some nanoseconds. ARM's `yield` takes no time on most cores, so a pipeline flush stands in for it."""
+    """Wait for some nanoseconds. ARM's `yield` takes no time on most cores, so a pipeline flush stands in for it."""
     machine = platform.machine().lower()
     if machine in ("x86_64", "amd64"):
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())

@@ -75,7 +75,7 @@ def emit_first_lanes(builder: Builder, count: Value) -> Value:
 
 
 def emit_load(builder: Builder, format: Format, address: Value, index: Value, count: Value = None) -> Value:
-    """Widens a vector of `format` to float32. Lanes from `count` on are zero, and their memory is not touched."""
+    """Widen a vector of `format` to float32. Lanes from `count` on are zero, and their memory is not touched."""
     element = F32 if format == Format.float32 else ir.IntType(8 * ELEMENT_BYTES[format])
     lanes = ir.VectorType(element, LANES)
     source = builder.bitcast(pointer(builder, address, element, index), lanes.as_pointer())
@@ -134,12 +134,12 @@ def emit_fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
 
 
 def emit_larger(builder: Builder, a: Value, b: Value) -> Value:
-    """Gives `b` if either is NaN."""
+    """Choose the larger value in each lane, or `b` if either is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
 def emit_prefetch(builder: Builder, address: Value, level: int = 2) -> None:
-    """Into the first or second level of cache. A bad address is harmless."""
+    """Fetch a line into the first or second level of cache. A bad address is harmless."""
     is_write = I32(0)
     locality = I32(4 - level)
     is_data = I32(1)
@@ -168,7 +168,10 @@ element_bytes = format_constant(ELEMENT_BYTES)
 
 @primitive(VECTOR, FORMAT, INT, INT, INT)
 def load_stored(builder: Builder, format: Format, address: Value, index: Value, count: Value) -> Value:
-    """Before AVX-512 a masked load of 16 bits takes a lane at a time, so a whole vector takes a plain one."""
+    """Load `count` lanes of a format. A whole vector takes a plain load.
+
+    Before AVX-512, a masked load of 16 bits takes a lane at a time.
+    """
     result = cgutils.alloca_once(builder, FLOATS)
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, partial):
         with whole:
@@ -179,7 +182,7 @@ def load_stored(builder: Builder, format: Format, address: Value, index: Value, 
 
 
 def emit_store(builder: Builder, address: Value, index: Value, count: Value, value: Value) -> None:
-    """Masked stores are slow on some processors, so a whole vector takes a plain one."""
+    """Store `count` lanes. Masked stores are slow on some processors, so a whole vector takes a plain one."""
     element = value.type.element
     target = builder.bitcast(pointer(builder, address, element, index), value.type.as_pointer())
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, partial):
@@ -195,7 +198,7 @@ store = primitive(VOID, INT, INT, INT, VECTOR)(emit_store)
 
 @primitive(VOID, FORMAT, INT, INT, INT, VECTOR)
 def store_as(builder: Builder, format: Format, address: Value, index: Value, count: Value, value: Value) -> None:
-    """In float32, or in float16 on a processor that converts to it."""
+    """Store `count` lanes in float32, or in float16 on a processor that converts to it."""
     if format == Format.float16:
         value = builder.bitcast(builder.fptrunc(value, ir.VectorType(ir.HalfType(), LANES)), ir.VectorType(I16, LANES))
     emit_store(builder, address, index, count, value)

@@ -64,7 +64,7 @@ def call_routine(builder: Builder, routine: Value, *arguments: Value) -> None:
 
 @compiled
 def give_way(spins: int) -> bool:
-    """One turn of a wait. Gives whether another thread took the core meanwhile."""
+    """Take one turn of a wait, and tell whether another thread took the core meanwhile."""
     pause()
     if spins < SPINS:
         return False
@@ -75,7 +75,7 @@ def give_way(spins: int) -> bool:
 
 @compiled
 def wait_for(team: int, chunks: int, ahead: int, fetch_end: int) -> bool:
-    """Waits until so many chunks are done, fetching memory meanwhile. Gives whether the core is shared."""
+    """Wait until so many chunks are done, fetching memory meanwhile. Return whether the core is shared."""
     spins = 0
     is_shared = False
     while atomic_read(team, DONE) < chunks:
@@ -91,7 +91,7 @@ def wait_for(team: int, chunks: int, ahead: int, fetch_end: int) -> bool:
 
 @compiled
 def work(team: int, thread: int, may_leave: bool) -> bool:
-    """Runs chunks until none is left. A thread that `may_leave` stops early, and gives True, if its core is shared."""
+    """Run chunks until none is left. A thread that `may_leave` stops early, and returns True, if its core is shared."""
     scratch = read_int(team, SCRATCH) + thread * SCRATCH_BYTES
     run = -1
     address = 0
@@ -119,7 +119,7 @@ def work(team: int, thread: int, may_leave: bool) -> bool:
 
 
 def lead(team: int) -> None:
-    """Starts the program, works on it, and returns when all of it is done."""
+    """Start the program, work on it, and return when all of it is done."""
     chunks = read_int(team, CHUNKS)
     atomic_write(team, UNDRAWN, chunks)
     work(team, 0, False)
@@ -127,7 +127,7 @@ def lead(team: int) -> None:
 
 
 def assist(team: int, thread: int) -> int:
-    """Works on programs as they come. Gives 0 when none has come for a while, or 1 on finding its core shared."""
+    """Work on programs as they come. Return 0 when none has come for a while, or 1 on finding the core shared."""
     spins = 0
     idle_since = nanoseconds()
     while nanoseconds() - idle_since < IDLE_SPIN:
@@ -143,5 +143,5 @@ def assist(team: int, thread: int) -> int:
 
 
 def join(team: int) -> None:
-    """What each of OpenMP's threads runs. The end of their parallel region waits for them all."""
+    """Work on the program, as one of OpenMP's threads. The end of their parallel region waits for them all."""
     work(team, atomic_add(team, JOINED, 1), False)

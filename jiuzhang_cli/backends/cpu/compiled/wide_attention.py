@@ -75,7 +75,7 @@ panel_bytes = inlined(query_panel_bytes)
 
 @inlined
 def mixed_at(head_width: int) -> int:
-    """The queries and their output take half each of what follows the totals."""
+    """Return where a panel's output starts. It and the queries take half each of what follows the totals."""
     return (QUERIES_AT + panel_bytes(head_width) // 4) // 2
 
 
@@ -86,7 +86,7 @@ def panel_at(scratch: int, query: int, head_width: int) -> int:
 
 @primitive(VECTOR, INT, INT, VECTOR)
 def weigh_four(builder: Builder, scores: Value, index: Value, peak: Value) -> Value:
-    """Turns four keys' scores into weights, and gives their sum."""
+    """Turn four keys' scores into weights, and return their sum."""
     indexes = [builder.add(index, I64(key * PANEL)) for key in range(4)]
     weights = emit_powers_of_two(builder, [builder.fsub(emit_get(builder, scores, at), peak) for at in indexes])
     for at, weight in zip(indexes, weights, strict=True):
@@ -96,7 +96,7 @@ def weigh_four(builder: Builder, scores: Value, index: Value, peak: Value) -> Va
 
 @compiled
 def update_softmax(panel: int, scores: int, keys: int, head_width: int) -> None:
-    """Turns the scores into weights, and shrinks what earlier keys gave to match. Keys go in fours."""
+    """Turn the scores into weights, and shrink what earlier keys gave to match. Keys go in fours."""
     fill(scores + 4 * keys * PANEL, -keys % 4 * PANEL, splat(-math.inf))
     for lane in range(0, PANEL, LANES):
         earlier_peak = get(panel, PEAKS_AT + lane)
@@ -148,7 +148,7 @@ def copy_keys(format: Format, a: AnyAttention, scratch: int, history: int, first
 
 @inlined
 def fetch_keys(a: AnyAttention, history: int, first: int, end: int, stride: int) -> None:
-    """Starts on keys and values that will be copied next."""
+    """Start to fetch the keys and values that will be copied next."""
     size = element_bytes(a.format)
     for key in range(first, end):
         start = size * (history + key * stride)
@@ -159,7 +159,7 @@ def fetch_keys(a: AnyAttention, history: int, first: int, end: int, stride: int)
 
 @compiled
 def write_panel(a: AnyAttention, panel: int, scratch: int, corner: int, queries: int) -> None:
-    """Writes a finished panel, from float `corner` of the output on. The room for scores holds it turned."""
+    """Write a finished panel, from float `corner` of the output on. The room for scores holds it turned."""
     turned = scratch + SCORES_AT
     for channel in range(0, a.head_width, PANEL):
         channels = min(PANEL, a.head_width - channel)
@@ -207,7 +207,7 @@ def attend_block(
 
 
 def attend(start: int, end: int, a: Attention, scratch: int) -> None:
-    """An item is a block of one head's queries."""
+    """Attend to all the keys. An item is a block of one head's queries."""
     width = a.heads * a.head_width
     blocks = ceil_divide(a.queries, a.query_block)
     for item in range(start, end):

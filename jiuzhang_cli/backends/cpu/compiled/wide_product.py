@@ -23,7 +23,7 @@ multiply_panel = panel_product(row_stride=DEPTH_BLOCK, step=1, adds=True, lookah
 
 
 def block_rows(start: int, end: int, a: BlockRows, scratch: int) -> None:
-    """Rearranges the rows, so that a product reads them as one stream."""
+    """Rearrange the rows, so that a product reads them as one stream."""
     depth_blocks = ceil_divide(a.width, DEPTH_BLOCK)
     for row in range(start, end):
         source = a.x + 4 * row * a.width
@@ -41,7 +41,7 @@ def block_rows(start: int, end: int, a: BlockRows, scratch: int) -> None:
 def multiply_while_fetching(
     sums: int, x: int, weights: int, rows: int, depth: int, upcoming: int, size: int, width: int
 ) -> None:
-    """Adds one panel's products, and meanwhile fetches the `upcoming` panel, whose elements have `size` bytes."""
+    """Add one panel's products, and meanwhile fetch the `upcoming` panel, whose elements have `size` bytes."""
     for row in range(0, rows, ROW_RUN):
         for fetched in range(*fetched_beside(row, rows)):
             for offset in range(0, size * DEPTH_BLOCK + 1, 64):
@@ -50,7 +50,7 @@ def multiply_while_fetching(
 
 
 def multiply(start: int, end: int, a: Product, scratch: int) -> None:
-    """An item is a block of rows by a block of panels. `x` is as `block_rows` leaves it."""
+    """Compute the product. An item is a block of rows by a block of panels. `x` is as `block_rows` leaves it."""
     output_blocks = ceil_divide(a.outputs, a.panel_block * PANEL)
     depth_blocks = ceil_divide(a.width, DEPTH_BLOCK)
     sides = 2 if a.up else 1

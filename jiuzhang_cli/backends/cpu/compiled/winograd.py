@@ -50,7 +50,7 @@ def input_line(out: int, stride: int, source: int, step: int) -> None:
 
 @inlined
 def weight_line(out: int, stride: int, source: int, step: int) -> None:
-    """Without the rows' constant factors, which `output_line` applies far less often."""
+    """Transform a line of three taps, without the constant factors, which `output_line` applies far less often."""
     g0, g1, g2 = get(source, 0), get(source, step), get(source, 2 * step)
     ends = g0 + g2
     weighted_ends = fma(splat(4.0), g2, g0)
@@ -78,14 +78,14 @@ def output_line(out: int, stride: int, source: int, step: int) -> None:
 
 @inlined
 def tile_corner(tile: int, height: int, width: int) -> tuple[int, int, int]:
-    """The picture in the batch, and the tile's top and left."""
+    """Find a tile's picture in the batch, and its top and left."""
     down = ceil_divide(height, 4)
     across = ceil_divide(width, 4)
     return tile // across // down, tile // across % down * 4, tile % across * 4
 
 
 def transform_input(start: int, end: int, a: Convolution, scratch: int) -> None:
-    """Writes the patches. An item is a tile."""
+    """Write the patches. An item is a tile."""
     stored_height = (a.height + a.doubled) >> a.doubled
     stored_width = (a.width + a.doubled) >> a.doubled
     stride = a.tile_block * CHANNEL_BLOCK + SKEW
@@ -114,7 +114,7 @@ def transform_input(start: int, end: int, a: Convolution, scratch: int) -> None:
 
 @compiled
 def transform_weights(scratch: int, channels: int) -> None:
-    """From the taps in the scratch to the weights there."""
+    """Turn the taps in the scratch into the weights there."""
     half_done = one_patch()
     for channel in range(channels):
         for lane in range(0, PANEL, LANES):
@@ -150,7 +150,7 @@ def write_tile(a: Convolution, sums: int, tile: int, first_output: int) -> None:
 
 @compiled
 def fetch_tile(a: Convolution, tile: int, first_output: int) -> None:
-    """Starts on the memory that `write_tile` will touch, which lies too scattered for the processor to guess."""
+    """Start to fetch what `write_tile` will touch, which lies too scattered for the processor to guess."""
     picture, top, left = tile_corner(tile, a.height, a.width)
     for row in range(4):
         for column in range(4):
@@ -162,7 +162,7 @@ def fetch_tile(a: Convolution, tile: int, first_output: int) -> None:
 
 
 def multiply(start: int, end: int, a: Convolution, scratch: int) -> None:
-    """An item is a block of tiles by a panel of output channels."""
+    """Multiply the patches and write the output. An item is a block of tiles by a panel of output channels."""
     stride = a.tile_block * CHANNEL_BLOCK + SKEW
     channel_blocks = ceil_divide(a.inputs, CHANNEL_BLOCK)
     panels = ceil_divide(a.outputs, PANEL)
