@@ -1,8 +1,10 @@
 """Writes a GGUF file of random blocks, for `jz bench text -m FILE.gguf --against llama.cpp`.
 
-python -m tests.by_hand.random_gguf Q4_K_M|Q8_0|gpt-oss FILE.gguf
+python -m tests.by_hand.random_gguf Q4_K_M|Q8_0|mixed|gpt-oss FILE.gguf
 
-The first two are the 1B shape. The last is a sixth of gpt-oss-20b: 4 layers, and that share of its vocabulary.
+The first three are the 1B shape. In `mixed`, the layers' matrices take the IQ1 to IQ3 types in turn, as in Unsloth's
+smallest files.
+The last is a sixth of gpt-oss-20b: 4 layers, and that share of its vocabulary.
 """
 
 import json
@@ -15,6 +17,7 @@ from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
 from tests.helpers.processes import SAMPLES
 
 SHAPE = SAMPLES / "llama-1b-shape/config.json"
+RARE_TYPES = ("IQ3_S", "IQ2_XS", "IQ3_XXS", "IQ1_M", "IQ2_S", "IQ2_XXS", "IQ1_S")
 
 
 def random_blocks(type_name, rows, columns):
@@ -23,8 +26,10 @@ def random_blocks(type_name, rows, columns):
     blocks = np.random.default_rng(rows).integers(0, 256, (257, columns // block.columns, block.nbytes), np.uint8)
     if type_name == "MXFP4":
         blocks[..., 0] = 120
+    elif type_name == "IQ1_M":
+        blocks[..., -1] = blocks[..., -1] & 0x0F | 0x10  # the top of its scale
     else:
-        scale = {"Q8_0": 3e-4, "Q4_K": 8e-5, "Q6_K": 1.5e-5}[type_name]
+        scale = {"Q8_0": 3e-4, "Q4_K": 8e-5, "Q6_K": 1.5e-5}.get(type_name, 2e-4)
         for start, value in ((block.scale, scale), (block.offset, 7.5 * scale)):
             if start is not None:
                 blocks[..., start : start + 2] = np.array([value], np.float16).view(np.uint8)
@@ -48,6 +53,8 @@ def make(mix, path):
 
     def add_matrix(name, rows, columns, is_finer=False):
         type_name = mix if mix == "Q8_0" else "Q6_K" if is_finer else "Q4_K"
+        if mix == "mixed" and name.startswith("blk."):
+            type_name = RARE_TYPES[len(writer.tensors[0]) % len(RARE_TYPES)]
         blocks = random_blocks(type_name, rows, columns)
         writer.add_tensor(f"{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[type_name])
 
