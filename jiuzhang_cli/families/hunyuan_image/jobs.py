@@ -177,7 +177,7 @@ class JobBuilder:
         sigmas = shifted_sigmas(np.linspace(1, 0, settings.steps + 1), read_shift(self.generation, "flow_shift", 3.0))
         tokenizer = self.template.vocabulary.tokenizer
         words = {index: sequence.ids[index] for index in sequence.guided}
-        canvas = Canvas.of(checked.request, size, partial(self._plans.get, self.vae.encode_plan))
+        canvas = Canvas.of(checked.request, size, lambda *sides: self._plans.get(self.vae.encode_plan, *sides))
         return HunyuanImageJob(
             request=checked.request,
             settings=settings,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 from typing import ClassVar
 
@@ -98,7 +97,7 @@ class Klein:
         scale = vae.scale
         references = [fitted(picture, request.image_size or DEFAULT_SIDE, scale) for picture in request.references]
         settings = self._settings(request, references)
-        canvas = Canvas.of(request, settings.size, partial(self._plans.get, FoldedVae.encode_plan, vae))
+        canvas = Canvas.of(request, settings.size, lambda *sides: self._plans.get(FoldedVae.encode_plan, vae, *sides))
         grids = [(picture.height // scale, picture.width // scale) for picture in references]
         prompts = [self.tokenizer.ids(text) for text in settings.branch_prompts]
         width, height = (side // scale for side in settings.size)

@@ -6,7 +6,7 @@ PARTS = ("text_encoder", "unet", "vae")
 XL_PARTS = ("text_encoder", "text_encoder_2", "unet", "vae")
 ORACLE = "stable_diffusion.oracle:StableDiffusionOracle"
 SD = Pipeline("Stable Diffusion 1.x and 2.x", "sd15", "stable_diffusion.pipeline:StableDiffusion", ORACLE)
-XL = Pipeline("SDXL", "sdxl", "stable_diffusion.xl:StableDiffusionXl", ORACLE)
+XL = Pipeline("SDXL", "sdxl", "stable_diffusion.pipeline:StableDiffusionXl", ORACLE)
 TASKS = ("", "Img2Img", "Inpaint")  # diffusers has a class for each
 
 FAMILY = Family(

@@ -63,7 +63,10 @@ class Clip:
         )
 
     def plan(self, chunks: int, clip_skip: int = 1, has_weights: bool = False) -> Plan:
-        """The features of one prompt, whose chunks are encoded apart. They come from layer `clip_skip` from the end."""
+        """Build the plan of one prompt's features, from layer `clip_skip` from the end.
+
+        Its chunks are encoded apart.
+        """
         plan = Builder(self.domain, self.domain, self.dtype)
         w = plan.root.text_model
         ids = plan.input("ids", chunks, CONTEXT, dtype="int64")
@@ -84,13 +87,13 @@ class Clip:
         return plan.finish(features=features, last=last) if self.pooled_width else plan.finish(features=features)
 
     def pooling_plan(self) -> Plan:
-        """From the `last` output of a prompt's end token to the vector that stands for the prompt."""
+        """Build the plan from the `last` output of a prompt's end token to the vector that stands for the prompt."""
         assert self.pooled_width
         plan = Builder("text_pooling", self.domain, self.dtype)
         end = plan.input("end", 1, 1, self.width)
         return plan.finish(pooled=linear(plan.root.text_projection, end, self.pooled_width))
 
     def end_of(self, ids: list[int]) -> int:
-        """The place in a chunk that transformers pools."""
+        """Find the place in a chunk that transformers pools."""
         wanted = max(ids) if self.end_token == WRONG_END_TOKEN else self.end_token
         return ids.index(wanted) if wanted in ids else 0

@@ -38,7 +38,7 @@ TOKENIZER = TokenizerClass(
 
 class ClipTokenizer:
     def __init__(self, source: Source, vocabulary: int, folder: str = "tokenizer") -> None:
-        """`vocabulary` is the size of the text encoder's table of embeddings."""
+        """Load the tokenizer for a text encoder whose table of embeddings has `vocabulary` rows."""
         # diffusers pads a prompt to `model_max_length`, on the `padding_side`.
         options = source.config(f"{folder}/tokenizer_config.json", optional=True)
         options.insist(padding_side="right")
@@ -53,7 +53,7 @@ class ClipTokenizer:
         self._pad = self._special_id("pad_token")
 
     def encode(self, text: str, most_tokens: int) -> list[int]:
-        """With no start or end token. A text far past `most_tokens` is refused."""
+        """Encode a text with no start or end token. Refuse one that is far past `most_tokens`."""
         ids = set(self.tokenizer.encode(text, add_special_tokens=False, most_tokens=most_tokens))
         for spelling, index in self.tokenizer.added_tokens.items():
             if index in ids:
@@ -64,7 +64,7 @@ class ClipTokenizer:
         return expanded
 
     def padded(self, ids: list[int]) -> list[int]:
-        """One chunk of 77 tokens."""
+        """Make one chunk of 77 tokens."""
         enclosed = [self._start, *ids, self._end]
         return enclosed + [self._pad] * (CONTEXT - len(enclosed))
 
@@ -75,9 +75,9 @@ class ClipTokenizer:
         return index
 
     def _all_vectors(self, spelling: str) -> str:
-        """A textual inversion of several vectors is stored as the tokens `<cat>`, `<cat>_1`, `<cat>_2` and so on.
+        """Expand a textual inversion's first token into all of its tokens, as diffusers does.
 
-        As in diffusers, the first stands for them all.
+        One of several vectors is stored as the tokens `<cat>`, `<cat>_1`, `<cat>_2` and so on.
         """
         numbered = (f"{spelling}_{number}" for number in count(1))
         further = takewhile(lambda token: token in self.tokenizer.added_tokens, numbered)

@@ -117,7 +117,10 @@ class InferredConfigs:
         }
 
     def _prediction_type(self) -> str:
-        """Shapes cannot tell it. SD 1 and SDXL predict noise unless marked otherwise, but SD 2 came in both kinds."""
+        """Read what the UNet predicts from the file's marks, since shapes cannot tell it.
+
+        SD 1 and SDXL predict noise unless marked otherwise, but SD 2 came in both kinds.
+        """
         recorded = self.stored.metadata.get("modelspec.prediction_type")
         if recorded == "v" or "v_pred" in self.stored.tensors:
             return "v_prediction"

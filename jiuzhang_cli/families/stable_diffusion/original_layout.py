@@ -98,7 +98,7 @@ def _second_encoder(tensors: Tensors) -> Tensors:
 
 
 def _with_separate_qkv(tensors: Tensors) -> Tensors:
-    """OpenCLIP stacks the query, key and value projections in one tensor."""
+    """Split the query, key and value projections, which OpenCLIP stacks in one tensor."""
     separate: Tensors = {}
     for name, tensor in tensors.items():
         attention, is_stacked, weight_or_bias = name.partition("in_proj_")

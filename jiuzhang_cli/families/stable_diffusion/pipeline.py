@@ -1,7 +1,8 @@
-"""A Stable Diffusion checkpoint: CLIP encodes the prompt, a UNet denoises, and a VAE decodes."""
+"""A Stable Diffusion or SDXL checkpoint: CLIP encodes the prompt, a UNet denoises, and a VAE decodes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -10,8 +11,8 @@ from jiuzhang_cli.checkpoints.formats.spellings import current_vae_name, vae_ten
 from jiuzhang_cli.checkpoints.lora.merging import LoraCache
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.single_file import PartFiles
-from jiuzhang_cli.checkpoints.sources.source import Source
-from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, UNET, VAE
+from jiuzhang_cli.checkpoints.sources.source import Source, public_name
+from jiuzhang_cli.checkpoints.weight_files import TEXT_ENCODER, TEXT_ENCODER_2, UNET, VAE
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.families.stable_diffusion.clip import Clip
@@ -159,14 +160,14 @@ class StableDiffusion:
         return [Clip.read(source.config("text_encoder/config.json"))]
 
     def _steps_offset(self, sampler: str) -> int:
-        """diffusers' Stable Diffusion pipeline forces this, whatever the scheduler's file says."""
+        """Return the offset that diffusers' pipeline forces, whatever the scheduler's file says."""
         return 1
 
     def _encoded_prompts(self, request: ImageRequest, settings: Settings) -> list[str]:
         return settings.branch_prompts
 
     def _prompts(self, request: ImageRequest, settings: Settings) -> list[PromptWork]:
-        """Every prompt gets the same number of chunks from every encoder."""
+        """Tokenise the prompts for each encoder, all into the same number of chunks."""
         texts = self._encoded_prompts(request, settings)
         chunked = {
             encoder: [encoder.chunks(text, request.prompt_syntax) for text in texts] for encoder in self.encoders
@@ -196,3 +197,45 @@ class StableDiffusion:
         width, height = size
         kind = InpaintingCanvas if self.unet.inpaints else UnetCanvas
         return kind(request, self._plans.get(self.vae.encode_plan, height, width))
+
+
+# Nothing in its configs says that it was distilled, so it is known by the name of its repository or folder.
+TURBO_NAME = "sdxl-turbo"
+TURBO_DEFAULTS = Defaults(steps=4, guidance=1.0, clip_skip=2)
+
+
+class StableDiffusionXl(StableDiffusion):
+    """Stable Diffusion with a second text encoder, and a UNet that is told the picture's size."""
+
+    stems: ClassVar[Sequence[str]] = (TEXT_ENCODER, TEXT_ENCODER_2, UNET, VAE)
+    defaults = Defaults(steps=30, guidance=5.0, clip_skip=2)
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        if Path(public_name(source.name)).name == TURBO_NAME:
+            self.defaults = TURBO_DEFAULTS
+        index = source.config("model_index.json")
+        self._has_zeros_for_no_negative = index.get("force_zeros_for_empty_prompt", bool, True)
+
+    def _read_clips(self, source: Source, index: Config) -> list[Clip]:
+        if index.get("requires_aesthetics_score", bool, False) or component_class(index, "text_encoder") is None:
+            raise ModelError(f"{source.name} is an SDXL refiner, which is not supported. Use a base model.")
+        check_components(index, text_encoder_2=("CLIPTextModelWithProjection",), tokenizer_2=CLIP_TOKENIZERS)
+        first = Clip.read(source.config("text_encoder/config.json"), norms_features=False)
+        second = Clip.read(source.config("text_encoder_2/config.json"), norms_features=False, is_second=True)
+        return [first, second]
+
+    def _steps_offset(self, sampler: str) -> int:
+        """Read the offset from the scheduler's config, which diffusers' SDXL pipeline leaves as it is."""
+        config = self.scheduler.config
+        if sampler.startswith(("ddim", "lcm")):
+            config.insist(clip_sample=False)
+        offset = config.get("steps_offset", int, 0)
+        if offset < 0:
+            raise config.unsupported("steps_offset")
+        return offset
+
+    def _encoded_prompts(self, request: ImageRequest, settings: Settings) -> list[str]:
+        if request.negative is None and self._has_zeros_for_no_negative:
+            return [settings.prompt]
+        return settings.branch_prompts

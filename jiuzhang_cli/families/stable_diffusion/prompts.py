@@ -50,7 +50,7 @@ class PromptWork(NamedTuple):
         return Part(f"{self.plan.domain}/model", self.plans, Clip.unread, current_clip_name)
 
     def run(self, runner: Runner, branches: int) -> dict[str, Buffer]:
-        """The UNet's inputs. Branches beyond the prompts get zeros."""
+        """Encode the prompts into the UNet's inputs. Branches beyond the prompts get zeros."""
         encoded = []
         for index, ids in enumerate(self.ids):
             weights = {} if self.weights is None else {"weights": self.weights[index]}
@@ -78,7 +78,7 @@ class TextEncoder:
         self._plans = PlanCache()
 
     def chunks(self, text: str, syntax: str | None) -> list[Chunk]:
-        """At least one. A long text goes on in further chunks."""
+        """Cut a text into chunks of tokens, of which there is at least one."""
         if self.tokenizer is None:
             chunks = _cut([Token(0) for _ in text.split()], comma=None)
         elif is_weighted(text, syntax):
@@ -93,7 +93,7 @@ class TextEncoder:
         return chunks
 
     def work(self, prompts: Sequence[list[Chunk]], count: int, clip_skip: int) -> PromptWork:
-        """Each prompt is filled up to `count` chunks with empty ones."""
+        """Lay out the prompts for the encoder, each filled up to `count` chunks with empty ones."""
         if clip_skip > self.clip.layers:
             raise UsageError(f"`clip_skip` can be at most {self.clip.layers}, the layers of this text encoder.")
         ids = np.full((len(prompts), count, CONTEXT), self._padded([]), np.int64)
@@ -130,7 +130,7 @@ def _weighted_chunks(tokenizer: ClipTokenizer, text: str) -> list[Chunk]:
 
 
 def _cut(tokens: list[Token], comma: int | None) -> list[Chunk]:
-    """With a `comma`, the few tokens that follow a full chunk's last comma start the next chunk."""
+    """Cut tokens into chunks. With a `comma`, the few tokens after a full chunk's last comma start the next."""
     chunks: list[Chunk] = [[]]
     for token in tokens:
         last = chunks[-1]

@@ -77,7 +77,7 @@ def read_added_embedding(config: Config) -> AddedEmbedding | None:
 
 
 def read_inpaints(config: Config) -> bool:
-    """An inpainting UNet takes the latents, a mask, and the latents of what lies outside the mask."""
+    """Say whether the UNet inpaints. It then also takes a mask, and the latents of what lies outside it."""
     inputs = config.size("in_channels", 4)
     outputs = config.size("out_channels", 4)
     if inputs not in (outputs, 2 * outputs + 1):
@@ -92,7 +92,7 @@ def refuse_other_features(config: Config) -> None:
 
 
 def read_resolutions(config: Config) -> tuple[Resolution, ...]:
-    """From the largest picture to the smallest."""
+    """Read the blocks at each size of picture, from the largest to the smallest."""
     widths = config.items("block_out_channels", int, (320, 640, 1280, 1280))
     heads = config.items("attention_head_dim", int, (8,))  # despite its name, the count of heads
     if len(heads) == 1:
@@ -116,7 +116,7 @@ def read_resolutions(config: Config) -> tuple[Resolution, ...]:
 
 
 def read_sample_size(config: Config) -> tuple[int, int]:
-    """The height and width of the latents that the UNet was trained on."""
+    """Read the height and width of the latents that the UNet was trained on."""
     sides = config.items("sample_size", int, (64,))
     if len(sides) not in (1, 2) or not all(1 <= side <= LARGEST_SAMPLE_SIDE for side in sides):
         raise config.unsupported("sample_size")
@@ -133,7 +133,7 @@ def _was_saved_before(config: Config, version: tuple[int, int]) -> bool:
 
 
 def _blocks_attend(config: Config, key: str, plain_type: str, default: tuple[bool, ...]) -> tuple[bool, ...]:
-    """Whether each block of a list has attention."""
+    """Say for each block of a list whether it has attention."""
     if key not in config:
         return default
     attending_type = f"CrossAttn{plain_type}"

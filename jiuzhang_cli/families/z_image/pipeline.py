@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from math import prod
 from typing import ClassVar, NamedTuple
@@ -93,7 +92,7 @@ class ZImage:
         grid = (height // PATCH, width // PATCH)
         prompts = [self._prompt(text, grid) for text in settings.branch_prompts]
         sigmas = flow_sigmas(self.scheduler.config, even_sigmas(settings.steps), prod(grid))
-        canvas = Canvas.of(request, settings.size, partial(self._plans.get, self.vae.encode_plan))
+        canvas = Canvas.of(request, settings.size, lambda *sides: self._plans.get(self.vae.encode_plan, *sides))
         shape = (height * width, self.vae.channels)
         return ZImageJob(
             request=request,

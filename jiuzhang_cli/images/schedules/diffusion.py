@@ -1,7 +1,9 @@
-"""A diffusion model's noise levels, and the timesteps that a run visits."""
+"""A diffusion model's noise levels, and those that each kind of sampler visits, as diffusers chooses them."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from math import log
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -46,7 +48,10 @@ class Schedule:
         return spacing
 
     def timesteps(self, default_spacing: Spacing, spare: int = 0, whole: bool = True) -> list[float]:
-        """From noisy to clean. With a `spare`, they are spaced as if one more followed. `whole` rounds them."""
+        """List the timesteps that run, from noisy to clean.
+
+        With a `spare`, they are spaced as if one more followed. `whole` rounds them.
+        """
         count = self.training_timesteps
         places = self.steps + spare
         spacing = self.spacing(default_spacing)
@@ -85,7 +90,7 @@ def _betas(config: Config) -> np.ndarray:
 
 
 def _evenly_spaced(start: float, end: float, count: int) -> np.ndarray:
-    """What `torch.linspace` gives, to the last bit: it rounds its step to float32, and counts from the nearer end."""
+    """Compute `torch.linspace` to the last bit. It rounds its step to float32, and counts from the nearer end."""
     first = np.float32(start)
     last = np.float32(end)
     step = float((last - first) / np.float32(max(count - 1, 1)))
@@ -93,3 +98,84 @@ def _evenly_spaced(start: float, end: float, count: int) -> np.ndarray:
     from_first = float(first) + step * indexes
     from_last = float(last) - step * indexes[::-1]
     return np.where(indexes < count // 2, from_first, from_last).astype(np.float32)
+
+
+KARRAS_RHO = 7
+
+
+class Interval(NamedTuple):
+    """One step: its timestep, and the noise before and after it."""
+
+    timestep: float
+    sigma: float
+    next_sigma: float
+
+    @property
+    def length(self) -> float:
+        """Measure any step but the last, in log sigma."""
+        return log(self.sigma / self.next_sigma)
+
+
+Intervals = Callable[[Schedule], list[Interval]]
+
+
+def ddim(schedule: Schedule) -> list[Interval]:
+    """Go down by one stride at each step, whichever timestep comes next."""
+    stride = schedule.training_timesteps // schedule.steps
+    is_absent = "set_alpha_to_one" not in schedule.config.values  # diffusers takes that as true, and a null as false
+    ends_clean = schedule.config.get("set_alpha_to_one", bool, is_absent)
+    last_sigma = 0.0 if ends_clean else schedule.sigma(0)
+    intervals = []
+    for timestep in schedule.timesteps("leading"):
+        next_sigma = schedule.sigma(timestep - stride) if timestep >= stride else last_sigma
+        intervals.append(Interval(timestep, schedule.sigma(timestep), next_sigma))
+    return intervals
+
+
+def euler(schedule: Schedule) -> list[Interval]:
+    return _through_timesteps(schedule, schedule.timesteps("linspace", whole=False))
+
+
+def multistep(schedule: Schedule) -> list[Interval]:
+    return _through_timesteps(schedule, schedule.timesteps("linspace", spare=1))
+
+
+def singlestep(schedule: Schedule) -> list[Interval]:
+    return multistep(schedule.with_spacing("linspace"))
+
+
+def lcm(schedule: Schedule) -> list[Interval]:
+    distilled_steps = schedule.config.size("original_inference_steps", 50, schedule.training_timesteps)
+    if schedule.steps > distilled_steps:
+        raise UsageError(
+            f"`sampler=lcm` takes at most {distilled_steps} steps with this model, and is meant for 2 to 8."
+        )
+    places = distilled_steps - np.linspace(0, distilled_steps, schedule.steps, endpoint=False).astype(int)
+    timesteps = places * (schedule.training_timesteps // distilled_steps) - 1.0
+    return _through_timesteps(schedule, timesteps[schedule.skipped :].tolist())
+
+
+def karras(usual: Intervals, schedule: Schedule) -> list[Interval]:
+    """Choose the noise levels first, closer together as they fall, and give each the timestep that matches it.
+
+    The DPM solvers and UniPC span all that the model was trained on, in whole timesteps. The others keep their `usual`
+    first and last levels.
+    """
+    spans_all = usual in (multistep, singlestep)
+    if spans_all:
+        sigmas = schedule.sigmas[::-1]
+    else:
+        sigmas = np.array([interval.sigma for interval in usual(replace(schedule, skipped=0))])
+    highest, lowest = sigmas[[0, -1]] ** (1 / KARRAS_RHO)
+    sigmas = np.linspace(highest, lowest, schedule.steps)[schedule.skipped :] ** KARRAS_RHO
+    timesteps = np.interp(np.log(sigmas), np.log(schedule.sigmas), np.arange(schedule.training_timesteps))
+    return _through_sigmas((timesteps.round() if spans_all else timesteps).tolist(), sigmas.tolist())
+
+
+def _through_sigmas(timesteps: Sequence[float], sigmas: Sequence[float]) -> list[Interval]:
+    """Go from each noise level to the next, and from the last to none."""
+    return list(map(Interval, timesteps, sigmas, [*sigmas[1:], 0.0]))
+
+
+def _through_timesteps(schedule: Schedule, timesteps: Sequence[float]) -> list[Interval]:
+    return _through_sigmas(timesteps, [schedule.sigma(timestep) for timestep in timesteps])

@@ -82,7 +82,7 @@ def choose_sampler(scheduler: SchedulerConfig, requested: str | None) -> str:
 def read_schedule(
     scheduler: SchedulerConfig, sampler: str, steps: int, skipped: int, spacing: str | None = None
 ) -> Schedule:
-    """A `spacing` replaces the config's."""
+    """Read the schedule of one run. A `spacing` replaces the config's."""
     config = scheduler.config.over(**LCM_BETAS) if sampler.startswith("lcm") else scheduler.config
     schedule = Schedule.read(config, steps, skipped)
     if spacing and not follows_spacing(sampler):
@@ -91,7 +91,7 @@ def read_schedule(
 
 
 def _configured_sampler(scheduler: SchedulerConfig) -> str:
-    """A config may keep a key from another class, which its own class does not read."""
+    """Name the sampler that the config asks for. Pass over any key that it keeps from another class."""
     config = scheduler.config
     sampler = scheduler.default_sampler()
     variants = scheduler.rules.classes[scheduler.class_name].variants

@@ -9,10 +9,9 @@ import numpy as np
 
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
-from jiuzhang_cli.images.schedules import diffusion_intervals as intervals
+from jiuzhang_cli.images.schedules import diffusion
 from jiuzhang_cli.images.schedules import diffusion_updates as updates
-from jiuzhang_cli.images.schedules.diffusion import Schedule
-from jiuzhang_cli.images.schedules.diffusion_intervals import Interval, Intervals
+from jiuzhang_cli.images.schedules.diffusion import Interval, Intervals, Schedule
 from jiuzhang_cli.images.schedules.diffusion_updates import Update, ancestral, straight
 from jiuzhang_cli.multimodal.noise import Noise
 
@@ -29,18 +28,18 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "ddim": Method(intervals.ddim, partial(updates.first_order, straight)),
-    "euler": Method(intervals.euler, partial(updates.first_order, straight)),
-    "euler-a": Method(intervals.euler, partial(updates.first_order, ancestral)),
-    "dpmpp-2m": Method(intervals.multistep, partial(updates.multistep, straight)),
-    "dpmpp-2m-sde": Method(intervals.multistep, partial(updates.multistep, ancestral)),
-    "dpmpp-2s": Method(intervals.singlestep, partial(updates.singlestep, straight), carries=True),
-    "dpmpp-sde": Method(intervals.singlestep, partial(updates.singlestep, ancestral), carries=True),
-    "unipc": Method(intervals.multistep, updates.unipc, carries=True),
-    "lcm": Method(intervals.lcm, updates.lcm),
+    "ddim": Method(diffusion.ddim, partial(updates.first_order, straight)),
+    "euler": Method(diffusion.euler, partial(updates.first_order, straight)),
+    "euler-a": Method(diffusion.euler, partial(updates.first_order, ancestral)),
+    "dpmpp-2m": Method(diffusion.multistep, partial(updates.multistep, straight)),
+    "dpmpp-2m-sde": Method(diffusion.multistep, partial(updates.multistep, ancestral)),
+    "dpmpp-2s": Method(diffusion.singlestep, partial(updates.singlestep, straight), carries=True),
+    "dpmpp-sde": Method(diffusion.singlestep, partial(updates.singlestep, ancestral), carries=True),
+    "unipc": Method(diffusion.multistep, updates.unipc, carries=True),
+    "lcm": Method(diffusion.lcm, updates.lcm),
 }
 SAMPLERS = METHODS | {
-    name + KARRAS: method._replace(intervals=partial(intervals.karras, method.intervals))
+    name + KARRAS: method._replace(intervals=partial(diffusion.karras, method.intervals))
     for name, method in METHODS.items()
 }
 
@@ -48,9 +47,9 @@ SAMPLERS = METHODS | {
 def follows_spacing(name: str) -> bool:
     """Say whether the sampler's steps depend on the config's `timestep_spacing`."""
     usual = METHODS[name.removesuffix(KARRAS)].intervals
-    if usual is intervals.multistep:
+    if usual is diffusion.multistep:
         return not name.endswith(KARRAS)
-    return usual in (intervals.ddim, intervals.euler)
+    return usual in (diffusion.ddim, diffusion.euler)
 
 
 def updates_of(name: str, schedule: Schedule) -> list[Update]:

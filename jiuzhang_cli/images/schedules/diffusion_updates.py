@@ -9,8 +9,7 @@ from collections.abc import Callable
 from math import hypot, sqrt
 from typing import NamedTuple
 
-from jiuzhang_cli.images.schedules.diffusion import Schedule
-from jiuzhang_cli.images.schedules.diffusion_intervals import Interval
+from jiuzhang_cli.images.schedules.diffusion import Interval, Schedule
 
 # The spread of clean latents that consistency models assume.
 LCM_SIGMA_DATA = 0.5
@@ -35,7 +34,7 @@ class Update(NamedTuple):
     carry: Mix | None = None  # gives what the next step takes as `carried`
 
     def estimate_weights(self, prediction_type: str) -> list[float]:
-        """On the latents and the model's prediction."""
+        """Return the weights on the latents and on the model's prediction that give the estimate."""
         sigma = self.interval.sigma
         divisor = hypot(1, sigma)
         if prediction_type == "epsilon":
@@ -43,7 +42,7 @@ class Update(NamedTuple):
         return [1 / divisor, -sigma / divisor]
 
     def update_weights(self) -> list[float]:
-        """From and to the latents as they are stored."""
+        """Return the mix's weights, from and to the latents as they are stored."""
         return [weight / hypot(1, self.interval.next_sigma) for weight in self._on_stored_latents(self.mix)]
 
     def carry_weights(self) -> list[float]:
@@ -58,13 +57,13 @@ Move = Callable[[Interval], Mix]
 
 
 def straight(interval: Interval) -> Mix:
-    """A straight line towards the estimate."""
+    """Move in a straight line towards the estimate."""
     kept = interval.next_sigma / interval.sigma
     return Mix(latents=kept, estimate=1 - kept)
 
 
 def ancestral(interval: Interval) -> Mix:
-    """Overshoots the next noise level, and makes up the difference with fresh noise."""
+    """Go past the next noise level, and make up the difference with fresh noise."""
     kept = (interval.next_sigma / interval.sigma) ** 2
     return Mix(latents=kept, estimate=1 - kept, noise=interval.next_sigma * sqrt(1 - kept))
 
@@ -74,7 +73,7 @@ def first_order(move: Move, intervals: list[Interval], schedule: Schedule) -> li
 
 
 def multistep(move: Move, intervals: list[Interval], schedule: Schedule) -> list[Update]:
-    """DPM-Solver++ 2M: extrapolates the estimate in log sigma, on every step but the first and the last."""
+    """Extrapolate the estimate in log sigma, on every step but the first and the last (DPM-Solver++ 2M)."""
     updates = first_order(move, intervals, schedule)
     for index in range(1, len(intervals) - 1):
         interval, mix, _ = updates[index]
@@ -84,7 +83,7 @@ def multistep(move: Move, intervals: list[Interval], schedule: Schedule) -> list
 
 
 def singlestep(move: Move, intervals: list[Interval], schedule: Schedule) -> list[Update]:
-    """DPM-Solver++ 2S: every second step but the last starts again from before the first, with both estimates."""
+    """Start every second step but the last again from before the first, with both estimates (DPM-Solver++ 2S)."""
     updates = [Update(interval, move(interval), carry=Mix(latents=1)) for interval in intervals]
     for index in range(1, len(intervals) - 1):
         if (schedule.skipped + index) % 2:
@@ -97,7 +96,7 @@ def singlestep(move: Move, intervals: list[Interval], schedule: Schedule) -> lis
 
 
 def unipc(intervals: list[Interval], schedule: Schedule) -> list[Update]:
-    """Predicts as DPM-Solver++ 2M does, and corrects each prediction once its estimate is known.
+    """Predict as DPM-Solver++ 2M does, and correct each prediction once its estimate is known.
 
     All of the correction but that estimate's share is known a step earlier, and is what is carried.
     """
@@ -118,7 +117,7 @@ def unipc(intervals: list[Interval], schedule: Schedule) -> list[Update]:
 
 
 def lcm(intervals: list[Interval], schedule: Schedule) -> list[Update]:
-    """Jumps to the estimate, and adds all of the next level's noise anew."""
+    """Jump to the estimate, and add all of the next level's noise anew."""
     timestep_scaling = schedule.config.positive("timestep_scaling", 10.0)
     updates = []
     for interval in intervals:
@@ -130,7 +129,7 @@ def lcm(intervals: list[Interval], schedule: Schedule) -> list[Update]:
 
 
 def _corrector_shares(earlier: Interval, interval: Interval) -> tuple[float, float]:
-    """The shares of the estimates before and after a step's own, in UniPC's second-order corrector."""
+    """Compute the shares of the estimates before and after a step's own, in UniPC's second-order corrector."""
     length = interval.length
     moved = straight(interval).estimate
     first_moment = 1 / moved - 1 / length

@@ -33,7 +33,7 @@ class SchedulerRules(NamedTuple):
 
 class SchedulerConfig:
     def __init__(self, source: Source, indexed_class: str | None, rules: SchedulerRules) -> None:
-        """`indexed_class` is the one that model_index.json names, which diffusers prefers to the file's own."""
+        """Read and check the config. `indexed_class` is from model_index.json, and wins over the file's own."""
         stored = source.config("scheduler/scheduler_config.json")
         # diffusers forgets these keys as it loads the file, so that they take the new class's defaults.
         defaulted = stored.items("_use_default_values", str, ())
@@ -50,7 +50,7 @@ class SchedulerConfig:
             self.config.refuse_unknown({*rules.honoured, *variants}, rules.harmless, rules.neutral)
 
     def default_sampler(self) -> str:
-        """The sampler that the config asks for. Raises if that is one that we lack."""
+        """Name the sampler that the config asks for, and refuse one that we lack."""
         known = self.rules.classes.get(self.class_name)
         if known is None:
             raise self._lacking(f"the scheduler {self.class_name}")
