@@ -37,7 +37,7 @@ class WeightForms:
         self._is_brief = passes + prompt_tokens // INTEGER_ROWS < PASSES_THAT_REPAY_TILES
 
     def arithmetic(self, part: Part, weights: Weights) -> str:
-        """By default float32 on a CPU, and on a GPU the type that most of the part is stored in."""
+        """Choose the type to compute in: by default float32 on a CPU, and on a GPU the part's commonest type."""
         dtype: str = self.options.dtype
         if dtype == "auto":
             is_gpu_backend = not self.device.is_host and self.options.backend == "tuned"
@@ -48,7 +48,7 @@ class WeightForms:
         return "float32" if overflows or not self.device.supports(dtype) else dtype
 
     def packed_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
-        """The weights that are packed as they are loaded: for `quant`, and into the tiles that CPU kernels read."""
+        """Find the weights that are packed as they load: for `quant`, and into the tiles that CPU kernels read."""
         is_tiled = part.traits.has_language_weights and not self._is_brief
         tiled = self._tiled_specs(part, weights) if is_tiled else {}
         return {**self.quant_specs(part, weights), **tiled}
@@ -58,7 +58,10 @@ class WeightForms:
         return tiled_specs(part.plans, weights) if has_integer_kernels else {}
 
     def quant_specs(self, part: Part, weights: Weights) -> Mapping[str, Spec]:
-        """What `quant` changes. A picture model's GGUF blocks keep their values, and go to the integer kernels."""
+        """Find the weights that `quant` changes.
+
+        A picture model's GGUF blocks keep their values, and go to the integer kernels.
+        """
         if self.options.quant == "none" or part.traits.needs_precision:
             return {}
         read = manifest(part.plans)
@@ -72,7 +75,10 @@ class WeightForms:
         return Packer(self.device.threads, self.note)
 
     def packed(self, weights: Weights, part: Part) -> Weights:
-        """The same object for each request, by which the scheduler knows the weights that it already holds."""
+        """Wrap the weights so that they are packed as they are read.
+
+        Each request gets the same object, by which the scheduler knows the weights that it already holds.
+        """
         specs = self.packed_specs(part, weights)
         if not specs:
             return weights
