@@ -16,6 +16,10 @@ WIDEST_HEAD = 4096
 # Plans compute in float32, which holds these with room for a few products.
 SMALLEST_NUMBER = 1e-30
 LARGEST_NUMBER = 1e30
+# The `layer_types` of a model in which some layers see every token, and the others are of a cheaper kind.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
 
 
 @dataclass(frozen=True)
@@ -120,3 +124,24 @@ def stored_dtype(config: Config, default: str = "float32") -> str:
     """Read the type that the config claims for its weights, for sizing. The files themselves have the last word."""
     claimed = config.get("dtype", str, config.get("torch_dtype", str, default))
     return claimed if claimed in ("bfloat16", "float16", "float32") else default
+
+
+def layer_kinds(config: Config, usual: tuple[str, ...], cheaper: str) -> tuple[str, ...]:
+    """Read each layer's kind. The `usual` kinds apply if the config does not list them."""
+    kinds = config.items("layer_types", str, usual)
+    if len(kinds) != len(usual) or not set(kinds) <= {FULL, cheaper}:
+        raise config.fault(f"layer_types must name {FULL} or {cheaper} for each layer")
+    return kinds
+
+
+def periodic_kinds(config: Config, layers: int, period: int, cheaper: str) -> tuple[str, ...]:
+    """Read each layer's kind. By default, only the last layer of each `period` sees every token."""
+    usual = tuple(cheaper if (layer + 1) % period else FULL for layer in range(layers))
+    return layer_kinds(config, usual, cheaper)
+
+
+def sliding_windows(config: Config, layers: int, first_sliding_layer: int) -> tuple[int | None, ...]:
+    """Return each layer's window, or None for a layer that sees every token."""
+    window = config.size("sliding_window") if "sliding_window" in config else None
+    usual = tuple(SLIDING if layer >= first_sliding_layer else FULL for layer in range(layers))
+    return tuple(window if kind == SLIDING else None for kind in layer_kinds(config, usual, SLIDING))

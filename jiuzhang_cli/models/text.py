@@ -7,8 +7,7 @@ from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.states import PAGE_TOKENS, page_span
 from jiuzhang_cli.families.registry import ASSISTANTS, TEXT_ARCHITECTURES, family_of_type, resolve
-from jiuzhang_cli.models.config import Config
-from jiuzhang_cli.models.layer_kinds import FULL
+from jiuzhang_cli.models.config import FULL, Config
 from jiuzhang_cli.models.layers import DECODER, Table
 from jiuzhang_cli.models.storage import Storage
 

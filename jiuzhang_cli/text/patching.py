@@ -16,8 +16,8 @@ from jiuzhang_cli.engine.changes import UNEDITED, add_after
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.engine.states import PAGE_TOKENS
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.models.config import LINEAR
 from jiuzhang_cli.models.delta_net import HasDeltaNet
-from jiuzhang_cli.models.layer_kinds import LINEAR
 from jiuzhang_cli.models.text import Sizes
 from jiuzhang_cli.text.decoding import Feed
 from jiuzhang_cli.text.model import TextModel

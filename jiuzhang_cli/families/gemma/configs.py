@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from jiuzhang_cli.families.gemma.decoder import Gemma, Heads
-from jiuzhang_cli.models.config import MOST_LAYERS, WIDEST_HEAD, Config, stored_dtype
+from jiuzhang_cli.models.config import FULL, MOST_LAYERS, SLIDING, WIDEST_HEAD, Config, periodic_kinds, stored_dtype
 from jiuzhang_cli.models.experts import MOST_EXPERTS, STACKED_AND_FUSED, Experts
-from jiuzhang_cli.models.layer_kinds import FULL, SLIDING, periodic_kinds
 from jiuzhang_cli.models.rotary import Rotary, read_rotary, rope_kind
 from jiuzhang_cli.models.text import refuse_shared_switches
 

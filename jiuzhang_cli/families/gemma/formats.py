@@ -20,8 +20,7 @@ from jiuzhang_cli.checkpoints.tokenizers.rules import (
     TokenizerClass,
     sentencepiece_decoder,
 )
-from jiuzhang_cli.models.config import MOST_LAYERS, Config
-from jiuzhang_cli.models.layer_kinds import FULL, SLIDING
+from jiuzhang_cli.models.config import FULL, MOST_LAYERS, SLIDING, Config
 from jiuzhang_cli.text.tools.formats import CallFormat
 
 GEMMA3_OPTIONAL_KEYS = {

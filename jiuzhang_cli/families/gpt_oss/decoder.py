@@ -16,10 +16,9 @@ from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.pieces import WHOLE, Piece
 from jiuzhang_cli.engine.plan import FLOATS, Spec
 from jiuzhang_cli.machines.packing import stored_spec
-from jiuzhang_cli.models.config import Config, stored_dtype
+from jiuzhang_cli.models.config import SLIDING, Config, periodic_kinds, stored_dtype
 from jiuzhang_cli.models.decoder import Decoder
 from jiuzhang_cli.models.experts import STACKED, STACKED_AND_FUSED, expert_storage, read_experts
-from jiuzhang_cli.models.layer_kinds import SLIDING, periodic_kinds
 from jiuzhang_cli.models.rotary import rope_section
 
 # Those of transformers' config class.

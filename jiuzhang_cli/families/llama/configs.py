@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.config import Config, sliding_windows
 from jiuzhang_cli.models.decoder import USUAL_SIZES, Decoder
-from jiuzhang_cli.models.layer_kinds import sliding_windows
 from jiuzhang_cli.models.text import refuse_windows
 
 MISTRAL = USUAL_SIZES | {

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.config import Config, sliding_windows
 from jiuzhang_cli.models.decoder import Decoder
-from jiuzhang_cli.models.layer_kinds import sliding_windows
 from jiuzhang_cli.models.rotary import QueryGrowth, rope_section
 from jiuzhang_cli.models.storage import HEAD, Storage
 

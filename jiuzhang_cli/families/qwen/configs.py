@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.config import Config, sliding_windows
 from jiuzhang_cli.models.decoder import USUAL_SIZES, Decoder
 from jiuzhang_cli.models.encoder import CausalEncoder, is_classifier
 from jiuzhang_cli.models.experts import experts_by_layer
-from jiuzhang_cli.models.layer_kinds import sliding_windows
 
 QWEN = USUAL_SIZES | {
     "vocab_size": 151936,

@@ -12,7 +12,7 @@ from jiuzhang_cli.engine.builder import Scope, Value, call, named
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.families.qwen.vl import Qwen3Vl, interleaved_axes, text_section
 from jiuzhang_cli.models.attention_rules import Cached
-from jiuzhang_cli.models.config import Config
+from jiuzhang_cli.models.config import LINEAR, Config, periodic_kinds
 from jiuzhang_cli.models.decoder import Decoder, mlp, rotary
 from jiuzhang_cli.models.delta_net import TRANSPOSED, DeltaNet, delta_net
 from jiuzhang_cli.models.experts import (
@@ -24,7 +24,6 @@ from jiuzhang_cli.models.experts import (
     routed_experts,
 )
 from jiuzhang_cli.models.heads import head_builder, spans_scorer
-from jiuzhang_cli.models.layer_kinds import LINEAR, periodic_kinds
 from jiuzhang_cli.models.layers import appended, embedding, kv_cache, linear, rms_norm
 from jiuzhang_cli.models.rotary import rope_section
 from jiuzhang_cli.models.storage import HEAD
