@@ -30,10 +30,9 @@ if TYPE_CHECKING:
 
     from jiuzhang_cli.embeddings.model import EmbeddingModel
     from jiuzhang_cli.embeddings.request import Ranked
-    from jiuzhang_cli.images.estimates import DenoisingStep
     from jiuzhang_cli.images.model import ImageModel
     from jiuzhang_cli.images.request import ImageRequest
-    from jiuzhang_cli.images.result import ImageResult
+    from jiuzhang_cli.images.result import DenoisingStep, ImageResult
     from jiuzhang_cli.text.lens import LensResult
     from jiuzhang_cli.text.patching import PatchResult
     from jiuzhang_cli.text.scoring import ScoreResult

@@ -6,10 +6,16 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from jiuzhang_cli.engine.buffers import Array, Buffer
-from jiuzhang_cli.engine.plan import Plan
+from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.images.settings import Settings
 from jiuzhang_cli.multimodal.noise import Noise
 from jiuzhang_cli.multimodal.runner import Runner, check_finite
+
+# Takes a step's index, the latents after it, and its estimate of the clean ones.
+Watcher = Callable[[int, np.ndarray, np.ndarray], None]
+
+# A plan from `latents` and `time` to a `velocity`, and its other inputs.
+Branch = tuple[Plan, Mapping[str, Buffer]]
 
 
 class Denoiser(Protocol):
@@ -54,10 +60,6 @@ class Start(NamedTuple):
     kept: Mapping[str, np.ndarray] = {}
 
 
-# Takes a step's index, the latents after it, and its estimate of the clean ones.
-Watcher = Callable[[int, np.ndarray, np.ndarray], None]
-
-
 def denoise(
     runner: Runner,
     denoiser: Denoiser,
@@ -94,3 +96,25 @@ def denoise(
 
 def _copied(values: Array) -> np.ndarray:
     return np.array(Buffer.of(values).numpy())
+
+
+class BranchesInTurn:
+    """A denoiser whose guidance branches run one after the other."""
+
+    def __init__(self, runner: Runner, branches: Sequence[Branch]) -> None:
+        self.runner = runner
+        self.branches = branches
+        first_plan, _ = branches[0]
+        _, tokens, channels = first_plan.pond["velocity"].shape
+        self.velocities = runner.zeros((len(branches), tokens, channels))
+
+    def time(self, timestep: float) -> np.ndarray:
+        return np.array([[timestep]], np.float32)
+
+    def predict(self, latents: Array, timestep: float) -> Buffer:
+        for row, (plan, inputs) in enumerate(self.branches):
+            velocity = self.runner.run(plan, latents=latents, time=self.time(timestep), **inputs)["velocity"]
+            # Branches may share a plan, so each result is copied out before the next run.
+            place = Spec(velocity.shape)
+            self.velocities.view(place, row * place.nbytes).write(velocity)
+        return self.velocities

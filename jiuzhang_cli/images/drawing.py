@@ -13,10 +13,9 @@ from jiuzhang_cli.engine.memory import shared_bytes
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.images import parameters
-from jiuzhang_cli.images.estimates import DenoisingStep
 from jiuzhang_cli.images.family import Job
 from jiuzhang_cli.images.pipeline import Pipeline
-from jiuzhang_cli.images.result import ImageResult
+from jiuzhang_cli.images.result import DenoisingStep, ImageResult
 from jiuzhang_cli.images.settings import Settings
 from jiuzhang_cli.multimodal.prompts import Writer
 from jiuzhang_cli.multimodal.runner import plans_of
@@ -24,12 +23,15 @@ from jiuzhang_cli.runtime.session import Timings
 
 
 class Drawing:
-    """Making one checks the request's memory and opens the weights. It then draws each of its `seeds` when asked."""
+    """A request that is ready to draw.
+
+    Making one checks the request's memory and opens the weights. It then draws each of its `seeds` when asked.
+    """
 
     def __init__(
         self, name: str, pipeline: Pipeline, job: Job, seeds: range, once: bool, write: Writer, records: bool
     ) -> None:
-        """`records` says whether each picture holds its settings."""
+        """Check the job's memory and open its weights. `records` says whether each picture holds its settings."""
         session = pipeline.runner.session
         self.name = name
         self.seeds = seeds
@@ -103,11 +105,11 @@ class Drawing:
 
     @property
     def layout(self) -> Layout | None:
-        """The sequence that the denoiser attends over, or None if its attention is not block-causal."""
+        """Describe the sequence that the denoiser attends over, or return None if its attention is not block-causal."""
         return self._pipeline.family.attention_layout(self._job)
 
     def attention_layout(self) -> tuple[Layout, int]:
-        """The layout of the denoiser's attention, and the bytes of cache that its prefix fills."""
+        """Return the layout of the denoiser's attention, and the bytes of cache that its prefix fills."""
         layout = self.layout
         if layout is None:
             raise ModelError(f"{self.name} has no block-causal mask: in a UNet, every pixel sees every other.")

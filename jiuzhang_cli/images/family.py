@@ -16,6 +16,7 @@ from jiuzhang_cli.images.canvas import Canvas
 from jiuzhang_cli.images.denoising import Denoiser, Sampler
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.settings import Settings
+from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.multimodal.noise import Noise
 from jiuzhang_cli.multimodal.prompts import Writer
 from jiuzhang_cli.multimodal.runner import Runner
@@ -23,6 +24,8 @@ from jiuzhang_cli.runtime.loading import Adapter, unchanged
 
 if TYPE_CHECKING:
     from jiuzhang_cli.editing.language import Place
+
+LIBRARIES = ("diffusers", "transformers")
 
 
 class PromptKeys(NamedTuple):
@@ -77,19 +80,40 @@ class ImageFamily(Protocol[FamilyJob]):
     def __init__(self, source: Source) -> None: ...
 
     def job(self, request: ImageRequest) -> FamilyJob:
-        """Checks the request, fills in its defaults, tokenises its prompts and builds its plans."""
+        """Check the request, fill in its defaults, tokenise its prompts and build its plans."""
 
     def parts(self, job: FamilyJob) -> Sequence[Part]:
-        """Every plan of the job, grouped by the weights that it reads, in the order that the groups run."""
+        """Group the job's plans by the weights that they read, in the order that the groups run."""
 
     def attention_layout(self, job: FamilyJob) -> Layout | None:
-        """The sequence that the denoiser attends over, or None if its attention is not block-causal."""
+        """Describe the sequence that the denoiser attends over, or return None if it is not block-causal."""
 
     def first_latents(self, runner: Runner, job: FamilyJob, noise: Noise) -> np.ndarray:
         """Draw the noise that one picture starts from, shaped as the sampler takes it."""
 
     def condition(self, runner: Runner, job: FamilyJob) -> Denoiser:
-        """Encodes the prompts and any references. The result serves every seed."""
+        """Encode the prompts and any references. The result serves every seed."""
 
     def decode(self, runner: Runner, job: FamilyJob, latents: Buffer) -> Buffer:
-        """Pixels from about -1 to 1, shaped [1, height, width, channels]."""
+        """Decode latents into pixels from about -1 to 1, shaped [1, height, width, channels]."""
+
+
+def component_class(index: Config, component: str) -> str | None:
+    """Return the class that model_index.json names for a component, or None if it names none.
+
+    A class from the checkpoint's own code comes with its module's name.
+    """
+    entry = index.get(component, list, [None, None])
+    if entry == [None, None]:
+        return None
+    if len(entry) != 2 or not all(isinstance(name, str) for name in entry):
+        raise index.fault(f"{component} should name a library and a class")
+    library, name = entry
+    return str(name) if library in LIBRARIES else f"{library}.{name}"
+
+
+def check_components(index: Config, **supported: tuple[str, ...]) -> None:
+    """Refuse a model_index.json that gives a component any class but those listed for it."""
+    for component, classes in supported.items():
+        if component_class(index, component) not in (None, *classes):
+            raise index.unsupported(component)

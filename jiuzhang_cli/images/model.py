@@ -50,10 +50,13 @@ def pipeline_name(source: Source) -> str:
 
 
 class ImageModel:
-    """Making one reads the configs. It keeps its plans between requests, and their stages where there is room."""
+    """A checkpoint that draws.
+
+    Making one reads the configs. It keeps its plans between requests, and their stages where there is room.
+    """
 
     def __init__(self, source: Source, session: Session, name: str, write: Writer) -> None:
-        """`write` runs the checkpoint's text side, for a family that reasons before it draws."""
+        """Read the configs. `write` runs the checkpoint's text side, for a family that reasons before it draws."""
         if session.options.quant == "q4":
             raise UsageError("`quant=q4` applies only to text models. Image models take q8.")
         self.source = source
@@ -89,7 +92,7 @@ class ImageModel:
         return Drawing(self.name, self._pipeline, job, seeds, once, self.write, records=not request.no_metadata)
 
     def fetch(self) -> None:
-        """Downloads every file that a request could need, and checks the weights."""
+        """Download every file that a request could need, and check the weights."""
         for file in self.family.occasional_files:
             self.source.find(file)
         if missing := self.family.job(self.family.plainest_request).missing_files:
@@ -98,11 +101,11 @@ class ImageModel:
         self.prepare(self.family.plainest_request, once=True)
 
     def forget_request(self) -> None:
-        """Makes the next request encode its prompt, even if it is the same as the last."""
+        """Make the next request encode its prompt, even if it is the same as the last."""
         self._pipeline.forget_job()
 
     def release(self) -> None:
-        """Drops all that is kept beside the weights, so that its memory can serve something else."""
+        """Drop all that is kept beside the weights, so that its memory can serve something else."""
         self._pipeline.release()
 
     def _refuse_what_the_family_lacks(self, request: ImageRequest) -> None:

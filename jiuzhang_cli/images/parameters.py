@@ -58,7 +58,7 @@ class Recorded(NamedTuple):
 
 
 def describe(request: ImageRequest, settings: Settings, options: Options, model: str, seed: int) -> str:
-    """The prompt, any negative prompt, and one last line of fields."""
+    """Write a picture's settings as text: the prompt, any negative prompt, and one last line of fields."""
     width, height = settings.size
     fields = {
         "Steps": str(settings.steps),
@@ -83,7 +83,7 @@ def describe(request: ImageRequest, settings: Settings, options: Options, model:
 
 
 def model_label(model: str) -> str:
-    """A local model that has an alias's name is marked, so that it is not taken for the published one."""
+    """Name a model for the record. Mark a local one that has an alias's name, to tell it from the published one."""
     name = public_name(model)
     return f"./{name}" if name in ALIASES and name != model else name
 
@@ -109,7 +109,7 @@ def recorded_in(picture: Image.Image) -> Recorded:
 
 
 def origin_of(picture: Image.Image) -> Origin | None:
-    """The seed and size that a picture records, if it records both."""
+    """Read the seed and size that a picture records, if it records both."""
     fields = recorded_in(picture).fields
     seed = re.fullmatch(r"\d{1,20}", fields.get("Seed", ""))
     size = re.fullmatch(r"(\d{1,9})x(\d{1,9})", fields.get("Size", ""))
@@ -158,7 +158,7 @@ def _request_fields(request: ImageRequest) -> dict[str, str]:
 
 
 def _changed(values: Declared, names: dict[str, str]) -> dict[str, str]:
-    """By field, those of the options that are not at their defaults."""
+    """Spell, by field, each of the options that is not at its default."""
     changed = [name for name, rules in options_of(type(values)).items() if getattr(values, name) != rules.default]
     return {field: str(getattr(values, name)) for field, name in names.items() if name in changed}
 
@@ -171,5 +171,5 @@ def _unquoted(value: str) -> str:
 
 
 def _quoted(value: str) -> str:
-    """A value is quoted only if it could be taken for the end of its field."""
+    """Quote a value, but only if it could be taken for the end of its field."""
     return json.dumps(value, ensure_ascii=False) if re.search(r'[,:\n"]', value) else value

@@ -30,7 +30,7 @@ class Pipeline:
         self._is_denoising = False
 
     def load(self, job: Job, timings: Timings, once: bool) -> None:
-        """Checks the job's memory, and opens its weights. With `once`, no stage is kept after use."""
+        """Check the job's memory, and open its weights. With `once`, no stage is kept after use."""
         self.runner.timings = timings
         if self._job is not None and _is_same_work(job, self._job):
             return
@@ -56,7 +56,7 @@ class Pipeline:
         return self.runner.editor.parts
 
     def pixels(self, seed: int, on_step: Callable[[], None], watcher: Watcher | None = None) -> np.ndarray:
-        """A picture of the loaded job, as bytes shaped [height, width, channels]."""
+        """Draw one picture of the loaded job, as bytes shaped [height, width, channels]."""
         job = self._job
         runner = self.runner
         assert job is not None

@@ -38,7 +38,7 @@ class Group:
 
 
 def is_weighted(text: str, syntax: str | None) -> bool:
-    """Whether the text is to be read by `sections`. Syntax that no model here can follow is refused."""
+    """Say whether the text is to be read by `sections`. Refuse syntax that no model here can follow."""
     if syntax == "plain":
         return False
     searched = text if syntax == "a1111" else RATIO_OR_TIME.sub("", text)
@@ -51,7 +51,7 @@ def is_weighted(text: str, syntax: str | None) -> bool:
 
 
 def has_syntax(text: str) -> bool:
-    """Whether only `prompt_syntax=plain` has the text read as it stands."""
+    """Say whether the text needs `prompt_syntax=plain` to be read as it stands."""
     try:
         return is_weighted(text, "auto")
     except UsageError:
@@ -59,7 +59,7 @@ def has_syntax(text: str) -> bool:
 
 
 def sections(text: str) -> list[list[Phrase]]:
-    """The text's phrases, in one list for each stretch between the `BREAK`s."""
+    """Parse the text into weighted phrases, in one list for each stretch between the `BREAK`s."""
     if re.search(r"\bAND\b", text):
         raise UsageError(f"AND combines separate prompts, which is not supported. Write 'and'. {AS_WORDS}")
     found: list[list[Phrase]] = [[]]
@@ -71,7 +71,7 @@ def sections(text: str) -> list[list[Phrase]]:
 
 
 def _phrases(text: str) -> Iterator[Phrase]:
-    """Neighbours of equal weight are one phrase, and so are tokenised together."""
+    """Join neighbouring pieces of equal weight into phrases, so that they are tokenised together."""
     for weight, pieces in groupby(_pieces(text), key=lambda piece: piece.weight):
         if not abs(weight) <= LARGEST_WEIGHT:
             raise UsageError(
@@ -81,7 +81,10 @@ def _phrases(text: str) -> Iterator[Phrase]:
 
 
 def _pieces(text: str) -> list[Phrase]:
-    """A bracket that closes nothing is text. One that is never closed holds to the end."""
+    """Cut the text at its brackets, and weigh each piece.
+
+    A bracket that closes nothing is text. One that is never closed holds to the end.
+    """
     group = Group(None, 1.0)
     groups = [group]
     square_depth = 0

@@ -17,7 +17,7 @@ def check_count(pictures: Sequence[Image.Image], most: int) -> None:
 
 
 def reference_latents(runner: Runner, pictures: Sequence[Image.Image], vae_plans: Sequence[Plan]) -> Buffer:
-    """A token for each latent pixel, for all the pictures end to end."""
+    """Encode the pictures as a token for each latent pixel, end to end."""
     by_picture = []
     for picture, plan in zip(pictures, vae_plans, strict=True):
         by_picture.append(runner.results(plan, image=vae_input(picture))["latents"])
@@ -27,7 +27,7 @@ def reference_latents(runner: Runner, pictures: Sequence[Image.Image], vae_plans
 
 
 def as_one_sequence(runner: Runner, pieces: Sequence[Buffer]) -> Buffer:
-    """Shaped [1, tokens, width]."""
+    """Join the pieces into one buffer shaped [1, tokens, width]."""
     width = pieces[0].shape[-1]
     tokens = sum(piece.level for piece in pieces) // width
     return runner.joined(pieces, (1, tokens, width))

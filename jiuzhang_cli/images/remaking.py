@@ -88,7 +88,7 @@ class Remake:
         return default if label == model_label(default) else self._located(label, "model")
 
     def model_options(self, model: str, typed: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of `Options`. The recorded ones apply only to the model that is recorded."""
+        """Return the keywords for `Options`. The recorded ones apply only to the model that is recorded."""
         if self.fields.get("Model", "").removeprefix("./") != public_name(model):
             return dict(typed)
         found = {name: self.fields[field] for field, name in MODEL_FIELDS.items() if field in self.fields}
@@ -97,7 +97,7 @@ class Remake:
         return found | dict(typed)
 
     def keywords(self) -> dict[str, Any]:
-        """Those of an `ImageRequest`."""
+        """Return the keywords for an `ImageRequest`."""
         for field, name in PICTURE_FIELDS.items():
             if field in self.fields and name not in self.typed:
                 raise UsageError(f"{self.path} was made with `{name}`, which it does not hold. Give that again.")
@@ -125,7 +125,7 @@ class Remake:
         return found | dict(self.typed)
 
     def follows_stored_schedule(self, source: Source) -> bool:
-        """Whether the recorded steps only count the checkpoint's own, which asking for them would replace."""
+        """Say whether the recorded steps only count the checkpoint's own, which asking for them would replace."""
         if "steps" in self.typed or "Stored schedule" in self.fields:
             return False
         stored = source.config("model_index.json", optional=True).items("sample_sigmas", float, ())
@@ -133,7 +133,7 @@ class Remake:
 
     @contextmanager
     def refusals_explained(self) -> Iterator[None]:
-        """Says where an option came from, if one that the user did not type is refused inside the block."""
+        """Say where an option came from, if one that the user did not type is refused inside the block."""
         try:
             yield
         except UsageError as error:
@@ -142,7 +142,10 @@ class Remake:
             raise UsageError(f"{error} The setting that is refused comes from {self.path}.") from error
 
     def _without_effect(self) -> Iterator[str]:
-        """The options that the others leave nothing to do. No flag can remove a recorded one, so they are dropped."""
+        """Name the recorded options that the others leave nothing to do.
+
+        No flag can remove one, so they are dropped.
+        """
         if not self._is_guided():
             yield "negative"
         if self.typed.get("reason") == "none":
@@ -180,13 +183,13 @@ class Remake:
         return edits
 
     def _located(self, label: str, option: str) -> str:
-        """The reverse of `model_label`."""
+        """Find the model that `model_label` gave this label."""
         if label in ALIASES or (self.is_ours and HUB_NAME.fullmatch(label)):
             return label
         return str(self._nearby(label.removeprefix("./"), option, ("", ".safetensors")))
 
     def _nearby(self, name: str, option: str, suffixes: tuple[str, ...] = ("",)) -> Path:
-        """It is looked for here and beside the picture. A picture is not trusted to name any other place."""
+        """Look for a file here and beside the picture. A picture is not trusted to name any other place."""
         if re.fullmatch(r"[^/\\\0]+", name) and name.strip(".") and len(name.encode()) < 240:
             for folder in (Path.cwd(), self.path.parent.absolute()):
                 for suffix in suffixes:

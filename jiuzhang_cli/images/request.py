@@ -137,27 +137,27 @@ class ImageRequest(Declared):
 
     @property
     def texts(self) -> list[str]:
-        """The prompt and any negative prompt."""
+        """List the prompt and any negative prompt."""
         return [text for text in (self.prompt, self.negative) if text]
 
     @property
     def given_size(self) -> Size | None:
-        """`size`, unless it is left to the model."""
+        """Return `size`, unless it is left to the model."""
         return None if self.size == "auto" else self.size
 
     @property
     def references(self) -> tuple["Image", ...]:
-        """`image`, in a request whose pictures have been read."""
+        """Return `image`, of a request whose pictures have been read."""
         return cast("tuple[Image, ...]", self.image)
 
     @property
     def init_picture(self) -> "Image | None":
-        """`init`, in a request whose pictures have been read."""
+        """Return `init`, of a request whose pictures have been read."""
         return cast("Image | None", self.init)
 
     @property
     def mask_picture(self) -> "Image | None":
-        """`mask`, in a request whose pictures have been read."""
+        """Return `mask`, of a request whose pictures have been read."""
         return cast("Image | None", self.mask)
 
     @property

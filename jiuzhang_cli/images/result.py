@@ -1,8 +1,10 @@
-"""Finished pictures."""
+"""What a caller is given: finished pictures, and a view of each denoising step on the way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -10,7 +12,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ImageResult:
-    """Its fields are those of `jz gen-image --json`. Each picture's `info["parameters"]` records its settings."""
+    """A request's finished pictures.
+
+    Its fields are those of `jz gen-image --json`. Each picture's `info["parameters"]` records its settings.
+    """
 
     model: str
     images: list["Image"]
@@ -27,16 +32,16 @@ class ImageResult:
 
     @property
     def size(self) -> tuple[int, int]:
-        """Of the first picture."""
+        """Return the first picture's size."""
         return self.sizes[0]
 
     @property
     def reasoning(self) -> str | None:
-        """Of the first picture."""
+        """Return what the model wrote before the first picture."""
         return self.reasonings[0]
 
     def as_json(self, paths: Sequence[str]) -> dict[str, Any]:
-        """`paths` are where the pictures were written."""
+        """Describe the result for `--json`. `paths` are where the pictures were written."""
         by_picture = zip(paths, self.seeds, self.sizes, self.reasonings, strict=True)
         images = [
             {"path": path, "seed": seed, "width": width, "height": height, **_with_reasoning(reasoning)}
@@ -57,3 +62,20 @@ class ImageResult:
 
 def _with_reasoning(reasoning: str | None) -> dict[str, str]:
     return {"reasoning": reasoning} if reasoning else {}
+
+
+@dataclass(frozen=True, eq=False)
+class DenoisingStep:
+    """One finished step. The arrays are copies, shaped [height, width, channels], and may be kept."""
+
+    seed: int
+    index: int  # from 0
+    steps: int
+    timestep: float
+    latents: np.ndarray = field(repr=False)  # after this step, with the noise that is left
+    estimate: np.ndarray = field(repr=False)  # the clean latents, as the model sees them now
+    _decode: "Callable[[np.ndarray], Image]" = field(repr=False)
+
+    def picture(self) -> "Image":
+        """Decode the estimate, now or at any later time. Each call runs the VAE."""
+        return self._decode(self.estimate)

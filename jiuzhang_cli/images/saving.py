@@ -23,7 +23,7 @@ def format_of(path: Path) -> str:
 
 
 def free_name(prompt: str, seed: int) -> Path:
-    """An unused name in the current folder. It has only the prompt's letters and digits, so it stays there."""
+    """Find an unused name in the current folder. It has only the prompt's letters and digits, so it stays there."""
     words = re.findall(r"[^\W_]+", normalize("NFC", prompt).lower())
     stem = "-".join(words)[:LONGEST_STEM].strip("-") or "image"
     path = Path(f"{stem}-{seed}.png")

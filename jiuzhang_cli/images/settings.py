@@ -22,12 +22,12 @@ class Settings:
 
     @property
     def branch_prompts(self) -> list[str]:
-        """The denoiser runs once for the prompt, and with guidance once more for the negative prompt."""
+        """List the prompt, and with guidance the negative prompt. The denoiser runs once for each."""
         return [self.prompt] if self.negative is None else [self.prompt, self.negative]
 
 
 def exact_text(number: float) -> str:
-    """With every digit that it takes to read the same number back, and 7 for 7.0."""
+    """Spell a number with every digit that it takes to read it back, and 7.0 as 7."""
     return repr(number).removesuffix(".0")
 
 
@@ -37,7 +37,7 @@ def refuse_all_samplers_but_euler(request: ImageRequest, model: str) -> None:
 
 
 def negative_prompt(request: ImageRequest, guidance: float) -> str | None:
-    """What guidance steers away from, or None if there is no guidance."""
+    """Return what guidance steers away from, or None if there is no guidance."""
     if guidance > 1:
         return request.negative or ""
     if request.negative is not None:
@@ -51,7 +51,7 @@ def check_prompt_length(tokens: int, most: int) -> None:
 
 
 def check_grid(size: Size, grid: int) -> None:
-    """Refuses a size whose sides are not multiples of `grid`."""
+    """Refuse a size whose sides are not multiples of `grid`."""
     width, height = (max(grid, (side + grid // 2) // grid * grid) for side in size)
     if (width, height) != size:
         raise UsageError(f"This model takes sizes in multiples of {grid}. The nearest is `size={width}x{height}`.")

@@ -32,7 +32,9 @@ class Loop(NamedTuple):
 
 
 class PictureEditor:
-    """Making one refuses what cannot take effect. `parts` are then the job's, with each changed plan in its place.
+    """A request's edits, fitted to a picture's plans.
+
+    Making one refuses what cannot take effect. `parts` are then the job's, with each changed plan in its place.
 
     A plan outside the denoising loop runs once for each guidance branch, and counts as part of iteration 0.
     """

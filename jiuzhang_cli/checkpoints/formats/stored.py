@@ -72,7 +72,10 @@ CASTS = {
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Its spec is known without reading it. `load` gives the bytes as stored, memory-mapped if the format allows."""
+    """A tensor that has not been read yet.
+
+    Its spec is known without reading it. `load` gives the bytes as stored, memory-mapped if the format allows.
+    """
 
     spec: Spec
     load: Callable[[], Buffer]
@@ -143,7 +146,7 @@ class StoredTensor:
         return self._converted(partial(_chosen_rows, order), spec)
 
     def rows_between(self, start: int, end: int) -> "StoredTensor":
-        """Slice the first axis, without copying."""
+        """Select rows along the first axis, without copying."""
         spec = self.spec._replace(shape=(end - start, *self.spec.shape[1:]))
         offset = start * self.spec.nbytes // self.spec.shape[0]
         return replace(self, load_piece=None)._converted(lambda buffer, _: buffer.view(spec, offset), spec)

@@ -27,7 +27,10 @@ SAVED = "_saved"
 
 
 class TextLoras:
-    """Making one opens the files and checks them against the model, so a wrong one is refused before a download."""
+    """All of a text model's LoRAs.
+
+    Making one opens the files and checks them against the model, so a wrong one is refused before a download.
+    """
 
     def __init__(
         self, files: Sequence[Lora], config: Config, architecture: TextArchitecture, store: WeightStore

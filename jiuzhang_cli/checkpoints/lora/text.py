@@ -47,7 +47,10 @@ def bare_name(name: str) -> str:
 
 @dataclass
 class TextLora:
-    """Its keys are bare names. An embedding counts as a product with a one-hot vector, so its `down` is wide."""
+    """The updates that one file holds.
+
+    Its keys are bare names. An embedding counts as a product with a one-hot vector, so its `down` is wide.
+    """
 
     file: WatchedFile
     pairs: dict[str, dict[Role, StoredTensor]] = field(default_factory=lambda: defaultdict(dict))  # by layer

@@ -25,7 +25,10 @@ class Branches:
 
 
 class CachedPrefix:
-    """Each branch has a cache slot, and one run of the step's plan serves them all."""
+    """A denoiser that computes its prefix once.
+
+    Each branch has a cache slot, and one run of the step's plan serves them all.
+    """
 
     def __init__(self, runner: Runner, branches: Branches, timesteps: Sequence[float], guidance: float) -> None:
         """Encode any references, and fill the caches."""

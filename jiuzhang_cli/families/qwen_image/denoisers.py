@@ -10,7 +10,7 @@ import numpy as np
 from jiuzhang_cli.engine.buffers import Array, Buffer
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.families.qwen_image.transformer import Transformer
-from jiuzhang_cli.images.branches import Branch, BranchesInTurn
+from jiuzhang_cli.images.denoising import Branch, BranchesInTurn
 from jiuzhang_cli.models.picture_layers import Grid
 from jiuzhang_cli.models.token_sequence import TokenSequence
 from jiuzhang_cli.multimodal.runner import PlanCache, Runner
@@ -20,7 +20,10 @@ Condition = Mapping[str, Buffer]
 
 
 class CachedPrefix:
-    """Each branch has a cache slot, and one run of the step's plan serves them all."""
+    """A denoiser that computes its prefix once.
+
+    Each branch has a cache slot, and one run of the step's plan serves them all.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class CachedPrefix:
 
 
 class WholeSequence(BranchesInTurn):
-    """Each branch runs its whole sequence under the mask."""
+    """A denoiser with no cache. Each branch runs its whole sequence under the mask."""
 
     def __init__(
         self,

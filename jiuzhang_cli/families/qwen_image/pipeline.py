@@ -26,9 +26,8 @@ from jiuzhang_cli.families.qwen_image.text_encoder import TextEncoder
 from jiuzhang_cli.families.qwen_image.transformer import Transformer
 from jiuzhang_cli.families.qwen_image.vae import SCALE, Vae
 from jiuzhang_cli.images.canvas import INIT_OPTIONS, Canvas, chosen_size
-from jiuzhang_cli.images.components import check_components, component_class
 from jiuzhang_cli.images.denoising import Denoiser
-from jiuzhang_cli.images.family import Job
+from jiuzhang_cli.images.family import Job, check_components, component_class
 from jiuzhang_cli.images.own_files import FILE_OPTIONS, OwnFiles
 from jiuzhang_cli.images.references import check_count
 from jiuzhang_cli.images.request import ImageRequest

@@ -112,7 +112,7 @@ class InferredConfigs:
             "beta_end": 0.012,
             "set_alpha_to_one": False,
             "prediction_type": self._prediction_type(),
-            "sd2_single_file": self.parts.is_sd2,
+            "larger_if_v_prediction": self.parts.is_sd2,
             **(XL_SCHEDULER if self.is_xl else {}),
         }
 

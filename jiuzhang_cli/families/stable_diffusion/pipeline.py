@@ -30,8 +30,7 @@ from jiuzhang_cli.families.stable_diffusion.settings import Defaults, SettingsCh
 from jiuzhang_cli.families.stable_diffusion.spellings import lora_parts
 from jiuzhang_cli.families.stable_diffusion.unet import Unet
 from jiuzhang_cli.images.canvas import Canvas
-from jiuzhang_cli.images.components import check_components, component_class
-from jiuzhang_cli.images.family import PromptKeys
+from jiuzhang_cli.images.family import PromptKeys, check_components, component_class
 from jiuzhang_cli.images.prompt_syntax import is_weighted
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.diffusion_config import DIFFUSION_RULES, read_schedule

@@ -61,7 +61,7 @@ class SettingsChooser:
         return chosen_size(request, self.grid, self._trained_size(prediction_type))
 
     def _trained_size(self, prediction_type: str) -> Size:
-        if self.scheduler.config.get("sd2_single_file", bool, False) and prediction_type == "v_prediction":
+        if self.scheduler.config.get("larger_if_v_prediction", bool, False) and prediction_type == "v_prediction":
             return SD2_V_SIZE
         return self.sample_size
 

@@ -50,7 +50,7 @@ DIFFUSION_RULES = SchedulerRules(
     honoured=(
         *("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "prediction_type", "timestep_spacing"),
         *("set_alpha_to_one", "original_inference_steps", "timestep_scaling"),
-        "sd2_single_file",  # ours, in the config that is inferred for a single file
+        "larger_if_v_prediction",  # ours, in the config that is inferred for a single file
     ),
     harmless=(
         # Most of diffusers' pipelines override these two. Where one does not, its family reads them.

@@ -52,7 +52,10 @@ REPEATED_IMAGE_FIELDS = (
 
 
 class Against:
-    """Call `check` and `follow`, make it a listener of the run's steps, and then call `compare`."""
+    """One comparison of a traced run with a reference library.
+
+    Call `check` and `follow`, make it a listener of the run's steps, and then call `compare`.
+    """
 
     model: Model
     process: Child

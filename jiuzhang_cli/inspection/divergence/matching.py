@@ -63,7 +63,10 @@ class LeftOut(NamedTuple):
 
 
 class Matching:
-    """Making one does the work. Each of the log's ponds ends in `findings` or in `left_out`."""
+    """A log's ponds, paired with a recording's tensors and compared.
+
+    Making one does the work. Each of the log's ponds ends in `findings` or in `left_out`.
+    """
 
     def __init__(self, log: TraceLog, recording: TraceLog, name_map: NameMap, options: DiffOptions) -> None:
         self.options = options

@@ -14,7 +14,10 @@ MOST_MAP_ENTRIES = 10_000
 
 
 class NameMap:
-    """Each key is one or more whole dotted parts of a name. Its value replaces them, and None leaves the name out."""
+    """A table that respells ponds' names.
+
+    Each key is one or more whole dotted parts of a name. Its value replaces them, and None leaves the name out.
+    """
 
     def __init__(self, entries: Mapping[str, str | None]) -> None:
         self.entries = entries

@@ -81,7 +81,7 @@ class StageHooks(ABC):
         self.depth = 0
 
     def attach(self, root: nn.Module, stack: ExitStack) -> None:
-        """Hook every submodule, until `stack` is closed."""
+        """Put hooks on every submodule, until `stack` is closed."""
         for name, module in root.named_modules():
             if not isinstance(module, UNRECORDED):
                 stack.enter_context(module.register_forward_pre_hook(partial(self._before, name), with_kwargs=True))

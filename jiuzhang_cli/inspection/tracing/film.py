@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from jiuzhang_cli.files import PLOT_SUFFIXES, write_whole
-from jiuzhang_cli.images.estimates import DenoisingStep
+from jiuzhang_cli.images.result import DenoisingStep
 from jiuzhang_cli.inspection.figures import literal_text, save_figure
 from jiuzhang_cli.multimodal.pixels import on_white
 

@@ -37,7 +37,10 @@ class WorkCounter:
 
 
 class Contender:
-    """Making one gets it ready. Our main contender then also has a settled `workload`, `conditions` and `work`."""
+    """One engine that a benchmark measures.
+
+    Making one gets it ready. Our main contender then also has a settled `workload`, `conditions` and `work`.
+    """
 
     counts_memory = True
 

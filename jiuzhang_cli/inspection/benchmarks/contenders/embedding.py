@@ -67,7 +67,7 @@ def sample_texts(tokenizer: Tokenizer, limit: int) -> list[str]:
 
 
 class EmbeddingContender(Contender, ABC):
-    """Its time runs from the texts to their vectors, so it includes tokenising."""
+    """An engine that embeds texts. Its time runs from the texts to their vectors, so it includes tokenising."""
 
     corpus: Corpus
 
