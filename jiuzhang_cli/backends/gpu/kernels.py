@@ -24,7 +24,7 @@ SHORTEST_BUCKET = 256
 
 
 def launch(step: Step, buffers: Mapping[str, Buffer], rows: Mapping[str, np.ndarray], arithmetic: str) -> Launch:
-    """The call that runs a step: a kernel of this file where one suits it, and otherwise its plain compute."""
+    """Make the call that runs a step: a kernel of this file where one suits it, or else its plain compute."""
     out = buffers[step.write]
     reads = [buffers[name] for name in step.reads]
     if step.machine == "update_cache" and _has_a_token_a_row(reads[1], reads[-1]):
@@ -48,7 +48,7 @@ def _tensors(*buffers: Buffer) -> list[Tensor]:
 
 
 def bucket(length: int) -> int:
-    """The length rounded up to one of two sizes an octave, so an answer meets few shapes and masks few keys."""
+    """Round a length up to one of two sizes an octave, so an answer meets few shapes and masks few keys."""
     octave = 1 << (length - 1).bit_length()
     grain = max(octave // 4, SHORTEST_BUCKET)
     return length + -length % grain
@@ -90,7 +90,7 @@ def decode_attention(
 
 
 def product(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-    """A linear step that writes straight into its pond."""
+    """Compute a linear step straight into its pond."""
     left = x.flatten(0, -2).to(out.dtype)
     right = weight.flatten(1).T
     if bias is None:
@@ -102,7 +102,7 @@ def product(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
 def _converting_launch(
     machine: Machine, step: Step, buffers: Mapping[str, Buffer], rows: Mapping[str, np.ndarray], arithmetic: str
 ) -> Launch:
-    """Plain compute, on reads that are first converted to the type that it should work in."""
+    """Make the call that converts a step's reads to their working types, and runs its plain compute."""
     out = buffers[step.write].torch()
     reads = plain_operands(step, buffers, rows)
     dtypes = _working_types(machine, [buffers[name].spec for name in step.reads], arithmetic)
@@ -121,7 +121,7 @@ def _converting_launch(
 
 
 def _working_types(machine: Machine, reads: list[Spec], arithmetic: str) -> dict[int, str]:
-    """By index, the type that each read is converted to. The others are used as they are."""
+    """Return, by index, the type that each read is converted to. The others are used as they are."""
     if machine.kind in ("move", "lookup"):
         return {}
     if machine.kind == "product":  # its weights follow its input

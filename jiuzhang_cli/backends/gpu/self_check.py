@@ -41,7 +41,7 @@ class Trial(NamedTuple):
 
 
 def disagreement(device: Device) -> str | None:
-    """What the device gets wrong, in words, or None if it agrees with the CPU in every type that it has."""
+    """Say what the device gets wrong, or return None if it agrees with the CPU in every type that it has."""
     dtypes = [dtype for dtype in TOLERANCES if device.supports(dtype)]
     for trial in trials():
         expected = _outputs(Scheduler(ReferenceBackend(), device=Device(device.threads)), trial)
@@ -61,7 +61,7 @@ def _outputs(scheduler: Scheduler, trial: Trial) -> list[np.ndarray]:
 
 
 def trials() -> Iterator[Trial]:
-    """No plan has a residual connection, which would hide a lost result behind its own input."""
+    """Yield the small plans to check. None has a residual connection, which would hide a lost result."""
     yield _on_tokens("products", _products)
     yield _on_tokens("activations", _activations)
     yield _on_tokens("attention", _attention)
@@ -110,7 +110,7 @@ def _linear(w: Scope, x: Value, outputs: int = WIDTH) -> Value:
 
 
 def _on_tokens(name: str, layer: Callable[[Scope, Value], Value]) -> Trial:
-    """A layer, on many tokens and then on one, as those take different kernels."""
+    """Try a layer on many tokens and then on one, as those take different kernels."""
     builder = Builder(name, DOMAIN, tokens=24)
     plan = builder.finish(y=layer(builder.root.layer, builder.input("x", 1, "tokens", WIDTH)))
     return Trial(plan, [{"x": _drawn("x", 1, tokens, WIDTH)} for tokens in (24, 1)])
@@ -124,7 +124,7 @@ def _products(w: Scope, x: Value) -> Value:
 
 
 def _activations(w: Scope, x: Value) -> Value:
-    """Side by side, so that none can flatten another's fault."""
+    """Apply the activations side by side, so that none can flatten another's fault."""
     x = _linear(w.before, x)
     results = [call("gelu", x, approximate=kind) for kind in ("none", "tanh")]
     results += [call("quick_gelu", x), call("soft_cap", x, cap=2.0), call("sigmoid_gate", x, x)]
@@ -175,7 +175,7 @@ class _Tokens(NamedTuple):
 
 
 def _projections(w: Scope, tokens: _Tokens) -> tuple[Value, Value, Value]:
-    """Queries, and keys and values with fewer heads."""
+    """Project to queries, and to keys and values with fewer heads."""
     q = call("rope", _linear(w.q, tokens.x), tokens.angles, pairing="halves")
     k = call("rope", _linear(w.k, tokens.x, KEY_HEADS * HEAD_WIDTH), tokens.angles, pairing="halves")
     return q, k, _linear(w.v, tokens.x, KEY_HEADS * HEAD_WIDTH)

@@ -102,7 +102,7 @@ class SigmoidGate(Float32Kernel):
     machines = ("sigmoid_gate",)
 
     def accepts(self) -> bool:
-        """There is a gate for each value, or one for each token."""
+        """Accept a gate for each value, or one for each token."""
         x, gates = self.operands.reads
         return gates.shape in (x.shape, (*x.shape[:-1], 1)) and super().accepts()
 
@@ -156,7 +156,7 @@ class Elementwise(Float32Kernel):
     machines = tuple(machine for machine, _ in OPERATIONS)
 
     def accepts(self) -> bool:
-        """It broadcasts nothing."""
+        """Accept only reads of the output's shape, since the routine broadcasts nothing."""
         return all(read == self.operands.out for read in self.operands.reads)
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
