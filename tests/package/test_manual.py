@@ -177,7 +177,7 @@ def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
 
 
 def test_the_worked_example_quotes_the_source():
-    source = (ROOT / "jiuzhang_cli/families/gpt2/decoder.py").read_text()
+    source = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("jiuzhang_cli/families/*/*.py"))
     blocks = re.findall(r"(?s)```python\n(?!# families/)(.*?)```", (ROOT / "docs/adding-a-model.md").read_text())
     assert blocks and all(line.strip() in source for block in blocks for line in block.splitlines())
 
