@@ -95,7 +95,7 @@ def _reported_gpu() -> str | None:
 
 
 def _checked_gpu(name: str, threads: int | None) -> Device:
-    from jiuzhang_cli.backends.gpu.verdicts import fault_of
+    from jiuzhang_cli.backends.gpu.self_check import fault_of
 
     try:
         gpu = open_gpu(name, threads)

@@ -236,9 +236,9 @@ def test_a_copy_of_the_package_that_is_not_installed_compiles_its_own_routines(t
     copy = shutil.copytree(Path(cache.__file__).parents[2], tmp_path / "jiuzhang_cli", ignore=ignored)
     (copy / "backends/cpu/compiled/only_here.py").write_text("def answer(unused: int) -> int:\n    return 42\n")
     script = """
-from jiuzhang_cli.backends.cpu import cache, loader, team
+from jiuzhang_cli.backends.cpu import cache, team
 routine = cache.Routine("only_here.answer")
-print(team.c_function(loader.load([routine], 1, len)[routine], 1)(0))
+print(team.c_function(cache.load([routine], 1, len)[routine], 1)(0))
 """
     environment = os.environ | {"JZ_CACHE": str(tmp_path / "cache")}
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment) == b"42\n"

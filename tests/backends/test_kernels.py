@@ -11,7 +11,7 @@ import torch
 
 from jiuzhang_cli.backends.cpu import program
 from jiuzhang_cli.backends.cpu.backend import COMPILED_KERNELS, TORCH_KERNELS
-from jiuzhang_cli.backends.cpu.cache import Routine
+from jiuzhang_cli.backends.cpu.cache import Routine, load
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format
 from jiuzhang_cli.backends.cpu.kernels import attention, products, strassen, with_torch
 from jiuzhang_cli.backends.cpu.kernels.attention import PagedAttention, UnmaskedAttention, UpdateCache
@@ -22,7 +22,6 @@ from jiuzhang_cli.backends.cpu.kernels.norms import RmsNorm
 from jiuzhang_cli.backends.cpu.kernels.products import IntegerProduct, NarrowProduct, OrderedProduct, WideProduct
 from jiuzhang_cli.backends.cpu.kernels.rowwise import Elementwise, Embedding
 from jiuzhang_cli.backends.cpu.kernels.strassen import StrassenProduct
-from jiuzhang_cli.backends.cpu.loader import load
 from jiuzhang_cli.machines.blocks import OWN_BLOCKS
 from jiuzhang_cli.machines.experts import Mixture
 from jiuzhang_cli.machines.packing import matrix_size

@@ -10,11 +10,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from jiuzhang_cli.backends.cpu.cache import Routine
+from jiuzhang_cli.backends.cpu.cache import Routine, load
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format
 from jiuzhang_cli.backends.cpu.kernels.products import IntegerProduct, UnpackingProduct
 from jiuzhang_cli.backends.cpu.kernels.rowwise import Embedding
-from jiuzhang_cli.backends.cpu.loader import load
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor

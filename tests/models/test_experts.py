@@ -10,7 +10,7 @@ from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 from transformers.models.qwen3_moe import modeling_qwen3_moe
 
 from jiuzhang_cli.backends.gpu import kernels
-from jiuzhang_cli.backends.gpu.experts import picked_experts
+from jiuzhang_cli.backends.gpu.kernels import picked_experts
 from jiuzhang_cli.checkpoints.quantised import packed_specs
 from jiuzhang_cli.checkpoints.weights import StoredWeights
 from jiuzhang_cli.engine.buffers import Buffer, spec_of

@@ -79,7 +79,7 @@ def spoiling(name, dtype, factor):
 @pytest.fixture
 def verdicts(tmp_path, monkeypatch):
     """The folder of verdicts, empty, on a machine that seems to have a GPU's driver."""
-    monkeypatch.setattr("jiuzhang_cli.backends.gpu.verdicts.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("jiuzhang_cli.backends.gpu.self_check.cache_folder", lambda: tmp_path)
     monkeypatch.setattr(devices, "may_have_gpu", lambda: True)
     monkeypatch.setattr(devices, "sys", SimpleNamespace(platform="linux"))  # where `auto` may give text a GPU
     return tmp_path / "devices"
@@ -229,7 +229,7 @@ def test_a_cache_that_cannot_be_written_costs_only_the_check(plug_in, checks, ve
 
 
 def test_auto_prefers_cuda_then_mps_and_an_absent_device_is_refused(jz, llama, verdicts, monkeypatch):
-    monkeypatch.setattr("jiuzhang_cli.backends.gpu.verdicts.fault_of", lambda gpu: None)
+    monkeypatch.setattr("jiuzhang_cli.backends.gpu.self_check.fault_of", lambda gpu: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_name", str)
     for cuda, mps, kind in [(True, True, Cuda), (False, True, Mps), (False, False, Device)]:

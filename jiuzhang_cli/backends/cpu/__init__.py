@@ -2,5 +2,5 @@
 
 `backend.py` picks one of `kernels/` for each step. Most kernels turn their step into ops, each a call of a routine in
 `compiled/`. A run of ops is a `program.py`, which a `team.py` of threads works through with no Python in between.
-`loader.py` brings the routines' machine code from the `cache.py` on disk, which compiles whatever it lacks.
+`cache.py` links the routines' machine code from disk, and compiles whatever is missing there.
 """

@@ -9,23 +9,19 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import converts_float16
 from jiuzhang_cli.backends.cpu.kernels import (
     attention,
     convolution,
-    editing,
     encoder_products,
     experts,
     norms,
-    parts,
     products,
     recurrence,
     rowwise,
-    scaling,
     strassen,
     with_torch,
 )
-from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands
+from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Workspace
 from jiuzhang_cli.backends.cpu.launches import BoundStep, launches_of
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.backends.cpu.team import OwnTeam, Team, TorchTeam, openmp_parallel
-from jiuzhang_cli.backends.cpu.workspace import Workspace
 from jiuzhang_cli.backends.passes.fusion import fuse
 from jiuzhang_cli.backends.passes.rewrites import drop_unread, hoist, rewritten, share_rows, widen_vectors
 from jiuzhang_cli.engine.buffers import Buffer
@@ -50,8 +46,8 @@ COMPILED_KERNELS: tuple[type[Kernel], ...] = (
     strassen.StrassenProduct,
     products.WideProduct,
     products.UnpackingProduct,
-    parts.PartialProduct,
-    parts.Concat,
+    products.PartialProduct,
+    rowwise.Concat,
     attention.PagedAttention,
     attention.UpdateCache,
     attention.PackedAttention,
@@ -74,8 +70,8 @@ COMPILED_KERNELS: tuple[type[Kernel], ...] = (
     rowwise.TakeTokens,
     rowwise.Take,
     rowwise.Elementwise,
-    scaling.Scaling,
-    editing.Edit,
+    rowwise.Scaling,
+    rowwise.Edit,
 )
 TORCH_KERNELS: tuple[type[Kernel], ...] = (
     with_torch.RepeatedProduct,

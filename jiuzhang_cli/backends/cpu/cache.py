@@ -1,12 +1,13 @@
-"""The routines' object code on disk: a folder for each processor and source, and a checked file for each routine."""
+"""The routines' object code: kept on disk by processor and source, and linked once for every backend in a process."""
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from importlib.util import source_hash
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jiuzhang_cli import system
 from jiuzhang_cli.backends.cpu import compiled
@@ -16,6 +17,7 @@ from jiuzhang_cli.children import PYTHON, child_environment
 from jiuzhang_cli.engine.states import PAGE_TOKENS
 from jiuzhang_cli.errors import RunError
 from jiuzhang_cli.machines import blocks, packing
+from jiuzhang_cli.system import resident_bytes
 
 CHECKSUM_BYTES = 8
 # Each compiler process first spends a second on importing Numba, so more of them gain little.
@@ -144,3 +146,46 @@ def _run_compilers(folder: Path, routines: Sequence[Routine], count: int) -> str
             stack.callback(process.kill)  # in case this process is interrupted
         output = b"".join(process.communicate()[0] for process in processes)
     return output.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+_lock = threading.Lock()
+_addresses: dict[Routine, int] = {}
+_growths: list[int] = []  # of resident memory, at each loading
+_noted: set[str] = set()
+
+
+@cache
+def _linker() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(jit=True)
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+
+
+def load(routines: Iterable[Routine], threads: int, note: Callable[[str], None]) -> Mapping[Routine, int]:
+    """Link the routines and return their addresses. Any that the cache lacks are compiled on `threads` cores."""
+
+    def note_once(message: str) -> None:
+        if message not in _noted:
+            _noted.add(message)
+            note(message)
+
+    with _lock:
+        if missing := [routine for routine in dict.fromkeys(routines) if routine not in _addresses]:
+            before = resident_bytes()
+            from llvmlite.binding import ObjectFileRef
+
+            linker = _linker()
+            for code in object_code(missing, threads, note_once):
+                linker.add_object_file(ObjectFileRef.from_data(code))
+            linker.finalize_object()
+            _addresses.update({routine: linker.get_function_address(routine.name) for routine in missing})
+            _growths.append(resident_bytes() - before)
+    return _addresses
+
+
+def loaded_bytes() -> int:
+    """Count the resident memory that loading routines has taken so far."""
+    return sum(_growths)

@@ -5,9 +5,8 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from jiuzhang_cli.backends.cpu.cache import Routine
+from jiuzhang_cli.backends.cpu.cache import Routine, load
 from jiuzhang_cli.backends.cpu.kernels.kernel import Work
-from jiuzhang_cli.backends.cpu.loader import load
 from jiuzhang_cli.backends.cpu.program import Op, Program
 from jiuzhang_cli.backends.cpu.team import Team
 from jiuzhang_cli.engine.buffers import Buffer

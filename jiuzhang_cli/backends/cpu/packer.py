@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from math import gcd
 
-from jiuzhang_cli.backends.cpu.cache import Routine
+from jiuzhang_cli.backends.cpu.cache import Routine, load
 from jiuzhang_cli.backends.cpu.compiled.arguments import Pack
 from jiuzhang_cli.backends.cpu.compiled.sizes import PANEL, ceil_divide
 from jiuzhang_cli.backends.cpu.kernels.kernel import format_of
-from jiuzhang_cli.backends.cpu.loader import load
 from jiuzhang_cli.backends.cpu.program import Op, Program
 from jiuzhang_cli.backends.cpu.team import OwnTeam
 from jiuzhang_cli.engine.buffers import Buffer

@@ -1,16 +1,24 @@
 """The self-check: small plans run on a GPU, through its backend, and on the CPU's reference backend, and must agree.
 
-A fault in a driver, or in Torch's support for it, can give wrong numbers and no error.
+A fault in a driver, or in Torch's support for it, can give wrong numbers and no error. The verdict is kept for each
+device, driver and version.
 """
 
+import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from jiuzhang_cli import __version__
 from jiuzhang_cli.backends.gpu.backend import GpuBackend
+from jiuzhang_cli.backends.gpu.devices import Gpu
 from jiuzhang_cli.backends.reference.backend import ReferenceBackend
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
@@ -19,8 +27,11 @@ from jiuzhang_cli.engine.pieces import WHOLE, Piece
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.engine.states import FIRST_STATE, PAGE_TOKENS
+from jiuzhang_cli.errors import RunError
+from jiuzhang_cli.files import write_whole
 from jiuzhang_cli.machines.blocks import OWN_BLOCKS
 from jiuzhang_cli.machines.packing import TILE_ROWS, packed_spec
+from jiuzhang_cli.system import cache_folder
 
 DOMAIN = "self_check"
 WIDTH = 64
@@ -250,3 +261,27 @@ def _prefixed() -> Trial:
     return Trial(
         builder.finish(y=mixed), [inputs | {"rows": np.array([[0, 0, 9]]), "prefix_rows": np.array([[0, 9, 9]])}]
     )
+
+
+def fault_of(gpu: Gpu) -> str | None:
+    """Say what the GPU gets wrong, or return None. Torch's own errors may not last, so they are raised."""
+    gpu.allocate(Spec((1,)))  # a virtual machine may report a GPU on which it cannot allocate
+    subject = {"device": gpu.description, "driver": gpu.driver(), "torch": torch.__version__, "jz": __version__}
+    file = cache_folder() / "devices" / f"{sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
+    verdict = _read_verdict(file)
+    if verdict is None:
+        verdict = subject | {"fault": disagreement(gpu)}
+        gpu.release()
+        with suppress(OSError, RunError):  # with a read-only cache, every run checks for itself
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(file, json.dumps(verdict).encode())
+    fault = verdict["fault"]
+    return None if fault is None else f"{fault} (delete {file} to check again)"
+
+
+def _read_verdict(file: Path) -> dict[str, str | None] | None:
+    """Read a kept verdict, or return None if its file is missing or damaged."""
+    try:
+        return {"fault": json.loads(file.read_bytes())["fault"]}
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return None

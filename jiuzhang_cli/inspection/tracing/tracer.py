@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jiuzhang_cli.backends.cpu.loader import loaded_bytes
+from jiuzhang_cli.backends.cpu.cache import loaded_bytes
 from jiuzhang_cli.embeddings.model import Encoding
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Event

@@ -14,11 +14,10 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import (
     ceil_divide,
     even_row_block,
 )
-from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Work, are_float32, format_of, has_format
+from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Regions, Work, are_float32, format_of, has_format
 from jiuzhang_cli.backends.cpu.kernels.products import WideProduct
 from jiuzhang_cli.backends.cpu.kernels.strassen import StrassenProduct
 from jiuzhang_cli.backends.cpu.program import HEAVY, Op
-from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.engine.scheduler import Launch

@@ -16,12 +16,11 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import (
     pairing,
     vector_lanes,
 )
-from jiuzhang_cli.backends.cpu.kernels.kernel import Operands, Work
+from jiuzhang_cli.backends.cpu.kernels.kernel import Operands, Regions, Work
 from jiuzhang_cli.backends.cpu.kernels.products import CompiledProduct
 from jiuzhang_cli.backends.cpu.kernels.rowwise import OPERATIONS
 from jiuzhang_cli.backends.cpu.processor import has_spare_adders, target_processor
 from jiuzhang_cli.backends.cpu.program import HEAVY, Op
-from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.backends.passes.fusion import fuse
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Plan, Spec

@@ -17,10 +17,9 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import (
     SCRATCH_BYTES,
     ceil_divide,
 )
-from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Work, are_float32, format_of
+from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Regions, Work, are_float32, format_of
 from jiuzhang_cli.backends.cpu.kernels.products import OUTPUT_WORK, narrow_routine_reads
 from jiuzhang_cli.backends.cpu.program import HEAVY, LARGEST_CHUNK, Op
-from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.pieces import OnDemand
 from jiuzhang_cli.engine.plan import Spec

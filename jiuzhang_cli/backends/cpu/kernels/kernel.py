@@ -1,4 +1,4 @@
-"""What a kernel is."""
+"""What a kernel is, and the workspace in which the pieces of one step meet."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,10 +8,48 @@ from jiuzhang_cli.backends.cpu.compiled.arguments import Format
 from jiuzhang_cli.backends.cpu.compiled.sizes import NARROW_ROWS, converts_float16
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.backends.cpu.program import Op
-from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.memory import aligned, aligned_zeros
 from jiuzhang_cli.engine.plan import Plan, Spec, Step
 from jiuzhang_cli.engine.scheduler import Launch
+
+# Memory costs nothing until it is touched, and a workspace that regrows strands the old one with the steps bound to it.
+RESERVED_BYTES = 64 << 20
+
+
+def new_bytes(count: int) -> Buffer:
+    return Buffer(Spec((count,), "uint8"), aligned_zeros(count))
+
+
+class Workspace:
+    """Steps run in turn, so they all use the same memory."""
+
+    def __init__(self) -> None:
+        self.memory = new_bytes(0)
+
+    def at_least(self, nbytes: int) -> Buffer:
+        if len(self.memory.owner) < nbytes:
+            self.memory = new_bytes(max(2 * nbytes, RESERVED_BYTES))
+        return self.memory
+
+
+class Regions:
+    """Named regions of the workspace, end to end. A kernel's budget and its addresses both come from here."""
+
+    def __init__(self, **specs: Spec) -> None:
+        self.specs = specs
+        self.offsets = {}
+        self.nbytes = 0
+        for name, spec in specs.items():
+            self.offsets[name] = self.nbytes
+            self.nbytes += aligned(spec.nbytes)
+
+    def addresses(self, workspace: Buffer) -> dict[str, int]:
+        return {name: workspace.address + offset for name, offset in self.offsets.items()}
+
+    def buffer(self, workspace: Buffer, name: str) -> Buffer:
+        return workspace.view(self.specs[name], self.offsets[name])
+
 
 # What a bound step does, in order: ops for the compiled routines, and calls of Torch.
 Work = Sequence[Op | Launch]

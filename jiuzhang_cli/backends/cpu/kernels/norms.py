@@ -7,9 +7,8 @@ import numpy as np
 from jiuzhang_cli.backends.cpu.cache import Routine
 from jiuzhang_cli.backends.cpu.compiled import arguments
 from jiuzhang_cli.backends.cpu.compiled.sizes import PIXEL_BLOCK, ceil_divide
-from jiuzhang_cli.backends.cpu.kernels.kernel import Float32Kernel, Operands, Work
+from jiuzhang_cli.backends.cpu.kernels.kernel import Float32Kernel, Operands, Regions, Work
 from jiuzhang_cli.backends.cpu.program import Op
-from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
 

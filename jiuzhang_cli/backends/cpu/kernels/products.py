@@ -23,14 +23,22 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import (
     tile_rows,
     vector_lanes,
 )
-from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Work, are_float32, format_of, has_format
+from jiuzhang_cli.backends.cpu.kernels.kernel import (
+    Kernel,
+    Operands,
+    Regions,
+    Work,
+    are_float32,
+    format_of,
+    has_format,
+)
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.backends.cpu.program import HEAVY, Op
-from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.machines.fused import ONLY_ON_REQUEST
 from jiuzhang_cli.machines.packing import FORMATS, TILE_ROWS, lies_in_rows, matrix_size
+from jiuzhang_cli.machines.products import span_spec
 
 # What each machine reads, in order.
 READS = {
@@ -252,3 +260,35 @@ class UnpackingProduct(WideProduct):
     def accepts(self) -> bool:
         row_fits_scratch = 4 * self.width <= SCRATCH_BYTES
         return lies_in_rows(self.weight) and row_fits_scratch and CompiledProduct.accepts(self)
+
+
+class PartialProduct(Kernel):
+    """Multiplies one row by spans of a matrix. Each span is a product of its own, which fills part of the output."""
+
+    machines = ("partial_linear",)
+
+    def __init__(self, operands: Operands) -> None:
+        super().__init__(operands)
+        x, weight = operands.reads
+        kind = IntegerProduct if weight.is_packed else NarrowProduct
+        step = operands.step._replace(machine="linear", attributes=())
+        self.products = []
+        for start, end in self.options["spans"]:
+            out = Spec((*x.shape[:-1], end - start))
+            reads = (x, span_spec(weight, end - start))
+            self.products.append(kind(operands._replace(step=step, out=out, reads=reads)))
+
+    def accepts(self) -> bool:
+        return all(product.rows == 1 and product.accepts() for product in self.products)
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        x, weight = reads
+        rows, _ = matrix_size(weight.spec)
+        work: Work = []
+        filled = 0
+        for (start, _), product in zip(self.options["spans"], self.products, strict=True):
+            stretch = out.view(product.operands.out, filled)
+            span = weight.view(product.weight, start * weight.nbytes // rows)
+            work = [*work, *product.bind(stretch, [x, span], workspace)]
+            filled += stretch.nbytes
+        return work

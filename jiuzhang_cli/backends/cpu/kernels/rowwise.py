@@ -1,6 +1,7 @@
 """The small steps between the products, on the compiled routines."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -168,3 +169,64 @@ class Elementwise(Float32Kernel):
             floats=self.level,
         )
         return [Op(Routine("rowwise.elementwise"), elementwise, ceil_divide(self.level, ELEMENT_BLOCK), 4 * self.level)]
+
+
+class Concat(Float32Kernel):
+    """NumPy joins a text model's ponds, so that Torch need not be imported."""
+
+    machines = ("concat",)
+
+    def accepts(self) -> bool:
+        return self.operands.plan.traits.by_token and super().accepts()
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        return [partial(np.concatenate, [read.numpy() for read in reads], self.options["axis"], out.numpy())]
+
+
+class Scaling(Float32Kernel):
+    """Treats every element with one number, which is an attribute or else a pond of one value."""
+
+    machines = ("affine", "multiply", "soft_cap")
+
+    def accepts(self) -> bool:
+        if self.machine == "affine" and (len(self.options["scale"]) > 1 or any(self.options["shift"])):
+            return False
+        return all(read.level == 1 for read in self.operands.reads[1:]) and super().accepts()
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        x, *factor = reads
+        is_cap = self.machine == "soft_cap"
+        constant = np.array(self.options.get("cap" if is_cap else "scale", ()), np.float32)
+        number = factor[0].address if factor else constant.ctypes.data
+        scaling = arguments.Scaling(out=out.address, x=x.address, number=number, floats=self.level)
+        routine = Routine("scaling.soft_cap" if is_cap else "scaling.scale")
+        return [Op(routine, scaling, ceil_divide(self.level, ELEMENT_BLOCK), 4 * self.level, table=constant)]
+
+
+EDITS = {"=": arguments.EDIT_SET, "+=": arguments.EDIT_ADD, "*=": arguments.EDIT_MULTIPLY}
+
+
+class Edit(Kernel):
+    """The step that an edit adds."""
+
+    machines = ("edit",)
+
+    def accepts(self) -> bool:
+        return are_float32(*self.operands.reads[:2])
+
+    def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
+        x, values, chosen = reads
+        width = values.shape[1]
+        row = self.options["row"]
+        groups = chosen.shape[1]
+        edit = arguments.Edit(
+            operation=EDITS[self.options["operation"]],
+            out=out.address,
+            x=x.address,
+            values=values.address + 4 * width * (row or 0),
+            chosen=chosen.address,
+            values_stride=width if row is None else 0,
+            groups=groups,
+            group_width=width // groups,
+        )
+        return [Op(Routine("editing.edit"), edit, self.level // edit.group_width, 4 * self.level)]

@@ -12,10 +12,9 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import (
     ceil_divide,
     even_row_block,
 )
-from jiuzhang_cli.backends.cpu.kernels.kernel import Operands, Work
+from jiuzhang_cli.backends.cpu.kernels.kernel import Operands, Regions, Work
 from jiuzhang_cli.backends.cpu.kernels.products import CompiledProduct
 from jiuzhang_cli.backends.cpu.program import HEAVY, Op
-from jiuzhang_cli.backends.cpu.workspace import Regions
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
 

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 
 from jiuzhang_cli.backends.cpu.compiled.sizes import OUTPUT_BLOCK, ceil_divide
 from jiuzhang_cli.backends.cpu.kernels import products
-from jiuzhang_cli.backends.cpu.kernels.kernel import Float32Kernel, Kernel, Operands, Spare, Work, are_float32
-from jiuzhang_cli.backends.cpu.workspace import Regions
+from jiuzhang_cli.backends.cpu.kernels.kernel import Float32Kernel, Kernel, Operands, Regions, Spare, Work, are_float32
 from jiuzhang_cli.backends.reference.backend import plain_launch, plain_spare_bytes
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
