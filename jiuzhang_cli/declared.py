@@ -95,7 +95,10 @@ def _options_of(declared_fields: tuple[Field[Any], ...]) -> dict[str, Option]:
 
 @dataclass(frozen=True, kw_only=True)
 class Declared:
-    """Each value is converted to its field's type and checked, so an instance is always valid. None means absent."""
+    """The base of every class of options. Each value is converted and checked, so an instance is always valid.
+
+    None means absent.
+    """
 
     heading: ClassVar[str | None] = None  # for help to list these options apart from a command's own
 

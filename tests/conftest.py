@@ -36,7 +36,7 @@ class Outcome:
         return json.loads(self.text)
 
     def refuses(self, code, *words):
-        """A failure is one short message that names its cause, and no result."""
+        """Assert a failure with one short message that names its cause, and no result."""
         assert (self.code, self.stdout) == (code, b""), self.stderr
         message = self.stderr[self.stderr.index("jz: ") :]
         assert message.count("\n") <= 2 and "Unexpected" not in message, message
@@ -45,7 +45,7 @@ class Outcome:
 
 @pytest.fixture
 def jz(capsysbinary, monkeypatch, tmp_path):
-    """Runs the command in this process, in an empty folder."""
+    """Run the command in this process, in an empty folder."""
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
     for name in ("JZ_TEXT_MODEL", "JZ_IMAGE_MODEL", "JZ_DEBUG"):
@@ -88,7 +88,7 @@ def sd(tmp_path_factory):
 
 @pytest.fixture
 def own_llama(llama, tmp_path):
-    """A copy to damage."""
+    """Give a copy to damage."""
     return shutil.copytree(llama, tmp_path / "my llama")
 
 
@@ -99,14 +99,14 @@ def own_qwen(qwen, tmp_path):
 
 @pytest.fixture
 def among_code(jz):
-    """The current folder holds Python files, as a checkpoint's may. None may be imported."""
+    """Fill the current folder with Python files, as a checkpoint's may be. None may be imported."""
     for module in ("jiuzhang_cli", "torch", "numba", "tokenizers"):
         Path(f"{module}.py").write_text(f"raise SystemExit('{module}.py was run')")
 
 
 @pytest.fixture
 def small_scale(monkeypatch):
-    """The budget is for the plans alone, and even the test checkpoints' weights are worth streaming."""
+    """Make the budget count the plans alone, and even the test checkpoints' weights worth streaming."""
     for module, name, value in [
         (Device, "used_bytes", lambda _: 0),
         (Device, "reserve_bytes", 0),
@@ -120,7 +120,7 @@ def small_scale(monkeypatch):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """The reference of `trace --against` runs here."""
+    """Run the reference of `trace --against` in this process."""
     from jiuzhang_cli.inspection.divergence import against
     from tests.helpers.traces import ReferenceHere
 

@@ -24,7 +24,10 @@ ITEM = re.compile(
 
 @dataclass(frozen=True)
 class Layout:
-    """`pictures` gives, for each segment, the index of the first segment of the same picture or run of text."""
+    """A sequence as segments of text, padding and pictures, from which its mask follows.
+
+    `pictures` gives, for each segment, the index of the first segment of the same picture or run of text.
+    """
 
     segments: tuple[Segment, ...]
     pictures: tuple[int, ...]

@@ -49,7 +49,7 @@ def as_cell(text: str) -> str:
 
 
 class ResultTable:
-    """`schema` is the one that every row inherits, if there is one."""
+    """A batch's results as a CSV or TSV file. `schema` is the one that every row inherits, if there is one."""
 
     def __init__(self, path: Path, rows: BatchInput, schema: dict[str, Any] | None) -> None:
         if is_stream(path):

@@ -16,7 +16,7 @@ LARGEST_COPIED = 1 << 16
 
 
 def packed_specs(plans: Iterable[Plan], format_name: str) -> dict[str, Spec]:
-    """The spec of each weight that can be packed: one that is large enough, and that all its readers accept packed.
+    """Give the spec of each weight that can be packed: one that is large enough, and that all its readers accept so.
 
     Embeddings and the matrix that makes an output stay at q8, since four bits there cost more than in all the rest.
     """
@@ -41,7 +41,10 @@ def packed_specs(plans: Iterable[Plan], format_name: str) -> dict[str, Spec]:
 
 
 def _plain_for_experts(plan: Plan, format_name: str) -> Iterator[str]:
-    """Routers, where a small error picks another expert, and stacks whose experts would not start on a block."""
+    """Name the weights of a mixture that must stay unpacked.
+
+    Those are routers, where a small error picks another expert, and stacks whose experts would not start on a block.
+    """
     reads_of = {step.write: step.reads for step in plan.steps}
     for step, selection in selections(plan):
         yield from reads_of.get(step.reads[1], ())
@@ -52,7 +55,7 @@ def _plain_for_experts(plan: Plan, format_name: str) -> Iterator[str]:
 
 
 def tiled_specs(plans: Sequence[Plan], weights: Weights) -> dict[str, Spec]:
-    """The spec in tiles of each matrix that is stored quantised, and whose rows, or whose experts' rows, fill tiles.
+    """Give the spec in tiles of each matrix that is stored quantised, and whose rows, or experts' rows, fill tiles.
 
     A table that is only looked up in stays in its file, so the rows that nothing asks for take no memory.
     """

@@ -46,12 +46,12 @@ class WeightStore:
             self._files[source, stem] = [source.open(file) for file in files]
 
     def stored_names(self, source: Source, stem: str) -> Collection[str]:
-        """The names of a part's tensors, as its files spell them."""
+        """List a part's tensors, as its files spell them."""
         self.fetch(source, [stem])
         return self._tensors(source, stem).keys()
 
     def opened(self, source: Source, parts: Sequence[Part]) -> list[Weights]:
-        """Each part's real weights. All are checked against their plans before any is read."""
+        """Open each part's real weights. All are checked against their plans before any is read."""
         # A replacement is checked first, so that a wrong one is refused before any download.
         for part in parts:
             if part.source:
@@ -61,7 +61,7 @@ class WeightStore:
         return [self._checked(part.source or source, part) for part in parts]
 
     def invented(self, source: Source, parts: Sequence[Part]) -> list[Weights]:
-        """Random weights for each part. A config states the type of the default files, so a variant overrides it."""
+        """Make random weights for each part. A config states the default files' type, so a variant overrides it."""
         variant_dtype = VARIANT_DTYPES.get(source.variant or "")
         stated = source.stated_specs()
         for part in parts:
@@ -103,7 +103,7 @@ class WeightStore:
         return tensors
 
     def _as_planned(self, source: Source, part: Part) -> StoredWeights:
-        """The part's tensors, named and laid out as its plans read them."""
+        """Give the part's tensors, named and laid out as its plans read them."""
         folder = part.stem.rpartition("/")[0]
         origin = f"{source.name}/{folder}" if folder and not part.source else source.name
         planned = manifest(part.plans)
@@ -128,7 +128,7 @@ def _as_planned_in(stored: StoredTensor, planned: Spec | None) -> StoredTensor:
 
 
 def _tall_stacks(tensors: Tensors, plan: Plan) -> Tensors:
-    """A plan reads a stack of experts as one tall matrix.
+    """Reshape each stack of experts into the one tall matrix that a plan reads.
 
     Some published files have each expert as [in, out]. Only shapes show that, and a square one cannot.
     """

@@ -21,7 +21,7 @@ STEMS = (TEXT, TEXT_ENCODER, UNET, TRANSFORMER, VAE, TEXT_ENCODER_2)
 
 
 def weight_files(source: Source, stem: str) -> list[str]:
-    """The files that hold a part. If there are none, the name of the usual one, for the message that says so."""
+    """List the files that hold a part. If there are none, give the usual name, for the message that says so."""
     if stem.lower().endswith(".gguf"):  # a vision tower, which is known by its file's whole name
         return [stem]
     if named := source.named_weight_files():
@@ -41,7 +41,7 @@ def _infix(variant: str | None) -> str:
 
 
 def _candidates(base: str, suffix: str, variant: str | None) -> list[str]:
-    """A whole file and a shard index, in the order in which the part's own library looks for them."""
+    """List a whole file and a shard index, in the order in which the part's own library looks for them."""
     whole = f"{base}{_infix(variant)}{suffix}"
     index = f"{base}{suffix}.index{_infix(variant)}.json"
     if not base.endswith(DIFFUSERS_NAME):
@@ -51,7 +51,7 @@ def _candidates(base: str, suffix: str, variant: str | None) -> list[str]:
 
 
 def check_no_adapter(source: Source, stem: str) -> None:
-    """transformers applies a PEFT adapter that lies beside a part's weights, so to ignore one would be wrong."""
+    """Refuse a PEFT adapter beside a part's weights. transformers would apply it, so to ignore it is wrong."""
     if stem.endswith(DIFFUSERS_NAME) or source.named_weight_files():
         return
     config = str(PurePosixPath(stem).with_name("adapter_config.json"))
@@ -65,7 +65,7 @@ def check_no_adapter(source: Source, stem: str) -> None:
 
 
 def _shards(source: Source, index: str) -> list[str]:
-    """An index says nothing else that matters: every tensor in each shard is read, as the references do."""
+    """List an index's shards. It says nothing else that matters: every tensor in each is read, as the references do."""
     weight_map = source.config(index).section("weight_map")
     names = sorted({weight_map.get(tensor, str) for tensor in weight_map.values})
     if not names or any(Path(name).name != name or "\\" in name for name in names):
@@ -74,13 +74,13 @@ def _shards(source: Source, index: str) -> list[str]:
 
 
 def every_weight_file(source: Source) -> Iterator[str]:
-    """The weight files of every kind of part, so some will not exist."""
+    """Yield the weight files of every kind of part, so some will not exist."""
     for stem in STEMS:
         yield from weight_files(source, stem)
 
 
 def model_files(source: Source) -> list[Path]:
-    """The files on this machine that the model consists of. Nothing is downloaded."""
+    """List the files on this machine that the model consists of. Nothing is downloaded."""
     return source.files(every_weight_file(source))
 
 
@@ -98,7 +98,7 @@ def loaded_checksum(source: Source) -> bytes:
 
 
 def is_at_hand(source: Source, stem: str) -> bool:
-    """Whether the part can be opened with no download."""
+    """Tell whether the part can be opened with no download."""
     return source.embedded_part(stem) is not None or all(map(source.holds, weight_files(source, stem)))
 
 

@@ -19,12 +19,12 @@ MOST_LISTED = 3
 
 
 def manifest(plans: Iterable[Plan]) -> dict[str, Spec]:
-    """Every weight that the plans read."""
+    """List every weight that the plans read, with its spec."""
     return {pond.name: pond.spec for plan in plans for pond in plan.having("weight")}
 
 
 def listed(names: Sequence[str]) -> str:
-    """The first few names, for a message."""
+    """Join the first few names, for a message."""
     shown = "; ".join(names[:MOST_LISTED])
     if len(names) <= MOST_LISTED:
         return shown
@@ -82,7 +82,7 @@ class StoredWeights:
 
 
 def cast_sources(weights: Weights) -> dict[str, Spec]:
-    """The stored bytes of each weight that is cast as it is read. A budget must allow for them beside the result."""
+    """Give the stored bytes of each weight that is cast as it is read. A budget must allow for those too."""
     if not isinstance(weights, StoredWeights):
         return {}
     sizes = {name: tensor.cast_from_bytes for name, tensor in weights.tensors.items()}
@@ -123,4 +123,4 @@ class RandomWeights:
         return Buffer.of(values if piece == WHOLE else values.chunk(piece.total)[piece.number].clone())
 
     def read_ahead(self, name: str, piece: Piece = WHOLE) -> None:
-        """There is nothing to read."""
+        """Do nothing, as there is no file to read."""

@@ -1,1 +1,1 @@
-"""`jz serve`: OpenAI's API over one text engine and one picture model."""
+"""`jz serve`: OpenAI's and Anthropic's APIs, as one more client of the engine."""

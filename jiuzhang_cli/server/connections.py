@@ -78,7 +78,10 @@ class TracksRequests:
 
 
 class Connections:
-    """`new_protocol` makes what speaks HTTP on one connection. Its `app_state` reaches `TracksRequests`."""
+    """Accepts connections, within the process's limit on descriptors.
+
+    `new_protocol` makes what speaks HTTP on one connection. Its `app_state` reaches `TracksRequests`.
+    """
 
     def __init__(self, new_protocol: Callable[..., asyncio.Protocol]) -> None:
         self._new_protocol = new_protocol

@@ -12,7 +12,7 @@ FinishReason = Literal["eos", "stop", "length", "context", "tool_calls"]
 
 @dataclass(frozen=True)
 class TextResult:
-    """Its fields are those of `jz gen-text --json`."""
+    """A finished answer, with the fields of `jz gen-text --json`."""
 
     model: str
     prompt_ids: list[int]

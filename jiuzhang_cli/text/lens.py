@@ -34,7 +34,7 @@ class LensOptions(Declared):
 
 @dataclass(frozen=True, kw_only=True)
 class LensResult:
-    """Its fields are those of `jz lens --json`."""
+    """What each layer would answer, with the fields of `jz lens --json`."""
 
     model: str
     tokens: list[int]  # of the prompt

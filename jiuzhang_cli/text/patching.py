@@ -46,7 +46,7 @@ class PatchOptions(Declared):
 
 @dataclass(frozen=True, kw_only=True)
 class PatchResult:
-    """Its fields are those of `jz patch --json`."""
+    """The effect of each patched place, with the fields of `jz patch --json`."""
 
     model: str
     from_model: str | None

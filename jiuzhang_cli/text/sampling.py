@@ -55,7 +55,7 @@ class Filters(Declared):
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Filters):
-    """Each option that is absent takes the value of the same name in the model's generation config, or is off."""
+    """How tokens are drawn. An absent option takes its value in the model's generation config, or is off."""
 
     heading = "Sampling"
 

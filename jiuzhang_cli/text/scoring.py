@@ -41,7 +41,7 @@ class ScoreOptions(Declared):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreResult:
-    """Its fields are those of `jz score --json`."""
+    """How well a model predicted a text, with the fields of `jz score --json`."""
 
     model: str
     tokens: int  # those scored, which are all but the first

@@ -35,7 +35,7 @@ def drawn(kernel, seed):
 
 
 def whole_steps(d, rows, width):
-    """Inputs that any processor rounds to bytes without loss: each 64 have one 127, and small others."""
+    """Make inputs that any processor rounds to bytes without loss: each 64 have one 127, and small others."""
     integers = torch.randint(-15, 16, (1, rows, width // 64, 64), generator=d.generator).float()
     place = d.randrange(64)
     integers[..., place] = d.choice([-127, 127])

@@ -73,7 +73,7 @@ class Audit(TorchDispatchMode):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """`runs` has the calls of each run, by its stage's name, and `plans` each stage's lowered plan."""
+    """Record each run's calls in `runs`, by its stage's name, and each stage's lowered plan in `plans`."""
     gpu = MetaGpu()
     gpu.runs = defaultdict(list)
     gpu.plans = {}

@@ -43,7 +43,7 @@ def our_products_on_any_processor(monkeypatch):
 
 @pytest.fixture(scope="module", autouse=True)
 def compiled_together():
-    """A compiler process takes a second to start, so these are not left to be compiled one at a time."""
+    """Compile the kernels in one go, as a compiler process takes a second to start."""
     plain = [Format.bfloat16, Format.float16, Format.float32]
     own = [Format[name] for name in OWN_BLOCKS]
     formats = {

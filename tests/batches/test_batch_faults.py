@@ -82,7 +82,7 @@ def test_weights_overwritten_during_a_batch_stop_it(jz, command, own_llama, mode
 
 
 def with_disk_of(nbytes, *arguments):
-    """A limit on file size fails a write part of the way through, as a full disk does."""
+    """Run under a limit on file size, which fails a write part of the way through, as a full disk does."""
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, nbytes))  # noqa: E731
     # Python would leave a module's bytecode cut short at the limit, and every later import of it would fail.
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}

@@ -31,7 +31,7 @@ with torch.inference_mode():
 
 
 def document(tokens):
-    """A file with the start of a chapter of Python's own documentation."""
+    """Write a file with the start of a chapter of Python's own documentation."""
     tokenizer = jiuzhang_cli.load("smollm2").text.tokenizer
     path = Path(f"{tokens}.txt")
     path.write_text(tokenizer.decode(tokenizer.encode(topics["specialnames"])[:tokens]))
@@ -39,7 +39,7 @@ def document(tokens):
 
 
 def run(*command, stdin=os.devnull, copies=1):
-    """Gives the seconds until every copy has ended, and the last one's peak in MB and its stdout."""
+    """Give the seconds until every copy has ended, and the last one's peak in MB and its stdout."""
     start = time.perf_counter()
     processes = []
     for _ in range(copies):
@@ -52,7 +52,10 @@ def run(*command, stdin=os.devnull, copies=1):
 
 
 def compare(title, rounds, ours, theirs):
-    """The ratio is the median of each round's own, after one round that warms the caches. Gives the last outputs."""
+    """Time the commands in turns, and give their last outputs.
+
+    The ratio is the median of each round's own, after one round that warms the caches.
+    """
     pairs = [(ours(), theirs()) for _ in range(rounds + 1)][1:]
     ratio = median(other[0] / own[0] for own, other in pairs)
     sides = [f"{median(run[0] for run in side):.2f} s, {side[-1][1]:.0f} MB" for side in zip(*pairs, strict=True)]

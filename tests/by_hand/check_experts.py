@@ -68,7 +68,7 @@ def drawn(shapes, width):
 
 
 def write(file, tensors):
-    """A safetensors file, written a matrix at a time."""
+    """Write a safetensors file, a matrix at a time."""
     import torch
 
     header = {}
@@ -124,7 +124,7 @@ def layer_inputs():
 
 
 def our_layer(folder, **options):
-    """A call that runs the layer on one image's tokens, and the FLOPs that it takes."""
+    """Give a call that runs the layer on one image's tokens, and the FLOPs that it takes."""
     from jiuzhang_cli.backends.cpu.backend import total_flops
 
     model = jz.load(folder, **options)
@@ -143,7 +143,7 @@ def our_layer(folder, **options):
 
 
 def their_layer(folder):
-    """The same for transformers, in float32. It also writes the layer's weights."""
+    """Give such a call for transformers, in float32, and write the layer's weights."""
     import torch
     from transformers.models.hunyuan_v1_moe import modeling_hunyuan_v1_moe as modeling
 
@@ -169,7 +169,7 @@ def timed(call):
 
 
 def within_budget(folder, budget):
-    """It runs in a process of its own, whose peak is then this run's."""
+    """Run the layer under a budget. Call this in a process of its own, whose peak is then this run's."""
     import torch  # noqa: F401  (the layer's attention needs it, so the budget must count it)
 
     run, _ = our_layer(folder, max_memory=budget)

@@ -71,7 +71,7 @@ def beside_peer(kind, folder):
 
 
 def hunyuan_that_fits(folder, config, budget):
-    """Writes the small files of a model with as many layers as stay on the card together, and gives that count."""
+    """Write the small files of a model with as many layers as stay on the card together, and give that count."""
     hunyuan_checkpoints.write_small_files(folder, more_tokens=["img_size_1024"])
     checkpoints.edit_json(folder / "generation_config.json", bot_task="image")
     side = config["image_base_size"]
@@ -89,7 +89,7 @@ def drawn_quickly(weights, name, piece=WHOLE):
 
 
 def hunyuan(folder):
-    """It has no peer. It runs in this process, whose card draws the weights: a CPU or a disk would take minutes."""
+    """Time HunyuanImage, which has no peer. The card draws its weights, as a CPU or a disk would take minutes."""
     config = hunyuan_checkpoints.CONFIG if REHEARSES else hunyuan_checkpoints.FULL_SIZE
     free_bytes = 80 << 30 if REHEARSES else torch.cuda.mem_get_info()[0]
     layers = hunyuan_that_fits(folder, config, budget=free_bytes * 9 // 10)

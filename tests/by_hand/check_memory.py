@@ -36,7 +36,7 @@ def stable_diffusion(folder):
 
 
 def batches(folder):
-    """This one downloads SmolLM2."""
+    """Check a batch's memory. This downloads SmolLM2."""
     runs = []
     for count in (200, 2000):
         rows = [f"Say something about {'the number ' * (1 + n % 20)}{n}." for n in range(count)]

@@ -33,7 +33,7 @@ def serving(model, *options):
 
 
 def ask(address, body, leaves_after=None):
-    """The answer's text, or None from a client that leaves after some seconds."""
+    """Give the answer's text, or None from a client that leaves after some seconds."""
     with closing(HTTPConnection(address)) as connection:
         connection.request("POST", "/v1/completions", json.dumps(body))
         if leaves_after is not None:

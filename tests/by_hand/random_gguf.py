@@ -21,7 +21,7 @@ RARE_TYPES = ("IQ3_S", "IQ2_XS", "IQ3_XXS", "IQ1_M", "IQ2_S", "IQ2_XXS", "IQ1_S"
 
 
 def random_blocks(type_name, rows, columns):
-    """Some rows of random bits, repeated. Their scales give weights of about 0.02."""
+    """Repeat some rows of random bits. Their scales give weights of about 0.02."""
     block = GGUF_BLOCKS[type_name]
     blocks = np.random.default_rng(rows).integers(0, 256, (257, columns // block.columns, block.nbytes), np.uint8)
     if type_name == "MXFP4":
@@ -130,7 +130,7 @@ def finish(writer):
 
 
 def add_byte_vocabulary(writer, size):
-    """The bytes, and then merges of two and of three signs, so that it takes as long to read as a real one."""
+    """Add the bytes, and then merges of two and of three signs, so that reading takes as long as a real one's."""
     printable = [chr(code) for code in [*range(33, 127), *range(161, 173), *range(174, 256)]]
     tokens = printable + [chr(256 + index) for index in range(256 - len(printable))]
     pairs = [(first, second) for first in printable[:94] for second in printable[:94]]

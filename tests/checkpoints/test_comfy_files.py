@@ -42,7 +42,7 @@ class Case:
         self.transformer = as_one_file(comfy.tensors_in(folder / "transformer"))
 
     def give_diffusers(self, tensors):
-        """It reads them as a single file, by its own table of names."""
+        """Have diffusers read the tensors as a single file, by its own table of names."""
         save_file(tensors, "meant.safetensors")
         self.pipeline.transformer = type(self.pipeline.transformer).from_single_file(
             "meant.safetensors", config=str(self.folder), subfolder="transformer", dtype=torch.float32

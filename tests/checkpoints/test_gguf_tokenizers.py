@@ -53,7 +53,7 @@ def test_llama_cpps_own_cases(either_backend, cases):
 
 @pytest.fixture(scope="module")
 def pieces(tmp_path_factory):
-    """A SentencePiece model that is trained as Llama 2's was, and ours from its scores."""
+    """Train a SentencePiece model as Llama 2's was, and make ours from its scores."""
     trained = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(topics["specialnames"].splitlines()),

@@ -87,7 +87,7 @@ def answer(jz, model, *options):
 
 @pytest.fixture(scope="module")
 def lora(llama, tmp_path_factory):
-    """An adapter's folder, and PEFT's model."""
+    """Give an adapter's folder, and PEFT's model."""
     folder = tmp_path_factory.mktemp("lora")
     return folder, adapted(oracle(llama), folder)
 

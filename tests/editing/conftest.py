@@ -19,7 +19,7 @@ DECODERS = {
 
 @pytest.fixture(scope="session")
 def decoders(tmp_path_factory):
-    """Gives a decoder's folder, our model and transformers'."""
+    """Give a decoder's folder, our model and transformers'."""
 
     @cache
     def made(name):

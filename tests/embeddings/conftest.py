@@ -14,7 +14,7 @@ def made(tmp_path_factory):
 
 @pytest.fixture
 def bert(made, tmp_path):
-    """A copy to change."""
+    """Give a copy to change."""
     return shutil.copytree(made("bert"), tmp_path / "my bert")
 
 

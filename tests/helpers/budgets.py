@@ -6,7 +6,7 @@ from jiuzhang_cli.units import parse_bytes
 
 
 def least(stderr):
-    """The need that a refusal states, rounded up."""
+    """Give the need that a refusal states, rounded up."""
     figure, unit = re.search(r"at least ([\d.]+) (\w+)", stderr).groups()
     return parse_bytes(f"{float(figure) + (0.05 if '.' in figure else 0.5):.2f}{unit}")
 

@@ -54,7 +54,7 @@ class Draw(random.Random):
         return self.floats(*(self.choice([1, size]) for size in x.shape))
 
     def cache(self, window=None):
-        """Queries, new keys, paged caches with NaN wherever no query may look, and the rows."""
+        """Draw queries, new keys, paged caches with NaN wherever no query may look, and the rows."""
         heads, width = self.size(3), self.size(80)
         counts = [self.choice([1, self.size(9), self.size(90)]) for _ in range(self.size(3))]
         starts = [self.choice([0, self.size(250)]) for _ in counts]
@@ -394,7 +394,7 @@ def sigmoid_gate(d):
 
 
 def recurrent_state(d, x, *page_shape):
-    """A state, and rows that share out the tokens. Each works in place, or keeps a state after its last few."""
+    """Draw a state, and rows that share out the tokens. Each works in place, or keeps a state after its last few."""
     tokens = x.shape[0] * x.shape[1]
     cuts = sorted({0, tokens, *d.sample(range(tokens), min(d.size(3), tokens))})
     kept = d.size(4)

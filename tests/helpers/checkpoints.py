@@ -39,7 +39,7 @@ def edit_weights(file, change):
 
 
 def write_tokenizer(folder):
-    """A byte-level tokenizer of `VOCABULARY` tokens, with a chat template."""
+    """Write a byte-level tokenizer of `VOCABULARY` tokens, with a chat template."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -112,7 +112,7 @@ FAMILIES = {
 
 
 def llama(folder, dtype=torch.bfloat16, shard_size="1GB", kind="llama", **changes):
-    """A text model whose model_type is `kind`. Its sizes are odd on purpose, so that every kernel meets its edges."""
+    """Write a text model whose model_type is `kind`. Its sizes are odd on purpose, so that kernels meet their edges."""
     torch.manual_seed(0)
     settings = {"vocab_size": VOCABULARY, "hidden_size": 72, "intermediate_size": 150, "num_hidden_layers": 2}
     settings |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 20, "max_position_embeddings": 1200}
@@ -126,7 +126,7 @@ def llama(folder, dtype=torch.bfloat16, shard_size="1GB", kind="llama", **change
 
 
 def qwen_image(folder, **changes):
-    """The published structure at a small width: five VAE levels, a sharded bf16 encoder, a dynamic shift."""
+    """Write the published structure at a small width: five VAE levels, a sharded bf16 encoder, a dynamic shift."""
     torch.manual_seed(0)
     write_qwen_text_encoder(folder / "text_encoder")
     write_qwen_transformer(folder / "transformer", **changes)

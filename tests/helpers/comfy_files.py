@@ -65,7 +65,7 @@ def renamed(tensors, rules):
 
 
 def joined(tensors, *layers):
-    """The layers' rows end to end, under the first one's name."""
+    """Put the layers' rows end to end, under the first one's name."""
     tensors = dict(tensors)
     for name in [name for name in tensors if f".{layers[0]}." in name]:
         tensors[name] = torch.cat([tensors.pop(name.replace(layers[0], layer)) for layer in layers])
@@ -120,7 +120,7 @@ def in_nvfp4(matrix):
 
 
 def quantised(tensors, kind, group=16):
-    """The file's tensors, and the float32 ones that they stand for."""
+    """Give the file's tensors, and the float32 ones that they stand for."""
     stored = dict(tensors)
     meant = {name: tensor.float() for name, tensor in tensors.items()}
     rotation = torch.tensor(reduce(np.kron, [HADAMARD] * (group.bit_length() // 2))).float()

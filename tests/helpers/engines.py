@@ -29,7 +29,7 @@ def logits_after_each(model, ids):
 
 
 def finished(engine, *requests):
-    """The results of requests that run together."""
+    """Run requests together, and give their results."""
     tickets = [engine.submit(request) for request in requests]
     while engine.tickets:
         engine.step()
@@ -37,7 +37,7 @@ def finished(engine, *requests):
 
 
 def lone_ticket(model, request, scores_prompt=False):
-    """The request's ticket after it has run as the command runs it."""
+    """Run a request as the command does, and give its ticket."""
     answer = begin_answer(model, request, scores_prompt)
     engine = TextEngine(model, "model", lone_sizes(answer), bookmarks=False)
     ticket = engine.enqueue(answer)
@@ -62,7 +62,7 @@ def requests_of_every_way(chance, shared_tokens=None):
 
 
 def steered_requests(chance):
-    """Requests whose next token depends on what the answer already has, or on its position."""
+    """Make requests whose next token depends on what the answer already has, or on its position."""
     ways = [
         {"presence_penalty": 1.5, "frequency_penalty": 0.7},
         {"logit_bias": {"30": 4, "319": 3, "31": -100}, "frequency_penalty": 0.3, "temperature": 0.8, "seed": 4},

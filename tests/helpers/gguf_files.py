@@ -26,7 +26,10 @@ EXACT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "position_embd", "ssm_conv1d")
 
 
 def convert(folder, target, matrix_type=Type.F32, pieces=1, metadata=None, change=None):
-    """Gives the first file. `metadata` adds keys, or removes those that it sets to None. `change` edits the tensors."""
+    """Write a folder as GGUF, and give the first file.
+
+    `metadata` adds keys, or removes those that it sets to None. `change` edits the tensors.
+    """
     config = transformers.AutoConfig.from_pretrained(folder)
     architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]]
     tensors = _tensors(folder, config)
@@ -129,7 +132,7 @@ def _rope_settings(rope, width):
 
 
 def _tensors(folder, config):
-    """The names come from the `gguf` package's own table."""
+    """Give the tensors under the names in the `gguf` package's own table."""
     architecture = ARCHITECTURES[config.model_type]
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     stored = {name: tensor.float() for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}

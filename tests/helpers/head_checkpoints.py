@@ -57,7 +57,7 @@ def mtp_reference(folder):
 
 
 def assistant(folder, target, has_centroids=True, **text_changes):
-    """An assistant for the Gemma 4 in `target`."""
+    """Write an assistant for the Gemma 4 in `target`."""
     torch.manual_seed(1)
     text = json.loads((target / "config.json").read_text())["text_config"]
     config = {"model_type": "gemma4_assistant", "backbone_hidden_size": text["hidden_size"], "dtype": "bfloat16"}

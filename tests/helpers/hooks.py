@@ -15,7 +15,7 @@ def decoder_of(model):
 
 
 def module_for(model, name):
-    """The module whose output has this landmark's values, or for heads whose input has."""
+    """Find the module whose output has this landmark's values, or for heads whose input has."""
     _, layer, kind = name.split(".")
     block = decoder_of(model)[0][int(layer)]
     attention = next(getattr(block, each) for each in ("attn", "self_attn", "linear_attn") if hasattr(block, each))
@@ -49,7 +49,7 @@ def hooked(module, change, on_input=False):
 
 @torch.no_grad()
 def logits_with(model, ids, changes=()):
-    """`changes` are pairs of a landmark and a function for `hooked`."""
+    """Give the reference's logits under `changes`, which are pairs of a landmark and a function for `hooked`."""
     with ExitStack() as stack:
         for name, change in changes:
             stack.enter_context(hooked(module_for(model, name), change, on_input=name.endswith("heads")))
@@ -83,7 +83,7 @@ def lens_error(result, model):
 
 
 def patch_error(result, model, source_model=None, places=None):
-    """The largest error in a sweep: of all its trials, or of these pairs of a layer and a column."""
+    """Give the largest error in a sweep: of all its trials, or of these pairs of a layer and a column."""
 
     def measure(logits):
         if "versus" in result:
@@ -107,7 +107,7 @@ def patch_error(result, model, source_model=None, places=None):
 
 
 def answer_error(result, model, changes):
-    """The largest error in the log-probabilities of an edited answer, which is given as JSON."""
+    """Give the largest error in the log-probabilities of an edited answer, which comes as JSON."""
     found = torch.tensor(result["logprobs"])
     ids = result["prompt_ids"] + result["token_ids"][:-1]
     expected = logits_with(model, ids, changes)[-len(found) :].log_softmax(-1)

@@ -20,7 +20,7 @@ BACKENDS = {threads: CpuBackend(threads, print) for threads in (1, 2, 3)}
 
 
 def fenced(values, shift=0):
-    """A copy that ends where an unreadable page begins, so that a kernel which overruns it crashes."""
+    """Make a copy that ends where an unreadable page begins, so that a kernel which overruns it crashes."""
     source = Buffer.of(values)
     pages = -(-(source.nbytes + shift) // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
@@ -31,7 +31,7 @@ def fenced(values, shift=0):
 
 
 def turned(cache):
-    """The same keys, laid out as the CPU's attention reads them."""
+    """Lay out keys as the CPU's attention reads them."""
     stored = Buffer.of(cache.mT)
     return stored.view(stored.spec._replace(shape=tuple(cache.shape), format=TURNED))
 
@@ -80,7 +80,7 @@ class Trial:
         return Operands(plan, self.step, self.out.spec, tuple(specs), threads)
 
     def run(self, *candidates, threads=2):
-        """Gives the result, or None if the one candidate declines. What it finds in its scratch must not matter."""
+        """Give the result, or None if the one candidate declines. What it finds in its scratch must not matter."""
         kernel = choose(candidates, self.operands(threads))
         if len(candidates) == 1 and type(kernel) is not candidates[0]:
             return None

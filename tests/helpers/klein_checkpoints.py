@@ -16,7 +16,7 @@ THINKING = "{% if enable_thinking is defined and not enable_thinking %}<think>\n
 
 
 def klein(folder, **changes):
-    """The published structure at a small width. The text encoder is deep enough for its 27th layer to be read."""
+    """Write the published structure at a small width. The text encoder is deep enough for its 27th layer to be read."""
     torch.manual_seed(0)
     text = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 29}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "tie_word_embeddings": True}

@@ -20,7 +20,7 @@ def dense(text):
 
 
 def windowed(length, window):
-    """The mask that transformers builds."""
+    """Give the mask that transformers builds."""
     tokens = torch.arange(length)
     return sliding_window_causal_mask_function(window)(0, 0, tokens[:, None], tokens[None]).numpy()
 

@@ -15,7 +15,7 @@ def picture(width, height, mode="RGBA", seed=0):
 
 
 def icc_profile(device_class, space, connection_space, name, tag):
-    """A version 2 profile with one tag."""
+    """Make a version 2 profile with one tag."""
     start = 128 + 4 + 12
     header = struct.pack(">I4xI", start + len(tag), 0x02100000) + device_class + space + connection_space
     header += bytes(12) + b"acsp" + bytes(28) + D50
@@ -28,7 +28,7 @@ def linear_grey_profile():
 
 
 def grey_inks_profile():
-    """A press whose paper is white, whose black is black, and whose other inks are a grey of lightness 60."""
+    """Describe a press with white paper, true black, and other inks that are a grey of lightness 60."""
     identity = struct.pack(">9i", 65536, 0, 0, 0, 65536, 0, 0, 0, 65536)
     straight = bytes(range(256))
     table = b""

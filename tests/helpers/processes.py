@@ -47,7 +47,7 @@ def pixels(file):
 
 
 def results(lines):
-    """A batch's results in the order of its rows, each of which must be there once."""
+    """Put a batch's results in the order of its rows, each of which must be there once."""
     found = sorted(map(json.loads, lines.splitlines()), key=lambda result: result["index"])
     assert [result["index"] for result in found] == list(range(len(found)))
     return found

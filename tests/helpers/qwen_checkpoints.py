@@ -75,7 +75,7 @@ def noise_picture(file, width, height):
 
 
 def expected_prompt(folder, question, files):
-    """transformers' ids for a question about pictures, and the other inputs of its model."""
+    """Give transformers' ids for a question about pictures, and the other inputs of its model."""
     processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
     inputs = processor([Image.open(file) for file in files], return_tensors="pt")
     places = [
@@ -88,7 +88,7 @@ def expected_prompt(folder, question, files):
 
 @torch.no_grad()
 def assert_agrees(result, model, tolerance=1e-4, **picture_inputs):
-    """`result` is what gen-text gave as JSON, with log-probabilities."""
+    """Assert that transformers agrees with `result`, which is gen-text's JSON with log-probabilities."""
     ids = torch.tensor([result["prompt_ids"] + result["token_ids"][:-1]])
     if picture_inputs:
         picture_inputs["mm_token_type_ids"] = (ids == VISION_IDS["image_token_id"]).long()

@@ -75,7 +75,7 @@ def as_converted(name, tensor, c):
 
 
 def as_last_block(name, c):
-    """The converter takes the head that drafts for one more layer."""
+    """Rename the head that drafts as one more layer, as the converter does."""
     for own, converted in HEAD_NAMES.items():
         name = name.replace(f"mtp.{own}.", f"blk.{c.num_hidden_layers}.nextn.{converted}.")
     return name.replace("mtp.layers.0", f"model.layers.{c.num_hidden_layers}")

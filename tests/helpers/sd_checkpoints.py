@@ -195,7 +195,7 @@ def open_clip(weights):
 
 
 def single_file(folder, version):
-    """The folder's tensors under their original names, with the clutter that real files carry."""
+    """Gather the folder's tensors under their original names, with the clutter that real files carry."""
     unet, vae, clip = (load_file(weight_file(folder, part)) for part in WEIGHTS)
     parts = {"model.diffusion_model.": original_unet(unet), "first_stage_model.": original_vae(vae)}
     parts |= {"cond_stage_model.transformer.": clip} if version == 1 else {"cond_stage_model.model.": open_clip(clip)}
@@ -231,7 +231,7 @@ LORA_LAYERS = {
 
 
 def write_lora(folder, file, style, seed=0, **settings):
-    """Writes a LoRA for the model in `folder`, and returns its tensors. `settings` go in "peft with alpha" metadata."""
+    """Write a LoRA for the model in `folder`, and return its tensors. `settings` go in "peft with alpha" metadata."""
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
     recorded = {}
@@ -257,14 +257,14 @@ def write_lora(folder, file, style, seed=0, **settings):
 
 
 def our_picture(jz, model, *options):
-    """A quick picture, for tests of how files are read. The kernels have tests of their own."""
+    """Draw a quick picture, for tests of how files are read. The kernels have tests of their own."""
     settings = ["--size", "64x64", "--seed", 3, "--steps", 2, "--backend", "reference", "-o", "out.png"]
     assert jz("gen-image", "A light!", "-m", model, *settings, *options).text
     return np.array(Image.open("out.png")).astype(int)
 
 
 def assert_draws(pipeline, *ours):
-    """Asserts that diffusers draws the same as each of `our_picture`'s results."""
+    """Assert that diffusers draws the same as each of `our_picture`'s results."""
     pipeline.scheduler = diffusers.DDIMScheduler.from_config(pipeline.scheduler.config)
     pipeline.set_progress_bar_config(disable=True)
     theirs = np.array(pipeline("A light!", 64, 64, 2, generator=torch.manual_seed(3)).images[0])

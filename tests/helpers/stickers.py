@@ -12,7 +12,7 @@ def at(picture, place):
 
 
 def colour(picture):
-    """The median colour of the opaque pixels."""
+    """Give the median colour of the opaque pixels."""
     return np.median(picture[picture[..., 3] > 200][:, :3], axis=0)
 
 

@@ -84,7 +84,7 @@ def check_references(runs, case, golden):
 
 
 def check_text_stage(runs, golden):
-    """The tokens that were fed, their positions, and the logits from the end of the prompt on."""
+    """Check the tokens that were fed, their positions, and the logits from the end of the prompt on."""
     prompt = golden["text.token_ids"][0]
     fed = np.concatenate([run["ids"][0] for run in runs["text"]])
     assert fed.tolist() == [*prompt, *golden["text.generated_ids"][:-1]]

@@ -61,7 +61,7 @@ def speckled(width, height, seed=0):
 
 @torch.no_grad()
 def last_hidden(decoder, embeddings, positions, mask):
-    """transformers' layers, with RoPE on two axes and any mask."""
+    """Run transformers' layers, with RoPE on two axes and any mask."""
     pairs = torch.arange(decoder.config.head_dim // 2)
     angles = torch.as_tensor(positions)[:, pairs % 2] * 1e4 ** (-pairs / len(pairs))
     angles = torch.cat([angles, angles], dim=-1)[None]
@@ -73,7 +73,7 @@ def last_hidden(decoder, embeddings, positions, mask):
 
 
 def watched(folder, backend, *names):
-    """A model, and a list for each named pond of the values that it has held."""
+    """Give a model, and a list for each named pond of the values that it has held."""
     seen = {name: [] for name in names}
 
     def observe(event):

@@ -208,7 +208,7 @@ def shuffled_share(changes, share, shares):
 
 
 def apply_unless_refused(jz, folder, changes, *options):
-    """Makes each change, and takes back any that is refused by name. Gives the count of those that stay."""
+    """Make each change, and take back any that is refused by name. Give the count of those that stay."""
     kept = 0
     for file, dotted_key, value in changes:
         before = (folder / file).read_text()

@@ -25,7 +25,7 @@ def drawn(model, prompt="x", **keywords):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Notes each building, loading and binding of a plan."""
+    """Note each building, loading and binding of a plan."""
     noted = []
 
     def watch(owner, name):

@@ -24,7 +24,7 @@ from tests.helpers.traces import assert_agrees
 
 @pytest.fixture
 def other_vae(sd, tmp_path):
-    """A copy of the model with another VAE."""
+    """Copy the model, with another VAE."""
     folder = shutil.copytree(sd, tmp_path / "other")
     weights = {name: tensor.flip(0) for name, tensor in load_file(weight_file(sd, "vae")).items()}
     save_file(weights, weight_file(folder, "vae"), {"format": "pt"})

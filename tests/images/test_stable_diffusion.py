@@ -42,7 +42,7 @@ TRIED_SAMPLERS = [*METHODS, "dpmpp-2m-karras", "euler-karras"]
 
 @pytest.fixture(autouse=True)
 def compiled_kernels(monkeypatch):
-    """These models are too light to choose the kernels that full-size ones run on."""
+    """Force the kernels that full-size models run on, which these are too light to choose."""
     monkeypatch.setattr(tuned, "HEAVY_FLOPS", 0)
 
 

@@ -32,7 +32,7 @@ class Counter:
 
 @pytest.fixture
 def child(tmp_path):
-    """A child whose package also holds the module `peer`."""
+    """Start a child whose package also holds the module `peer`."""
     (tmp_path / "peer.py").write_text(PEER)
     with ExitStack() as stack:
         child = Child("The peer", stack)

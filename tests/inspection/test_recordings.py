@@ -24,7 +24,7 @@ def traced(jz, *command):
 
 @pytest.fixture
 def port(jz, tmp_path):
-    """A copy of the reference, in which to plant a fault. jz's trace of the same weights is in jz.jsonl."""
+    """Copy the reference, to plant a fault in. jz's trace of the same weights is in jz.jsonl."""
     folder = checkpoints.llama(tmp_path / "model", num_hidden_layers=4)
     traced(jz, "gen-text", "-m", folder, *PROMPT, "-n", 1)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")

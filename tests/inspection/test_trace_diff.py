@@ -46,7 +46,7 @@ def saved(lines, file="changed.jsonl"):
 
 
 def difference(jz, first, second, *options):
-    """The first difference, from logs that must fail whichever comes first."""
+    """Give the first difference, from logs that must fail whichever comes first."""
     outcomes = [jz("trace", "diff", *pair, "--json", *options) for pair in ((second, first), (first, second))]
     assert [outcome.code for outcome in outcomes] == [1, 1], outcomes
     found = json.loads(outcomes[1].stdout)["first_difference"]

@@ -23,7 +23,7 @@ def cost_of(name, case):
 
 
 def counted_by_torch(name, case):
-    """The FLOPs of the products and convolutions in the machine's plain compute, and its output."""
+    """Give the FLOPs of the products and convolutions in the machine's plain compute, and its output."""
     with FlopCounterMode(display=False) as counter:
         out = MACHINES[name].compute(*case.reads, **case.attributes)
     return counter.get_total_flops(), out

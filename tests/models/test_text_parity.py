@@ -58,7 +58,7 @@ def test_log_probabilities_through_prefill_and_decode(jz, tmp_path, family, spel
 
 
 def prose(tokenizer, tokens):
-    """This many tokens of Python's own manual."""
+    """Give this many tokens of Python's own manual."""
     return tokenizer.decode(tokenizer(topics["specialnames"][:9000]).input_ids[:tokens])
 
 

@@ -73,7 +73,10 @@ def own_imports(module):
 
 
 def rank(module):
-    """The registry and the descriptor's type lie below everything. A family's own code lies above the tasks."""
+    """Give a module's layer.
+
+    The registry and the descriptor's type lie lowest, and a family's own code above the tasks.
+    """
     is_registry = module in ("jiuzhang_cli.families.registry", "jiuzhang_cli.families.family")
     return RANKS["registry" if is_registry else module.split(".")[1]]
 

@@ -58,13 +58,13 @@ def discards_products(function, args, kwargs):
 
 
 def as_macos_14(function, args, kwargs):
-    """A product that is written to a view with a storage offset goes to a temporary."""
+    """Imitate macOS 14, where a product that is written to a view with a storage offset goes to a temporary."""
     is_lost = function in PRODUCTS_IN_PLACE and kwargs["out"].storage_offset()
     return kwargs["out"] if is_lost else function(*args, **kwargs)
 
 
 def spoiling(name, dtype, factor):
-    """A fault that scales the result of one operation in one type. The reference never works in 16 bits."""
+    """Make a fault that scales the result of one operation in one type. The reference never works in 16 bits."""
 
     def fault(function, args, kwargs):
         result = function(*args, **kwargs)
@@ -78,7 +78,7 @@ def spoiling(name, dtype, factor):
 
 @pytest.fixture
 def verdicts(tmp_path, monkeypatch):
-    """The folder of verdicts, empty, on a machine that seems to have a GPU's driver."""
+    """Give the folder of verdicts, empty, on a machine that seems to have a GPU's driver."""
     monkeypatch.setattr("jiuzhang_cli.backends.gpu.self_check.cache_folder", lambda: tmp_path)
     monkeypatch.setattr(devices, "may_have_gpu", lambda: True)
     monkeypatch.setattr(devices, "sys", SimpleNamespace(platform="linux"))  # where `auto` may give text a GPU
@@ -97,7 +97,7 @@ def plug_in(verdicts, monkeypatch):
 
 @pytest.fixture
 def checks(monkeypatch):
-    """The devices on which the self-check was asked for. It passes at once."""
+    """List the devices on which the self-check was asked for. It passes at once."""
     checked = []
     monkeypatch.setattr(self_check, "disagreement", checked.append)
     return checked

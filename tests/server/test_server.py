@@ -64,7 +64,7 @@ def client(folder):
 
 
 def sent(client, body=None, path="/v1/completions", **headers):
-    """A connection whose response has not been read."""
+    """Send a request, and give the connection with its response unread."""
     connection = HTTPConnection(urlsplit(str(client.base_url)).netloc, timeout=120)
     content = json.dumps(body).encode() if isinstance(body, dict) else body
     connection.request("POST" if body else "GET", path, content, {"Authorization": f"Bearer {KEY}"} | headers)

@@ -40,7 +40,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture
 def faithful(reckless, monkeypatch):
-    """A draft model makes every guess, and is not rounded, so one that drafts for itself is always right."""
+    """Have a draft model make every guess, unrounded, so that one which drafts for itself is always right."""
     monkeypatch.setattr("jiuzhang_cli.text.model.packed_specs", lambda *_: {})
     monkeypatch.setattr("jiuzhang_cli.text.lookahead.WINNING_HIT_RATE", 2)
 

@@ -52,7 +52,7 @@ def roomy(model, answers=4, **options):
 
 
 def shared_tokens(engine, *prompts):
-    """The prompts run together, and each must have the bits that it has alone."""
+    """Run the prompts together, check that each has the bits that it has alone, and give what each shared."""
     requests = [prompt if isinstance(prompt, TextRequest) else TextRequest(ids=prompt, **ANSWER) for prompt in prompts]
     results = finished(engine, *requests)
     for request, result in zip(requests, results, strict=True):

@@ -87,7 +87,7 @@ def force(reckless, monkeypatch):
 
 
 def assert_agree(seen, reference, count=30):
-    """transformers gives the tokens of the other centroids one less than the least logit."""
+    """Compare a head's logits with transformers', which gives other centroids' tokens one less than the least."""
     assert len(seen) >= count
     for *given, logits in random.Random(0).sample(seen, count):
         expected = reference(*given)

@@ -16,7 +16,7 @@ CACHE = Path("document.cache")
 
 @pytest.fixture
 def shared(jz, own_llama):
-    """Checks that the answer has the bits of one with no cache, and gives how many tokens came from the cache."""
+    """Check that the answer has the bits of one with no cache, and give how many tokens came from the cache."""
 
     def run(ids, *options):
         command = ["gen-text", "-m", own_llama, "--ids", str(ids), "-n", 3, "--logprobs", 2, "--json", *options]

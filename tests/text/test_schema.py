@@ -208,7 +208,7 @@ def draft(number):
 
 
 def only(rule, **more):
-    """An object with just the key a."""
+    """Make the schema of an object with just the key a."""
     return {"type": "object", "properties": {"a": rule}, "required": ["a"], "additionalProperties": False, **more}
 
 

@@ -19,7 +19,7 @@ TEXT = "Why do ponds freeze from the top? Ice floats, and 水 is densest at 4 °
 
 
 def reference_logprobs(folder, ids):
-    """A row for the token after each of the ids."""
+    """Give a row for the token after each of the ids."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].double().log_softmax(-1).numpy()

@@ -126,7 +126,7 @@ def choose(candidates: Iterable[type[Kernel]], operands: Operands) -> Kernel:
 
 
 class CpuBackend:
-    """Its threads and its workspace are its own, so two backends can run at once."""
+    """The tuned backend for a CPU. Its threads and its workspace are its own, so two backends can run at once."""
 
     def __init__(self, threads: int, note: Callable[[str], None]) -> None:
         self.threads = threads

@@ -12,7 +12,7 @@ HWCAP_DOT_PRODUCT = 1 << 20
 
 
 class Processor(NamedTuple):
-    """In LLVM's words, such as `znver3` and `+avx2,-avx512f`."""
+    """A processor's name and features in LLVM's words, such as `znver3` and `+avx2,-avx512f`."""
 
     name: str
     features: str

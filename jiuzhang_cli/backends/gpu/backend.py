@@ -17,7 +17,7 @@ from jiuzhang_cli.machines.attention import SLAB_SCORES, head_width_of
 
 
 class GpuBackend:
-    """`arithmetic` has, by domain, the type that products and attention work in."""
+    """Runs steps as Torch calls. `arithmetic` has, by domain, the type that products and attention work in."""
 
     def __init__(self, arithmetic: Mapping[str, str], fuses_attention: bool = True) -> None:
         self.arithmetic = arithmetic

@@ -27,7 +27,7 @@ class TokenList(Protocol):
 
 
 class ListedTokens:
-    """As Python's own strings."""
+    """A vocabulary held as Python's own strings."""
 
     def __init__(self, ids: dict[str, int]) -> None:
         self._ids = ids
@@ -50,7 +50,7 @@ class ListedTokens:
 
 
 class PackedTokens(NamedTuple):
-    """As one string and two arrays, which are read from a file with no object made for each token."""
+    """A vocabulary held as one string and two arrays, which are read with no object made for each token."""
 
     joined: str
     bounds: np.ndarray  # token i is joined[bounds[i] : bounds[i + 1]]

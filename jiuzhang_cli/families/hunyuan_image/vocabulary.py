@@ -16,7 +16,10 @@ BYTES_PER_TOKEN = 4  # about, for English
 
 
 class Vocabulary:
-    """With no tokenizer it serves for sizing: every id is 0, and a text's count of tokens is an estimate."""
+    """The model's tokens, by name and from text.
+
+    With no tokenizer it serves for sizing: every id is 0, and a text's count of tokens is an estimate.
+    """
 
     def __init__(self, source: Source, tokenizer: Tokenizer | None, size: int, context: int) -> None:
         self.source = source

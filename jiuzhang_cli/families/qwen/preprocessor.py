@@ -21,7 +21,10 @@ PLACEHOLDER = "<|image_pad|>"  # the token that stands for a picture in a prompt
 
 
 class Preprocessor:
-    """Only `fitted` reads its limits on a picture's size. References for an edit are resized by another rule."""
+    """How a picture is resized and cut into patches for the vision tower.
+
+    Only `fitted` reads its limits on a picture's size. References for an edit are resized by another rule.
+    """
 
     def __init__(self, source: Source, folder: str = "processor/") -> None:
         processor = source.config(folder + PROCESSOR_FILE, optional=True)

@@ -21,7 +21,7 @@ XL_SCHEDULER = {"_class_name": "EulerDiscreteScheduler", "timestep_spacing": "le
 
 
 class InferredConfigs:
-    """`origin` names the file in messages."""
+    """Works out a single file's configs from its tensors. `origin` names the file in messages."""
 
     def __init__(self, stored: TensorFile, parts: DiffusionParts, origin: str) -> None:
         self.stored = stored

@@ -58,7 +58,7 @@ def padded(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class TextEncoder:
-    """Its features are the hidden states before the last layer, with no norm."""
+    """The language model that reads the prompt. It gives the states before its last layer, with no norm."""
 
     decoder: decoder.Decoder
 

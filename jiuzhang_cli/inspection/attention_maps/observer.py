@@ -78,7 +78,7 @@ def _layer_name(step: Step) -> str:
 
 
 class AttentionObserver:
-    """With no `globs`, it takes every layer that attends to the prompt."""
+    """Gathers the attention of the layers that `globs` picks, by default all that attend to the prompt."""
 
     def __init__(self, subject: Subject, path: Path, globs: tuple[str, ...]) -> None:
         self.subject = subject

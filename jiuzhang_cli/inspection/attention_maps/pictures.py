@@ -74,7 +74,7 @@ TARGET = "target"
 
 
 class PictureSubject:
-    """It serves both kinds of denoiser: one sequence under a `layout`, or with none, a UNet's cross-attention."""
+    """A denoiser's attention: within one sequence under a `layout`, or with none, a UNet's cross-attention."""
 
     advice = "Pick fewer layers with `ponds`, choose a smaller `size`, or ask for a plot."
     # `start` sets these.

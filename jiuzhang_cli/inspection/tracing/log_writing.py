@@ -26,7 +26,7 @@ MOST_WAITING_BYTES = 1 << 20
 
 
 class LogWriter:
-    """Always holds the latest record back, as it may turn out to be the last."""
+    """Writes a log as the run goes. It always holds the latest record back, as that may be the last."""
 
     def __init__(self, path: Path, model: str, conditions: dict[str, Any]) -> None:
         self.stream = LineStream(path)

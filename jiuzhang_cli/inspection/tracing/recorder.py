@@ -62,7 +62,7 @@ def _cost(machine: str, reads: tuple[Spec, ...], attributes: Attributes) -> Cost
 
 
 class Recorder:
-    """Memory is counted from the plans, so a dry run gives the same figures."""
+    """Makes each step's record. Memory is counted from the plans, so a dry run gives the same figures."""
 
     def __init__(
         self, listeners: Sequence[Listener], stats: bool, kept: Collection[str] = (), logs: Sequence[LogWriter] = ()

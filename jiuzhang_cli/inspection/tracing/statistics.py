@@ -43,7 +43,7 @@ def statistics_of_each(arrays: np.ndarray) -> list[dict[str, Any]]:
     is_unscaled = (peaks > SMALLEST_UNSCALED) & (peaks < LARGEST_UNSCALED)
     scales = np.where(is_unscaled, 1, np.maximum(peaks, 1e-30))
     if not is_unscaled.all():
-        values = values / scales[:, None].astype(np.float32)
+        values = np.divide(values, scales[:, None], dtype=np.float32)
     squares, totals = _sums(values)
     means = scales * totals[:, 0] / length
     rms_values = scales * np.sqrt(squares / length)

@@ -36,7 +36,9 @@ if TYPE_CHECKING:
 
 
 class Tracer:
-    """Give `observe` to a model as its observer. Call `attach`, `begin` and `follow`, run one request, and `finish`.
+    """Traces one request.
+
+    Give `observe` to a model as its observer. Call `attach`, `begin` and `follow`, run one request, and `finish`.
 
     Files are opened at the first step, so a run that is refused leaves earlier ones alone. `files` closes them.
     """

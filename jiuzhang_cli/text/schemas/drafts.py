@@ -88,7 +88,10 @@ UUID_OF_VERSION = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9
 
 
 class PlainSchema:
-    """`schema` is the plain form, and `ignored` has the unknown keywords that it leaves out."""
+    """A schema that has been rewritten.
+
+    `schema` is the plain form, and `ignored` has the unknown keywords that it leaves out.
+    """
 
     def __init__(self, given: Schema, forgives_slips: bool = False) -> None:
         """Rewrite the given schema. A misspelled constraint is refused, unless this `forgives_slips`."""

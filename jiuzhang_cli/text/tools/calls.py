@@ -62,7 +62,7 @@ class Toolbox:
 
     @cached_property
     def _unused_guard(self) -> Guard:
-        """Made when a call first opens, since an answer in words need not wait for the vocabulary's index."""
+        """Build the calls' grammar. This waits until a call opens, so that an answer in words needs no index."""
         return self.compiler.grammar_guard(self._grammar)
 
     def _sound_grammar(self, schemas_as_json: str) -> str:
@@ -91,7 +91,7 @@ class Calls:
     """
 
     def __init__(self, toolbox: Toolbox, is_required: bool, is_single: bool, id_source: Sequence[int]) -> None:
-        """The calls' ids derive from the `id_source`, so that the same request gives the same events."""
+        """Start with no calls. Their ids derive from the `id_source`, so the same request gives the same events."""
         self.toolbox = toolbox
         self.is_required = is_required
         self.is_single = is_single or toolbox.form.next_opening is None

@@ -30,7 +30,7 @@ def seconds(command):
 
 
 def measure(job):
-    """The median seconds of jz and of its rival, and the median of the turns' ratios."""
+    """Give the median seconds of jz and of its rival, and the median of the turns' ratios."""
     seconds(job.warm_up or job.ours)  # which compiles kernels, and brings the files into the system's cache
     turns = []
     while len(turns) < MOST_TURNS and sum(map(sum, turns)) < ENOUGH_SECONDS:

@@ -31,7 +31,7 @@ def jz_draw(rows):
 
 
 def jz_server(rows, tokens):
-    """Starts the server, sends the rows from several clients, and stops it."""
+    """Start the server, send the rows from several clients, and stop it."""
     import json
     import subprocess
     from concurrent.futures import ThreadPoolExecutor
@@ -125,7 +125,7 @@ def llama_batch(gguf, rows, tokens):
 
 
 def diffusers_draw(*arguments):
-    """Takes gen-image's options."""
+    """Draw with diffusers, from gen-image's options."""
     import argparse
 
     import diffusers
@@ -164,7 +164,7 @@ def diffusers_draw(*arguments):
 
 
 def meta_run(folder, tokens):
-    """The nearest that transformers comes to a dry run: one pass on the meta device, with its arithmetic counted."""
+    """Make one pass on the meta device and count its arithmetic, which is transformers' nearest to a dry run."""
     import torch
     import transformers
     from torch.utils.flop_counter import FlopCounterMode
@@ -175,7 +175,7 @@ def meta_run(folder, tokens):
 
 
 def dense_mask(side, action):
-    """The rule as one NumPy expression."""
+    """Build the rule's mask as one NumPy expression."""
     import numpy as np
 
     image_ids = np.repeat(np.int8([-1, 0, 1]), [50, int(side) ** 2, int(side) ** 2])

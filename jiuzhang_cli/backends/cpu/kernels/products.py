@@ -141,7 +141,7 @@ class CompiledProduct(ProductKernel):
 
 
 class IntegerProduct(CompiledProduct):
-    """For a quantised matrix, and any number of rows. It rounds the inputs to bytes, which is lossy."""
+    """The product of a quantised matrix and any number of rows. It rounds the inputs to bytes, which is lossy."""
 
     routine_path = "integer_product.multiply"
     is_for_packed = True
@@ -161,7 +161,7 @@ class IntegerProduct(CompiledProduct):
 
 
 class NarrowProduct(CompiledProduct):
-    """For few rows, where the time goes on reading the weights."""
+    """A product of few rows, where the time goes on reading the weights."""
 
     routine_path = "narrow_product.multiply"
 
@@ -178,7 +178,7 @@ class NarrowProduct(CompiledProduct):
 
 
 class WideProduct(CompiledProduct):
-    """For many rows, where the time goes on arithmetic. They are first copied into blocks in the workspace."""
+    """A product of many rows, where the time goes on arithmetic. They are first copied into blocks."""
 
     routine_path = "wide_product.multiply"
     rotated = 0

@@ -135,7 +135,7 @@ class FlashLlamaCpp(LlamaCpp):
 
 
 class LlamaCppBatch(BatchContender):
-    """With flash attention, which is llama.cpp's default."""
+    """llama.cpp on several prompts together, with flash attention, which is its default."""
 
     def __init__(self, workload: Workload, note: Note) -> None:
         super().__init__(workload, note)
