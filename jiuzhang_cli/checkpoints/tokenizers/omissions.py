@@ -14,7 +14,10 @@ LABEL_DIGITS = 9
 
 
 class Labelled:
-    """`inputs` holds the labelled messages and tools, for the template."""
+    """Messages and tools whose texts are swapped for labels.
+
+    `inputs` holds the labelled messages and tools, for the template.
+    """
 
     def __init__(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None) -> None:
         self._prefix = str(int.from_bytes(os.urandom(8)))  # digits, which no change of case or escaping touches

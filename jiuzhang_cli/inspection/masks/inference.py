@@ -131,7 +131,10 @@ def _row_ends(mask: np.ndarray, valid: np.ndarray) -> np.ndarray:
 
 
 def _image_ids(ends: np.ndarray) -> np.ndarray:
-    """Number the images. One starts at a query that looks ahead, if most queries up to there stop at one place."""
+    """Give each token its image's id.
+
+    An image starts at a query that looks ahead, if most of the queries up to there stop at one place.
+    """
     ids = np.full(len(ends), TEXT)
     images = 0
     start = 0

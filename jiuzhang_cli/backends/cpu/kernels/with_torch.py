@@ -139,7 +139,7 @@ class GatedProduct(products.ProductKernel):
 
 
 class RepeatedProduct(products.ProductKernel):
-    """For a small denoiser, whose matrices are used at every step. It keeps each as oneDNN likes them laid out.
+    """A small denoiser's product, whose matrix is used at every step and so is kept in oneDNN's layout.
 
     Torch's usual product lays its matrix out anew on every call, and on AMD's processors leaves AVX-512 unused.
     """
