@@ -14,10 +14,7 @@ LABEL_DIGITS = 9
 
 
 class Labelled:
-    """Messages and tools whose texts are swapped for labels.
-
-    `inputs` holds the labelled messages and tools, for the template.
-    """
+    """A copy of a chat in which everything ends with a label. `inputs` holds it, for the template."""
 
     def __init__(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None) -> None:
         self._prefix = str(int.from_bytes(os.urandom(8)))  # digits, which no change of case or escaping touches
