@@ -1,5 +1,6 @@
 """Z-Image against diffusers in float32, from the same seed."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -203,11 +204,14 @@ def test_streaming_changes_nothing(jz, folder, small_scale):
     assert np.array_equal(Image.open("streamed.png"), whole)
 
 
-def test_a_loaded_model_keeps_no_trace_of_an_earlier_prompt(folder, pipeline):
-    model = load(folder)
-    for prompt in ("Why do ponds freeze?", LONG, PROMPT):
-        (found,) = model.draw(prompt, size="48x32", steps=2, seed=5).images
-    assert np.abs(np.array(found) - drawn_by(pipeline)).max() <= 2
+def test_a_batchs_row_owes_nothing_to_the_prompts_before_it(jz, folder, pipeline):
+    """The first prompt has the same padded length as the last, and so the same plans."""
+    rows = [{"prompt": prompt, "seed": 5, "output": f"{index}.png"} for index, prompt in enumerate(["a", LONG, PROMPT])]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert (
+        jz("gen-image", "--batch", "rows.jsonl", "-o", "out", "-m", folder, "--size", "48x32", "--steps", 2).code == 0
+    )
+    assert np.abs(np.array(Image.open("out/2.png")) - drawn_by(pipeline)).max() <= 2
 
 
 @pytest.mark.parametrize(
