@@ -73,4 +73,5 @@ class Family:
     # Templates for chats with tools, each by a text that marks a checkpoint's own template as needing it.
     tool_templates: Mapping[str, Lazy] = field(default_factory=dict)
     aliases: Mapping[str, Published] = field(default_factory=dict)
+    option_help: Mapping[str, str] = field(default_factory=dict)  # what it adds to the help of a picture's options
     builds_on: tuple[str, ...] = ()  # the folders of the families whose code and names it uses

@@ -69,5 +69,11 @@ def model_type(name: str) -> ModelType:
     return MODEL_TYPES.get(name, ModelType())
 
 
+def with_family_help(option: str, text: str) -> str:
+    """Follow the help of a picture's option with what each family says of it."""
+    added = [family.option_help[option] for family in FAMILIES.values() if option in family.option_help]
+    return " ".join([text, *added])
+
+
 def family_of_type(name: str) -> Family:
     return next(family for family in FAMILIES.values() if name in family.model_types)

@@ -9,6 +9,7 @@ from jiuzhang_cli.checkpoints.lora.option import Lora, read_loras
 from jiuzhang_cli.declared import Declared, option, seed_option
 from jiuzhang_cli.editing import edit_option
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.families.registry import with_family_help
 from jiuzhang_cli.files import is_file
 from jiuzhang_cli.multimodal.given_pictures import Picture, decoded_picture, read_picture, read_pictures
 from jiuzhang_cli.units import LARGEST_SIDE, Size, parse_size
@@ -48,7 +49,7 @@ class ImageRequest(Declared):
 
     prompt: str | None = option("What to draw.", "PROMPT")
     size: Size | Literal["auto"] | None = option(
-        "Default: the model's own. auto lets a model that writes choose.", "WxH", read=read_size
+        with_family_help("size", "Default: the model's own."), "WxH", read=read_size
     )
     steps: int | None = option("Denoising steps. Default: the model's own.", "N", least=1, most=1000)
     guidance: float | None = option("Above 1, follow the prompt harder.", "G", least=0, most=100)
@@ -56,15 +57,13 @@ class ImageRequest(Declared):
     prompt_syntax: Literal["auto", "plain", "a1111"] | None = option(
         "Default: auto, which is a1111 for a text with a weight such as (lilies:1.4)."
     )
-    clip_skip: int | None = option("Read CLIP's Nth layer from the end. Default: the model's own.", "N", least=1)
-    count: int | None = option("Picture i has seed + i and is named out-i.png.", "N", least=1, most=10_000)
-    sampler: str | None = option(
-        "For SD: ddim, euler, euler-a, dpmpp-2m, dpmpp-2m-sde, dpmpp-2s, dpmpp-sde, unipc or lcm. "
-        "Any may end in -karras.",
-        "NAME",
+    clip_skip: int | None = option(
+        with_family_help("clip_skip", "Read CLIP's Nth layer from the end. Default: the model's own."), "N", least=1
     )
+    count: int | None = option("Picture i has seed + i and is named out-i.png.", "N", least=1, most=10_000)
+    sampler: str | None = option(with_family_help("sampler", "Default: the model's own."), "NAME")
     spacing: Literal["leading", "linspace", "trailing"] | None = option(
-        "Of SD's timesteps. Lightning and Turbo files need trailing."
+        with_family_help("spacing", "Where the timesteps lie.")
     )
     image: tuple[Picture, ...] = option(
         "A reference picture. Repeatable.", "FILE", default=(), read=read_pictures, names_files=True, repeatable=True
@@ -77,13 +76,19 @@ class ImageRequest(Declared):
         "Start from this picture, not from noise.", "FILE", read=read_picture, names_files=True
     )
     strength: float | None = option(
-        "How far to move from --init. Default: 0.6, for SD 0.8, and 1 with --mask.", "S", above=0, most=1
+        with_family_help("strength", "How far to move from --init. Default: 0.6, and 1 with --mask."),
+        "S",
+        above=0,
+        most=1,
     )
     mask: "Picture | None" = option(
         "Redraw only the part of --init where this is white.", "FILE", read=read_picture, names_files=True
     )
     control: str | None = option(
-        "For SD: a ControlNet's folder, file or hub name.", "MODEL", read=read_control, names_files=True
+        with_family_help("control", "A ControlNet's folder, file or hub name."),
+        "MODEL",
+        read=read_control,
+        names_files=True,
     )
     control_image: "Picture | None" = option(
         "The edges, depth or pose for --control to follow.", "FILE", read=read_picture, names_files=True
@@ -102,9 +107,9 @@ class ImageRequest(Declared):
     prediction_type: Literal["epsilon", "v_prediction", "v"] | None = option(
         "What the UNet predicts, if its file does not say."
     )
-    system: str | None = option("The system prompt, for a model that writes. Default: the model's own.", "TEXT")
+    system: str | None = option(with_family_help("system", "The system prompt. Default: the model's own."), "TEXT")
     reason: Literal["none", "recaption", "think"] | None = option(
-        "What the model writes before it draws. Default: the model's own."
+        with_family_help("reason", "What the model writes before it draws. Default: the model's own.")
     )
     temperature: float | None = option("Of that reasoning; 0 is greedy.", "T", least=0, most=100)
     edit: "tuple[Edit, ...]" = edit_option()

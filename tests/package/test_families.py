@@ -20,21 +20,28 @@ EXEMPT = [
     ("families/registry.py", r'(?m)^    "\w+",$', "the family's one line"),
     ("*", r"(?i)llama[._-]?(cpp|bench)", "llama.cpp is a peer, and defines GGUF"),
     ("inspection/benchmarks/contenders/llamacpp_text.py", r"(?i)llama", "that peer's own API"),
-    ("cli/*", ALIAS, "help shows aliases as users type them, and four of them are defaults"),
-    ("server/options.py", ALIAS, "the same, for the server's flags"),
+    ("cli/*", rf"(-m|jz pull|--reference|--from-model) ({ALIAS})", "an example shows an alias as users type it"),
+    ("cli/*", r"(?m)^(DEFAULT_MODELS|BARE_\w+) = .*", "the models that are used where none is named"),
+    ("cli/*", rf"(_MODEL, or|Otherwise \w+ and|bundled) ({ALIAS})", "help says which those are"),
+    ("server/options.py", rf"_MODEL, or ({ALIAS})", "the same, for the server's flags"),
     ("checkpoints/gguf/vocabulary.py", r'(?m)^[A-Z_]+ = "\w+"', "GGUF's names for tokenizer algorithms"),
     ("checkpoints/tokenizers/rules.py", r"\.Bert(Normalizer|PreTokenizer)", "classes of the tokenizers library"),
     ("checkpoints/gguf/writing.py", r"gguf\.LlamaFileType", "a class of the gguf package"),
     ("backends/cpu/compiled/*", r"builder\.phi", "LLVM's instruction"),
     ("families/gpt2/__init__.py", r'"phi-2"', "GGUF's name for GPT-2's word rules, in one model that borrows them"),
     ("embeddings/recipe.py", r"sentence_bert_config", "a file that sentence-transformers saves for any model"),
+    ("images/parameters.py", "SDE", "a kind of sampler, which only starts as SD does"),
     ("models/rotary.py", r'"llama3"', "transformers' name for a RoPE scaling that any model may ask for"),
 ]
+
+# What people call a family, beside what its descriptor does.
+NICKNAMES = {"stable_diffusion": ["SD"], "klein": ["FLUX"], "bert": ["RoBERTa"], "gpt_oss": ["Harmony"]}
 
 
 def names_of(folder, family):
     """List what a descriptor calls its family. `gemma4_text` also gives `gemma`."""
     names = {folder, family.title, *family.model_types, *family.pictures, *family.gguf, *family.aliases}
+    names.update(NICKNAMES.get(folder, ()))
     stems = {stem[0] for name in names if (stem := re.match(r"[a-z]{4,}(?=\d)", name))}
     return {re.sub(r"[\W_]", "", name).lower() for name in names | stems}
 
@@ -82,7 +89,10 @@ def test_no_family_is_named_outside_its_folder():
         ("runtime/budget.py", "class KleinBudget: ..."),
         ("images/drawing.py", "def for_stable_diffusion(): ..."),
         ("images/drawing.py", "transformers.AutoencoderKLQwenImage21"),
+        ("images/request.py", "# For SD only"),
         ("cli/main.py", "GPT2 = True"),
+        ("cli/gen_image.py", 'if model == "sdxl":'),
+        ("cli/gen_image.py", "from jiuzhang_cli.families.klein import pipeline"),
         ("models/mistral.py", ""),
         ("families/gemma/decoder.py", "from jiuzhang_cli.families.qwen.configs import read"),
         ("families/qwen/vision.py", "# Qwen-Image uses this"),
@@ -104,6 +114,13 @@ def test_each_folder_is_registered_and_no_two_declare_the_same():
     for table in ("model_types", "pictures", "gguf", "word_rules", "tokenizers", "aliases"):
         keys = [key for family in FAMILIES.values() for key in getattr(family, table)]
         assert len(keys) == len(set(keys)), table
+
+
+def test_what_a_family_says_of_an_option_is_in_its_help(jz):
+    shown = re.sub(r"\W", "", jz("gen-image", "--help").stdout.decode())
+    for family in FAMILIES.values():
+        for sentence in family.option_help.values():
+            assert re.sub(r"\W", "", sentence) in shown
 
 
 def test_all_that_a_descriptor_names_exists():

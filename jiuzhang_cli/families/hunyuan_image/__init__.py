@@ -20,5 +20,10 @@ FAMILY = Family(
         "hunyuan-image": Published("tencent/HunyuanImage-3.0", "both", 169_000_000_000, LICENCE),
         "hunyuan-image-distil": Published("tencent/HunyuanImage-3.0-Instruct-Distil", "both", 169_000_000_000, LICENCE),
     },
+    option_help={
+        "size": "auto lets HunyuanImage choose.",
+        "system": "For HunyuanImage.",
+        "reason": "For HunyuanImage.",
+    },
     builds_on=("hunyuan",),
 )

@@ -28,4 +28,14 @@ FAMILY = Family(
         ),
         "sdxl-turbo": Published("stabilityai/sdxl-turbo", "image", 13_900_000_000, "Stability AI's own", XL_PARTS),
     },
+    option_help={
+        "clip_skip": "For SD it is 1, and for SDXL 2.",
+        "sampler": (
+            "For SD: ddim, euler, euler-a, dpmpp-2m, dpmpp-2m-sde, dpmpp-2s, dpmpp-sde, unipc or lcm. "
+            "Any may end in -karras."
+        ),
+        "spacing": "For SD, whose Lightning and Turbo files need trailing.",
+        "strength": "SD's default without a mask is 0.8.",
+        "control": "For SD.",
+    },
 )
