@@ -164,7 +164,7 @@ def test_an_edit_means_the_unet_unless_it_names_the_stage(sd, control):
     keep = ["layers.0.residual", "control/layers.0.residual"]
     ponds = model.trace("a", keep=keep, edit="layers.0.residual = 0", **keywords).ponds
     assert not ponds["layers.0.residual"].any() and ponds["control/layers.0.residual"].any()
-    silenced = model.draw("a", edit="control/residuals.* = 0", **keywords).images[0]
+    silenced = model.draw("a", edit="control/residuals.*[iteration=0:1] = 0", **keywords).images[0]
     assert_close(np.array(silenced).astype(int), np.array(model.draw("a", control_weight=0, **keywords).images[0]))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jiuzhang_cli.checkpoints.formats.spellings import Rule, numbers_in, respelled
 from jiuzhang_cli.checkpoints.formats.stored import Tensors
@@ -97,7 +97,7 @@ def _inferred_config(tensors: Tensors, unet: Unet, origin: str) -> Config:
         raise ModelError(f"{origin} holds a whole model, and `control` takes a ControlNet by itself.")
     if not {f"{HINT}.conv_in.weight", "conv_in.weight"} <= tensors.keys():
         raise ModelError(f"{origin} is not a ControlNet for Stable Diffusion.")
-    values = {"cross_attention_dim": unet.context_width} | way_down(tensors, origin)
+    values: dict[str, Any] = {"cross_attention_dim": unet.context_width} | way_down(tensors, origin)
     halvings = len(numbers_in(tensors, rf"{HINT}\.blocks\.")) // 2
     hint_layers = ["conv_in", *(f"blocks.{2 * level + 1}" for level in range(halvings))]
     hint_shapes = [shape_in(tensors, f"{HINT}.{layer}.weight", origin) for layer in hint_layers]
