@@ -18,6 +18,7 @@ from jiuzhang_cli.backends.cpu.compiled.arguments import Format
 from jiuzhang_cli.backends.cpu.compiled.language import (
     F32,
     FORMAT,
+    I8,
     I32,
     I64,
     INT,
@@ -43,6 +44,7 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     emit_get,
     emit_load,
     emit_prefetch,
+    emit_widen_float8,
     put,
     splat,
 )
@@ -81,10 +83,10 @@ def emit_totals(builder: Builder, out: Value, sums: list[list[Value]]) -> None:
         builder.store(builder.fadd(builder.load(target, typ=totals.type, align=4), totals), target, align=4)
 
 
-def emit_vector_loop(builder: Builder, length: Value, body: Callable[[Value, Value], None]) -> None:
-    """Call `body(index, None)` for each whole vector, and then `body(index, lanes)` for any part of one."""
+def emit_vector_loop(builder: Builder, first: Value, length: Value, body: Callable[[Value, Value], None]) -> None:
+    """Call `body(index, None)` for each whole vector from `first`, then `body(index, lanes)` for any part of one."""
     in_whole_vectors = builder.and_(length, I64(-LANES))
-    with cgutils.for_range_slice(builder, I64(0), in_whole_vectors, I64(LANES)) as (index, _):
+    with cgutils.for_range_slice(builder, first, in_whole_vectors, I64(LANES)) as (index, _):
         body(index, None)
     with builder.if_then(builder.icmp_signed("<", in_whole_vectors, length), likely=False):
         body(in_whole_vectors, builder.sub(length, in_whole_vectors))
@@ -134,6 +136,23 @@ def emit_tile(builder: Builder, format: Format, out: Value, rows: int, a: Stretc
             for slot, address in zip(queue, [*others, builder.add(first, a.pace)], strict=True):
                 builder.store(address, slot)
 
+    def add_products(row_values: list[Value], weights: Value, column: int) -> None:
+        for values, row_sums in zip(row_values, sums, strict=True):
+            slot = row_sums[column]
+            builder.store(emit_fma(builder, values, weights, builder.load(slot)), slot)
+
+    def accumulate_pair(index: Value) -> None:
+        """Take two vectors of 8-bit floats, which share the integer steps of their widening."""
+        fetch_every_stream(index)
+        pair = ir.VectorType(I8, 2 * LANES)
+        places = index, builder.add(index, I64(LANES))
+        row_values = [[emit_get(builder, start, place) for start in x_rows] for place in places]
+        for column, start in enumerate(stored_rows):
+            source = builder.bitcast(pointer(builder, start, I8, index), pair.as_pointer())
+            stored = builder.load(source, typ=pair, align=1)
+            for values, first in zip(row_values, (0, LANES), strict=True):
+                add_products(values, emit_widen_float8(builder, stored, first), column)
+
     def accumulate(index: Value, lanes: Value) -> None:
         if is_streamed:
             fetch_every_stream(index)
@@ -141,12 +160,14 @@ def emit_tile(builder: Builder, format: Format, out: Value, rows: int, a: Stretc
             fetch_in_turn()
         row_values = [emit_get(builder, start, index, lanes) for start in x_rows]
         for column, start in enumerate(stored_rows):
-            weights = emit_load(builder, format, start, index, lanes)
-            for values, row_sums in zip(row_values, sums, strict=True):
-                slot = row_sums[column]
-                builder.store(emit_fma(builder, values, weights, builder.load(slot)), slot)
+            add_products(row_values, emit_load(builder, format, start, index, lanes), column)
 
-    emit_vector_loop(builder, a.length, accumulate)
+    in_pairs = I64(0)
+    if is_streamed and format == Format.float8_e4m3fn:
+        in_pairs = builder.and_(a.length, I64(-2 * LANES))
+        with cgutils.for_range_slice(builder, I64(0), in_pairs, I64(2 * LANES)) as (index, _):
+            accumulate_pair(index)
+    emit_vector_loop(builder, in_pairs, a.length, accumulate)
     emit_totals(builder, out, sums)
 
 

@@ -93,18 +93,20 @@ def emit_load(builder: Builder, format: Format, address: Value, index: Value, co
     return stored
 
 
-def emit_widen_float8(builder: Builder, stored: Value) -> Value:
-    """Widen bytes that hold a sign, four bits of exponent biased by 7, and three of fraction.
+def emit_widen_float8(builder: Builder, stored: Value, first: int = 0) -> Value:
+    """Widen a vector of the bytes from `first` on: a sign, four bits of exponent biased by 7, and three of fraction.
 
     Moved into a float16, whose exponent has one more bit and is biased by 15, they spell a 256th of their value.
     """
-    shorts = ir.VectorType(I16, LANES)
-    top_of_exponent = shorts([0x4000] * LANES)
-    moved = builder.shl(builder.sext(stored, shorts), shorts([7] * LANES))
-    finite = builder.and_(moved, builder.not_(top_of_exponent))
-    # NaN has all seven bits set, so only there does adding one carry into the exponent's top bit.
-    if_nan = builder.and_(builder.add(finite, shorts([1 << 7] * LANES)), top_of_exponent)
-    return builder.fmul(emit_widen_float16(builder, builder.or_(finite, if_nan)), floats(256.0))
+    count = stored.type.count
+    shorts = ir.VectorType(I16, count)
+    moved = builder.shl(builder.sext(stored, shorts), shorts([7] * count))
+    # The exponent's top bit now repeats the sign, and must be set only for NaN. That has all seven lower bits set, so
+    # only there does adding one flip the top bit.
+    carried = builder.add(moved, shorts([1 << 7] * count))
+    halves = builder.xor(moved, builder.and_(carried, shorts([1 << 14] * count)))
+    chosen = builder.shuffle_vector(halves, halves, INTS(list(range(first, first + LANES))))
+    return builder.fmul(emit_widen_float16(builder, chosen), floats(256.0))
 
 
 def emit_widen_float16(builder: Builder, stored: Value) -> Value:
