@@ -75,7 +75,7 @@ def test_a_quantised_matrix_can_be_split_and_have_its_rows_reordered():
 # Between them: offsets with parts, spans of 16 with a zero, a grid, and both kinds of table, of which one is in a
 # matrix that fills no whole tiles.
 MULTIPLIED = {"Q4_K_tiled": 112, "Q6_K_tiled": 80, "IQ3_S_tiled": 48, "MXFP4_tiled": 48, "IQ4_NL": 83}
-UNPACKED = ["Q4_K", "scaled_fp8", "scaled_int8_convrot256"]
+UNPACKED = ["Q4_K", "IQ2_XS", "scaled_fp8", "scaled_int8_convrot256"]
 
 
 @pytest.fixture(scope="module")
