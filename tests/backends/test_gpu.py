@@ -25,8 +25,10 @@ from tests.helpers import (
     gguf_files,
     gpt_oss_checkpoints,
     hunyuan_checkpoints,
+    long_checkpoints,
     qwen_checkpoints,
     sd_checkpoints,
+    z_image_checkpoints,
 )
 from tests.helpers.processes import pixels, results
 
@@ -39,6 +41,8 @@ OTHER_FAMILIES |= {
     name: partial(gemma_checkpoints.gemma, name=name) for name in ("gemma 3 1b", "gemma 4 e2b", "gemma 4 26b")
 }
 OTHER_FAMILIES["gpt-oss"] = gpt_oss_checkpoints.gpt_oss
+OTHER_FAMILIES["phi"] = long_checkpoints.phi
+OTHER_FAMILIES["ministral in fp8"] = partial(long_checkpoints.ministral, fp8=True, width=128, inner=192)
 
 
 @pytest.fixture(params=["stand_in", pytest.param("real_gpu", marks=pytest.mark.skipif(GPU == "cpu", reason="no GPU"))])
@@ -60,6 +64,11 @@ def sdxl(tmp_path_factory):
 @pytest.fixture(scope="module")
 def hunyuan(tmp_path_factory):
     return hunyuan_checkpoints.hunyuan_image(tmp_path_factory.mktemp("hunyuan")).folder
+
+
+@pytest.fixture(scope="module")
+def z_image(tmp_path_factory):
+    return z_image_checkpoints.z_image(tmp_path_factory.mktemp("z_image"))
 
 
 def assert_answers_as_the_reference_backend(jz, device, model, *options):
@@ -95,18 +104,24 @@ def test_a_quantised_gguf_file_in_float32_is_the_reference_backends(jz, device, 
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [*product(["qwen", "klein", "sdxl", "hunyuan"], [[]]), *product(["sd", "sticker"], [[], ["--quant", "q8"]])],
+    [
+        *product(["qwen", "klein", "sdxl", "hunyuan", "z_image"], [[]]),
+        *product(["sd", "sticker"], [[], ["--quant", "q8"]]),
+    ],
 )
 def test_pictures_in_float32_are_the_reference_backends(jz, device, request, kind, options):
     Image.linear_gradient("L").save("in.png")
     own = {
         "sd": ["--init", "in.png", "--size", "64x64"],
-        "sdxl": ["--size", "64x64"],
+        "sdxl": ["--size", "64x64", "--control", "control", "--control-image", "in.png"],
         "qwen": ["--image", "in.png", "--image-size", 64, "--guidance", 2],
         "klein": ["--image", "in.png", "--size", "32x48"],
+        "z_image": ["--init", "in.png", "--mask", "in.png", "--size", "64x64", "--guidance", 2],
         "hunyuan": ["--image", "in.png", "--size", "128x384", "--temperature", 0],
     }
     model = kind if kind == "sticker" else request.getfixturevalue(kind)
+    if kind == "sdxl":
+        sd_checkpoints.controlnet(Path("control"), model)
     command = ["gen-image", "a frog", "-m", model, "--steps", 3, "--seed", 1, *own.get(kind, []), *options]
     assert jz(*command, "-o", "a.png", "--device", device, "--dtype", "float32").code == 0
     assert jz(*command, "-o", "b.png", *EXACT).code == 0
