@@ -12,6 +12,8 @@ test: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m tests.package.descriptor_types > .venv/descriptor_types.py
+	$(BIN)/mypy .venv/descriptor_types.py
 	$(BIN)/python -m compileall -q jiuzhang_cli
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
