@@ -26,6 +26,9 @@ from jiuzhang_cli.images.settings import Settings
 from jiuzhang_cli.machines.packing import widened
 from jiuzhang_cli.multimodal.pixels import on_white, vae_input
 
+# Our names for the arguments that only some pipelines take.
+OUR_OPTIONS = {"negative_prompt": "negative", "output_resolution": "image_size", "use_kv_cache": "no_prefix_cache"}
+
 
 class Oracle:
     """One family's pipeline in diffusers. A family overrides `load`, `for_request`, and any argument that differs."""
@@ -77,7 +80,8 @@ class Oracle:
         if request.no_prefix_cache:
             arguments["use_kv_cache"] = False
         if lacking := [name for name in arguments if name not in takes]:
-            raise UsageError(f"`against` cannot repeat this request: {type(pipeline).__name__} takes no {lacking[0]}.")
+            option = f"`{OUR_OPTIONS[lacking[0]]}`" if lacking[0] in OUR_OPTIONS else lacking[0]
+            raise UsageError(f"`against` cannot repeat this request: {type(pipeline).__name__} takes no {option}.")
         return arguments
 
 

@@ -5,6 +5,7 @@ Each request and each reply is one pickle, on the child's stdin and stdout.
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from pkgutil import resolve_name
 from typing import Any, BinaryIO, Literal
 
 from jiuzhang_cli.children import PYTHON, child_environment
-from jiuzhang_cli.errors import JzError, Note, RunError, ignore_note
+from jiuzhang_cli.errors import JzError, ModelError, Note, RunError, UsageError, ignore_note
 
 COMMAND = (*PYTHON, "-c", f"from {__name__} import serve; serve()")
 LONGEST_CAUSE = 300  # in characters
@@ -26,19 +27,25 @@ _kept: Any = None  # in a child, the object that `Child.keep` made
 
 
 class Child:
-    """Another process, which `stack` ends. `label` names it in messages."""
+    """Another process, which `stack` ends. `label` names it in messages, and `needs` tells of its memory."""
 
     def __init__(
-        self, label: str, stack: ExitStack, note: Note = ignore_note, environment: Mapping[str, str] | None = None
+        self,
+        label: str,
+        stack: ExitStack,
+        note: Note = ignore_note,
+        environment: Mapping[str, str] | None = None,
+        needs: str = "",
     ) -> None:
         self.label = label
         self.note = note
+        self._needs = needs
         self._stderr = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         pipe = subprocess.PIPE
         variables = {**child_environment(), **(environment or {})}
         process = subprocess.Popen(COMMAND, stdin=pipe, stdout=pipe, stderr=self._stderr, env=variables)
-        self._process = stack.enter_context(process)
-        stack.callback(process.kill)
+        self._process = process
+        stack.callback(self._end)
 
     def call(self, function: str, *arguments: Any) -> Any:
         """Call a function there, and return its result. It is named as `module:function`, within this package."""
@@ -55,6 +62,11 @@ class Child:
     def finish(self) -> None:
         """Let the process end by itself, and wait until it has."""
         self._process.communicate()
+
+    def _end(self) -> None:
+        # Closing the pipe sends again any request that a dead child never took.
+        with suppress(BrokenPipeError), self._process:
+            self._process.kill()
 
     def _request(self, action: Callable[..., Any], *arguments: Any) -> Any:
         assert self._process.stdin
@@ -76,14 +88,16 @@ class Child:
         except (EOFError, pickle.UnpicklingError):
             exit_code = self._process.wait()
             self._stderr.seek(0)
-            raise failure(self.label, exit_code, self._stderr.read()) from None
+            raise failure(self.label, exit_code, self._stderr.read(), self._needs) from None
         return reply
 
 
-def failure(label: str, exit_code: int, stderr: bytes) -> RunError:
+def failure(label: str, exit_code: int, stderr: bytes, needs: str = "") -> RunError:
     """Make the error for a process that ended before its work was done."""
     if exit_code == -9:
-        return RunError(f"{label} was killed, perhaps for lack of memory.")
+        return RunError(f"{label} was killed, perhaps for lack of memory. {needs}".strip())
+    if exit_code < 0:  # whatever it printed last is not the cause
+        return RunError(f"{label} crashed: {signal.strsignal(-exit_code)}.")
     last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
     return RunError(f"{label} failed: {last_line[:LONGEST_CAUSE] or f'it ended with status {exit_code}'}")
 
@@ -102,7 +116,9 @@ def outcome(label: str, action: Callable[..., Any], arguments: tuple[Any, ...]) 
     try:
         return "result", action(*arguments)
     except JzError as error:
-        return "error", error
+        # A subclass may take other arguments than its message, and so come out of a pickle garbled.
+        kind = next((kind for kind in (UsageError, ModelError) if isinstance(error, kind)), RunError)
+        return "error", kind(str(error))
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         return "error", RunError(f"{label} failed with {type(error).__name__}: {first_line[:LONGEST_CAUSE]}")

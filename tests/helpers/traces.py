@@ -13,7 +13,7 @@ PROMPT = ["--ids", ",".join(map(str, IDS))]
 class ReferenceHere(child.Child):
     """Stands in for the reference's own process, which spares the seconds that importing its library takes."""
 
-    def __init__(self, label, stack, environment):
+    def __init__(self, label, stack, environment, needs):
         import torch
 
         self.label = label

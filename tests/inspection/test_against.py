@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import save_file
 
+from jiuzhang_cli.families.registry import MODEL_TYPES, PIPELINES
 from jiuzhang_cli.text.lookahead import SHORTEST_ANSWER
 from tests.helpers import checkpoints, gguf_files, qwen_checkpoints
 from tests.helpers.checkpoints import FAMILIES, edit_json
@@ -82,6 +83,22 @@ def test_qwen_image_with_references(jz, in_process, qwen, options):
     picture(61, 133, "RGB", seed=1).save("b.png")
     references = ["--image", "a.png", "--image", "b.png", "--image-size", 64]
     assert_agrees(jz, "diffusers", "gen-image", "a fox", "-m", qwen, "--steps", 2, "--seed", 1, *references, *options)
+
+
+def test_a_family_that_declares_no_oracle_is_refused(jz, in_process, qwen, tmp_path, monkeypatch):
+    monkeypatch.setitem(PIPELINES, "QwenImage21Pipeline", PIPELINES["QwenImage21Pipeline"]._replace(oracle=""))
+    jz("trace", "--against", "diffusers", "gen-image", "a fox", "-m", qwen).refuses(3, "has no reference")
+    monkeypatch.setitem(MODEL_TYPES, "qwen3_5", MODEL_TYPES["qwen3_5"]._replace(oracle_pictures=""))
+    picture(64, 64, "RGB", seed=0).save("a.png")
+    command = ["gen-text", "What?", "-m", qwen_checkpoints.qwen(tmp_path / "model", "qwen3_5"), "--image", "a.png"]
+    jz("trace", "--against", "transformers", *command).refuses(2, "cannot give --image")
+
+
+def test_what_a_pipeline_lacks_is_named_as_our_option(jz, in_process, klein):
+    picture(64, 64, "RGB", seed=0).save("a.png")
+    command = ["gen-image", "a fox", "-m", klein, "--size", "64x64", "--steps", 1, "--image", "a.png"]
+    outcome = jz("trace", "--against", "diffusers", *command, "--image-size", 64)
+    assert "takes no --image-size" in " ".join(outcome.stderr.split())
 
 
 def test_stable_diffusion_from_a_picture_with_a_lora(jz, in_process, sd):

@@ -16,7 +16,7 @@ from jiuzhang_cli.embeddings.request import EmbedOptions, RankOptions
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.engine.states import rows_of
 from jiuzhang_cli.errors import ModelError, UsageError
-from jiuzhang_cli.families.registry import model_type, resolve
+from jiuzhang_cli.families.registry import PIPELINES, model_type, resolve
 from jiuzhang_cli.images.prompt_syntax import AS_WORDS, is_weighted
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.inspection.child import Child
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 PACKAGES = {"transformers": ("transformers",), "diffusers": ("diffusers", "transformers")}
 # jz has fetched the files. A library that cannot reach the hub cannot fetch code from it either.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+MEMORY_NEED = "It needs room for the whole model in float32."
 # The fields of a request that an `Oracle` passes on. Any other is refused, and so is one that is added later.
 REPEATED_IMAGE_FIELDS = (
     *("prompt", "size", "steps", "guidance", "negative", "count", "sampler", "seed", "prediction_type"),
@@ -92,7 +93,7 @@ class Against:
         if model.options.lora:
             raise UsageError(f"`against` cannot give `lora` to {self.library}. Drop one.")
         self._refuse_lone_file()
-        self.process = Child(self.library, self.stack, environment=OFFLINE)
+        self.process = Child(self.library, self.stack, environment=OFFLINE, needs=MEMORY_NEED)
         self.process.call(f"divergence.with_{self.library}:check", model.name, self._kind())
 
     def follow(self, work: "Answer | Drawing | Encoding") -> None:
@@ -113,6 +114,8 @@ class Against:
                 raise UsageError(f"`against` cannot give `edit` to {self.library}. Drop one.")
             if work.pictures and isinstance(self.model.source, GgufSource):
                 raise UsageError("transformers reads no mmproj file. For `against` with `image`, use a model's folder.")
+            if work.pictures and not model_type(self._kind()).oracle_pictures:
+                raise UsageError(f"`against` cannot give `image` to {self.library} for this model. Drop one.")
             if isinstance(self.model.source, GgufSource) and work.longest_short_text < work.context:
                 raise UsageError("transformers ignores a GGUF file's LongRoPE. For `against`, use the model's folder.")
             self.text = self.text._replace(pictures=work.pictures.originals if work.pictures else ())
@@ -206,8 +209,12 @@ class Against:
                 "and a checkpoint's own code is never run."
             )
         self.model.check()
+        index = source.config("model_index.json")
+        pipeline = PIPELINES[index.get("_class_name", str)]
+        if not pipeline.oracle:
+            raise ModelError(f"{self.model.name} has no reference: jz cannot have diffusers run {pipeline.title}.")
         # diffusers imports whichever library the index names for a part, from the checkpoint's folder too.
-        for part, entry in source.config("model_index.json").values.items():
+        for part, entry in index.values.items():
             names_a_library = isinstance(entry, list) and entry and isinstance(entry[0], str)
             if names_a_library and part != "safety_checker" and entry[0] not in PACKAGES:
                 raise ModelError(f"{self.model.name} takes its {part} from {entry[0]!r}, whose code is never run.")

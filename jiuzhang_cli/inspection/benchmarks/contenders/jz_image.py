@@ -7,6 +7,8 @@ from time import perf_counter
 import numpy as np
 
 from jiuzhang_cli.errors import Note
+from jiuzhang_cli.families.registry import PIPELINES
+from jiuzhang_cli.images.model import pipeline_name
 from jiuzhang_cli.inspection.benchmarks.agreement import keep_picture
 from jiuzhang_cli.inspection.benchmarks.contenders import ours
 from jiuzhang_cli.inspection.benchmarks.contenders.contender import Contender, WorkCounter
@@ -30,7 +32,8 @@ class Picture(Contender):
         settings = self.pictures.prepare(self.request).settings
 
         arithmetic = model.session.arithmetic
-        index = model.source.find("model_index.json")
+        has_peer = PIPELINES[pipeline_name(model.source)].oracle
+        index = model.source.find("model_index.json") if has_peer else None
         self.workload = ours.settled(
             workload,
             self.device,
