@@ -115,6 +115,7 @@ def test_files_that_cannot_run(jz, sd):
         (tensors | {"ztsnr": torch.zeros(0)}, "zero terminal SNR"),
         ({name: tensor for name, tensor in tensors.items() if "cond_stage" not in name}, "not a whole"),
         ({"x": torch.zeros(1)}, "not a whole"),
+        ({"x": torch.zeros(1)}, "Stable Diffusion, Qwen-Image"),
     ]:
         save_file(changed, FILE)
         jz("gen-image", "x", "-m", FILE, "--size", "64x64").refuses(3, word)

@@ -11,7 +11,7 @@ from jiuzhang_cli.checkpoints.sources.folder import Folder
 from jiuzhang_cli.checkpoints.sources.source import ALIASES, Alias, Source, typed_path
 from jiuzhang_cli.checkpoints.weight_files import DIFFUSERS_NAME, weight_files
 from jiuzhang_cli.errors import ModelError, Note, UsageError
-from jiuzhang_cli.families.registry import FILE_KINDS, resolve
+from jiuzhang_cli.families.registry import FAMILIES, FILE_KINDS, resolve
 
 if TYPE_CHECKING:
     from jiuzhang_cli.checkpoints.gguf.source import GgufSource
@@ -192,8 +192,9 @@ def _single_file(model: str, file: WatchedFile, note: Note, configs: str | None,
         if file_format in kind.formats and {kind.marker, COMFY_PREFIX + kind.marker} & stored.tensors.keys():
             source: Source = resolve(kind.open)(model, stored, configs, note)
             return source
+    known = [kind.title for kind in FAMILIES.values() if kind.single_file and file_format in kind.single_file.formats]
     raise ModelError(
-        f"{model} is not a whole model, nor a transformer that is read from one file. "
+        f"{model} is not a whole model or a transformer of a known family ({', '.join(known)}). "
         "For any other model, name its folder; for a LoRA, use `lora`, and for a ControlNet `control`."
     )
 
