@@ -13,6 +13,7 @@ from jiuzhang_cli.checkpoints.tokenizers import lazy_backend, loader
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Plain, Tokenizer
 from jiuzhang_cli.errors import ModelError, UsageError
+from jiuzhang_cli.families.registry import MODEL_TYPES
 from jiuzhang_cli.families.stable_diffusion.clip_tokenizer import ClipTokenizer
 from tests.helpers import checkpoints, sd_checkpoints, tokenizer_files
 from tests.helpers.tokenizer_files import byte_level, llama_2, unigram, write_json
@@ -161,6 +162,14 @@ def test_a_packed_tokenizer_gives_way_to_any_change_and_to_damage(packed_files, 
     checkpoints.edit_json(own_llama / "tokenizer.json", model=stored["model"] | {"merges": []})
     seen.add(check_twice())
     assert len(seen) == 3
+
+
+def test_a_packed_tokenizer_gives_way_to_a_change_in_its_descriptor(packed_files, llama, monkeypatch):
+    load(llama)
+    changed = MODEL_TYPES["llama"]._replace(tokenizer="Qwen2Tokenizer", overrules_tokenizer=True)
+    monkeypatch.setitem(MODEL_TYPES, "llama", changed)
+    load(llama)
+    assert len(packed_files()) == 2
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(packed_files, llama, tmp_path):

@@ -50,7 +50,8 @@ def load_tokenizer(source: Source, folder: str = "", class_name: str | None = No
     model_config = Config({}, source.name) if folder else source.config("config.json", optional=True)
     other_controls = settings.options.items("chat_control_tokens", str, ())
     tokens = (settings.named, settings.extra, settings.added)
-    described = repr((class_name, model_config.values, settings.options.values, tokens))
+    declared = model_type(model_config.get("model_type", str, ""))
+    described = repr((class_name, declared, model_config.values, settings.options.values, tokens))
     cache_file = packed.cache_file([described.encode(), *_vocabulary_files(source, folder)])
     if kept := packed.load(cache_file):
         return Tokenizer(kept.backend(), kept.special_tokens, other_controls, source.name)
