@@ -33,9 +33,8 @@ _WARNING_FILTERS = Lock()
 
 DAMAGED = "its colour profile is damaged. Save it again in sRGB, or with no profile"
 
-# A comment starts with the name of its encoding, in eight bytes.
 # JPEG and WebP files keep a picture's settings in EXIF's UserComment, as the AUTOMATIC1111 web UI does.
-# A comment opens with one of these.
+# A comment starts with the name of its encoding, in eight bytes.
 UNICODE = b"UNICODE\0"
 ASCII = b"ASCII\0\0\0"
 

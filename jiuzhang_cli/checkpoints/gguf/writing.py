@@ -43,15 +43,14 @@ def _conversion_for(model_type: str, decoder: TextArchitecture) -> tuple[str, Co
     if type(decoder) is Decoder and not any(decoder.experts) and not any(decoder.windows):
         for architecture in family_of_type(model_type).gguf:
             conversion = conversion_named(architecture)
-            is_plain = conversion and not (conversion.derive or conversion.finish)
-            if (
-                conversion
-                and is_plain
-                and conversion.is_made_from(model_type)
-                and set(conversion.restore.values()) <= {halves_apart}
-            ):
+            if conversion and conversion.is_made_from(model_type) and _is_plain(conversion):
                 return architecture, conversion
     raise UsageError(f"This {model_type} model cannot be converted for llama.cpp here. Give its GGUF file as `model`.")
+
+
+def _is_plain(conversion: Conversion) -> bool:
+    """Say whether the converter only renames keys and tensors, and at most reorders the rows that RoPE pairs."""
+    return not (conversion.derive or conversion.finish) and set(conversion.restore.values()) <= {halves_apart}
 
 
 def _add_config(writer: gguf.GGUFWriter, decoder: Decoder) -> None:
