@@ -4,7 +4,6 @@ A message is a header, a mark and a body. The header names the channel, and for 
 are read by their tokens, so text that only spells a mark stays text.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -30,6 +29,7 @@ class ChannelFormat(NamedTuple):
     body: str
     end: str
     recipient: str  # which opens a call, before or after the channel
+    namespace: str  # the start of every tool's name as a recipient
     reasoning: str  # these three are channels' names
     calls: str
     answers: tuple[str, ...]  # the usual one first
@@ -80,8 +80,10 @@ class Channels(Thinking):
         return self._bound_headers()[0][len(self._header) :], []
 
     def next_tokens(self) -> list[int] | None:
-        if not (self._is_bound and self.phase == "undecided"):
+        if self.phase != "undecided":
             return None
+        if not self._is_bound:
+            return [self._encoded(rest)[0] for rest in self._rests_of_recipient()] or None
         written = len(self._header)
         headers = [header for header in self._bound_headers() if header[:written] == self._header]
         return [header[written] for header in headers] or None
@@ -125,8 +127,9 @@ class Channels(Thinking):
         spelled = self._tokenizer.decode(self._header, skip_special_tokens=False)
         if self._mark_of.get(token) == form.body:
             return self._begin_body(self._is_for_reasoning(spelled))
-        if self._may_call and (call := re.search(f"{re.escape(form.recipient)}(=.*|)$", spelled, re.DOTALL)):
-            self.opened = form.recipient, call[1]
+        recipient = self._recipient()
+        if recipient is not None and not (self._rests_of_recipient() or recipient.startswith(f"={form.role}")):
+            self.opened = form.recipient, recipient
             return Parts()
         starts = (self._lead + form.channel, f"{self._lead}{form.recipient}=")
         is_header = any(start.startswith(spelled) or spelled.startswith(start) for start in starts)
@@ -136,9 +139,31 @@ class Channels(Thinking):
         self._begin_body(is_reasoning=False)
         return self._in_body(words)
 
+    def _recipient(self) -> str | None:
+        """Return what the header has after its last opening of a call, if it has one and the model may call."""
+        if not self._may_call:
+            return None
+        spelled = self._tokenizer.decode(self._header, skip_special_tokens=False)
+        _, opening, rest = spelled.rpartition(self.form.recipient)
+        return rest if opening and rest[:1] in ("", "=") else None
+
+    def _rests_of_recipient(self) -> list[str]:
+        """List the ways to finish a recipient that is half written. A model may address itself, which is no call."""
+        written = self._recipient()
+        if written is None or self._is_bound:
+            return []
+        names = (f"={self.form.namespace}", f"={self.form.role}")
+        return [name.removeprefix(written) for name in names if name.startswith(written) and name != written]
+
     def _is_for_reasoning(self, header: str) -> bool:
-        """Count a message to a tool that was not offered as reasoning too, since it is not meant for the user."""
-        return f"{self.form.channel}{self.form.reasoning}" in header or f"{self.form.recipient}=" in header
+        """Say whether a message is not meant for the user, as reasoning and words to a tool that was not offered are.
+
+        A model sometimes writes a stray channel and recipient before the real channel, so the last channel counts.
+        """
+        form = self.form
+        channel = header.rpartition(form.channel)[2]
+        is_addressed = f"{form.recipient}=" in header and not channel.startswith(form.answers)
+        return channel.startswith(form.reasoning) or is_addressed
 
     def _begin_body(self, is_reasoning: bool) -> Parts:
         self.phase = "reasoning" if is_reasoning else "answer"

@@ -1,6 +1,7 @@
 """Answers that are messages on channels, as gpt-oss writes them. Most are dictated to a small checkpoint."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ NEXT = "<|end|><|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>Ask 🦆.{NEXT}"
 FINAL = "<|channel|>final<|message|>"
 CALL = '<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{"port": "é🦆"}<|call|>'
+STRAY = "<|channel|>commentary to=assistant"  # which gpt-oss-20b sometimes writes before the real channel
 TIDE = [("tide", {"port": "é🦆"})]
 
 
@@ -54,6 +56,9 @@ def prompt_of(model, **options):
         (f"{THOUGHT} to=functions.moon<|channel|>commentary json<|message|>{{}}", ("Ask 🦆.", "", [("moon", {})])),
         (CALL.replace("commentary", "analysis").replace("<|constrain|>json", "code"), ("", "", TIDE)),
         (f"<|channel|>analysis<|message|>No end.{FINAL}At six.<|return|>", ("No end.", "At six.", [])),
+        (f"{STRAY}{THOUGHT}{STRAY}{FINAL}At six.<|return|>", ("Ask 🦆.", "At six.", [])),
+        (f"<|channel|>commentary{FINAL}At six.<|return|>", ("", "At six.", [])),
+        (STRAY + CALL, ("", "", TIDE)),
         ("No header at all.<|return|>", ("", "No header at all.", [])),
     ],
 )
@@ -64,6 +69,17 @@ def test_each_channel_becomes_its_own_part_however_the_tokens_fall(model, text, 
 
 def test_a_message_to_a_tool_that_was_not_offered_is_not_shown_as_the_answer(model):
     assert said(model, "<|channel|>commentary to=python<|message|>1 + 1<|call|>More") == ("1 + 1", "", [])
+
+
+def test_a_stray_recipient_does_not_hide_the_answer_of_a_request_with_no_tools(model):
+    assert said(model, f"{THOUGHT}{STRAY}{FINAL}At six.<|return|>") == ("Ask 🦆.", "At six.", [])
+
+
+@pytest.mark.parametrize("name", ["tide", "browser.open"])
+def test_a_recipient_is_an_offered_tool_or_the_model_itself(model, name):
+    with dictating(model, f"<|channel|>commentary to={name}"):
+        result = model.generate("When?", tools=TOOLS, max_tokens=40, allow_cut=True)
+    assert re.search("to=(functions|assistant)", model.text.tokenizer.decode(result.token_ids))
 
 
 def test_text_that_only_spells_a_mark_stays_text(model):

@@ -58,6 +58,7 @@ class Conversion(NamedTuple):
     tower: type[Tower] | None = None  # reads the file of its vision tower
     may_rank: bool = False  # whether a file may hold a ranker's head
     swallowing_marks: tuple[str, ...] = ()  # the added tokens that take the whitespace after them
+    has_reference: bool = True  # whether transformers can read such a file, for `--against`
 
     def is_made_from(self, model_type: str) -> bool:
         """Say whether a model of this type becomes such a file, with or without its towers."""

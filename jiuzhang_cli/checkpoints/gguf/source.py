@@ -12,7 +12,7 @@ from jiuzhang_cli.checkpoints.formats.nvfp4 import with_matrix_scales
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.gguf import configs
-from jiuzhang_cli.checkpoints.gguf.conversion import LAYER_NUMBER, Tower, keys_under
+from jiuzhang_cli.checkpoints.gguf.conversion import LAYER_NUMBER, Conversion, Tower, keys_under
 from jiuzhang_cli.checkpoints.gguf.file_names import by_tag, is_tower_file, pieces_of
 from jiuzhang_cli.checkpoints.gguf.reading import Entry, Header, read_gguf, read_header
 from jiuzhang_cli.checkpoints.gguf.vocabulary import Vocabulary
@@ -98,6 +98,10 @@ class GgufSource(Source):
             [Config(module, self.name) for module in configs.MODULE_LIST] if file == MODULES else super().configs(file)
         )
 
+    @property
+    def conversion(self) -> Conversion:
+        return configs.conversion_of(self._metadata)
+
     def embedded_tokenizer(self) -> Tokenizer:
         return self._vocabulary.tokenizer()
 
@@ -126,7 +130,7 @@ class GgufSource(Source):
 
     def tower_files(self) -> list[str]:
         """List the file of the model's vision tower, if it has one that `image` could use."""
-        if not configs.conversion_of(self._metadata).tower:  # any towers in its folder are other models'
+        if not self.conversion.tower:  # any towers in its folder are other models'
             return []
         if self._tower_headers:  # a hub that cannot be reached raises here, and is not taken to have none
             with suppress(ModelError):
@@ -165,7 +169,7 @@ class GgufSource(Source):
     @cached_property
     def _tower(self) -> Tower:
         metadata = Config(self._tower_headers[self._tower_file].metadata, self._tower_file)
-        tower = configs.conversion_of(self._metadata).tower
+        tower = self.conversion.tower
         assert tower, "or no file would have been chosen"
         return tower(metadata)
 
@@ -217,7 +221,7 @@ class GgufSource(Source):
         return lists
 
     def _as_original(self, stored: Tensors) -> Tensors:
-        conversion = configs.conversion_of(self._metadata)
+        conversion = self.conversion
         tensors: Tensors = {}
         known = {name for name in stored if LAYER_NUMBER.sub("{}", name) in conversion.names}
         for name, tensor in with_matrix_scales(stored, known).items():

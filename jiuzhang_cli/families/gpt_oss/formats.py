@@ -56,6 +56,7 @@ GGUF = Conversion(
     switches={"attention_bias": "blk.0.attn_q.bias"},
     derive=_rope,
     derived_from=("feed_forward_length",),
+    has_reference=False,
 )
 
 CHANNELS = ChannelFormat(
@@ -65,6 +66,7 @@ CHANNELS = ChannelFormat(
     body="<|message|>",
     end="<|end|>",
     recipient=" to",
+    namespace="functions",
     reasoning="analysis",
     calls="commentary",
     answers=("final", "final <|constrain|>json"),
@@ -120,7 +122,7 @@ def _with_default_as_text(schema: Any) -> Any:
 # The tool is named in a message's header, either before its channel or after it. The kind of content may follow.
 CALLS = CallFormat(
     opening=CHANNELS.recipient,
-    before_name=("=functions.",),
+    before_name=(f"={CHANNELS.namespace}.",),
     before_arguments=tuple(
         f"{channel}{kind}<|message|>"
         for channel in ("", "<|channel|>commentary", "<|channel|>analysis")

@@ -21,4 +21,5 @@ GGUF = formats.GGUF._replace(
     derive=_rope,
     derived_from=("rope.scaling.yarn_log_multiplier", "attention.temperature_scale"),
     also_made_from=("mistral3",),
+    has_reference=False,
 )

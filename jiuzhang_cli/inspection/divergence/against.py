@@ -223,6 +223,9 @@ class Against:
         source = self.model.source
         if isinstance(source, SingleFile) and not source.borrows_configs:
             raise UsageError("diffusers needs configs for a single file. Name a model that has them with `config`.")
+        if isinstance(source, GgufSource) and not source.conversion.has_reference:
+            kind = self._kind()
+            raise UsageError(f"transformers cannot read a GGUF file of {kind}. For `against`, use the model's folder.")
         if source.checkpoint:
             raise UsageError(f"{self.library} reads a model's folder, not one file in it. Give `model` the folder.")
 
