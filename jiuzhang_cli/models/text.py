@@ -14,6 +14,8 @@ from jiuzhang_cli.models.storage import Storage
 WANTED_PREFIX = "wanted_"
 # The input that says of each token whether its sequence is past the architecture's `longest_short_text`.
 IS_LONG = "is_long"
+# The name of the runs that read an answer's text again once it has become long.
+REREAD = "reread"
 # A run can keep a recurrent state after each of this many of a row's last tokens.
 MOST_KEPT_STATES = 8
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.engine import TextEngine
 from jiuzhang_cli.text.events import Event, Failed, Text, ToolCall, joined, printed_text
@@ -39,7 +40,7 @@ class Conversation:
         finally:
             ticket.cancel()
             if ticket.events and not isinstance(ticket.events[-1], Failed):
-                self.messages = [*request.chat, _message(ticket.events)]
+                self._remember([*request.chat, _message(ticket.events)])
         self.was_cut = ticket.result().finish_reason in ("length", "context")
 
     def undo(self) -> None:
@@ -48,6 +49,15 @@ class Conversation:
 
     def clear(self) -> None:
         self.messages = [message for message in self.messages[:1] if message["role"] == "system"]
+
+    def _remember(self, messages: list[Message]) -> None:
+        """Keep a turn, unless its answer is empty and the template would refuse every later question for that."""
+        if not messages[-1]["content"]:
+            try:
+                self.engine.model.prompt_ids(replace(self.request, messages=tuple(messages), prompt="Hello"))
+            except UsageError:
+                return
+        self.messages = messages
 
     def _request_for(self, question: str) -> TextRequest:
         return replace(self.request, messages=tuple(self.messages) or None, prompt=question)

@@ -15,7 +15,7 @@ from jiuzhang_cli.engine.changes import ponds_of
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Scheduler, Stage
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.models.text import Sizes, TextArchitecture
+from jiuzhang_cli.models.text import REREAD, Sizes, TextArchitecture
 
 
 class Fed(NamedTuple):
@@ -57,6 +57,8 @@ class TextEditor:
         """Run the stage of a plan that came from `edited`."""
         edited, wanted = self._plans[_sort_of(stage.plan)]
         outputs = edited.run(scheduler, stage, inputs, lambda target: _stretches(feeds, target.pond in wanted))
+        if stage.name == REREAD:  # the first reading is the one that chose the tokens
+            return outputs
         for name in edited.kept:
             (stretch,) = _stretches(feeds, name in wanted)
             feeds[0].edits.record(name, stretch.positions, outputs[name].numpy()[0])

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jiuzhang_cli.errors import JzError, RunError, Shortfall
-from jiuzhang_cli.models.text import Sizes
+from jiuzhang_cli.models.text import REREAD, Sizes
 from jiuzhang_cli.multimodal.prompts import Pictures, SpliceInputs
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.beginning import begin_answer
@@ -473,7 +473,7 @@ def _unread(ticket: Ticket) -> Growth:
 
 def _name_of_pass(feeds: dict[Ticket, Feed], reader: Ticket | None) -> str:
     if reader is not None and reader in feeds:
-        return "reread" if _is_rereading(reader) else "prefill"
+        return REREAD if _is_rereading(reader) else "prefill"
     return "lookahead" if any(feed.guesses for feed in feeds.values()) else "decode"
 
 

@@ -112,14 +112,24 @@ def test_an_edit_holds_when_its_text_is_read_again(jz, folders):
     assert_agrees(answer(jz, folders[PHI], TRAINED - 2, "--edit", "layers.0.residual[token=9:30]*=0.5"), model)
 
 
+def test_kept_ponds_are_those_that_chose_each_token(folders):
+    model = jiuzhang_cli.load(folders[PHI])
+    options = {"ids": ids(TRAINED - 2), "ignore_eos": True, "keep": ["logits", "layers.1.residual"]}
+    short, crossing = (model.trace(max_tokens=count, **options).ponds for count in (3, 6))
+    for name, rows in short.items():
+        assert crossing[name].shape[1] == TRAINED + 3
+        np.testing.assert_array_equal(crossing[name][:, :TRAINED], rows)
+
+
 @pytest.mark.parametrize(("kind", "length"), [(PHI, TRAINED - 1), (PHI, 520), ("ministral", TRAINED + 3)])
 def test_every_layer_agrees_with_transformers(jz, folders, in_process, kind, length):
     traces.assert_agrees(jz, "transformers", *command(folders[kind], length, tokens=4))
 
 
-def test_transformers_is_no_reference_for_a_gguf_file_with_long_rope(jz, folders, in_process, tmp_path):
-    file = as_gguf(folders[PHI], tmp_path / "model.gguf")
-    jz("trace", "--against", "transformers", *command(file, 3)).refuses(2, "LongRoPE")
+@pytest.mark.parametrize(("kind", "words"), [(PHI, "LongRoPE"), ("ministral", "ministral3")])
+def test_transformers_is_no_reference_for_these_gguf_files(jz, folders, in_process, tmp_path, kind, words):
+    file = as_gguf(folders[kind], tmp_path / "model.gguf")
+    jz("trace", "--against", "transformers", *command(file, 3)).refuses(2, words, "folder")
 
 
 def test_the_layers_of_an_fp8_file_agree_with_transformers(jz, folders, in_process):
@@ -207,6 +217,15 @@ def test_phi_is_told_of_tools_as_its_template_would_and_calls_them(chatting_phi)
     text = model.text.tokenizer.decode(later, skip_special_tokens=False)
     assert text == f"{written}<|end|><|tool_response|>Noon.<|tool_call|><|end|><|assistant|>"
     assert later.count(model.text.tokenizer.token_id("<|tool_call|>")) == 1
+
+
+def test_a_chat_goes_on_after_an_answer_that_was_cut_in_its_reasoning(jz, folders, tmp_path):
+    """Ministral's template refuses an empty answer, wherever in the chat that is."""
+    template = tmp_path / "template.jinja"
+    template.write_text("{% for m in messages %}{{ m.content or raise_exception('empty') }}{% endfor %}[THINK]")
+    options = ["-m", folders["ministral"], "--chat-template", template, "-n", 2]
+    chat = jz("chat", *options, stdin=b"When?\nWhy?\n")
+    assert chat.code == 0 and "refuses" not in chat.stderr
 
 
 @pytest.mark.parametrize(

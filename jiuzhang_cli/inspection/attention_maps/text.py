@@ -10,6 +10,7 @@ from jiuzhang_cli.engine.plan import Plan, Step
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.inspection.attention_maps.subject import Shares
 from jiuzhang_cli.inspection.attention_maps.weights import Attention
+from jiuzhang_cli.models.text import REREAD
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.model import TextModel
 
@@ -73,7 +74,7 @@ class TextSubject:
 
     def follows(self, event: Event) -> bool:
         """Say whether a run reads new tokens of the text. Those that are read again have their rows already."""
-        return event.stage.plan.traits.by_token and event.stage.name != "reread"
+        return event.stage.plan.traits.by_token and event.stage.name != REREAD
 
     def add(self, layer: str, attention: Attention, start: int, weights: np.ndarray) -> None:
         mean = weights.mean(axis=0)
