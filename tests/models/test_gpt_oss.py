@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,38 @@ def test_the_integer_kernels_stay_near(jz, tmp_path, options):
     """Every expert is chosen, since rounding would tip a near tie between two, and random ones are nothing alike."""
     folder = gpt_oss(tmp_path / "model", num_experts_per_tok=6)
     assert_as_transformers(answer(jz, folder, random_ids(200), *options), reference(folder), 0.1)
+
+
+@torch.no_grad()
+def test_rounding_changes_an_expert_only_at_a_near_tie_and_the_experts_results_little(packed):
+    """The reference is made to take the experts that jz took, so that what remains is the rounding alone."""
+    ids = random_ids(200)
+    keep = ["logits", "layers.*.mlp.router", "layers.*.mlp_out"]
+    ponds = jiuzhang_cli.load(packed).trace(ids=ids, max_tokens=1, keep=keep).ponds
+    ours = {name.removeprefix("model."): torch.tensor(rows[0]) for name, rows in ponds.items()}
+
+    def take_our_experts(layer, module, inputs, output):
+        scores = output[0]
+        chosen = ours[f"layers.{layer}.mlp.router"].topk(3).indices
+        shortfall = scores.topk(3).values.sum(-1) - scores.gather(1, chosen).sum(-1)
+        assert shortfall.max() < 0.05 and (shortfall > 1e-5).sum() <= 4
+        return scores, scores.gather(1, chosen).softmax(-1), chosen
+
+    def compare_results(layer, module, inputs, output):
+        expected = output[0][0]
+        error = (ours[f"layers.{layer}.mlp_out"] - expected).norm(dim=-1) / expected.norm(dim=-1)
+        assert error.max() < 0.05 and error.median() < 0.02
+
+    model = reference(packed)
+    for number, layer in enumerate(model.model.layers):
+        layer.mlp.router.register_forward_hook(partial(take_our_experts, number))
+        layer.mlp.register_forward_hook(partial(compare_results, number))
+    torch.testing.assert_close(ours["logits"], model(torch.tensor([ids])).logits[0], rtol=0, atol=0.08)
+
+
+def test_transformers_is_no_reference_for_a_gguf_file(jz, in_process, packed):
+    command = ["gen-text", "-m", as_gguf(packed, Path("mxfp4.gguf")), "--ids", 1]
+    jz("trace", "--against", "transformers", *command).refuses(2, "gpt_oss", "folder")
 
 
 @pytest.mark.parametrize("kind", ["plain", "packed"])
