@@ -22,12 +22,17 @@ def fuse(plan: Plan, only: Collection[str] = USUAL_FUSIONS) -> Plan:
         for name in by_root[root.machine]:
             reads: dict[int, str] = {}
             covered: list[Step] = []
-            if _matches(FUSIONS[name], root, absorbable, reads, covered):
+            if _matches(FUSIONS[name], root, absorbable, reads, covered) and _has_one_format(plan, name, reads):
                 for absorbed in covered[:-1]:
                     del steps[absorbed.write]
                 steps[root.write] = _fused_step(name, reads, covered)
                 break
     return plan.with_steps(steps.values())
+
+
+def _has_one_format(plan: Plan, machine: str, reads: Mapping[int, str]) -> bool:
+    """Say whether a gated product's matrices are stored alike, as its kernels need. A GGUF file may mix their types."""
+    return machine != "gated_linear" or plan.specs[reads[1]].format == plan.specs[reads[2]].format
 
 
 def _absorbable(plan: Plan) -> dict[str, Step]:
