@@ -26,6 +26,7 @@ class ModelType(NamedTuple):
     overrules_tokenizer: bool = False  # whether it gets that class even where its files name another
     check_tokenizer: Lazy = ""  # refuses more of tokenizer_config.json, given that and the vocabulary's size
     stop_tokens: tuple[str, ...] = ()  # that end its turn, and that its configs may not list
+    generation_keys: tuple[str, ...] = ()  # its own in generation_config.json, which the text loop leaves to it
     oracle_names: Lazy = ""  # for `--against`: a map from its layers' names to those that transformers gives them
     oracle_pictures: Lazy = ""  # for `--against`: makes transformers' inputs for a prompt that holds pictures
 

@@ -9,6 +9,7 @@ import numpy as np
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.declared import converted, options_of
 from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.families.registry import model_type
 from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.text.sampling import Sampling, without_filters
 
@@ -28,9 +29,6 @@ HARMLESS = (
     # Speculative decoding, which gives the same answers.
     *("use_mtp", "prompt_lookup_num_tokens", "max_matching_ngram_size", "assistant_confidence_threshold"),
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_lookbehind", "target_lookbehind"),
-    # Those of a model that also draws, which its prompter and its picture side read.
-    *("sequence_template", "use_system_prompt", "bot_task", "drop_think", "moe_impl"),
-    *("diff_infer_steps", "diff_guidance_scale", "flow_shift"),
     # Settings of a beam search, which `num_beams` would turn on.
     *("early_stopping", "length_penalty", "diversity_penalty"),
 )
@@ -91,8 +89,8 @@ def _ends_with(tokens: tuple[int, ...], ending: tuple[int, ...]) -> bool:
 
 
 class GenerationConfig:
-    def __init__(self, config: Config) -> None:
-        config.refuse_unknown([*HONOURED, *NEUTRAL_FILTERS], HARMLESS, NEUTRAL)
+    def __init__(self, config: Config, family_keys: Sequence[str] = ()) -> None:
+        config.refuse_unknown([*HONOURED, *NEUTRAL_FILTERS], [*HARMLESS, *family_keys], NEUTRAL)
         self.config = config
         self.eos_ids = set(config.items("eos_token_id", int, ()))
         self.bans = self._read_bans()
@@ -101,7 +99,8 @@ class GenerationConfig:
     def read(cls, source: Source, model_config: Config) -> "GenerationConfig":
         """Read generation_config.json, or the same settings from the config.json of an old checkpoint."""
         if source.find("generation_config.json"):
-            return cls(source.config("generation_config.json"))
+            kind = model_type(model_config.get("model_type", str, ""))
+            return cls(source.config("generation_config.json"), kind.generation_keys)
         keys = {*HONOURED, *NEUTRAL, *NEUTRAL_FILTERS, *UNSUPPORTED}
         settings = {key: value for key, value in model_config.values.items() if key in keys}
         return cls(Config(settings, model_config.origin))

@@ -170,3 +170,8 @@ def test_a_folder_and_one_line_add_a_family(jz, tmp_path):
     assert "self_attn" in output_of("trace", *command)
     (model / "model.safetensors").unlink()
     assert "Nothing was computed" in output_of("trace", "--dry-run", *command)
+
+
+def test_a_familys_own_generation_keys_are_refused_for_another(jz, own_llama):
+    checkpoints.edit_json(own_llama / "generation_config.json", bot_task="think")
+    jz("gen-text", "Hi", "-m", own_llama, "-n", 1).refuses(3, "bot_task")

@@ -8,7 +8,12 @@ FAMILY = Family(
     "HunyuanImage",
     model_types={
         "hunyuan_image_3_moe": ModelType(
-            "hunyuan_image.backbone:Backbone.read", prompter="hunyuan_image.prompter:HunyuanImagePrompter"
+            "hunyuan_image.backbone:Backbone.read",
+            prompter="hunyuan_image.prompter:HunyuanImagePrompter",
+            generation_keys=(
+                *("sequence_template", "use_system_prompt", "bot_task", "drop_think", "moe_impl"),
+                *("diff_infer_steps", "diff_guidance_scale", "flow_shift"),
+            ),
         )
     },
     pictures={
