@@ -146,6 +146,17 @@ def test_a_file_may_mix_every_type(tmp_path):
     torch.testing.assert_close(top_logprobs(mixed, backend="reference"), expected, rtol=0, atol=1e-4)
 
 
+def test_gate_and_up_of_different_types_run_on_the_kernels(jz, tmp_path):
+    settings = CONVERTIBLE["hunyuan moe"] | {"num_hidden_layers": 1}
+    mixed, exact = mixed_and_exact(tmp_path, ["Q8_0", "MXFP4"], **settings)
+    entries = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(mixed).tensors}
+    for kind in ("exps", "shexp"):
+        assert entries[f"blk.0.ffn_gate_{kind}.weight"] != entries[f"blk.0.ffn_up_{kind}.weight"]
+    torch.testing.assert_close(top_logprobs(mixed), top_logprobs(exact, backend="reference"), rtol=0, atol=0.1)
+    command = ["gen-text", "hi", "-m", mixed, "-n", 40, "--ignore-eos"]
+    assert not modules_after(*command) & (HEAVY | {"gguf"})
+
+
 def test_each_expert_of_nvfp4_has_its_own_scale_which_a_dry_run_counts(jz, tmp_path):
     settings = CONVERTIBLE["hunyuan moe"] | {"num_hidden_layers": 1}
     mixed, exact = mixed_and_exact(tmp_path, ["NVFP4"], **settings)

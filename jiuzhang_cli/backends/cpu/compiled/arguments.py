@@ -360,6 +360,7 @@ class ExpertProducts(NamedTuple):
     result_stride: int
     experts: int
     matrices: int  # that each run is multiplied by
+    first_matrix: int  # the results of so many earlier matrices lie before these in each run
     items: int  # in one product
     panel_block: int
     width: int

@@ -152,7 +152,7 @@ def product_of(a: ExpertProducts, number: int) -> Product:
     biases = a.second_biases if matrix else a.first_biases
     return Product(
         format=a.format,
-        out=a.results + 4 * (first_row * a.result_stride + matrix * rows * a.outputs),
+        out=a.results + 4 * (first_row * a.result_stride + (a.first_matrix + matrix) * rows * a.outputs),
         x=a.inputs + 4 * first_row * a.input_stride,
         weight=read_int(a.weights, matrix * a.experts + expert) if rows else 0,
         bias=biases + 4 * expert * a.outputs if biases else 0,

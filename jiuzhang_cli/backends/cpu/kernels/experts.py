@@ -63,9 +63,9 @@ class MixtureOfExperts(Kernel):
     def accepts(self) -> bool:
         others = self.operands.reads[: self.selection.first_read]
         matrices = self.operands.reads[self.selection.first_read :]
-        *widening, down = matrices[: self.mixture.set_size]
-        one_set = (widening[0],) * len(widening) + (down,)
-        are_alike = matrices == one_set * (self.experts // self.selection.stacked)
+        one_set = matrices[: self.mixture.set_size]
+        share_inputs = self._is_wide(one_set[0]) == self._is_wide(one_set[-2])  # a wide product has its own layout
+        are_alike = share_inputs and matrices == one_set * (self.experts // self.selection.stacked)
         are_readable = all(map(narrow_routine_reads, self.matrices))
         return are_alike and are_readable and are_float32(*others) and self.experts <= MOST_EXPERTS
 
@@ -166,9 +166,21 @@ class MixtureOfExperts(Kernel):
         gated = tokens._replace(source=regions["results"], width=self.inner, is_wide=self._is_wide(self.matrices[-1]))
         return [
             Op(Routine("experts.gather"), tokens, count, 4 * self.choices * self.width),
-            self._products(self.matrices[0], addresses[:-1], biases[:-1], regions, runs, count),
+            *self._widening_products(addresses[:-1], biases[:-1], regions, runs, count),
             Op(Routine("experts.activate"), gated, count, 16 * self.choices * self.inner),
             self._products(self.matrices[-1], addresses[-1:], biases[-1:], regions, runs, count),
+        ]
+
+    def _widening_products(
+        self, addresses: np.ndarray, biases: Sequence[Buffer], regions: dict[str, int], runs: int, count: int
+    ) -> list[Op]:
+        """Multiply by gate and up: in one op, unless they are stored in different types."""
+        gate, up = self.matrices[0], self.matrices[-2]
+        if gate == up:
+            return [self._products(gate, addresses, biases, regions, runs, count)]
+        return [
+            self._products(gate, addresses[:1], biases[:1], regions, runs, count),
+            self._products(up, addresses[1:], biases[1:], regions, runs, count, first_matrix=1),
         ]
 
     def _products(
@@ -179,6 +191,7 @@ class MixtureOfExperts(Kernel):
         regions: dict[str, int],
         runs: int,
         count: int,
+        first_matrix: int = 0,
     ) -> Op:
         """Multiply each run's inputs by its expert's matrix in each row of `addresses`, and add any bias."""
         outputs, width = matrix_size(matrix)
@@ -197,6 +210,7 @@ class MixtureOfExperts(Kernel):
             result_stride=self.result_stride,
             experts=self.experts,
             matrices=len(addresses),
+            first_matrix=first_matrix,
             items=ceil_divide(panels, panel_block) if is_wide else ceil_divide(outputs, OUTPUT_BLOCK),
             panel_block=panel_block,
             width=width,
