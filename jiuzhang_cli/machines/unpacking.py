@@ -94,7 +94,7 @@ def _plane_bits(plane: Plane, blocks: Tensor) -> Tensor:
 
     if plane.runs[0].length == 1:
         first, last, shifts = _places(plane, blocks.device)
-        bits = ((blocks[..., first].int() | blocks[..., last].int() << 8) >> shifts).to(torch.uint8)
+        bits: Tensor = ((blocks[..., first].int() | blocks[..., last].int() << 8) >> shifts).to(torch.uint8)
     else:
         bits = torch.cat([blocks[..., run.start : run.start + run.length] >> run.shift for run in plane.runs], -1)
     return bits & ((1 << plane.width) - 1)
