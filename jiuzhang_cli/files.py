@@ -129,12 +129,13 @@ def whole_file(path: Path, alone: bool = False) -> Iterator[BinaryIO]:
 
 
 def write_whole(path: Path, content: bytes, alone: bool = False) -> None:
+    """Write a file that is whole or absent. `alone` says that no other process writes to this path."""
     with whole_file(path, alone) as file:
         file.write(content)
 
 
 class LineStream(io.FileIO):
-    """Unbuffered, with one system call a line, so that a killed run leaves whole lines."""
+    """A file that is written with one system call a line, so that a killed run leaves whole lines."""
 
     def __init__(self, path: Path, mode: str = "w") -> None:
         self.path = path

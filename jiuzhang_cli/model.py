@@ -61,7 +61,10 @@ def load(model: str | Path, options: Options | None = None, /, **keywords: Any) 
 
 
 class Model:
-    """Keeps its weights, plans and cached prompts between calls. Several threads may call it at once."""
+    """A loaded model, which keeps its weights, plans and cached prompts between calls.
+
+    Several threads may call it at once.
+    """
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class LimitExceeded(BaseException):
-    """Not an Exception, because libraries swallow those in places."""
+    """Raised at a limit. It is not an Exception, because libraries swallow those in places."""
 
 
 @contextmanager

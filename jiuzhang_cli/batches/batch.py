@@ -26,7 +26,10 @@ ResultListener = Callable[[Result], None]
 
 
 class Batch:
-    """Making one checks its input and its options. Its files stay open until `stack` closes."""
+    """One batch, from its input to its results.
+
+    Making one checks its input and its options. Its files stay open until `stack` closes.
+    """
 
     def __init__(
         self,
@@ -214,7 +217,10 @@ class Batch:
         return stored
 
     def _take_over(self, table: ResultTable, settings: Settings) -> None:
-        """Refuse a table that is there already, unless this batch resumes it."""
+        """Get ready to resume a table that is there already, or refuse it if this batch does not resume.
+
+        A file that holds JSON lines under a table's name becomes the journal.
+        """
         if not self.batch.resume:
             raise _holds_results(table.path)
         self._stored_settings(table.path, settings)

@@ -18,7 +18,10 @@ Column = tuple[str, int]
 
 
 class BatchInput:
-    """Making one reads the input, and checks any template against it. `keys` are the options that a row may have."""
+    """A batch's rows.
+
+    Making one reads the input, and checks any template against it. `keys` are the options that a row may have.
+    """
 
     def __init__(
         self, batch: BatchOptions, keys: Collection[str], template: str | None, note: Note, stack: ExitStack

@@ -13,7 +13,7 @@ from jiuzhang_cli.files import LineStream, is_stream, json_line, whole_file
 
 
 class Journal:
-    """Holds a lock on the file until `stack` closes."""
+    """The file of a batch's results, a line for each row. It is locked until `stack` closes."""
 
     def __init__(self, path: Path, rows: int, stack: ExitStack) -> None:
         self.path = path

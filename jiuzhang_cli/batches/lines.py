@@ -33,6 +33,7 @@ class Line(NamedTuple):
     name: str = ""  # of a folder's file
 
     def whole(self) -> str:
+        """Return the text, or refuse a line that is damaged or too long."""
         if self.fault:
             raise UsageError(self.fault)
         if len(self.text) > LONGEST_LINE:

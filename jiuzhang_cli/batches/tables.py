@@ -26,9 +26,10 @@ class TableRow(NamedTuple):
 
 
 class Table:
-    """Finds the heading. A column is an option, the `id`, or else the user's own, which is copied to the result.
+    """A CSV or TSV input, read under its heading.
 
-    `opened` gives the file from its start. With a `template`, the heading has that one's fields in place of `prompt`.
+    A column is an option, the `id`, or else the user's own, which is copied to the result. `opened` gives the file from
+    its start. With a `template`, the heading has that one's fields in place of `prompt`.
     """
 
     def __init__(

@@ -22,7 +22,10 @@ DomainKey = tuple[Source, str, str]
 
 
 class WeightStore:
-    """Later requests get the same `Weights` objects, by which the weight cache knows what it already holds."""
+    """A model's opened weight files.
+
+    Later requests get the same `Weights` objects, by which the weight cache knows what it already holds.
+    """
 
     def __init__(self) -> None:
         self._files: dict[Key, list[TensorFile]] = {}

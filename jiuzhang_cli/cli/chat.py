@@ -134,6 +134,7 @@ class Chat:
     is_terminal: bool
 
     def take_turn(self, line: str) -> None:
+        """Run a line that is a /command, or else send it to the model and print the answer."""
         if line.startswith("/") and not line.startswith("//"):
             name, _, argument = line.strip().partition(" ")
             self._run_command(name, argument.strip())

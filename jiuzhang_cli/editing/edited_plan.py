@@ -63,10 +63,10 @@ class _Feeding(NamedTuple):
 
 
 class EditedPlan:
-    """Adds a step for each target, and keeps the ponds that are named.
+    """A plan with a step added for each target, and with the named ponds kept.
 
-    Each input costs a run some time, so steps share them where they can. `layouts` tells apart ponds of one shape
-    whose rows stand for different tokens.
+    Each input costs a run some time, so steps share them where they can. `layouts` tells apart ponds of one shape whose
+    rows stand for different tokens.
     """
 
     def __init__(

@@ -110,7 +110,7 @@ def keeping(is_wanted: Callable[[str], bool]) -> Callable[[Plan], Plan]:
 
 
 def written_out(plan: Plan, names: Iterable[str]) -> Plan:
-    """Give these landmarks ponds, where the plan as it stands goes straight past them."""
+    """Add the steps that write these landmarks' ponds, where the plan takes a shortcut past them."""
     ponds = dict(plan.pond)
     longhands: dict[str, Sequence[Step]] = {}  # by the pond whose step they replace
     for landmark in filter(None, map(plan.landmark.get, names)):

@@ -61,6 +61,7 @@ def _as_held(step: Step, spec: Spec, pond: Pond) -> Spec:
 
 
 def _unreadable(step: Step, pond: Pond, inputs: Mapping[str, Spec]) -> PlanError:
+    """Make the error for reading a pond that has no level: it is dry, or is an input past its capacity."""
     if pond.name in inputs and inputs[pond.name].level:
         return _overflow(step, pond, inputs[pond.name])
     return PlanError(f"{step} reads the dry pond {pond.name}.")

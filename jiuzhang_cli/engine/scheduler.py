@@ -75,7 +75,10 @@ class Stage:
 
 @dataclass(slots=True, repr=False, eq=False)
 class Event:
-    """A step has just run. `buffers` are the ponds themselves, so copy what you keep. A streamed weight has gone."""
+    """What an observer is told of a step that has just run.
+
+    `buffers` are the ponds themselves, so copy what you keep. A streamed weight has gone by then.
+    """
 
     stage: Stage
     binding_number: int  # the same in runs whose ponds have the same shapes

@@ -45,7 +45,7 @@ def sampler_name(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ImageRequest(Declared):
-    """An absent option is left to the model."""
+    """What to draw, and how. An absent option is left to the model."""
 
     prompt: str | None = option("What to draw.", "PROMPT")
     size: Size | Literal["auto"] | None = option(

@@ -228,6 +228,7 @@ def cached_attention_flops(out: Spec, q: Spec, keys: Spec, values: Spec, *last: 
 def _attend_to_cache(
     q: Tensor, keys: Tensor, values: Tensor, last: Sequence[Tensor], causal: bool, window: int | None = None
 ) -> Tensor:
+    """Let each row attend to its cached keys. `last` holds any sinks, and then the table of rows."""
     import torch
 
     sinks, rows = sinks_and_rows(last)

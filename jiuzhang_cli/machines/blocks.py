@@ -82,7 +82,10 @@ class Integers(NamedTuple):
 
 
 class Block(NamedTuple):
-    """`scale` and `offset` are the bytes at which those floats start. A scale may also be scattered, or absent."""
+    """Where one block of a quantised type keeps its numbers.
+
+    `scale` and `offset` are the bytes at which those floats start. A scale may also be scattered, or absent.
+    """
 
     nbytes: int
     integers: Integers

@@ -90,7 +90,10 @@ def log_decay(x: Tensor, log_rates: Tensor, bias: Tensor) -> Tensor:
 
 
 class DeltaHeads(NamedTuple):
-    """A state is [pages, heads, key width, value width]. A token's channels are its queries, keys and values."""
+    """The sizes of a DeltaNet's heads.
+
+    A state is [pages, heads, key width, value width]. A token's channels are its queries, keys and values.
+    """
 
     heads: int
     key_width: int

@@ -61,7 +61,7 @@ def list_scorer(matrix: str, vocabulary: int, width: int, dtype: str, count: int
 
 
 class Centroids(NamedTuple):
-    """The vocabulary is cut into clusters of one size. Only the tokens of those that score best get logits."""
+    """A vocabulary's clusters, all of one size. Only the tokens of those that score best get logits."""
 
     total: int
     chosen: int

@@ -14,7 +14,7 @@ NESTED = re.compile(r"^(language_model\.model|model\.language_model|language_mod
 
 
 class Storage(NamedTuple):
-    """The patterns are globs over the plan's names."""
+    """How a checkpoint's tensors differ from a plan's weights. The patterns are globs over the plan's names."""
 
     unread: tuple[str, ...] = ()  # shipped, and knowingly left alone
     transposed: tuple[str, ...] = ()  # matrices stored as [inputs, outputs]

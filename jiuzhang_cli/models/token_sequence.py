@@ -13,7 +13,10 @@ from jiuzhang_cli.models.picture_layers import Grid
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """Picture i comes after text run i. There is one more run than there are pictures, and any may be empty."""
+    """Runs of text with pictures between them.
+
+    Picture i comes after run i. There is one more run than there are pictures, and any may be empty.
+    """
 
     runs: tuple[int, ...]  # the length of each
     grids: tuple[Grid, ...] = ()

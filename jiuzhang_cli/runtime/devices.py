@@ -74,7 +74,7 @@ def find_device(wanted: str, threads: int | None = None, note: Note = ignore_not
     """
     if wanted == "cpu" or (wanted == "auto" and not may_have_gpu()):
         return Device(threads)
-    name = _reported_gpu() if wanted == "auto" else wanted
+    name = _gpu_that_torch_finds() if wanted == "auto" else wanted
     if name is None:
         return Device(threads)
     try:
@@ -86,7 +86,7 @@ def find_device(wanted: str, threads: int | None = None, note: Note = ignore_not
         return Device(threads)
 
 
-def _reported_gpu() -> str | None:
+def _gpu_that_torch_finds() -> str | None:
     import torch
 
     if torch.cuda.is_available():

@@ -22,12 +22,14 @@ Observer = Callable[[Event], None]
 
 
 class Session:
-    """Sessions share nothing, so two models can run at once, unless one is opened `beside` the other.
+    """Where one model's plans run: a device, a backend, a scheduler and the weights that it holds.
 
-    Then they share a memory budget, if their device is the same.
+    Sessions share nothing, so two models can run at once. One that is opened `beside` another on the same device shares
+    its memory budget.
+
     The `observer` is told of every step. A `dry` session applies only the level rules, and needs no weights.
-    `processes` is how many processes like this one divide the machine's free memory.
-    A `device` takes the place of the one that the options choose.
+    `processes` is how many processes like this one divide the machine's free memory. A `device` takes the place of the
+    one that the options choose.
     """
 
     def __init__(

@@ -33,7 +33,10 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, kw_only=True)
 class Answer:
-    """Asks the engine for one thing at a time: to read its `ids`, and give it the logits after the `wanted` one."""
+    """One answer as it grows.
+
+    It asks the engine for one thing at a time: to read its `ids`, and give it the logits after the `wanted` one.
+    """
 
     prompt_ids: list[int]
     max_tokens: int
@@ -66,6 +69,7 @@ class Answer:
 
     @property
     def most_tokens(self) -> int:
+        """Count the tokens that the answer may have: `max_tokens`, or fewer where the context ends first."""
         return min(self.max_tokens, self.context - len(self.prompt_ids))
 
     @property

@@ -82,7 +82,10 @@ class SidePlans:
 
 
 class Decoding:
-    """Loads the plan when it is first needed. `advice` says what to do if it does not fit."""
+    """A decoder's plan and its pool of pages, loaded when first needed.
+
+    `advice` says what to do if they do not fit.
+    """
 
     def __init__(self, model: TextModel, sizes: Sizes, advice: str = MEMORY_ADVICE) -> None:
         self.model = model

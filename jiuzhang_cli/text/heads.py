@@ -222,10 +222,11 @@ class MtpHead(Head):
 
 
 class MtpDrafter(HeadDrafter):
-    """The head's cache has an entry for each token, made from its state and the id that came next.
+    """Guesses with a checkpoint's own head.
 
-    Entries are written a page's worth at a time, or when a guess needs them. A shared page has them already. Its last
-    may have been made with another next id, which can cost only guesses.
+    The head's cache has an entry for each token, made from its state and the id that came next. Entries are written a
+    page's worth at a time, or when a guess needs them. A shared page has them already. Its last may have been made with
+    another next id, which can cost only guesses.
     """
 
     def __init__(self, head: Head, answer: Answer, sequence: PagedSequence) -> None:

@@ -50,7 +50,7 @@ class LensResult:
 
 
 class Lens:
-    """Making one checks the prompt and the options against the model, with no weight loaded."""
+    """The logit lens on one prompt. Making one checks the prompt and the options, with no weight loaded."""
 
     def __init__(self, model: TextModel, prompt: str, options: LensOptions) -> None:
         self.model = model

@@ -319,7 +319,10 @@ class StateShelf(Shelf):
 
 
 class PagePool:
-    """Has a shelf for each table through which the stage appends to its caches. Any `others` use the same tables."""
+    """An engine's cache pages, on a shelf for each table through which the stage appends to its caches.
+
+    Any `others` use the same tables.
+    """
 
     def __init__(self, stage: Stage, *others: Stage) -> None:
         caches: dict[str, list[Cache]] = {}

@@ -74,7 +74,7 @@ class Trial(NamedTuple):
 
 
 class Patching:
-    """Making one checks the prompts and the options against the models, with no weight loaded.
+    """One sweep of patches. Making one checks the prompts and the options, with no weight loaded.
 
     The values come from the `other` model if there is one, and the other prompt is then the same unless it is given.
     """

@@ -37,7 +37,7 @@ PRIVATE = 0o600
 
 
 class PromptCache:
-    """Making one refuses a file that is something else."""
+    """A file of a prompt's pages. Making one refuses a file that is something else."""
 
     def __init__(self, path: Path, model: TextModel) -> None:
         self.path = path

@@ -78,7 +78,10 @@ def _as_given(value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class TextRequest(Sampling):
-    """The prompt is `ids`, or `raw` text, or else a chat: `system`, `messages` and `prompt`, in that order."""
+    """What to answer, and how.
+
+    The prompt is `ids`, or `raw` text, or else a chat: `system`, `messages` and `prompt`, in that order.
+    """
 
     prompt: str | None = option("The text to answer.", "PROMPT")
     max_tokens: int | None = option(

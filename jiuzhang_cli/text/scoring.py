@@ -70,7 +70,7 @@ class Window(NamedTuple):
 
 
 class Scoring:
-    """Making one tokenises the text and checks it against the models, with no weight loaded."""
+    """The scoring of one text. Making one tokenises it and checks it against the models, with no weight loaded."""
 
     def __init__(self, model: TextModel, text: str, options: ScoreOptions, reference: TextModel | None = None) -> None:
         self.model = model

@@ -44,7 +44,7 @@ def chunk_count(items: int, work: int, threads: int) -> int:
 
 
 class Program:
-    """Calling it runs the ops. Each comes with whether it must wait for all before it."""
+    """A run of ops as a table, which calling it runs. Each op comes with whether it must wait for all before it."""
 
     def __init__(
         self, ops: Iterable[tuple[Op, bool]], team: Team, addresses: Mapping[Routine, int], owners: object

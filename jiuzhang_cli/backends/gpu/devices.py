@@ -36,7 +36,10 @@ class Gpu(Device, ABC):
 
 
 class Cuda(Gpu):
-    """Every call names the GPU by its index, since Torch's current one differs from thread to thread."""
+    """A GPU that Torch drives as `cuda`.
+
+    Every call names it by its index, since Torch's current one differs from thread to thread.
+    """
 
     def __init__(self, index: int, threads: int | None = None) -> None:
         super().__init__(threads)

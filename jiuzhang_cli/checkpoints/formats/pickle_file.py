@@ -28,7 +28,7 @@ _allowed_classes_lock = threading.Lock()
 
 
 class Ignored:
-    """Is built in place of each of the ignored classes, so that none of them is imported or called."""
+    """A stand-in for each of the ignored classes, so that none of them is imported or called."""
 
     def __init__(self, *arguments: object) -> None:
         pass

@@ -60,7 +60,10 @@ Update = LowRank | Difference
 
 
 class Loras:
-    """Files, each with its strength. They are checked at once, so that a wrong one is refused before any download."""
+    """A request's LoRA files, each with its strength.
+
+    They are checked at once, so that a wrong one is refused before any download.
+    """
 
     def __init__(self, files: Sequence[Lora], plans: Sequence[Plan], read_keys: KeyReader) -> None:
         self.files = list(files)

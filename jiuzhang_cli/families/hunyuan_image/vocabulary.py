@@ -60,6 +60,7 @@ class Vocabulary:
         return text
 
     def _encoded(self, pieces: Sequence[str | Plain], text: str) -> list[int]:
+        """Tokenise the pieces. A dry run with no vocabulary estimates their count from the whole `text`."""
         if self.tokenizer is None:
             return [0] * ceil(len(text.encode()) / BYTES_PER_TOKEN)
         return self._checked(self.tokenizer.encode_pieces(pieces, self.context))

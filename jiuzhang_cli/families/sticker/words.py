@@ -12,7 +12,7 @@ MOST_QUOTED_CHARACTERS = 40
 
 
 class Kind(StrEnum):
-    """A token can be of several kinds, as "orange" is, or of none, as "please" is."""
+    """What a word means to the model. A token can be of several kinds, as "orange" is, or of none, as "please" is."""
 
     UNKNOWN = auto()
     SUBJECT = auto()

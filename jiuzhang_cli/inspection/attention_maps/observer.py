@@ -28,7 +28,7 @@ from jiuzhang_cli.units import format_bytes
 
 
 class KeptLayer:
-    """A query that is met several times, as at each denoising step, gets the mean of its weights."""
+    """One layer's attention weights. A query that is met several times, as at each denoising step, gets their mean."""
 
     def __init__(self, heads: int, most_queries: int, most_keys: int) -> None:
         self.sums = np.zeros((heads, most_queries, most_keys), np.float32)

@@ -52,7 +52,10 @@ def milliseconds(work: Callable[..., object], *arguments: Any) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Our own contender starts first, and settles what the command left to the model or the machine for the others."""
+    """The work that every contender is given.
+
+    Our own starts first, and settles for the others what the command left to the model or the machine.
+    """
 
     kind: str
     model: str

@@ -42,7 +42,7 @@ class ThinkingBlock(Struct, tag="thinking"):
 
 
 class HiddenThinkingBlock(Struct, tag="redacted_thinking"):
-    """Another model's, which only its own server can read."""
+    """Another model's reasoning, which only its own server can read."""
 
 
 class CallBlock(Struct, tag="tool_use"):

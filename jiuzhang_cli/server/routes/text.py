@@ -73,7 +73,7 @@ async def answer(worker: TextWorker, request: Request) -> Response:
 
 
 class EventStream(StreamingResponse):
-    """Calls `on_end` however the response ends, even if its client left before the first event."""
+    """A streamed response. It calls `on_end` however it ends, even if its client left before the first event."""
 
     def __init__(self, request: Request, job: Job, reply: AnyReply, first: News, on_end: Callable[[], None]) -> None:
         super().__init__(self._events(first), media_type="text/event-stream", headers={"cache-control": "no-cache"})

@@ -22,7 +22,7 @@ MOST_CHARACTERS = 250_000
 
 
 class TokenizeBody(Body, kw_only=True):
-    """llama.cpp's keys."""
+    """The body of a call to /tokenize, with llama.cpp's keys."""
 
     model: str = ""
     content: Annotated[str, Meta(max_length=MOST_CHARACTERS)]

@@ -23,7 +23,7 @@ class BadBody(UsageError):
 
 
 class Body(msgspec.Struct, kw_only=True):
-    """A subclass's fields are the API's own keys. Null means absent, whatever a field's type."""
+    """The body of a request. A subclass's fields are the API's own keys. Null means absent, whatever a field's type."""
 
     # Keys that do not change the answer, and so may hold anything.
     harmless: ClassVar[tuple[str, ...]] = ()

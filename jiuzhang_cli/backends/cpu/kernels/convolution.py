@@ -29,7 +29,7 @@ PIXELS_IN_A_PASS = 512
 
 
 class Winograd(Kernel):
-    """Works in passes, each of which transforms some tiles into the workspace and then multiplies them."""
+    """Convolves in passes, each of which transforms some tiles into the workspace and then multiplies them."""
 
     machines = ("conv2d", "conv2d_add", "upsampled_conv2d")
 

@@ -22,7 +22,7 @@ def new_bytes(count: int) -> Buffer:
 
 
 class Workspace:
-    """Steps run in turn, so they all use the same memory."""
+    """The temporary memory of a step. Steps run in turn, so they all use the same."""
 
     def __init__(self) -> None:
         self.memory = new_bytes(0)

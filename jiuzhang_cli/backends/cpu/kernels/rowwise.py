@@ -172,7 +172,7 @@ class Elementwise(Float32Kernel):
 
 
 class Concat(Float32Kernel):
-    """NumPy joins a text model's ponds, so that Torch need not be imported."""
+    """Joins a text model's ponds with NumPy, so that Torch need not be imported."""
 
     machines = ("concat",)
 

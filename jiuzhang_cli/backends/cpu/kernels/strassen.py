@@ -27,7 +27,7 @@ PASS_BYTES = 8 << 20
 
 
 class StrassenProduct(CompiledProduct):
-    """Works in passes, each of which combines some rows into the workspace and then multiplies them."""
+    """Multiplies in passes, each of which first combines some rows into the workspace."""
 
     routine_path = "strassen.multiply"
 

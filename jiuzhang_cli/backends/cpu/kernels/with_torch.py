@@ -248,7 +248,7 @@ class RmsNorm(Float32Kernel):
 
 
 class InPlace(Kernel):
-    """Machines for which Torch needs no temporary of any size."""
+    """Runs the machines for which Torch needs no temporary of any size."""
 
     machines = ("concat", "add", "multiply", "gated_add")
     uses_torch = True
@@ -267,7 +267,7 @@ class InPlace(Kernel):
 
 
 class NeighbourRope(Float32Kernel):
-    """Turning a pair of neighbours is multiplying one complex number by another."""
+    """Applies RoPE to pairs of neighbouring channels, by multiplying them as complex numbers."""
 
     machines = ("rope",)
     uses_torch = True

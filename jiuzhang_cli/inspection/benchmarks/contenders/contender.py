@@ -69,7 +69,7 @@ class Contender:
 
 
 class TextContender(Contender, ABC):
-    """Every text engine is timed by this one procedure."""
+    """A text engine under test. Every one is timed by this class's procedure."""
 
     @abstractmethod
     def cached_tokens(self) -> int: ...
