@@ -1,5 +1,6 @@
 """jz trace."""
 
+import itertools
 import json
 import re
 import shutil
@@ -19,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from jiuzhang_cli.backends.cpu import backend as tuned
 from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.files import LineStream
 from jiuzhang_cli.inspection.tracing import levels
 from jiuzhang_cli.inspection.tracing.statistics import statistics, statistics_of_each
 from tests.helpers.processes import SAMPLES
@@ -231,6 +233,21 @@ def test_a_killed_run_leaves_whole_lines(jz, llama, tmp_path):
         process.kill()
     assert process.returncode == -9 and len(records(log)) > 30
     assert jz("trace", "diff", log, log).code == 1 and jz("trace", "diff", log, log, "--partial").code == 0
+
+
+def test_a_log_that_is_interrupted_as_it_is_written_skips_no_step(jz, llama, monkeypatch):
+    write_line = LineStream.write_line
+    lines = itertools.count()
+
+    def interrupted(stream, line):
+        if next(lines) == 5:
+            raise KeyboardInterrupt
+        write_line(stream, line)
+
+    monkeypatch.setattr(LineStream, "write_line", interrupted)
+    run = ["gen-text", "hi", "-m", llama, "-n", 100, "--ignore-eos"]
+    assert jz("trace", "--stats", "--log", "log.jsonl", *run).code == 130
+    assert [record["step"] for record in records(Path("log.jsonl")) if "step" in record] == [0, 1, 2, 3]
 
 
 def test_an_interrupted_run_leaves_an_earlier_timeline(jz, llama, monkeypatch):

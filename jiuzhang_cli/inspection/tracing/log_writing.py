@@ -26,7 +26,10 @@ MOST_WAITING_BYTES = 1 << 20
 
 
 class LogWriter:
-    """Writes a log as the run goes. It always holds the latest record back, as that may be the last."""
+    """Writes a log as the run goes. It always holds the latest record back, as that may be the last.
+
+    Records with statistics wait to be measured together, so a process that is killed outright loses those.
+    """
 
     def __init__(self, path: Path, model: str, conditions: dict[str, Any]) -> None:
         self.stream = LineStream(path)
@@ -40,15 +43,15 @@ class LogWriter:
     def add(self, record: Record, values: np.ndarray | None = None) -> None:
         """Log a step, with the statistics of the values that it wrote, if those are given."""
         record = record.copy()
-        self._waiting.append(record)
-        self.steps += 1
+        can_wait = False
         if values is not None:
             self._unmeasured_bytes += values.nbytes
             can_wait = self._unmeasured_bytes < MOST_WAITING_BYTES and len(self._waiting) < MOST_WAITING_STEPS
             self._unmeasured[values.shape].append((record, values.copy() if can_wait else values))
-            if can_wait:
-                return
-        self._write_waiting(held_back=1)
+        self._waiting.append(record)
+        self.steps += 1
+        if not can_wait:
+            self._write_waiting(held_back=1)
 
     def mark_end(self, results: Sequence[Any]) -> None:
         """End the log with the run's token ids or pictures. A dry run has none."""
@@ -62,10 +65,12 @@ class LogWriter:
 
     def _write_waiting(self, held_back: int = 0) -> None:
         self._measure()
-        count = len(self._waiting) - held_back
-        records, self._waiting = self._waiting[:count], self._waiting[count:]
-        for record in records:
+        # Nothing waits during the writes. If they are interrupted, `close` then adds no step after those that are lost.
+        records, self._waiting = self._waiting, []
+        count = len(records) - held_back
+        for record in records[:count]:
             self.stream.write_line(msgspec.json.format(msgspec.json.encode(record), indent=0).decode())
+        self._waiting = records[count:]
 
     def _measure(self) -> None:
         """Put their statistics into the waiting records."""

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.engine.scheduler import Event
 
 if TYPE_CHECKING:
@@ -22,20 +21,15 @@ def filled_tensor(event: Event, name: str) -> "Tensor":
 
 
 def filled_array(event: Event, name: str) -> np.ndarray:
-    """Give the values in use as an array. Torch is needed only for a GPU's ponds, which are cut before the copy."""
-    if not event.stage.stream.weight_cache.device.is_host:
-        return Buffer.of(filled_tensor(event, name)).numpy()
+    """Give the values in use as an array.
+
+    A GPU's pond or a bfloat16 cache must be copied, so Torch cuts it first. Only a run on Torch has either.
+    """
     pond = event.stage.plan.pond[name]
-    if pond.role == "cache" and pond.dtype == "bfloat16":  # cut first, so that only the part in use is converted
-        bits = _filled(event, name, _as_bits, np.concatenate)
-        return Buffer.of(bits).view(Spec(bits.shape, pond.dtype)).numpy()
+    if not event.stage.stream.weight_cache.device.is_host or (pond.role, pond.dtype) == ("cache", "bfloat16"):
+        return Buffer.of(filled_tensor(event, name)).numpy()
     array: np.ndarray = _filled(event, name, Buffer.numpy, np.concatenate)
     return array
-
-
-def _as_bits(buffer: Buffer) -> np.ndarray:
-    """View 16-bit values as integers, since NumPy has no bfloat16."""
-    return buffer.view(Spec(buffer.shape, "int16")).numpy()
 
 
 def _filled(event: Event, name: str, values_of: Callable[[Buffer], Any], join: Callable[[list[Any], int], Any]) -> Any:
