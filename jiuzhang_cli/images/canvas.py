@@ -31,10 +31,13 @@ class Canvas:
     """The `init` picture and any mask, at the size that is drawn."""
 
     default_strength = DEFAULT_STRENGTH  # with no mask
-    original: np.ndarray  # the picture's latents, once a drawing has begun
+    original: np.ndarray  # the picture's latents, once a drawing with a mask has begun
 
     def __init__(self, request: ImageRequest, plan: Plan) -> None:
-        """Scale the pictures for `plan`, which turns an `image` into `latents`, and may take a random `draw`."""
+        """Scale the pictures for `plan`, which turns an `image` into `latents`, and may take a random `draw`.
+
+        A plan that takes `noise` and two `weights` mixes that in itself. With a mask it must then give `clean` too.
+        """
         _, height, width, channels = plan.pond["image"].shape
         self.plan = plan
         self.mask = Mask.of(request)
@@ -60,16 +63,16 @@ class Canvas:
 
         Random numbers are drawn in the order of diffusers' pipelines.
         """
-        self.original = self._encoded(runner, self._pixels, noise)
+        draws = {"draw": noise.draw()} if "draw" in self.plan.pond else {}
         first_noise = draw_noise()
-        original = self.original.reshape(first_noise.shape)
-        on_original, on_noise = sampler.mixture(0)
-        if self.mask and self.strength == 1:
-            on_original, on_noise = 0.0, sampler.first_noise_scale
-        latents = on_original * original + on_noise * first_noise
+        weights = (0.0, sampler.first_noise_scale) if self.mask and self.strength == 1 else sampler.mixture(0)
+        encoded = self._encoded(runner, self._pixels, first_noise, weights, **draws)
+        latents = encoded["latents"].reshape(first_noise.shape)
         if not self.mask:
             return Start(latents)
-        if "draw" in self.plan.pond:
+        self.original = encoded["clean"]
+        original = self.original.reshape(first_noise.shape)
+        if draws:
             noise.draw()  # diffusers also encodes the masked picture, even for a model that does not read it
         mask = np.repeat(self._redrawn_cells(), first_noise.shape[-1], axis=-1).reshape(first_noise.shape)
         return Start(latents, {"mask": mask, "original": original, "original_noise": first_noise})
@@ -85,11 +88,22 @@ class Canvas:
         extras = {"Denoising strength": exact_text(self.strength), **settings.extras}
         return replace(settings, size=kept_size(self._request) or settings.size, extras=extras)
 
-    def _encoded(self, runner: Runner, pixels: np.ndarray, noise: Noise) -> np.ndarray:
-        draws = {"draw": noise.draw()} if "draw" in self.plan.pond else {}
-        latents = runner.run(self.plan, image=pixels, **draws)["latents"]
-        check_finite(latents, "VAE encoder")
-        return np.zeros(latents.shape, np.float32) if runner.session.dry else np.array(latents.numpy())
+    def _encoded(
+        self, runner: Runner, pixels: np.ndarray, noise: np.ndarray, weights: tuple[float, float], **draws: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Encode pixels as `clean` latents, and give as `latents` their sum with `noise` by the two `weights`."""
+        noise = noise.reshape(self.plan.pond["latents"].shape)
+        if "noise" in self.plan.pond:
+            return self._run(runner, image=pixels, noise=noise, weights=np.array(weights, np.float32), **draws)
+        clean = self._run(runner, image=pixels, **draws)["latents"]
+        return {"clean": clean, "latents": weights[0] * clean + weights[1] * noise}
+
+    def _run(self, runner: Runner, **inputs: np.ndarray) -> dict[str, np.ndarray]:
+        outputs = runner.results(self.plan, **inputs)
+        check_finite(outputs["latents"], "VAE encoder")
+        if runner.session.dry:
+            return {name: np.zeros(output.shape, np.float32) for name, output in outputs.items()}
+        return {name: np.array(output.numpy()) for name, output in outputs.items()}
 
     def _redrawn_cells(self) -> np.ndarray:
         """Return 1 for each latent pixel that is redrawn and 0 for the others, shaped [1, height, width, 1]."""

@@ -57,15 +57,18 @@ class Vae:
         """Count the image pixels along one side of a latent pixel."""
         return 1 << (len(self.widths) - 1)
 
-    def encode_plan(self, height: int, width: int) -> Plan:
+    def encode_plan(self, height: int, width: int, gives_clean: bool = False) -> Plan:
         """Build the plan from pixels in [-1, 1] to a draw from the posterior, mixed with `noise` by the two `weights`.
 
         Inpainting also needs the draw with no noise, which is then the output `clean`.
         """
         plan = Builder("vae_encode", "vae", traits=VAE)
         moments = encode(plan.root, plan.input("image", 1, height, width, RGB), self)
-        x = call("gaussian", moments, plan.input("draw", 1, height // self.scale, width // self.scale, self.channels))
-        return plan.finish(latents=call("affine", x, scale=(self.scaling,), shift=(-self.shift * self.scaling,)))
+        shape = (1, height // self.scale, width // self.scale, self.channels)
+        x = call("gaussian", moments, plan.input("draw", *shape))
+        x = call("affine", x, scale=(self.scaling,), shift=(-self.shift * self.scaling,))
+        latents = call("weighted_sum", plan.input("weights", 2), x, plan.input("noise", *shape))
+        return plan.finish(clean=x, latents=latents) if gives_clean else plan.finish(latents=latents)
 
     def decode_plan(self, height: int, width: int) -> Plan:
         """Build the plan from latents of this height and width to pixels in about [-1, 1]."""

@@ -193,6 +193,8 @@ def test_a_picture_from_a_picture_agrees_with_the_log_that_0_1_wrote(jz, record,
     run = ["gen-image", "a", "-m", sd, "--random-weights", "--init", "start.png", "--strength", 0.5]
     new = record("new.jsonl", *run, "--size", "128x128", "--steps", 2, "--guidance", 1, "--seed", 1)
     assert jz("trace", "diff", old, new, "--json").json["compared"] > 400
+    masked = record("masked.jsonl", *run, "--mask", "start.png", "--size", "64x64", "--steps", 2, "--guidance", 1)
+    assert any(b'"vae_encode"' in line and b'"clean"' in line for line in lines_of(masked))  # which old logs have too
 
 
 def test_logs_that_are_resaved_or_not_logs(jz, record):

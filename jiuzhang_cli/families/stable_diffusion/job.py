@@ -35,9 +35,11 @@ class InpaintingCanvas(UnetCanvas):
         if self.strength == 1:
             latents = draw_noise() * sampler.first_noise_scale
         else:
-            on_original, on_noise = sampler.mixture(0)
-            latents = on_original * self._encoded(runner, self._pixels, noise) + on_noise * draw_noise()
-        outside = self._encoded(runner, self._pixels * ~self._redrawn[None, :, :, None], noise)
+            draw = noise.draw()
+            latents = self._encoded(runner, self._pixels, draw_noise(), sampler.mixture(0), draw=draw)["latents"]
+        draw = noise.draw()
+        pixels = self._pixels * ~self._redrawn[None, :, :, None]
+        outside = self._encoded(runner, pixels, draw, (1, 0), draw=draw)["clean"]
         self.unet_inputs = {"mask": self._redrawn_cells(), "masked_latents": outside}
         return Start(latents)
 

@@ -195,7 +195,8 @@ class StableDiffusion:
             return None
         width, height = size
         kind = InpaintingCanvas if self.unet.inpaints else UnetCanvas
-        return kind(request, self._plans.get(self.vae.encode_plan, height, width))
+        gives_clean = self.unet.inpaints or request.mask is not None
+        return kind(request, self._plans.get(self.vae.encode_plan, height, width, gives_clean))
 
 
 # Nothing in its configs says that it was distilled, so it is known by the name of its repository or folder.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from math import prod
 from typing import ClassVar, NamedTuple
@@ -90,7 +91,7 @@ class ZImage:
         grid = (height // PATCH, width // PATCH)
         prompts = [self._prompt(text, grid) for text in settings.branch_prompts]
         sigmas = flow_sigmas(self.scheduler.config, even_sigmas(settings.steps), prod(grid))
-        canvas = Canvas.of(request, settings.size, lambda *sides: self._plans.get(self.vae.encode_plan, *sides))
+        canvas = Canvas.of(request, settings.size, partial(self._init_plan, is_masked=request.mask is not None))
         shape = (height * width, self.vae.channels)
         return ZImageJob(
             request=request,
@@ -134,6 +135,9 @@ class ZImage:
 
     def decode(self, runner: Runner, job: ZImageJob, latents: Buffer) -> Buffer:
         return runner.run(job.decode_plan, latents=latents.view(Spec((1, *job.latent_shape))))["image"]
+
+    def _init_plan(self, height: int, width: int, is_masked: bool) -> Plan:
+        return self._plans.get(self.vae.encode_plan, height, width, is_masked)
 
     def _settings(self, request: ImageRequest) -> Settings:
         refuse_all_samplers_but_euler(request, self.source.name)
