@@ -78,6 +78,9 @@ def stored_options(given: Mapping[str, Any], request_type: type[Declared], optio
             continue
         if name == "edit":  # a file may move, but its values may not change
             stored[rules.flag] = [[edit.written_place, edit.operation, edit.digest] for edit in converted(rules, value)]
+        elif name == "control":  # a lone file's name, or a config beside it, can change how it is run
+            network = locate_network(converted(rules, value), options.variant, ignore_note)
+            stored[rules.flag] = [network.identity(weight_files(network, DIFFUSERS_NAME))]
         elif rules.names_files and rules.repeatable:
             stored[rules.flag] = [_by_content(rules, file) for file in value]
         elif rules.names_files and not is_inline_json(value):
@@ -101,9 +104,6 @@ def _by_content(rules: Option, name: Any) -> list[Any]:
     if rules.name == "lora":
         path, weight = read_lora(name)
         return [digest_of(path), weight]
-    if rules.name == "control" and not is_file(Path(name)):  # a folder, or a name on the hub
-        network = locate_network(str(name), None, ignore_note)
-        return [network.identity(weight_files(network, DIFFUSERS_NAME))]
     if not is_file(Path(name)):
         raise UsageError(f"With `batch`, `{rules.name}` must name a file, and {name} is not one.")
     return [digest_of(Path(name))]
