@@ -98,8 +98,10 @@ def test_it_goes_with_init_and_a_mask(jz, sd, control, tmp_path, is_masked, in_c
     ("changes", "file"),
     [
         ({"global_pool_conditions": True}, "control_v11e_sd15_shuffle.safetensors"),
-        (PLAIN_BLOCKS, "small.safetensors"),
-        ({"controlnet_conditioning_channel_order": "bgr", "transformer_layers_per_block": [0, 2, 0]}, None),
+        (PLAIN_BLOCKS, "plain.safetensors"),
+        ({"down_block_types": ["DownBlock2D"] * 3, "transformer_layers_per_block": 0}, "small.safetensors"),
+        ({"transformer_layers_per_block": [0, 1, 2]}, "mid.safetensors"),
+        ({"controlnet_conditioning_channel_order": "bgr"}, None),
     ],
 )
 def test_other_kinds(jz, sd, tmp_path, changes, file):
@@ -111,7 +113,8 @@ def test_other_kinds(jz, sd, tmp_path, changes, file):
 
 def test_every_kind_of_file_gives_the_same_picture(jz, sd, control, tmp_path, monkeypatch):
     expected = quick(jz, sd, control)
-    torch.save(original_controlnet(control), "canny.pth")
+    base = {"model.diffusion_model.out.0.weight": torch.ones(32), "betas": torch.ones(9)}  # as the first ones had it
+    torch.save(original_controlnet(control) | base, "canny.pth")
     Path("halves").mkdir()
     shutil.copy(control / "config.json", "halves")
     shutil.copy(control / WEIGHTS, "halves/diffusion_pytorch_model.fp16.safetensors")
@@ -146,6 +149,32 @@ def test_it_is_recorded_and_is_a_keyword_and_a_batch_key(jz, sd, control):
     assert jz(*batch).text and (np.array(Image.open("pictures/00000.png")) == expected).all()
     edit_json(Path("edges/config.json"), global_pool_conditions=True)
     jz(*batch, "--resume").refuses(2, "--control")
+
+
+def test_a_batch_notices_what_changes_how_a_file_is_run(jz, sd, control):
+    def batch(name, *options):
+        settings = ["--control", name, "--control-image", "hint.png", "--steps", 1, "--guidance", 1, *options]
+        return jz("gen-image", "--batch", "rows.jsonl", "-m", sd, "-o", "pictures", *settings)
+
+    HINT.save("hint.png")
+    Path("rows.jsonl").write_text(json.dumps({"prompt": "a"}))
+    file = Path(shutil.copytree(control, "first"), WEIGHTS)
+    assert batch(file).code == 0
+    file = file.parent.rename("moved") / WEIGHTS
+    assert batch(file, "--resume").code == 0
+    batch(shutil.copy(file, "moved/shuffle.safetensors"), "--resume").refuses(2, "--control")
+    HINT.rotate(180).save("hint.png")
+    batch(file, "--resume").refuses(2, "--control-image")
+    HINT.save("hint.png")
+    edit_json(Path("moved/config.json"), global_pool_conditions=True)
+    batch(file, "--resume").refuses(2, "--control")
+
+
+@pytest.mark.parametrize(("name", "words"), [("Shuffle", "averages its outputs"), ("styles", "put 'shuffle' in")])
+def test_a_note_says_whether_a_lone_file_pools(jz, sd, control, name, words):
+    file = shutil.copy(control / WEIGHTS, f"{name}.safetensors")
+    outcome = jz("trace", "--dry-run", "gen-image", "a", "-m", sd, *controlled(file), "--steps", 1)
+    assert outcome.code == 0 and words in " ".join(outcome.stderr.split())
 
 
 def test_every_layer_agrees_and_the_hint_is_shrunk_once(jz, in_process, sd, control):

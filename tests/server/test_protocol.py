@@ -125,7 +125,7 @@ def test_a_refusal_names_every_offender(server, path):
 def test_no_option_that_names_a_file_can_be_set(server, tmp_path, path):
     names = {name for kind in (TextRequest, ImageRequest, Options) for name in options_of(kind)}
     assert names >= (files := {"edit", "chat_template", "lora", "image", "init", "mask", "vae", "text_encoder"})
-    for name in (*files, "draft", "schema", "tools", "messages"):
+    for name in (*files, "control", "control_image", "draft", "schema", "tools", "messages"):
         body = BODIES.get(path, {"prompt": "a"}) | {name: str(tmp_path / "absent")}
         error = server.http.post(path, json=body).json()["error"]
         assert re.match(r"`\w+` is not (supported|valid)", error["message"]) and "absent" not in error["message"]

@@ -1,10 +1,11 @@
 """Finding a request's ControlNet: a folder, a hub repository, or a single file in diffusers' or the original layout."""
 
 from collections.abc import Callable, Sequence
+from glob import escape
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from jiuzhang_cli.checkpoints.formats.spellings import Rule, numbers_in, respelled
+from jiuzhang_cli.checkpoints.formats.spellings import COMFY_PREFIX, Rule, numbers_in, respelled
 from jiuzhang_cli.checkpoints.formats.stored import Tensors
 from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.sources.locate import locate_network
@@ -38,9 +39,10 @@ class ControlFiles(NamedTuple):
     source: Source
     config: Config
     rename: Callable[[str], str] = str
+    unread: Sequence[str] = ()
 
     def part(self, plans: Sequence[Plan]) -> Part:
-        return Part(DIFFUSERS_NAME, plans, (), self.rename, source=self.source)
+        return Part(DIFFUSERS_NAME, plans, self.unread, self.rename, source=self.source)
 
 
 def find_controlnet(name: str, unet: Unet, variant: str | None, note: Note) -> ControlFiles:
@@ -60,8 +62,21 @@ def find_controlnet(name: str, unet: Unet, variant: str | None, note: Note) -> C
     stored = source.open(named[0]).tensors
     rename = _renamer(stored)
     tensors = {rename(stored_name): tensor for stored_name, tensor in stored.items()}
-    config = _inferred_config(tensors, unet, name).with_values(global_pool_conditions=POOLING_NAME in file.name.lower())
-    return ControlFiles(name, source, config, rename)
+    config = _inferred_config(tensors, unet, name)
+    pools = POOLING_NAME in file.name.lower()
+    note(_pooling_note(file.name, pools))
+    # The first ControlNets were published with their base model in the same file.
+    has_prefix = any(stored_name.startswith(PREFIX) for stored_name in stored)
+    unread = [escape(rename(other)) for other in stored if has_prefix and not other.startswith(PREFIX)]
+    return ControlFiles(name, source, config.with_values(global_pool_conditions=pools), rename, unread)
+
+
+def _pooling_note(file_name: str, pools: bool) -> str:
+    if pools:
+        return (
+            f"{file_name} has no config. Going by its name, it is the shuffle ControlNet, which averages its outputs."
+        )
+    return f"{file_name} has no config. If it is the shuffle ControlNet, put '{POOLING_NAME}' in its name."
 
 
 def fitting_network(files: ControlFiles, unet: Unet, vae_scale: int, model: str) -> ControlNet:
@@ -93,9 +108,9 @@ def _inferred_config(tensors: Tensors, unet: Unet, origin: str) -> Config:
     for mark, kind in UNSUPPORTED_MARKS.items():
         if any(name.startswith(mark) for name in tensors):
             raise ModelError(f"{origin} is {kind}, which is not supported. Use a plain ControlNet.")
-    if any(name.startswith("model.diffusion_model.") for name in tensors):
-        raise ModelError(f"{origin} holds a whole model, and `control` takes a ControlNet by itself.")
     if not {f"{HINT}.conv_in.weight", "conv_in.weight"} <= tensors.keys():
+        if any(name.startswith(COMFY_PREFIX) for name in tensors):
+            raise ModelError(f"{origin} is a whole model, and `control` takes a ControlNet.")
         raise ModelError(f"{origin} is not a ControlNet for Stable Diffusion.")
     values: dict[str, Any] = {"cross_attention_dim": unet.context_width} | way_down(tensors, origin)
     halvings = len(numbers_in(tensors, rf"{HINT}\.blocks\.")) // 2

@@ -11,7 +11,7 @@ from jiuzhang_cli.models.layers import DENOISER_PREFIX, DENOISER_STEP, conv, for
 from jiuzhang_cli.models.picture_layers import RGB, resnet
 
 DOMAIN = "controlnet"
-# The middle block of the small ControlNets for SDXL: one residual block, and no attention.
+# A middle block of one residual block, and no attention.
 PLAIN_MIDDLE = "UNetMidBlock2D"
 DOWN_BLOCKS = ("CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D")
 

@@ -136,19 +136,24 @@ class InferredConfigs:
 def way_down(tensors: Tensors, origin: str) -> dict[str, Any]:
     """Infer the config's keys for the first half of a UNet, which a ControlNet has too."""
     blocks = [f"down_blocks.{block}" for block in range(len(numbers_in(tensors, r"down_blocks\.")))]
-    depths = [len(numbers_in(tensors, re.escape(f"{block}.attentions.0.transformer_blocks."))) for block in blocks]
+    attending = [block for block in [*blocks, "mid_block"] if f"{block}.attentions.0.norm.weight" in tensors]
+    # The smaller ControlNets for SDXL have transformers of no depth, which are only a norm and two projections.
+    layers = {block: f"{block}.attentions.0.transformer_blocks." for block in attending}
+    depths = {block: len(numbers_in(tensors, re.escape(start))) for block, start in layers.items()}
+    if blocks and "mid_block" in depths:  # a config gives one depth for the last block and the middle
+        depths.setdefault(blocks[-1], depths["mid_block"])
     values = {
         "in_channels": shape_in(tensors, "conv_in.weight", origin)[1],
         "block_out_channels": [shape_in(tensors, f"{block}.resnets.0.conv1.weight", origin)[0] for block in blocks],
         "layers_per_block": len(numbers_in(tensors, r"down_blocks\.0\.resnets\.")),
         "down_block_types": [_block_type(tensors, block, "DownBlock2D") for block in blocks],
-        "transformer_layers_per_block": [depth or 1 for depth in depths],
+        "transformer_layers_per_block": [depths.get(block, 1) for block in blocks],
     }
-    for block in [*blocks, "mid_block"]:
-        if f"{block}.attentions.0.norm.weight" in tensors:
-            keys = shape_in(tensors, f"{block}.attentions.0.transformer_blocks.0.attn2.to_k.weight", origin)
-            projection = shape_in(tensors, f"{block}.attentions.0.proj_in.weight", origin)
-            return values | {"cross_attention_dim": keys[1], "use_linear_projection": len(projection) == 2}
+    if attending:
+        projection = shape_in(tensors, f"{attending[0]}.attentions.0.proj_in.weight", origin)
+        values["use_linear_projection"] = len(projection) == 2
+    if deep := [block for block in attending if depths[block]]:
+        values["cross_attention_dim"] = shape_in(tensors, f"{layers[deep[0]]}0.attn2.to_k.weight", origin)[1]
     return values
 
 
