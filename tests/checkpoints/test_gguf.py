@@ -109,7 +109,7 @@ def test_a_quantised_file_agrees_with_transformers_on_the_same_values(tmp_path, 
     assert_answers_as(oracle, file, 0.1)
 
 
-def mixed_and_exact(tmp_path, types, **settings):
+def mixed_and_exact(tmp_path, types, pieces=1, **settings):
     """Write a file of random blocks whose matrices take the types in turn, and an F32 file of the same values.
 
     An NVFP4 matrix has the scales that llama.cpp's converter puts beside it.
@@ -131,7 +131,7 @@ def mixed_and_exact(tmp_path, types, **settings):
                 tensors[name.replace("weight", "scale")] = tensors[name.replace("weight", "input_scale")] = scales
                 values[name] *= scales.reshape(*rows[:-1], 1, 1)
 
-    mixed = gguf_files.convert(folder, tmp_path / "mixed.gguf", change=mix)
+    mixed = gguf_files.convert(folder, tmp_path / "mixed.gguf", pieces=pieces, change=mix)
     return mixed, gguf_files.convert(folder, tmp_path / "exact.gguf", change=lambda tensors: tensors.update(values))
 
 
@@ -165,6 +165,14 @@ def test_each_expert_of_nvfp4_has_its_own_scale_which_a_dry_run_counts(jz, tmp_p
     torch.testing.assert_close(top_logprobs(mixed), expected, rtol=0, atol=0.1)
     command = ["--json", "gen-text", "hi", "-m", mixed, *ANSWER, "--backend", "reference"]
     assert jz("trace", *command).json["weight_bytes"] == jz("trace", "--dry-run", *command).json["weight_bytes"]
+
+
+def test_the_scale_of_nvfp4_may_lie_in_another_piece_than_its_matrix(tmp_path):
+    mixed, exact = mixed_and_exact(tmp_path, ["NVFP4"], pieces=3, num_hidden_layers=1)
+    names = {tensor.name for tensor in gguf.GGUFReader(mixed).tensors}
+    assert "token_embd.weight" in names and "token_embd.scale" not in names
+    expected = top_logprobs(exact, backend="reference")
+    torch.testing.assert_close(top_logprobs(mixed, backend="reference"), expected, rtol=0, atol=1e-4)
 
 
 def test_a_chat_in_pieces_under_any_name_beside_any_config(jz, original, exact, tmp_path):

@@ -16,11 +16,12 @@ from jiuzhang_cli.backends.cpu.kernels.products import IntegerProduct, Unpacking
 from jiuzhang_cli.backends.cpu.kernels.rowwise import Embedding
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.checkpoints.comfy.quantisation import restored_tensors
+from jiuzhang_cli.checkpoints.formats.nvfp4 import with_matrix_scales
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.gguf.reading import PLAIN_TYPES, TYPE_NAMES
 from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
+from jiuzhang_cli.machines.blocks import GGUF_BLOCKS, grid_entries, table_levels
 from jiuzhang_cli.machines.lookups import embedding
 from jiuzhang_cli.machines.packing import TILED, stored_spec, tiled_spec, widened
 from jiuzhang_cli.machines.products import linear
@@ -63,6 +64,16 @@ def test_every_type_has_the_values_that_gguf_gives(name):
     assert torch.equal(embedding(ids, matrix), values[ids])
     x = torch.randn(3, 8192, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(linear(x, matrix), x @ values.T)
+
+
+def test_every_integer_that_is_looked_up_is_smaller_than_its_zero():
+    """The kernels infer from `zero` how many products fit in 16 bits. Random blocks would seldom show an overflow."""
+    for name, block in GGUF_BLOCKS.items():
+        series = block.integers
+        if series.grid:
+            assert np.max(np.abs(grid_entries(series.grid))) + bool(series.grid.nudges) < series.zero, name
+        elif series.table:
+            assert np.max(np.abs(table_levels(series.table))) < (series.zero or 128), name
 
 
 def test_a_quantised_matrix_can_be_split_and_have_its_rows_reordered():
@@ -108,6 +119,17 @@ def test_every_byte_of_a_scale_has_the_value_that_gguf_gives(routines, name):
     looked_up = Trial("embedding", Case([torch.arange(256), PACKER.pack(matrix, tiled_spec(spec))])).run(Embedding)
     assert torch.equal(widened(matrix), dequantised(blocks, name))
     assert torch.equal(looked_up, dequantised(blocks, name))
+
+
+def test_a_matrix_scale_does_not_change_how_the_scales_of_nvfp4_are_read():
+    """The converter keeps a source's NaN, as 0x7F, which llama.cpp reads as zero. It never writes 0xFF."""
+    spec = stored_spec(255, 64, "NVFP4")
+    blocks = gguf_files.random_blocks("NVFP4", 255, 64)
+    blocks[:, :4] = (np.arange(255)[:, None] + np.arange(4)) % 255
+    buffers = {"a.weight": Buffer(spec, blocks.reshape(-1)), "a.scale": Buffer.of(torch.tensor([0.25]))}
+    stored = {name: StoredTensor(buffer.spec, lambda buffer=buffer: buffer) for name, buffer in buffers.items()}
+    (scaled,) = with_matrix_scales(stored, ()).values()
+    assert torch.equal(widened(scaled.buffer()), dequantised(blocks, "NVFP4") / 4)
 
 
 @pytest.mark.parametrize("format_name", MULTIPLIED)

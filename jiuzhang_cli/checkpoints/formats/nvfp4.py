@@ -22,6 +22,7 @@ GROUPS_IN_BLOCK = BLOCK.columns // GROUP
 # ComfyUI lays the 8-bit scales out as cuBLAS reads them: in padded tiles of this many rows, each one block wide.
 SCALE_TILE_ROWS = 128
 REPACKED_ROWS = 64  # so many stay in the processor's cache
+SCALE_SUFFIXES = (".scale", ".input_scale")  # of the tensors that a GGUF file may have beside a matrix
 
 
 def with_matrix_scales(stored: Tensors, known: Container[str]) -> Tensors:
@@ -50,7 +51,14 @@ def _scaled_piece(matrix: StoredTensor, scale: StoredTensor, spec: Spec, piece: 
     words = np.empty((*spec.shape[:2], BLOCK.nbytes // 4), np.uint32)
     words[..., 0] = row_scales.view(np.uint32).reshape(piece.total, -1, 1)[piece.number]
     words[..., 1:] = matrix.piece(piece).buffer().owner.view(np.uint32).reshape(*spec.shape[:2], -1)
+    words[..., 1] = _as_e4m3(words[..., 1].copy().view(np.uint8)).view(np.uint32)
     return Buffer(spec, words.reshape(-1).view(np.uint8))
+
+
+def _as_e4m3(group_scales: np.ndarray) -> np.ndarray:
+    """Recode GGUF's 8-bit scales, whose sign llama.cpp ignores, and in which it reads 0x7F as zero rather than NaN."""
+    recoded: np.ndarray = (group_scales & 0x7F) * (group_scales != 0x7F)
+    return recoded
 
 
 def tiled_scales_shape(rows: int, columns: int) -> tuple[int, int]:

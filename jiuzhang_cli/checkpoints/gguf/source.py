@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jiuzhang_cli.checkpoints.formats.nvfp4 import with_matrix_scales
+from jiuzhang_cli.checkpoints.formats.nvfp4 import SCALE_SUFFIXES, with_matrix_scales
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile, Tensors
 from jiuzhang_cli.checkpoints.formats.tensor_files import open_tensors
 from jiuzhang_cli.checkpoints.gguf import configs
@@ -112,8 +112,8 @@ class GgufSource(Source):
         if file not in self._pieces:
             stored = open_tensors(self.holder.held(file), read_gguf)
             return stored._replace(tensors=self._tower.original_tensors(stored.tensors))
-        stored = open_tensors(self.holder.held(file), partial(read_gguf, header=self._headers[file]))
-        return stored._replace(tensors=self._as_original(stored.tensors))
+        stored = self._open_piece(file)
+        return stored._replace(tensors=self._as_original(self._with_own_scales(stored.tensors)))
 
     def stated_specs(self) -> Mapping[str, Spec]:
         return self._stated_specs
@@ -219,6 +219,24 @@ class GgufSource(Source):
                 stored = self.holder.read(file, entry.start, entry.spec.nbytes)
                 lists[configs.ROPE_TENSORS[name]] = np.frombuffer(stored, "<f4", len(stored) // 4).tolist()
         return lists
+
+    def _open_piece(self, file: str) -> TensorFile:
+        return open_tensors(self.holder.held(file), partial(read_gguf, header=self._headers[file]))
+
+    def _with_own_scales(self, piece: Tensors) -> Tensors:
+        """Give a piece the scales of its own NVFP4 matrices and no others, as a split may fall between the two."""
+        tensors = dict(piece)
+        opened = cache(self._open_piece)
+        for file, header in self._headers.items():
+            for name in filter(lambda name: name.endswith(SCALE_SUFFIXES), header.entries):
+                matrix = name.rpartition(".")[0] + ".weight"
+                if matrix not in self._entries or self._entries[matrix].spec.format != "NVFP4":
+                    continue
+                if matrix not in piece:
+                    tensors.pop(name, None)
+                elif name not in piece:
+                    tensors[name] = opened(file).tensors[name]
+        return tensors
 
     def _as_original(self, stored: Tensors) -> Tensors:
         conversion = self.conversion
