@@ -69,7 +69,7 @@ class Settings:
 
 def stored_options(given: Mapping[str, Any], request_type: type[Declared], options: Options) -> dict[str, Any]:
     """Give the options to store: those that every row inherits, as `given` by the user, and the model's."""
-    stored = {}
+    stored: dict[str, Any] = {}
     for name, value in given.items():
         rules = options_of(request_type)[name]
         if name == "no_lookahead":  # it changes no result
