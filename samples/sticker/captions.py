@@ -7,7 +7,6 @@ a count above four draws four, and a prompt with no subject draws a smiling face
 import random
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
 
 from colours import COLOURS
 from lexicon import SUBJECT_ROLES, lexicon, words_for
@@ -23,8 +22,6 @@ JUNK = {"en": "qx", "zh": "龘", "vi": "qx"}
 # What a prompt with no noun may hold. On its own, "orange" is the fruit.
 LONE_COLOURS = [None] * 10 + [colour for colour in COLOURS if colour != "orange"]
 COUNTS = {"1": "one", "2": "two", "3": "three", "4": "four", "more": "four"}
-# The roles of two neighbours, one of them a noun, between which an idle word changes nothing.
-NOUN_GAPS = {("colour", "name"), ("orange", "name"), ("name", "colour"), ("name", "grammar")}
 
 
 class Writer:
@@ -170,16 +167,13 @@ def idle_edit_words(language: str) -> list[str]:
 
 
 def loosened(writer: Writer, text: str) -> str:
-    """Slip in a few idle words, so that the model learns to read past them, even between a noun and its colour."""
+    """Slip idle words in after words of grammar, so that the model learns to read past what it does not know."""
     words = text.split()
     roles = [lexicon()[word].role if word in lexicon() and word != "of" else None for word in words]
     places = [place for place, role in enumerate(roles) if role in ("grammar", "edit")]
     while places and writer.chance(0.25):
         extra = writer.pattern("verbs") if writer.chance(0.4) else writer.aside(with_hints=False)
         words[writer.rng.choice(places)] += f" {extra}"
-    for place, (role, following) in enumerate(pairwise(roles)):
-        if (role, following) in NOUN_GAPS and writer.chance(0.08):
-            words[place] += " " + writer.rng.choice([writer.pattern("adjectives"), writer.aside(with_hints=False)])
     return " ".join(words)
 
 

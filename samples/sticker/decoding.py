@@ -15,7 +15,7 @@ from torch import Tensor, nn
 # The transformer writes paint only roughly. Part of its error is the same all over a picture.
 PAINT_NOISE = 0.05
 PAINT_OFFSET = 0.04
-# It copies a reference's artwork to within about 0.06.
+# It copies a reference's artwork to within about 0.07.
 COPY_NOISE = 0.07
 
 Piece = tuple[int, Tensor]  # a subject's or a reference's number, and its artwork

@@ -24,7 +24,7 @@ from text_encoder import Reader, new_text_encoder
 from torch import nn
 from trainer import DEFAULT_RUN, latest, restored
 from transformer import LAST_SIGMA, REFERENCE_GAIN, new_transformer
-from transformer_stage import Painter
+from transformer_stage import trained_painter
 from vocabulary import SPECIALS, UNKNOWN, template_words, tokenizer, vocabulary
 
 STEPS = 8
@@ -61,7 +61,7 @@ def load_widened(model: nn.Module, narrow: nn.Module) -> None:
 
 
 def finished_transformer(run: Path) -> nn.Module:
-    student = restored(Painter(), latest(run, "transformer.pt")).student
+    student = trained_painter(run).student
     transformer = new_transformer(ALL_CHANNELS)
     load_widened(transformer, student.transformer)
     transformer.img_in.weight[:, DENOISED_CHANNELS:CHANNELS] = 0
@@ -72,9 +72,7 @@ def finished_transformer(run: Path) -> nn.Module:
 
 def finished_vae(run: Path) -> nn.Module:
     """Give the VAE the channels that only a reference fills, and every channel its scale."""
-    trained = restored(Painter(), latest(run, "transformer.pt")).vae
-    if (run / "vae.pt").exists():
-        restored(trained, run / "vae.pt")
+    trained = trained_painter(run).vae
     vae = new_vae(ALL_CHANNELS)
     load_widened(vae, trained)
     for name in ("weight", "bias"):

@@ -33,7 +33,7 @@ from vocabulary import SLOTS, encoded, tokenizer, vocabulary
 ROWS = (9, 8, 6)
 VISION_SIDE = 4
 RAMBLING_PROMPTS = 1
-RATE = 1e-3
+RATE = 1.5e-3
 PARTS = {"layout": slice(0, 1), "colours": slice(1, 2), "second": SECOND_CODE, "first": FIRST_CODE}
 
 Token = tuple[int, int, int, int, int]  # its id, its prompt's number, and its three positions

@@ -7,10 +7,10 @@ import torch
 from start import prepare
 from text_stage import train_text_encoder
 from trainer import DEFAULT_RUN
-from transformer_stage import train_transformer
+from transformer_stage import train_copying, train_transformer
 from vae_stage import train_vae
 
-STAGES = {"transformer": train_transformer, "vae": train_vae, "text": train_text_encoder}
+STAGES = {"transformer": train_transformer, "vae": train_vae, "copying": train_copying, "text": train_text_encoder}
 
 
 def main() -> None:

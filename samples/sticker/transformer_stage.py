@@ -1,7 +1,7 @@
 """The transformer stage: flow matching from a scene's features and references to its latents.
 
 Subjects are also judged in pixels, through the decoder, which trains along. Lines too fine for the starting weights'
-latents are won back that way.
+latents are won back that way. The copying stage is the part of this one that has references.
 """
 
 import random
@@ -41,7 +41,7 @@ from scenes import (
 from sequences import HALF_SOURCES, PATCH_ORDER, PATCHES, Sequences, sequences
 from subjects import SIZE, common_subjects, subject_numbers, subjects
 from torch import Tensor, nn
-from trainer import epoch_batch, restored, train
+from trainer import epoch_batch, latest, restored, train
 from transformer import LAST_SIGMA, Output, Student
 
 # One batch.
@@ -74,6 +74,15 @@ class Painter(nn.Module):
         super().__init__()
         self.student = Student()
         self.vae = new_vae()
+
+
+def trained_painter(run: Path) -> Painter:
+    """Put together the newest weights that the run's stages have left."""
+    painter = restored(Painter(), latest(run, "transformer.pt"))
+    for part, name in [(painter.vae, "vae.pt"), (painter.student.reference_in, "copying.pt")]:
+        if (run / name).exists():
+            restored(part, run / name)
+    return painter
 
 
 @torch.no_grad()
@@ -255,3 +264,17 @@ def train_transformer(run: Path, steps: int) -> None:
         return {"loss": sum(weight * figures[name] for name, weight in weights.items())} | figures
 
     train(painter, loss_at, run / "transformer.pt", steps, RATE, rate_share)
+
+
+def train_copying(run: Path, steps: int) -> None:
+    """Fit the layer that reads references to the retrained encoder. Pictures without references do not change."""
+    painter = trained_painter(run).requires_grad_(False)
+    layer = painter.student.reference_in.requires_grad_()
+    known = knowledge(run)
+    bank = reference_bank(painter.vae)
+
+    def loss_at(step: int) -> dict[str, Tensor]:
+        figures = edit_figures(painter.student, step, known, bank)
+        return {"loss": figures["edit"] + figures["copy"] + 0.3 * figures["edit_paint"]} | figures
+
+    train(layer, loss_at, run / "copying.pt", steps, 4 * RATE)

@@ -1,7 +1,7 @@
 """The VAE stage: encode any picture, and decode it and every subject at either size, in any tint, on any background.
 
 The transformer is fixed by now. Its subjects are drawn once, so that a step pays only for the VAE, and the decoder
-learns the latents that it will really be given. References need no transformer here, as it copies any latents closely.
+learns the latents that it will really be given. References need no transformer here, as it only copies their latents.
 """
 
 import random
@@ -22,13 +22,15 @@ from transformer_stage import Painter, favourite, lone_scene, pair_scene
 
 # One batch encodes this many references. It decodes them all at half size, four to a sheet, and some at full size.
 REFERENCES = 12
-FULL_REFERENCES = 5
-FULL_SUBJECTS = 7
+FULL_REFERENCES = 4
+FULL_SUBJECTS = 8
 COMMON_SUBJECTS = 2
 # Each subject is drawn this often at each size. The noise stands for how much further draws would differ.
 DRAWS = 3
 RECALL_NOISE = 0.03
 RATE = 1e-3
+# A reference's errors are the larger, and would otherwise take most of the decoder's capacity.
+SUBJECT_WEIGHT = 2.0
 
 Drawings = dict[int, list[Tensor]]  # each subject's artwork, as the transformer drew it several times
 
@@ -83,8 +85,9 @@ def train_vae(run: Path, steps: int) -> None:
         brightness = (full[:, BRIGHTNESS] - usual[:, None, None]).square().mean()
         # Holding the latents' power near one stops them from outgrowing the noise.
         power = torch.stack([artwork.square().mean(), half.square().mean()])
+        pixels = (losses[:first_subject].sum() + SUBJECT_WEIGHT * losses[first_subject:].sum()) / len(sheets)
         return {
-            "loss": losses.mean() + 0.02 * brightness + 0.01 * power.log().square().sum(),
+            "loss": pixels + 0.02 * brightness + 0.01 * power.log().square().sum(),
             "reference_dB": ratios[:FULL_REFERENCES].mean(),
             "half_reference_dB": ratios[FULL_REFERENCES:first_subject].mean(),
             "subject_dB": ratios[first_subject : first_subject + FULL_SUBJECTS].mean(),

@@ -24,6 +24,11 @@ def warnings(sticker, prompt):
     return sticker.pictures.family.job(ImageRequest(prompt=prompt)).settings.warnings
 
 
+def test_a_cat_has_three_separate_whiskers_on_its_cheek(sticker):
+    is_grey = drawn(sticker, "a cat")[47:66, 40, 0] < 200
+    assert np.count_nonzero(is_grey[1:] & ~is_grey[:-1]) == 3
+
+
 @pytest.mark.parametrize("prompt", ["a blue apple", "蓝色的苹果", "một quả táo màu xanh dương"])
 def test_a_colour_paints_the_subject(sticker, prompt):
     apple = drawn(sticker, prompt)

@@ -7,6 +7,6 @@ PARTS = ("text_encoder", "transformer", "vae")
 FAMILY = Family(
     "sticker",
     aliases={
-        "sticker": Published(BUNDLED / "sticker", "image", 22_600_000, "Noto Emoji art: OFL-1.1, Apache-2.0", PARTS),
+        "sticker": Published(BUNDLED / "sticker", "image", 27_900_000, "Noto Emoji art: OFL-1.1, Apache-2.0", PARTS),
     },
 )
