@@ -17,7 +17,7 @@ import torch
 
 import jiuzhang_cli
 from jiuzhang_cli.families.stable_diffusion.oracle import StableDiffusionOracle
-from tests.helpers.full_size import full_size, write_weights
+from tests.helpers.full_size import controlnet, full_size
 from tests.helpers.pictures import picture
 
 STEPS = 20
@@ -37,16 +37,10 @@ class Stopwatch:
             raise InterruptedError
 
 
-def write_models(folder):
-    full_size("sd15", folder / "base")
-    with torch.device("meta"):
-        diffusers.ControlNetModel(cross_attention_dim=768).save_config(folder / "control")
-    write_weights(folder / "control", diffusers.ControlNetModel, torch.float32)
-
-
 def main(folder, side=256, turns=2):
     if not (folder / "control").exists():
-        write_models(folder)
+        full_size("sd15", folder / "base")
+        controlnet(folder / "control")
     hint = picture(side, side, "RGB")
     model = jiuzhang_cli.load(folder / "base", device="cpu")
     network = diffusers.ControlNetModel.from_pretrained(folder / "control")

@@ -130,5 +130,12 @@ def full_size(kind, folder):
     return folder
 
 
+def controlnet(folder):
+    """Write a ControlNet for Stable Diffusion 1.5."""
+    with torch.device("meta"):
+        diffusers.ControlNetModel(cross_attention_dim=768).save_config(folder)
+    write_weights(folder, diffusers.ControlNetModel, torch.float32)
+
+
 if __name__ == "__main__":
     full_size(sys.argv[1], Path(sys.argv[2]))

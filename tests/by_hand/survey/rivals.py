@@ -4,6 +4,7 @@ usage: python rivals.py FUNCTION ARGUMENT...
 """
 
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 THREADS = 2
@@ -22,35 +23,40 @@ def jz_generate(rows, tokens):
         model.generate(prompt, raw=True, max_tokens=int(tokens), ignore_eos=True, no_lookahead=True)
 
 
-def jz_draw(rows):
-    import jiuzhang_cli
-
-    model = jiuzhang_cli.load("sticker")
-    for prompt in lines(rows):
-        model.draw(prompt, seed=1).images[0].save("out.png")
-
-
-def jz_server(rows, tokens):
-    """Start the server, send the rows from several clients, and stop it."""
+@contextmanager
+def serving():
+    """Run the server, and give a function that asks it for a completion."""
     import json
     import subprocess
-    from concurrent.futures import ThreadPoolExecutor
     from http.client import HTTPConnection
     from urllib.parse import urlsplit
 
+    def ask(prompt, tokens, n=1):
+        connection = HTTPConnection(address)
+        body = {"prompt": prompt, "max_tokens": tokens, "n": n, "ignore_eos": True, "temperature": 0 if n == 1 else 1}
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        assert json.load(connection.getresponse())["usage"]["completion_tokens"] == n * tokens
+
     with subprocess.Popen(["jz", "serve", "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
-
-        def ask(prompt):
-            connection = HTTPConnection(address)
-            body = {"prompt": prompt, "max_tokens": int(tokens), "ignore_eos": True, "temperature": 0}
-            connection.request("POST", "/v1/completions", json.dumps(body))
-            assert json.load(connection.getresponse())["usage"]["completion_tokens"] == int(tokens)
-
         try:
             address = urlsplit(server.stdout.readline()).netloc
-            list(ThreadPoolExecutor(TOGETHER).map(ask, lines(rows)))
+            yield ask
         finally:
             server.kill()
+
+
+def jz_server(rows, tokens):
+    from concurrent.futures import ThreadPoolExecutor
+
+    with serving() as ask:
+        list(ThreadPoolExecutor(TOGETHER).map(lambda prompt: ask(prompt, int(tokens)), lines(rows)))
+
+
+def jz_copies(file, of_the_file, of_a_word):
+    """Ask for so many one-token answers to a file's text, and then for so many to one word."""
+    with serving() as ask:
+        ask(Path(file).read_text(), 1, int(of_the_file))
+        ask("Frogs", 1, int(of_a_word))
 
 
 def open_llama(gguf, **settings):
@@ -124,6 +130,46 @@ def llama_batch(gguf, rows, tokens):
                 ids.append(token)
 
 
+def encode(rows, query=None):
+    """Embed the rows with transformers, or with a query score them. Rows of like length share a batch."""
+    import torch
+    import transformers
+
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2" if query else "sentence-transformers/all-MiniLM-L6-v2"
+    kind = transformers.AutoModelForSequenceClassification if query else transformers.AutoModel
+    model = kind.from_pretrained(name, local_files_only=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=True)
+    texts = [(query, text) if query else text for text in sorted(lines(rows), key=len)]
+    with torch.inference_mode():
+        for first in range(0, len(texts), 32):
+            model(**tokenizer(texts[first : first + 32], padding=True, return_tensors="pt"))
+
+
+def patch(prompt, other):
+    """Patch each layer's residual at each token with a hook. A layer's tokens share a batch."""
+    import torch
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32", local_files_only=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=True)
+    ids, other_ids = tokenizer([prompt, other], return_tensors="pt").input_ids
+    is_patched = torch.eye(len(ids), dtype=torch.bool)[..., None]
+    with torch.inference_mode():
+        states = model(other_ids[None], output_hidden_states=True).hidden_states[1:]
+        for layer, state in zip(model.model.layers, states, strict=True):
+            with layer.register_forward_hook(lambda _, __, own, state=state: torch.where(is_patched, state, own)):
+                model(ids.expand(len(ids), -1), logits_to_keep=1)
+
+
+def empty_plot():
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, 7))
+    figure.subplots()
+    figure.savefig("empty.png")
+
+
 def diffusers_draw(*arguments):
     """Draw with diffusers, from gen-image's options."""
     import argparse
@@ -137,10 +183,10 @@ def diffusers_draw(*arguments):
     from jiuzhang_cli.families.stable_diffusion.oracle import StableDiffusionOracle
 
     parser = argparse.ArgumentParser()
-    for flag in ("-m", "--size", "--lora", "--init", "--batch"):
+    for flag in ("-m", "--size", "--init", "--batch", "--control"):
         parser.add_argument(flag)
     parser.add_argument("--image", action="append", type=Image.open)
-    parser.add_argument("--count", dest="num_images_per_prompt", type=int)
+    parser.add_argument("--control-image", dest="image", type=Image.open)
     parser.add_argument("--steps", dest="num_inference_steps", type=int)
     parser.add_argument("--guidance", dest="guidance_scale", type=float)
     parser.add_argument("--strength", type=float)
@@ -151,8 +197,9 @@ def diffusers_draw(*arguments):
         settings["size"] = "128x128"
     else:
         pipeline = (StableDiffusionOracle().load if model == "full-sd" else KleinOracle().load)(Path(model))
-    if lora := settings.pop("lora", None):
-        pipeline.load_lora_weights(".", weight_name=lora)
+    if control := settings.pop("control", None):
+        parts = pipeline.components | {"controlnet": diffusers.ControlNetModel.from_pretrained(control)}
+        pipeline = diffusers.StableDiffusionControlNetPipeline(**parts, requires_safety_checker=False)
     if init := settings.pop("init", None):
         pipeline = diffusers.StableDiffusionImg2ImgPipeline(**pipeline.components, requires_safety_checker=False)
         settings["image"] = Image.open(init)
