@@ -51,7 +51,7 @@ def command(
     The table is for the prompt's last token. The plot and the JSON also have those before it. With no PROMPT, or -,
     the prompt is read from stdin.
     """
-    from jiuzhang_cli.inspection.probes.view import lens_table
+    from jiuzhang_cli.inspection.probes.view import MOST_LENS_COLUMNS, lens_table
 
     console = Console(own.quiet)
     check_outputs([own.plot], [edit.file for edit in request.edit])
@@ -59,7 +59,8 @@ def command(
     generating.note_random_weights(options, console)
     loaded = generating.open_model(generating.chosen_model(model, "text"), options, console, None)
     generating.spare_model_files(loaded, [own.plot])
-    lens = Lens(loaded.text, prompt, request)
+    shown_positions = MOST_LENS_COLUMNS if own.plot else 1
+    lens = Lens(loaded.text, prompt, request, None if own.json else shown_positions)
     with loaded.unchanged_weights(), console.progress("Reading", lens.rows) as advance:
         result = lens.run(loaded.name, advance)
     if own.plot:

@@ -50,9 +50,12 @@ class LensResult:
 
 
 class Lens:
-    """The logit lens on one prompt. Making one checks the prompt and the options, with no weight loaded."""
+    """The logit lens on one prompt. Making one checks the prompt and the options, with no weight loaded.
 
-    def __init__(self, model: TextModel, prompt: str, options: LensOptions) -> None:
+    With `most_positions`, the result's lists by position cover only so many of the prompt's last tokens.
+    """
+
+    def __init__(self, model: TextModel, prompt: str, options: LensOptions, most_positions: int | None = None) -> None:
         self.model = model
         self.top = options.top
         self.ids = prompt_ids(model, prompt, options.raw)
@@ -61,7 +64,8 @@ class Lens:
             self.followed = one_token(model, "follow", options.follow, self.ids, options.raw)
         self.watching = watching(model, self.ids, ["residual"], options.edit)
         _refuse_edits_of_the_head(model, self.watching)
-        self.rows = len(self.watching.kept) * len(self.ids)
+        self.positions = min(len(self.ids), most_positions or len(self.ids))
+        self.rows = len(self.watching.kept) * self.positions
         if self.top > model.architecture.vocabulary:
             raise UsageError(f"`top={self.top}` is more than the vocabulary of {model.architecture.vocabulary}.")
         if self.top * self.rows > MOST_PAIRS:
@@ -71,13 +75,12 @@ class Lens:
 
     def run(self, name: str, on_row: Callable[[], None] = lambda: None) -> LensResult:
         start = perf_counter()
-        length = len(self.ids)
-        chunk = min(CHUNK_TOKENS, self.rows)
-        probe = Probe(self.model, Sizes(chunk, length, logit_tokens=chunk))
+        chunk = min(CHUNK_TOKENS, max(self.rows, len(self.ids)))
+        probe = Probe(self.model, Sizes(chunk, len(self.ids), logit_tokens=chunk))
         ponds, _ = probe.read(self.ids, self.watching)
         (last,) = probe.plan.landmark[self.watching.kept[-1]].ponds
         head = probe.load_from(probe.plan, last)
-        residuals = np.concatenate(list(ponds.values()))
+        residuals = np.concatenate([pond[-self.positions :] for pond in ponds.values()])
         likeliest = []
         logprobs = []
         ranks = []
@@ -93,7 +96,7 @@ class Lens:
                 on_row()
 
         def by_layer(rows: list[Any]) -> list[Any]:
-            return [rows[first : first + length] for first in range(0, self.rows, length)]
+            return [rows[first : first + self.positions] for first in range(0, self.rows, self.positions)]
 
         follow = None
         named = [*self.ids, *(token for pairs in likeliest for token, _ in pairs)]

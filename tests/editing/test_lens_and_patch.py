@@ -10,7 +10,7 @@ from PIL import Image
 from rich.cells import cell_len
 
 from jiuzhang_cli import load
-from jiuzhang_cli.inspection.probes.view import shown
+from jiuzhang_cli.inspection.probes.view import lens_table, shown
 from jiuzhang_cli.text import lens, patching
 from tests.editing.conftest import DECODERS
 from tests.helpers import hooks, qwen_gguf
@@ -88,6 +88,15 @@ def test_a_gguf_files_heads_are_matched_with_their_originals(decoders, tmp_path)
     for model, other in [(original, converted), (converted, original)]:
         result = model.patch(PROMPT, from_model=other, answer="4", over="heads", raw=True)
         assert max(abs(effect - result.base) for row in result.effects for effect in row) < 1e-4
+
+
+def test_the_lens_reads_only_the_positions_that_are_shown(jz, llama):
+    model = load(llama)
+    whole = model.lens(PROMPT, follow="4")
+    last = lens.Lens(model.text, PROMPT, lens.LensOptions(follow="4"), most_positions=2).run(model.name)
+    assert last.layers == [row[-2:] for row in whole.layers]
+    assert last.follow["ranks"] == [row[-2:] for row in whole.follow["ranks"]]
+    assert jz("lens", PROMPT, "--follow", "4", "-m", llama).text.rstrip() == lens_table(whole).rstrip()
 
 
 def test_tables_fit_80_columns_and_plots_are_written(jz, llama):

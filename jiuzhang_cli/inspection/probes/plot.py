@@ -11,12 +11,17 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from jiuzhang_cli.inspection.figures import literal_text, save_figure
-from jiuzhang_cli.inspection.probes.view import changes_of, decimals_for, first_column, measure_of, shown
+from jiuzhang_cli.inspection.probes.view import (
+    MOST_LENS_COLUMNS,
+    changes_of,
+    decimals_for,
+    first_column,
+    measure_of,
+    shown,
+)
 from jiuzhang_cli.text.lens import LensResult
 from jiuzhang_cli.text.patching import PatchResult
 
-# The lens writes in each cell, so it shows only this many of the last positions.
-MOST_LENS_COLUMNS = 24
 MOST_LABELS = 64
 # In inches.
 LENS_CELL = (0.68, 0.24)
@@ -36,15 +41,15 @@ def save_lens_plot(result: LensResult, path: Path, title: str) -> None:
     figure, axes = _map(len(result.layers), len(tokens), LENS_CELL)
     if result.follow:
         followed = shown(result.pieces[result.follow["token_id"]])
-        chances = np.exp(np.array(result.follow["logprobs"])[:, first:]).clip(FAINTEST_CHANCE)
-        cells = [[f"{rank:,}" for rank in row[first:]] for row in result.follow["ranks"]]
+        chances = np.exp(np.array(result.follow["logprobs"])[:, -len(tokens) :]).clip(FAINTEST_CHANCE)
+        cells = [[f"{rank:,}" for rank in row[-len(tokens) :]] for row in result.follow["ranks"]]
         image = axes.imshow(chances, cmap="Blues", norm=LogNorm(FAINTEST_CHANCE, 1), origin="lower", aspect="auto")
         bar = figure.colorbar(image, format=FuncFormatter(lambda chance, _: f"{100 * chance:g}%"), aspect=30)
         bar.set_label(f"chance of {followed}", **literal_text())
         subject = f"the rank of {followed} as the next token"
     else:
-        chances = np.exp([[pairs[0][1] for pairs in row[first:]] for row in result.layers])
-        cells = [[shown(result.pieces[pairs[0][0]], 9) for pairs in row[first:]] for row in result.layers]
+        chances = np.exp([[pairs[0][1] for pairs in row[-len(tokens) :]] for row in result.layers])
+        cells = [[shown(result.pieces[pairs[0][0]], 9) for pairs in row[-len(tokens) :]] for row in result.layers]
         image = axes.imshow(chances, cmap="Blues", vmin=0, vmax=1, origin="lower", aspect="auto")
         figure.colorbar(image, format=PercentFormatter(1), label="its chance", aspect=30)
         subject = "the likeliest next token"

@@ -13,6 +13,8 @@ from jiuzhang_cli.text.patching import PatchResult
 LONGEST_TOKEN = 12  # in columns
 LARGEST_EFFECTS = 10
 MOST_DECIMALS = 6
+# The lens's plot writes in each cell, so it shows only this many of the last positions.
+MOST_LENS_COLUMNS = 24
 
 
 class Effect(NamedTuple):
