@@ -32,6 +32,7 @@ def command(*, model: ModelFlag = None, own: ServerOptions, reporting: Reporting
     """
     if missing := [name for name in ("starlette", "uvicorn", "prometheus_client") if not find_spec(name)]:
         raise UsageError(f"`jz serve` needs {' and '.join(missing)}. In a clone, run: pip install '.[serve]'")
+    from jiuzhang_cli.checkpoints.sources.source import Alias
     from jiuzhang_cli.embeddings.model import EmbeddingModel
     from jiuzhang_cli.server.app import Models, Server, served_model
     from jiuzhang_cli.server.routes.embeddings import EncoderWorker
@@ -42,8 +43,10 @@ def command(*, model: ModelFlag = None, own: ServerOptions, reporting: Reporting
     _ = text_model.text.tokenizer  # so that a fault in a model shows before any client comes
     shared = Options(device=options.device, threads=options.threads, max_memory=options.max_memory)
     opener = partial(served_model, options=shared, note=console.note, beside=text_model)
-    image_model = opener(generating.chosen_model(own.image_model, "image"))
-    _ = image_model.pictures
+    image_name = generating.chosen_model(own.image_model, "image")
+    image_model = opener(image_name)
+    if not isinstance(image_name, Alias):  # the bundled default is opened by its first request
+        _ = image_model.pictures
     embedder = EncoderWorker(
         generating.chosen_model(own.embedding_model, "embedding"), opener, EmbeddingModel.check_embeds
     )

@@ -18,6 +18,7 @@ class Job:
 
     def __init__(self, call: Call) -> None:
         self.requests = call.requests()
+        self.copies = call.copies
         self.scores_prompt = call.scores_prompt
         self.streams = call.streams
         self.first_token_at: float | None = None

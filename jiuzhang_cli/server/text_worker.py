@@ -136,8 +136,10 @@ class TextWorker:
 
     def _submit(self, job: Job) -> None:
         try:
-            for request in job.requests:
-                ticket = self.engine.submit(request, job.scores_prompt)
+            for index, request in enumerate(job.requests):
+                if index % job.copies == 0:  # a prompt's answers share its tokens, but pictures may vary with the seed
+                    tokenised = None if request.image else self.model.text.prompt(request)
+                ticket = self.engine.submit(request, job.scores_prompt, tokenised)
                 job.tickets.append(ticket)
                 self._jobs[ticket] = job
                 self._fit_to_pool(ticket.answer, is_unlimited=request.max_tokens == NO_LIMIT)

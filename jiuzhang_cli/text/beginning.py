@@ -9,6 +9,7 @@ from jiuzhang_cli.checkpoints.tokenizers.continuation import begun_part
 from jiuzhang_cli.declared import chosen_seed, options_of
 from jiuzhang_cli.errors import PastContext, UsageError
 from jiuzhang_cli.models.text import longest_short_text
+from jiuzhang_cli.multimodal.prompts import Prompt
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.channels import Channels, channel_format
 from jiuzhang_cli.text.chats import forbids_reasoning
@@ -35,13 +36,14 @@ def begin_answer(
     scores_prompt: bool = False,
     seed: int | None = None,
     keep: "Sequence[Place]" = (),
+    tokenised: Prompt | None = None,
 ) -> Answer:
     """Make the request's answer. With `scores_prompt`, its `logprobs` cover the prompt. A `seed` replaces its own.
 
-    Its `edits` gather the ponds that are named in `keep`.
+    Its `edits` gather the ponds that are named in `keep`. A caller that has the prompt `tokenised` may give it.
     """
     seed = chosen_seed(request.seed) if seed is None else seed
-    prompt, pictures = model.prompt(request, seed)
+    prompt, pictures = tokenised or model.prompt(request, seed)
     thinking = _thinking(model, request, prompt)
     bans = model.generation_config.bans
     if thinking and forbids_reasoning(request):

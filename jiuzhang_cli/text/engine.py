@@ -16,7 +16,7 @@ import numpy as np
 
 from jiuzhang_cli.errors import JzError, RunError, Shortfall
 from jiuzhang_cli.models.text import REREAD, Sizes
-from jiuzhang_cli.multimodal.prompts import Pictures, SpliceInputs
+from jiuzhang_cli.multimodal.prompts import Pictures, Prompt, SpliceInputs
 from jiuzhang_cli.text.answer import Answer
 from jiuzhang_cli.text.beginning import begin_answer
 from jiuzhang_cli.text.decoding import Decoding, Feed
@@ -124,9 +124,9 @@ class TextEngine:
         """Say whether a request waits for its turn, so that another would only wait behind it."""
         return bool(self.tickets) and not self.tickets[-1].is_running
 
-    def submit(self, request: TextRequest, scores_prompt: bool = False) -> Ticket:
+    def submit(self, request: TextRequest, scores_prompt: bool = False, tokenised: Prompt | None = None) -> Ticket:
         """Take a request, or raise if the model cannot. With `scores_prompt`, its `logprobs` cover the prompt too."""
-        answer = begin_answer(self.model, request, scores_prompt)
+        answer = begin_answer(self.model, request, scores_prompt, tokenised=tokenised)
         return self.enqueue(answer, partial(begin_answer, self.model, request, scores_prompt, answer.sampler.seed))
 
     def enqueue(self, answer: Answer, begin_again: Callable[[], Answer] | None = None) -> Ticket:

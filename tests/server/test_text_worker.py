@@ -86,6 +86,24 @@ def test_memory_that_the_server_lacks_is_not_the_clients_fault(llama, monkeypatc
     assert (status_of(caught.value), error_body(caught.value)["error"]["type"]) == (500, "server_error")
 
 
+def test_each_prompt_is_tokenised_once_for_all_its_answers(llama, monkeypatch):
+    worker = TextWorker(jiuzhang_cli.load(llama), 9, ignore_note)
+    worker.start()
+    text = worker.model.text
+    tokenise = text.prompt
+    tokenised = []
+    monkeypatch.setattr(text, "prompt", lambda request, *seed: tokenised.append(request.prompt) or tokenise(request))
+
+    async def ask():
+        job = Job(read_call(COMPLETION, {"prompt": ["ice", "pond"], "n": 3, "max_tokens": 1}))
+        worker.add(job)
+        await job.finish()
+        return [ticket.answer.prompt_ids for ticket in job.tickets]
+
+    assert asyncio.run(ask()) == [text.tokenizer.encode(prompt) for prompt in ["ice"] * 3 + ["pond"] * 3]
+    assert tokenised == ["ice", "pond"]
+
+
 def test_a_chat_is_checked_once_for_all_its_answers():
     body = {"messages": [{"role": "user", "content": "Why?"}], "n": 3}
     first, *others = read_call(CHAT, body | {"seed": 7}).requests()
