@@ -70,7 +70,8 @@ class PackedTokenizer(NamedTuple):
         spellings = {index: token for token, index in ids.items() if index < self.model_size}
         is_known = np.zeros(self.tokens.size(), bool)
         is_known[list(spellings)] = True
-        lefts, rights, _ = self.merges[is_known[self.merges].all(axis=1)].T.tolist()
+        making_known = self.merges[is_known[self.merges[:, 2]]]
+        lefts, rights, _ = making_known[is_known[making_known].all(axis=1)].T.tolist()
         merges = [(spellings[left], spellings[right]) for left, right in zip(lefts, rights, strict=True)]
         vocabulary = {token: index for index, token in spellings.items()}
         backend = tokenizers.Tokenizer.from_str(self.outline)
