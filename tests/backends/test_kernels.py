@@ -107,8 +107,12 @@ def product_case(d, machine, rows, width, outputs):
 
 
 @pytest.mark.parametrize("machine", StrassenProduct.machines)
-@pytest.mark.parametrize(("rows", "width", "outputs"), [(2, 32, 64), (74, 352, 448), (1202, 96, 128)])
-def test_compiled_strassen_products(machine, rows, width, outputs, monkeypatch):
+@pytest.mark.parametrize(
+    ("rows", "width", "outputs", "in_pairs"),
+    [(2, 32, 64, False), (74, 352, 448, False), (1202, 96, 128, False), (74, 352, 448, True), (602, 640, 64, True)],
+)
+def test_compiled_strassen_products(machine, rows, width, outputs, in_pairs, monkeypatch):
+    monkeypatch.setattr(strassen, "uses_pairs", lambda: in_pairs)
     monkeypatch.setattr(strassen, "FEWEST_ROWS", 1)
     monkeypatch.setattr(strassen, "SHORTEST_SIDE", 1)
     monkeypatch.setattr(strassen, "PASS_BYTES", 1_000_000)
@@ -118,6 +122,18 @@ def test_compiled_strassen_products(machine, rows, width, outputs, monkeypatch):
     alone = trial.run(StrassenProduct, threads=1).clone()
     assert_agrees(alone, trial.expected)
     assert torch.equal(trial.run(StrassenProduct, threads=3), alone)
+
+
+@pytest.mark.parametrize("row_size", [0, 1e-8, 1e8])
+@pytest.mark.parametrize("weight_size", [0, 1e-8, 1e4])
+def test_strassen_in_pairs_is_as_exact_whatever_the_sizes_of_rows_and_weights(row_size, weight_size, monkeypatch):
+    monkeypatch.setattr(strassen, "uses_pairs", lambda: True)
+    d = Draw(1)
+    x = d.floats(1, 384, 320) * row_size
+    weight = (d.floats(256, 320) * weight_size).bfloat16()
+    exact = x.double() @ weight.double().T
+    error = Trial("linear", Case([x, weight]), "denoise").run(StrassenProduct) - exact
+    assert error.abs().max() <= (3e-6 * exact.abs().max() or 1e-10)
 
 
 def test_strassen_takes_only_a_denoisers_large_even_products():

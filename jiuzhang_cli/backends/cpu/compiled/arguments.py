@@ -60,6 +60,7 @@ class Product(NamedTuple):
     outputs: int
     row_block: int = 0  # a wide product's work item is this many rows
     panel_block: int = 0  # by this many panels of outputs
+    is_paired: int = 0  # whether Strassen's products use Winograd's inner product
 
 
 class EncoderProduct(NamedTuple):
@@ -101,6 +102,7 @@ class QuarterRows(NamedTuple):
     half_rows: int
     width: int
     row_block: int
+    is_paired: int
 
 
 class Pack(NamedTuple):

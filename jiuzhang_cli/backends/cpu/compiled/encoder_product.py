@@ -63,16 +63,26 @@ room_for_biases = stack_floats(BAND)
 class Tile:
     """Writes the instructions for a tile's sums. `weights` are [column, output]. Past `rows`, the last row repeats."""
 
-    def __init__(self, builder: Builder, height: int, x: Value, rows: Value, stride: Value, weights: Value) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        height: int,
+        x: Value,
+        rows: Value,
+        stride: Value,
+        weights: Value,
+        outputs: int = TILE_OUTPUTS,
+    ) -> None:
         self.builder = builder
         self.starts = emit_row_starts(builder, x, height, rows, builder.mul(stride, I64(4)))
         self.weights = weights
+        self.outputs = outputs  # in each column of the weights
         places = product(range(height), OUTPUT_LANES)
         self.totals = {place: cgutils.alloca_once_value(builder, FLOATS(None)) for place in places}
 
     def weights_of(self, column: Value) -> dict[int, Value]:
         builder = self.builder
-        first = builder.mul(column, I64(TILE_OUTPUTS))
+        first = builder.mul(column, I64(self.outputs))
         return {lane: emit_get(builder, self.weights, builder.add(first, I64(lane))) for lane in OUTPUT_LANES}
 
     def input_of(self, row: int, column: Value) -> Value:

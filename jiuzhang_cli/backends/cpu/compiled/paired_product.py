@@ -91,13 +91,12 @@ def prepare_outputs(a: EncoderProduct, turned: int, first: int) -> None:
     scale_outputs(turned + 4 * LANES, a.width, right_squares, right_own)
 
 
-def emit_add_pair(tile: Tile, column: Value, sign: int) -> None:
+def emit_add_pair(tile: Tile, column: Value, partner: Value, sign: int) -> None:
     builder = tile.builder
     combine = builder.fadd if sign > 0 else builder.fsub
-    following = builder.add(column, I64(1))
-    first_weights, second_weights = tile.weights_of(column), tile.weights_of(following)
-    for row in range(ROWS):
-        first, second = tile.input_of(row, column), tile.input_of(row, following)
+    first_weights, second_weights = tile.weights_of(column), tile.weights_of(partner)
+    for row in range(len(tile.starts)):
+        first, second = tile.input_of(row, column), tile.input_of(row, partner)
         for lane in OUTPUT_LANES:
             left = combine(first, second_weights[lane])
             right = combine(second, first_weights[lane])
@@ -113,7 +112,7 @@ def multiply_tile(
     def add_turn(first: Value) -> None:
         for offset, sign in enumerate(SIGNS):
             if sign:
-                emit_add_pair(tile, builder.add(first, I64(offset)), sign)
+                emit_add_pair(tile, builder.add(first, I64(offset)), builder.add(first, I64(offset + 1)), sign)
             elif not SIGNS[offset - 1]:
                 tile.add_column(builder.add(first, I64(offset)))
 

@@ -38,6 +38,8 @@ DEPTH_BLOCK = 128
 # The same for each quarter of a product by Strassen's method. Half of a UNet's usual least width is one such block.
 QUARTER_PANELS = 5
 QUARTER_DEPTH = 160
+# A row of a left factor's block has room after it for what a paired product keeps there.
+FACTOR_STRIDE = QUARTER_DEPTH + 16
 
 # An encoder's product takes a band of this many outputs, for this many rows at a time. Its weights fit the scratch.
 BAND = 64

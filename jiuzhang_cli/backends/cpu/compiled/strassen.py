@@ -27,6 +27,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     inlined,
     primitive,
 )
+from jiuzhang_cli.backends.cpu.compiled.paired_panels import add_paired, scale_panel, scale_row
 from jiuzhang_cli.backends.cpu.compiled.panels import (
     ROW_RUN,
     clear_sums,
@@ -34,7 +35,14 @@ from jiuzhang_cli.backends.cpu.compiled.panels import (
     fetched_beside,
     panel_product,
 )
-from jiuzhang_cli.backends.cpu.compiled.sizes import PANEL, QUARTER_DEPTH, QUARTER_PANELS, ROW_BLOCK, SKEW
+from jiuzhang_cli.backends.cpu.compiled.sizes import (
+    FACTOR_STRIDE,
+    PANEL,
+    QUARTER_DEPTH,
+    QUARTER_PANELS,
+    ROW_BLOCK,
+    SKEW,
+)
 from jiuzhang_cli.backends.cpu.compiled.vectors import (
     LANES,
     VECTOR,
@@ -64,18 +72,18 @@ PRODUCTS = (
 SUMS_BYTES = 4 * (ROW_BLOCK * PANEL + SKEW)
 WEIGHTS_AT = 4 * QUARTER_PANELS * SUMS_BYTES
 
-multiply_panel = panel_product(row_stride=QUARTER_DEPTH, step=1, adds=True, lookahead=ROW_RUN * 4 * QUARTER_DEPTH)
+multiply_panel = panel_product(row_stride=FACTOR_STRIDE, step=1, adds=True, lookahead=ROW_RUN * 4 * FACTOR_STRIDE)
 
 
 def combine_rows(start: int, end: int, a: QuarterRows, scratch: int) -> None:
     """Write the seven left factors. An item is a row of the upper half, with its partner in the lower."""
     half = a.width // 2
-    block_floats = a.row_block * QUARTER_DEPTH
+    block_floats = a.row_block * FACTOR_STRIDE
     factor_floats = ceil_divide(half, QUARTER_DEPTH) * block_floats
     for row in range(start, end):
         upper = a.x + 4 * row * a.width
         lower = upper + 4 * a.half_rows * a.width
-        factors = a.out + 4 * (row // a.row_block * len(PRODUCTS) * factor_floats + row % a.row_block * QUARTER_DEPTH)
+        factors = a.out + 4 * (row // a.row_block * len(PRODUCTS) * factor_floats + row % a.row_block * FACTOR_STRIDE)
         for column in range(0, half, LANES):
             a11, a12 = get(upper, column), get(upper, half + column)
             a21, a22 = get(lower, column), get(lower, half + column)
@@ -87,6 +95,9 @@ def combine_rows(start: int, end: int, a: QuarterRows, scratch: int) -> None:
             put(target, 4 * factor_floats, a11 + a12)
             put(target, 5 * factor_floats, a21 - a11)
             put(target, 6 * factor_floats, a12 - a22)
+        for block in range(half // QUARTER_DEPTH if a.is_paired else 0):
+            for factor in range(len(PRODUCTS)):
+                scale_row(factors + 4 * (factor * factor_floats + block * block_floats))
 
 
 @inlined
@@ -146,9 +157,12 @@ def add_product(a: Product, scratch: int, product: int, x: int, rows: int, first
     half = a.width // 2
     for column in range(0, half, QUARTER_DEPTH):
         depth = min(QUARTER_DEPTH, half - column)
-        block = x + 4 * column * a.row_block
+        block = x + 4 * (column // QUARTER_DEPTH) * a.row_block * FACTOR_STRIDE
+        is_paired = a.is_paired and depth == QUARTER_DEPTH
         for panel in range(panels):
             combine_weights(a, scratch, product, first_output + panel * PANEL, column, depth)
+            if is_paired:
+                scale_panel(scratch + WEIGHTS_AT)
             next_panel = (panel + 1) % panels
             next_column = column if next_panel else column + QUARTER_DEPTH
             next_product = product
@@ -159,8 +173,11 @@ def add_product(a: Product, scratch: int, product: int, x: int, rows: int, first
             for row in range(0, rows, ROW_RUN):
                 for fetched in range(*fetched_beside(row, rows)):
                     fetch_weights(a, next_product, first_output + next_panel * PANEL + fetched, next_column)
-                left = block + 4 * row * QUARTER_DEPTH
-                multiply_panel(sums + 4 * row * PANEL, left, scratch + WEIGHTS_AT, min(ROW_RUN, rows - row), depth)
+                left = block + 4 * row * FACTOR_STRIDE
+                if is_paired:
+                    add_paired(sums + 4 * row * PANEL, left, scratch + WEIGHTS_AT, min(ROW_RUN, rows - row))
+                else:
+                    multiply_panel(sums + 4 * row * PANEL, left, scratch + WEIGHTS_AT, min(ROW_RUN, rows - row), depth)
 
 
 @compiled
@@ -193,7 +210,7 @@ def multiply(start: int, end: int, a: Product, scratch: int) -> None:
     half_rows = a.rows // 2
     all_panels = (a.outputs if a.up else a.outputs // 2) // PANEL
     output_blocks = ceil_divide(all_panels, a.panel_block)
-    factor_bytes = 4 * ceil_divide(a.width // 2, QUARTER_DEPTH) * a.row_block * QUARTER_DEPTH
+    factor_bytes = 4 * ceil_divide(a.width // 2, QUARTER_DEPTH) * a.row_block * FACTOR_STRIDE
     for item in range(start, end):
         first_row = item // output_blocks * a.row_block
         first_output = item % output_blocks * a.panel_block * PANEL

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from jiuzhang_cli.backends.cpu.cache import Routine
 from jiuzhang_cli.backends.cpu.compiled.arguments import QuarterRows
 from jiuzhang_cli.backends.cpu.compiled.sizes import (
+    FACTOR_STRIDE,
     PANEL,
     QUARTER_DEPTH,
     QUARTER_PANELS,
     ROW_BLOCK,
     ceil_divide,
     even_row_block,
+    vector_lanes,
 )
 from jiuzhang_cli.backends.cpu.kernels.kernel import Operands, Regions, Work
 from jiuzhang_cli.backends.cpu.kernels.products import CompiledProduct
+from jiuzhang_cli.backends.cpu.processor import has_spare_adders, target_processor
 from jiuzhang_cli.backends.cpu.program import HEAVY, Op
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Spec
@@ -26,6 +29,11 @@ SHORTEST_SIDE = 256
 PASS_BYTES = 8 << 20
 
 
+def uses_pairs() -> bool:
+    """Say whether Winograd's inner product pays. On a Zen it gains up to a tenth with AVX2, and little with AVX-512."""
+    return has_spare_adders() and vector_lanes(target_processor().features) == 8
+
+
 class StrassenProduct(CompiledProduct):
     """Multiplies in passes, each of which first combines some rows into the workspace."""
 
@@ -36,7 +44,7 @@ class StrassenProduct(CompiledProduct):
         self.panels = ceil_divide(self.outputs if self.is_gated else self.outputs // 2, PANEL)
         self.pairs = ceil_divide(self.rows, 2)  # of rows
         self.row_block = even_row_block(self.pairs, ROW_BLOCK)
-        block = Spec((FACTORS, ceil_divide(self.width, 2 * QUARTER_DEPTH), self.row_block, QUARTER_DEPTH))
+        block = Spec((FACTORS, ceil_divide(self.width, 2 * QUARTER_DEPTH), self.row_block, FACTOR_STRIDE))
         row_blocks = min(ceil_divide(PASS_BYTES, block.nbytes), ceil_divide(self.pairs, self.row_block))
         self.pairs_in_a_pass = row_blocks * self.row_block
         self.regions = Regions(factors=Spec((row_blocks, *block.shape)))
@@ -50,13 +58,20 @@ class StrassenProduct(CompiledProduct):
         return is_large and has_whole_quarters and super().accepts()
 
     def bind(self, out: Buffer, reads: Sequence[Buffer], workspace: Buffer) -> Work:
-        whole = self.arguments(out, reads)
+        whole = self.arguments(out, reads)._replace(is_paired=uses_pairs())
         factors = self.regions.addresses(workspace)["factors"]
         ops = []
         for first_pair in range(0, self.pairs, self.pairs_in_a_pass):
             pairs = min(self.pairs_in_a_pass, self.pairs - first_pair)
             part = self.of_rows(whole, 2 * first_pair, 2 * pairs)
-            combining = QuarterRows(out=factors, x=part.x, half_rows=pairs, width=self.width, row_block=self.row_block)
+            combining = QuarterRows(
+                out=factors,
+                x=part.x,
+                half_rows=pairs,
+                width=self.width,
+                row_block=self.row_block,
+                is_paired=part.is_paired,
+            )
             row_blocks = ceil_divide(pairs, self.row_block)
             panel_block = self.even_panel_block(row_blocks, self.panels, QUARTER_PANELS)
             product = part._replace(x=factors, row_block=self.row_block, panel_block=panel_block)
