@@ -270,4 +270,13 @@ def test_the_cache_is_keyed_by_the_processor_and_the_routines_source_alone(tmp_p
     assert key() == cache.cache_key()
     keys = [cache.cache_key(), key(NUMBA_CPU_NAME="other"), key(NUMBA_CPU_FEATURES="+other")]
     edit("compiled/dots.py")
-    assert len({*keys, key()}) == 4
+    keys.append(key())
+    (tmp_path / "gguf").mkdir()
+    (tmp_path / "gguf/quants.py").write_text("OTHER_TABLES = True")
+    assert len({*keys, key()}) == 5
+
+
+def test_the_cache_is_keyed_by_the_tables_that_the_compiler_imports():
+    from gguf import quants
+
+    assert cache._tables_source() == Path(quants.__file__).read_bytes()

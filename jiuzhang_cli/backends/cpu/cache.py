@@ -1,9 +1,11 @@
 """The routines' object code: kept on disk by processor and source, and linked once for every backend in a process."""
 
 import os
+import site
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import cache
 from importlib.util import source_hash
 from pathlib import Path
@@ -48,7 +50,20 @@ def cache_key() -> str:
     settings = repr((sys.platform, target_processor(), llvmlite.__version__, PAGE_TOKENS))
     paths = [*sorted(Path(compiled.__file__).parent.glob("*.py")), Path(blocks.__file__), Path(packing.__file__)]
     sources = [path.read_bytes() for path in paths]
-    return source_hash(b"".join([settings.encode(), *sources])).hex()
+    return source_hash(b"".join([settings.encode(), *sources, _tables_source()])).hex()
+
+
+def _tables_source() -> bytes:
+    """Read the file of the `gguf` package whose lookup tables are compiled in, without importing it.
+
+    It is sought where the compiler's process would find it, as a script may have put another on its own `sys.path`.
+    """
+    named = child_environment().get("PYTHONPATH", "").split(os.pathsep)
+    users = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    for folder in filter(None, [*named, *users, *site.getsitepackages()]):
+        with suppress(OSError):
+            return Path(folder, "gguf", "quants.py").read_bytes()
+    return b""
 
 
 def cache_folder() -> Path:
@@ -122,7 +137,6 @@ def _run_compilers(folder: Path, routines: Sequence[Routine], count: int) -> str
     They take the routines' numbers, a byte each, from one shared pipe.
     """
     import subprocess
-    from contextlib import ExitStack
 
     processor = target_processor()
     environment = {name: value for name, value in child_environment().items() if not name.startswith("NUMBA_")}
