@@ -1,4 +1,4 @@
-"""This machine and this process: cores, memory and versions.
+"""This machine and this process: cores, memory, versions, and how to start another Python on this package.
 
 On Linux the figures come straight from the kernel's files, because importing psutil would slow every command.
 """
@@ -6,6 +6,7 @@ On Linux the figures come straight from the kernel's files, because importing ps
 import os
 import re
 import resource
+import site
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -168,3 +169,16 @@ def machine_conditions(packages: Sequence[str]) -> dict[str, Any]:
     versions = {"jz": __version__, "python": platform.python_version()}
     versions |= {package: version(package) for package in ("torch", "numba", *packages)}
     return {"processor": processor(), "system": f"{platform.system()} {platform.machine()}", "versions": versions}
+
+
+# Without -P a child imports from the current folder, which may be a checkpoint's.
+PYTHON = (sys.executable, "-P")
+
+
+def child_environment() -> dict[str, str]:
+    """Copy this process's environment, pointing the child at the package if that is not installed."""
+    environment = dict(os.environ)
+    folder = str(Path(__file__).parents[1])
+    if folder not in (*site.getsitepackages(), site.getusersitepackages()):
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, environment.get("PYTHONPATH")]))
+    return environment

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.buffers import WHOLE, Buffer, Piece
 from jiuzhang_cli.engine.machine import MACHINES, selections
-from jiuzhang_cli.engine.pieces import WHOLE, Piece
 from jiuzhang_cli.engine.plan import Plan, Pond, Spec
 from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.machines.packing import TILE_ROWS, packed_spec, tiled_spec

@@ -8,8 +8,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from jiuzhang_cli.checkpoints.formats.stored import CASTS, StoredTensor, Tensors
-from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.engine.pieces import WHOLE, Piece
+from jiuzhang_cli.engine.buffers import WHOLE, Buffer, Piece
 from jiuzhang_cli.engine.plan import FLOAT8, FLOATS, Plan, Spec
 from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.errors import ModelError

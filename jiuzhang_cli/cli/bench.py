@@ -11,8 +11,7 @@ from jiuzhang_cli.cli.flags import ModelFlag, Reporting, flags
 from jiuzhang_cli.errors import UsageError, ignore_note
 from jiuzhang_cli.files import check_outputs
 from jiuzhang_cli.images.request import ImageRequest
-from jiuzhang_cli.inspection.benchmarks.options import BenchOptions
-from jiuzhang_cli.inspection.benchmarks.workload import DECODE_TOKENS, DEFAULT_SEGMENTS, Workload
+from jiuzhang_cli.inspection.benchmarks.workload import DECODE_TOKENS, DEFAULT_SEGMENTS, BenchOptions, Workload
 from jiuzhang_cli.runtime.options import Options
 
 EXAMPLES = examples(
@@ -60,8 +59,8 @@ def command(
 
     With no kind, it is a short offline run of the bundled model.
     """
+    from jiuzhang_cli.inspection.benchmarks.results import as_text, change_text
     from jiuzhang_cli.inspection.benchmarks.runner import Benchmark
-    from jiuzhang_cli.inspection.benchmarks.view import as_text, change_text
 
     request = ImageRequest(**request_keywords)
     if request.size == "auto":

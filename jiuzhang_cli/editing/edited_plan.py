@@ -18,7 +18,7 @@ from jiuzhang_cli.engine.changes import Addition, add_after, keep
 from jiuzhang_cli.engine.plan import Plan, Pond, Spec
 from jiuzhang_cli.engine.scheduler import Scheduler, Stage
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.machines.editing import Operation
+from jiuzhang_cli.machines.elementwise import Operation
 
 
 class Stretch(NamedTuple):

@@ -15,7 +15,7 @@ from jiuzhang_cli.declared import as_list, suggestion
 from jiuzhang_cli.editing.values import Values, file_and_weight, given_values, is_control_vector, is_number, read_values
 from jiuzhang_cli.engine.changes import fits_glob
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.machines.editing import Operation
+from jiuzhang_cli.machines.elementwise import Operation
 from jiuzhang_cli.text_input import checked_text
 
 LONGEST_EDIT = 4096

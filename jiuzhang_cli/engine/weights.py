@@ -4,9 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import Literal, NamedTuple, Protocol
 
-from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.buffers import WHOLE, Buffer, Piece
 from jiuzhang_cli.engine.device import Device
-from jiuzhang_cli.engine.pieces import WHOLE, Piece
 from jiuzhang_cli.engine.plan import Plan, PlanError, Pond, Spec
 
 

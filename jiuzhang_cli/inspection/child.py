@@ -15,8 +15,8 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any, BinaryIO, Literal
 
-from jiuzhang_cli.children import PYTHON, child_environment
 from jiuzhang_cli.errors import JzError, ModelError, Note, RunError, UsageError, ignore_note
+from jiuzhang_cli.system import PYTHON, child_environment
 
 COMMAND = (*PYTHON, "-c", f"from {__name__} import serve; serve()")
 LONGEST_CAUSE = 300  # in characters

@@ -15,9 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
-from jiuzhang_cli.engine.buffers import Buffer, spec_of
+from jiuzhang_cli.engine.buffers import Buffer, OnDemand, Piece, spec_of
 from jiuzhang_cli.engine.machine import Selection, machine, require
-from jiuzhang_cli.engine.pieces import OnDemand, Piece
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.machines.elementwise import gelu, silu
 from jiuzhang_cli.machines.packing import Matrix, matrix_size

@@ -11,9 +11,9 @@ import numpy as np
 from jiuzhang_cli.checkpoints.weight_files import TEXT, is_at_hand
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.caches import Caches
-from jiuzhang_cli.engine.paging import touch_ahead
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.engine.scheduler import Stage
+from jiuzhang_cli.engine.streaming import touch_ahead
 from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.models.text import IS_LONG, WANTED_PREFIX, Sizes, longest_short_text

@@ -20,8 +20,7 @@ from unittest import mock
 import torch
 
 from jiuzhang_cli.checkpoints.weights import RandomWeights
-from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.engine.pieces import WHOLE
+from jiuzhang_cli.engine.buffers import WHOLE, Buffer
 from jiuzhang_cli.inspection.benchmarks.contenders.jz_image import Picture
 from jiuzhang_cli.inspection.benchmarks.limits import machine_limits
 from jiuzhang_cli.inspection.benchmarks.workload import Workload

@@ -15,7 +15,7 @@ from time import perf_counter
 
 import jiuzhang_cli
 from jiuzhang_cli.text.events import Token
-from jiuzhang_cli.text.schemas import trial
+from jiuzhang_cli.text.schemas import guard
 
 MOST_SLOWDOWN = 0.10
 MOST_SECONDS = 0.3
@@ -69,7 +69,7 @@ def main(name, template):
     def added(choice, forget=False):
         if forget:
             model.text.schema_compiler.kept.cache_clear()
-            trial._is_slow.cache_clear()
+            guard._is_slow.cache_clear()
         return first_token_seconds(model, **called, tool_choice=choice) - base
 
     waits = {"required, a process's first request": added("required")}  # `auto` does only some of the same work

@@ -19,8 +19,7 @@ from jiuzhang_cli.checkpoints.parts import Part
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.families.hunyuan_image.reasoning import SECTIONS, Reasoning
 from jiuzhang_cli.families.hunyuan_image.references import covering, patch_grid, patches
-from jiuzhang_cli.families.hunyuan_image.system_prompts import string_constant
-from jiuzhang_cli.families.hunyuan_image.template import ReferenceShape
+from jiuzhang_cli.families.hunyuan_image.template import ReferenceShape, string_constant
 from jiuzhang_cli.families.hunyuan_image.vision import VisionTower
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.machines.convolutions import conv3d

@@ -16,8 +16,7 @@ from jiuzhang_cli.inspection.benchmarks import lineups, runner
 from jiuzhang_cli.inspection.benchmarks.agreement import picture_differences
 from jiuzhang_cli.inspection.benchmarks.baseline import Baseline
 from jiuzhang_cli.inspection.benchmarks.contenders.jz_image import Picture
-from jiuzhang_cli.inspection.benchmarks.results import summarise
-from jiuzhang_cli.inspection.benchmarks.view import as_text
+from jiuzhang_cli.inspection.benchmarks.results import as_text, summarise
 from jiuzhang_cli.inspection.benchmarks.workload import Workload
 from jiuzhang_cli.runtime.options import Options
 from tests.helpers import checkpoints, hunyuan_checkpoints

@@ -36,7 +36,6 @@ LAYERS = [
     ["attention"],
     ["registry"],
     [
-        "children",
         "declared",
         "errors",
         "files",

@@ -13,7 +13,7 @@ import pytest
 
 import jiuzhang_cli
 from jiuzhang_cli.errors import RunError, UsageError
-from jiuzhang_cli.text.schemas import trial, validation
+from jiuzhang_cli.text.schemas import guard, validation
 from jiuzhang_cli.text.schemas.drafts import PlainSchema
 from tests.helpers.processes import INPUTS
 
@@ -323,7 +323,7 @@ def test_a_pattern_that_would_fill_the_memory_is_refused(model, pattern):
 
 def test_a_grammar_that_would_take_hours_to_build_is_refused_and_a_long_plain_one_is_not(model, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(trial, "MOST_SECONDS", 1)
+    monkeypatch.setattr(guard, "MOST_BUILDING_SECONDS", 1)
     slow = {"type": "object", "patternProperties": {f"^k{number}x": WHOLE for number in range(2000)}}
     with pytest.raises(UsageError, match="too large"):
         model.generate("a", schema=slow)

@@ -22,8 +22,7 @@ from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Workspace
 from jiuzhang_cli.backends.cpu.launches import BoundStep, launches_of
 from jiuzhang_cli.backends.cpu.processor import target_processor
 from jiuzhang_cli.backends.cpu.team import OwnTeam, Team, TorchTeam, openmp_parallel
-from jiuzhang_cli.backends.passes.fusion import fuse
-from jiuzhang_cli.backends.passes.rewrites import drop_unread, hoist, rewritten, share_rows, widen_vectors
+from jiuzhang_cli.backends.passes.rewrites import drop_unread, fuse, hoist, rewritten, share_rows, widen_vectors
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.plan import TURNED, Attributes, Plan, Spec, Step

@@ -15,11 +15,10 @@ from jiuzhang_cli import system
 from jiuzhang_cli.backends.cpu import compiled
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format
 from jiuzhang_cli.backends.cpu.processor import target_processor
-from jiuzhang_cli.children import PYTHON, child_environment
 from jiuzhang_cli.engine.states import PAGE_TOKENS
 from jiuzhang_cli.errors import RunError
 from jiuzhang_cli.machines import blocks, packing
-from jiuzhang_cli.system import resident_bytes
+from jiuzhang_cli.system import PYTHON, child_environment, resident_bytes
 
 CHECKSUM_BYTES = 8
 # Each compiler process first spends a second on importing Numba, so more of them gain little.

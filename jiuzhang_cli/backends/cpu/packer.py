@@ -9,9 +9,8 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import PANEL, ceil_divide
 from jiuzhang_cli.backends.cpu.kernels.kernel import format_of
 from jiuzhang_cli.backends.cpu.program import Op, Program
 from jiuzhang_cli.backends.cpu.team import OwnTeam
-from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.buffers import Buffer, Piece
 from jiuzhang_cli.engine.memory import aligned_zeros
-from jiuzhang_cli.engine.pieces import Piece
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.machines.blocks import SCALED_BLOCKS
 from jiuzhang_cli.machines.packing import TILE_ROWS, matrix_size, widened

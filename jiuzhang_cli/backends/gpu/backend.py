@@ -6,8 +6,7 @@ from functools import partial
 import numpy as np
 
 from jiuzhang_cli.backends.gpu.passes import merge_projections, set_arithmetic, stack_experts
-from jiuzhang_cli.backends.passes.fusion import fuse
-from jiuzhang_cli.backends.passes.rewrites import drop_unread, hoist, rewritten, share_rows, widen_vectors
+from jiuzhang_cli.backends.passes.rewrites import drop_unread, fuse, hoist, rewritten, share_rows, widen_vectors
 from jiuzhang_cli.backends.reference.backend import plain_spare_bytes
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.machine import MACHINES

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from jiuzhang_cli.backends.reference.backend import plain_operands
-from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.buffers import Buffer, OnDemand
 from jiuzhang_cli.engine.machine import MACHINES, Machine
-from jiuzhang_cli.engine.pieces import OnDemand
 from jiuzhang_cli.engine.plan import FLOATS, Spec, Step
 from jiuzhang_cli.engine.scheduler import Launch
 from jiuzhang_cli.machines.attention import attend_with_mask, sinks_and_rows

@@ -20,10 +20,9 @@ from jiuzhang_cli import __version__
 from jiuzhang_cli.backends.gpu.backend import GpuBackend
 from jiuzhang_cli.backends.gpu.devices import Gpu
 from jiuzhang_cli.backends.reference.backend import ReferenceBackend
-from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.buffers import WHOLE, Buffer, Piece
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
 from jiuzhang_cli.engine.device import Device
-from jiuzhang_cli.engine.pieces import WHOLE, Piece
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.engine.scheduler import Scheduler
 from jiuzhang_cli.engine.states import FIRST_STATE, PAGE_TOKENS

@@ -10,8 +10,7 @@ from functools import partial
 import numpy as np
 
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
-from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.engine.pieces import WHOLE, Piece
+from jiuzhang_cli.engine.buffers import WHOLE, Buffer, Piece
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.machines.blocks import SCALED_NVFP4
 from jiuzhang_cli.machines.packing import FORMATS, widened

@@ -10,8 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, TensorFile
-from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.engine.pieces import Piece
+from jiuzhang_cli.engine.buffers import Buffer, Piece
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.errors import ModelError
 

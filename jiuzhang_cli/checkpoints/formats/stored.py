@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jiuzhang_cli.checkpoints.changes import WatchedFile
-from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.engine.pieces import WHOLE, Piece
+from jiuzhang_cli.engine.buffers import WHOLE, Buffer, Piece
 from jiuzhang_cli.engine.plan import DTYPE_BYTES, Shape, Spec
 from jiuzhang_cli.errors import ModelError
 

@@ -13,8 +13,7 @@ from jiuzhang_cli.checkpoints.lora.keys import KeyReader, Role, flat_name
 from jiuzhang_cli.checkpoints.lora.option import Lora
 from jiuzhang_cli.checkpoints.lora.settings import LoraSettings
 from jiuzhang_cli.checkpoints.weights import StoredWeights, listed
-from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.engine.pieces import WHOLE, Piece
+from jiuzhang_cli.engine.buffers import WHOLE, Buffer, Piece
 from jiuzhang_cli.engine.plan import DTYPE_BYTES, FLOATS, Plan, Pond, Spec
 from jiuzhang_cli.engine.weights import Weights
 from jiuzhang_cli.errors import ModelError

@@ -12,8 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from jiuzhang_cli.checkpoints.formats.stored import StoredTensor, Tensors
-from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.engine.pieces import WHOLE, Piece
+from jiuzhang_cli.engine.buffers import WHOLE, Buffer, Piece
 from jiuzhang_cli.engine.plan import FLOATS, Spec
 from jiuzhang_cli.machines.packing import stored_spec
 from jiuzhang_cli.models.config import SLIDING, Config, periodic_kinds, stored_dtype

@@ -13,11 +13,11 @@ from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.loader import has_tokenizer, load_tokenizer
 from jiuzhang_cli.checkpoints.weight_files import TEXT
 from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.families.hunyuan_image import backbone, system_prompts
+from jiuzhang_cli.families.hunyuan_image import backbone
 from jiuzhang_cli.families.hunyuan_image.backbone import Backbone
 from jiuzhang_cli.families.hunyuan_image.denoiser import CachedPrefix
 from jiuzhang_cli.families.hunyuan_image.jobs import HunyuanImageJob, JobBuilder
-from jiuzhang_cli.families.hunyuan_image.template import Template
+from jiuzhang_cli.families.hunyuan_image.template import SYSTEM_FILE, Template
 from jiuzhang_cli.families.hunyuan_image.vae import Vae
 from jiuzhang_cli.images.canvas import INIT_OPTIONS
 from jiuzhang_cli.images.denoising import Denoiser
@@ -31,7 +31,7 @@ class HunyuanImage:
         {"prompt", "size", "size=auto", "steps", "guidance", "sampler", "image", "system", "reason", "temperature"}
     )
     stems: ClassVar[Sequence[str]] = (TEXT,)
-    occasional_files: ClassVar[Sequence[str]] = (system_prompts.FILE,)
+    occasional_files: ClassVar[Sequence[str]] = (SYSTEM_FILE,)
     plainest_request: ClassVar[ImageRequest] = ImageRequest(prompt="a", system="", reason="none")
     memory_advice: ClassVar[str] = "Give fewer references, or `reason=none`."
 

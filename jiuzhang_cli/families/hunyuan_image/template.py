@@ -1,4 +1,4 @@
-"""The order of a request's pieces. Each is tokenised alone.
+"""The order of a request's pieces, each of which is tokenised alone, and the built-in system prompts.
 
 instruct:  <|startoftext|> [system "\\n\\n"] "User: " references prompt "\\n\\nAssistant: " reasoning <answer> target
 pretrain:  <|startoftext|> [system] references prompt reasoning target
@@ -8,16 +8,17 @@ target:    <boi> size ratio <timestep> [<guidance>] [<timestep_r>] {latents}
 Each span in braces sees all of itself. The rest is causal.
 """
 
+import ast
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
-from jiuzhang_cli.errors import UsageError
+from jiuzhang_cli.errors import ModelError, UsageError
 from jiuzhang_cli.families.hunyuan_image.backbone import Backbone
 from jiuzhang_cli.families.hunyuan_image.sequence import STEPS, TokenSequence, buckets
-from jiuzhang_cli.families.hunyuan_image.system_prompts import built_in_system_prompt
 from jiuzhang_cli.families.hunyuan_image.vae import SCALE
 from jiuzhang_cli.families.hunyuan_image.vocabulary import Vocabulary
 from jiuzhang_cli.models.config import Config
@@ -131,3 +132,56 @@ class Template:
         sequence.add(*[token("img")] * reference.padding)
         sequence.end_block(start)
         sequence.add(token("eoi"))
+
+
+# The built-in system prompts exist only in this file of the checkpoint, which is parsed and never run.
+SYSTEM_FILE = "system_prompt.py"
+# For each value of `use_system_prompt`, the constant that holds it.
+SYSTEM_PROMPTS = {
+    "en_unified": "unified_system_prompt_en",
+    "en_vanilla": "t2i_system_prompt_en_vanilla",
+    "en_recaption": "t2i_system_prompt_en_recaption",
+    "en_think_recaption": "t2i_system_prompt_en_think_recaption",
+}
+# The published file is a twentieth of this, and parsing takes hundreds of bytes a character.
+MOST_PARSED_BYTES = 400_000
+SYSTEM_ADVICE = "Pass `system` with your own text, or with an empty one for none"
+
+
+def built_in_system_prompt(source: Source, generation: Config) -> str:
+    """Return the system prompt that the generation config names, which may be empty."""
+    name = generation.get("use_system_prompt", str, "None")
+    if name == "None":
+        return ""
+    if name not in SYSTEM_PROMPTS:
+        raise generation.fault(f"use_system_prompt = {name[:40]!r} is not supported. {SYSTEM_ADVICE}")
+    path = source.find(SYSTEM_FILE)
+    if path is None:
+        raise ModelError(f"{source.name} has no {SYSTEM_FILE}, which holds its system prompt. {SYSTEM_ADVICE}.")
+    if path.stat().st_size > MOST_PARSED_BYTES:
+        raise ModelError(
+            f"{source.name}/{SYSTEM_FILE} is over {MOST_PARSED_BYTES:,} bytes, too large to parse. {SYSTEM_ADVICE}."
+        )
+    prompt = string_constant(source.text(SYSTEM_FILE), SYSTEM_PROMPTS[name])
+    if prompt is None:
+        raise ModelError(
+            f"{source.name}/{SYSTEM_FILE} does not set {SYSTEM_PROMPTS[name]} to a plain string. {SYSTEM_ADVICE}."
+        )
+    return prompt
+
+
+def string_constant(code: str, name: str) -> str | None:
+    """Find the string that the code assigns to this name. Return None if it does anything else to the name."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # such as of a backslash that escapes nothing
+            module = ast.parse(code)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    names = (node for node in ast.walk(module) if isinstance(node, ast.Name) and node.id == name)
+    if sum(not isinstance(node.ctx, ast.Load) for node in names) != 1:
+        return None
+    for statement in module.body:
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=target)], value=ast.Constant(value=str(text))) if target == name:
+                return text
+    return None

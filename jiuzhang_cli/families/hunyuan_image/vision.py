@@ -6,9 +6,9 @@ from math import isqrt
 from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import unmasked
-from jiuzhang_cli.models.clip_block import ClipBlock, clip_block
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
 from jiuzhang_cli.models.layers import gelu, layer_norm, linear, plain_mlp, tanh_gelu
+from jiuzhang_cli.models.picture_layers import ClipBlock, clip_block
 
 PATCH = 16  # pixels along one side of a patch
 PATCH_VALUES = 3 * PATCH**2

@@ -20,12 +20,11 @@ from jiuzhang_cli.families.klein.sequence import attention_layout, fitted, is_kv
 from jiuzhang_cli.families.klein.text_encoder import TOKENS, TextEncoder
 from jiuzhang_cli.families.klein.transformer import Transformer
 from jiuzhang_cli.families.klein.vae import FoldedVae
+from jiuzhang_cli.images.attachments import FILE_OPTIONS, OwnFiles, as_one_sequence, check_count, reference_latents
 from jiuzhang_cli.images.canvas import INIT_OPTIONS, Canvas, chosen_size, leading_size, size_on_grid
 from jiuzhang_cli.images.chat_prompts import prompt_tokenizer
 from jiuzhang_cli.images.denoising import BranchesInTurn, Denoiser
 from jiuzhang_cli.images.family import Job, check_components, component_class
-from jiuzhang_cli.images.own_files import FILE_OPTIONS, OwnFiles
-from jiuzhang_cli.images.references import as_one_sequence, check_count, reference_latents
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.flow import FLOW_RULES, even_sigmas, flow_sampler, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig

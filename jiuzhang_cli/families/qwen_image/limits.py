@@ -7,8 +7,7 @@ from PIL import Image
 from jiuzhang_cli.checkpoints.sources.source import Source
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.families.sticker.edits import editing_warnings
-from jiuzhang_cli.families.sticker.omissions import drawing_warnings
+from jiuzhang_cli.families.sticker.omissions import drawing_warnings, editing_warnings
 from jiuzhang_cli.families.sticker.words import KnownWords
 from jiuzhang_cli.images.canvas import leading_size
 from jiuzhang_cli.images.inpainting import have_one_shape

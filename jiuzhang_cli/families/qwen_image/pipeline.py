@@ -20,16 +20,14 @@ from jiuzhang_cli.families.qwen.vision import VisionTower
 from jiuzhang_cli.families.qwen_image.denoisers import CachedPrefix, WholeSequence
 from jiuzhang_cli.families.qwen_image.files import FILES
 from jiuzhang_cli.families.qwen_image.limits import TrainingLimits
-from jiuzhang_cli.families.qwen_image.prompt import PromptTokenizer, TemplatedPrompt, text_features
+from jiuzhang_cli.families.qwen_image.prompt import PromptTokenizer, TemplatedPrompt, TextEncoder, text_features
 from jiuzhang_cli.families.qwen_image.references import GRID, References
-from jiuzhang_cli.families.qwen_image.text_encoder import TextEncoder
 from jiuzhang_cli.families.qwen_image.transformer import Transformer
 from jiuzhang_cli.families.qwen_image.vae import SCALE, Vae
+from jiuzhang_cli.images.attachments import FILE_OPTIONS, OwnFiles, check_count
 from jiuzhang_cli.images.canvas import INIT_OPTIONS, Canvas, chosen_size
 from jiuzhang_cli.images.denoising import Denoiser
 from jiuzhang_cli.images.family import Job, check_components, component_class
-from jiuzhang_cli.images.own_files import FILE_OPTIONS, OwnFiles
-from jiuzhang_cli.images.references import check_count
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.flow import FLOW_RULES, even_sigmas, flow_sampler, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig

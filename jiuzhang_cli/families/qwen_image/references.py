@@ -10,7 +10,7 @@ from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.families.qwen.preprocessor import Preprocessor
 from jiuzhang_cli.families.qwen.vision import MERGE, VisionTower
 from jiuzhang_cli.families.qwen_image.vae import SCALE, Vae
-from jiuzhang_cli.images.references import as_one_sequence, reference_latents
+from jiuzhang_cli.images.attachments import as_one_sequence, reference_latents
 from jiuzhang_cli.multimodal.runner import PlanCache, Runner, check_finite
 from jiuzhang_cli.units import LARGEST_SIDE, Size
 

@@ -6,9 +6,9 @@ from functools import partial
 from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.plan import Plan
 from jiuzhang_cli.models.attention_rules import Segmented
-from jiuzhang_cli.models.clip_block import ClipBlock, clip_block
 from jiuzhang_cli.models.config import MOST_LAYERS, Config, stored_dtype
 from jiuzhang_cli.models.layers import Activation, embedding, gelu, layer_norm, linear
+from jiuzhang_cli.models.picture_layers import ClipBlock, clip_block
 from jiuzhang_cli.models.text import refuse_shared_switches
 
 CONTEXT = 77

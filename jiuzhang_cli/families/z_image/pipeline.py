@@ -19,11 +19,11 @@ from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.errors import ModelError
 from jiuzhang_cli.families.z_image.files import FILES
 from jiuzhang_cli.families.z_image.plans import PATCH, TextEncoder, Transformer, padded
+from jiuzhang_cli.images.attachments import FILE_OPTIONS, OwnFiles
 from jiuzhang_cli.images.canvas import INIT_OPTIONS, Canvas, chosen_size
 from jiuzhang_cli.images.chat_prompts import prompt_tokenizer
 from jiuzhang_cli.images.denoising import Branch, BranchesInTurn, Denoiser
 from jiuzhang_cli.images.family import Job, check_components, component_class
-from jiuzhang_cli.images.own_files import FILE_OPTIONS, OwnFiles
 from jiuzhang_cli.images.request import ImageRequest
 from jiuzhang_cli.images.schedules.flow import FLOW_RULES, even_sigmas, flow_sampler, flow_sigmas
 from jiuzhang_cli.images.schedules.scheduler_config import SchedulerConfig

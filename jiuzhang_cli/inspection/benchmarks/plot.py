@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jiuzhang_cli.inspection.benchmarks.results import OURS
-from jiuzhang_cli.inspection.benchmarks.view import figure_text
+from jiuzhang_cli.inspection.benchmarks.results import OURS, figure_text
 from jiuzhang_cli.inspection.figures import BLUE, GREY, save_figure
 
 

@@ -11,16 +11,14 @@ from functools import partial
 from time import sleep
 from typing import Any
 
-from jiuzhang_cli.children import PYTHON, child_environment
 from jiuzhang_cli.errors import Note, ignore_note
 from jiuzhang_cli.inspection.benchmarks import lineups
 from jiuzhang_cli.inspection.benchmarks.agreement import picture_differences
 from jiuzhang_cli.inspection.benchmarks.baseline import Baseline
-from jiuzhang_cli.inspection.benchmarks.options import DEFAULT_RUNS, BenchOptions
 from jiuzhang_cli.inspection.benchmarks.results import FORMAT, OURS, WHOLE_COMMAND, Figures, Result, summarise
-from jiuzhang_cli.inspection.benchmarks.workload import Workload, milliseconds
+from jiuzhang_cli.inspection.benchmarks.workload import DEFAULT_RUNS, BenchOptions, Workload, milliseconds
 from jiuzhang_cli.inspection.child import Child, failure, send_note
-from jiuzhang_cli.system import machine_conditions
+from jiuzhang_cli.system import PYTHON, child_environment, machine_conditions
 from jiuzhang_cli.text_input import read_json
 
 # Where a warm-up alone takes longer than this, start-up is lost in the noise, and whole commands are not timed.

@@ -1,4 +1,4 @@
-"""What every contender in a benchmark is asked to do."""
+"""What a benchmark is asked to do: the command's options, and the work that every contender is given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,7 +6,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
-from jiuzhang_cli.declared import options_of
+from jiuzhang_cli.declared import Declared, option, options_of
+from jiuzhang_cli.inspection.figures import check_plot_name
 from jiuzhang_cli.runtime.options import Options
 
 if TYPE_CHECKING:
@@ -140,3 +141,40 @@ class Workload:
                 unit = "B" if name == "max_memory" else ""
                 flags.append(rules.flag if value is True else f"{rules.flag}={value}{unit}")
         return flags
+
+
+DEFAULT_RUNS = 5
+DEFAULT_MAX_REGRESSION = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions(Declared):
+    runs: int | None = option(f"Rounds after a warm-up. Default: {DEFAULT_RUNS}.", "N", least=1, most=1000)
+    against: tuple[str, ...] = option(
+        "Also run llama.cpp, transformers, diffusers, openvino, onnxruntime or sentence-transformers. Repeatable.",
+        "PEER[,PEER]",
+        default=(),
+    )
+    baseline: Path | None = option("An earlier --json report to compare with.", "FILE")
+    max_regression: float | None = option(
+        f"Exit 1 past this. Default: {DEFAULT_MAX_REGRESSION}.", "PCT", least=0, most=1_000_000
+    )
+    partial: bool = option("Accept a baseline that has only some of the figures, and compare those.", default=False)
+    plot: Path | None = option("Draw the results (.png, .svg, .pdf).", "FILE")
+    context: int | None = option("Time decoding after this many tokens.", "N", least=1)
+    decode_tokens: int | None = option(f"Tokens to decode in each run. Default: {DECODE_TOKENS}.", "N", least=1)
+    reference: str | None = option("For quality, the model to compare with, such as a GGUF file's original.", "MODEL")
+    segments: str | None = option("For attention, as in jz mask.", "LAYOUT")
+
+    def check(self) -> None:
+        self.refuse_without("baseline", "max_regression", "partial")
+        check_plot_name(self.plot)
+
+    @property
+    def peers(self) -> list[str]:
+        names = [name.strip().lower() for listed in self.against for name in listed.split(",")]
+        return list(dict.fromkeys(names))
+
+    @property
+    def allowed_percent(self) -> float:
+        return DEFAULT_MAX_REGRESSION if self.max_regression is None else self.max_regression

@@ -24,7 +24,7 @@ from jiuzhang_cli.inspection.tables import shortened, table, wrapped
 from jiuzhang_cli.inspection.tracing.diff import Finding
 from jiuzhang_cli.inspection.tracing.log_format import Record, StepLine, holds_rows
 from jiuzhang_cli.inspection.tracing.log_reading import LoggedStep, TraceLog, Values
-from jiuzhang_cli.inspection.tracing.pond_values import filled_array
+from jiuzhang_cli.inspection.tracing.recorder import filled_array
 from jiuzhang_cli.inspection.tracing.statistics import NARROWEST_TOKEN, statistics, token_scales, with_statistics
 
 LONGEST_NAME = 33

@@ -7,11 +7,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jiuzhang_cli.checkpoints.quantised import packed_specs
-from jiuzhang_cli.engine.buffers import Buffer
+from jiuzhang_cli.engine.buffers import WHOLE, Buffer, Piece
 from jiuzhang_cli.engine.builder import Builder, call
 from jiuzhang_cli.engine.machine import MACHINES, Kind
 from jiuzhang_cli.engine.memory import aligned_zeros
-from jiuzhang_cli.engine.pieces import WHOLE, Piece
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.engine.scheduler import Event
 from jiuzhang_cli.inspection.hardware.cards import Card

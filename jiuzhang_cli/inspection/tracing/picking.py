@@ -13,7 +13,7 @@ from jiuzhang_cli.files import write_whole
 from jiuzhang_cli.inspection.tracing.folding import module_of
 from jiuzhang_cli.inspection.tracing.log_format import Record
 from jiuzhang_cli.inspection.tracing.options import PondGlobs, matches
-from jiuzhang_cli.inspection.tracing.pond_values import filled_tensor
+from jiuzhang_cli.inspection.tracing.recorder import filled_tensor
 from jiuzhang_cli.units import format_bytes
 
 if TYPE_CHECKING:

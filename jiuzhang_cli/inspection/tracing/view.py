@@ -10,7 +10,7 @@ from jiuzhang_cli.engine.scheduler import Event, Stage
 from jiuzhang_cli.inspection.hardware.estimate import estimate_text
 from jiuzhang_cli.inspection.tables import shortened, table, wrapped
 from jiuzhang_cli.inspection.tracing.log_format import Record
-from jiuzhang_cli.inspection.tracing.pond_values import filled_array
+from jiuzhang_cli.inspection.tracing.recorder import filled_array
 from jiuzhang_cli.inspection.tracing.statistics import statistics
 from jiuzhang_cli.inspection.tracing.summary import StageSummary, Summary, Totals
 from jiuzhang_cli.units import format_bytes

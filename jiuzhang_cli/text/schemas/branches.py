@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jiuzhang_cli.text.schemas.keywords import Schema
+from jiuzhang_cli.text.schemas.reading import Schema
 
 JSON_TYPES = {
     str: "string",

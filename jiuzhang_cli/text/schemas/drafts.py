@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote, urljoin
 
 from jiuzhang_cli.errors import UsageError
-from jiuzhang_cli.text.schemas.keywords import (
+from jiuzhang_cli.text.schemas.reading import (
     CONSTRAINTS,
     COUNTS,
     DEFINITIONS,

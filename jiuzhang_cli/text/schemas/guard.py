@@ -2,6 +2,8 @@
 
 import json
 import re
+import signal
+import subprocess
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -13,9 +15,9 @@ import numpy as np
 
 from jiuzhang_cli.checkpoints.tokenizers.tokenizer import Tokenizer
 from jiuzhang_cli.errors import ModelError, Note, UsageError
+from jiuzhang_cli.system import PYTHON
 from jiuzhang_cli.text.schemas.drafts import PlainSchema
-from jiuzhang_cli.text.schemas.keywords import BOUNDS, Schema, subschemas
-from jiuzhang_cli.text.schemas.trial import refuse_if_slow
+from jiuzhang_cli.text.schemas.reading import BOUNDS, Schema, subschemas
 from jiuzhang_cli.text.schemas.validation import Validator
 from jiuzhang_cli.text.schemas.vocabulary import indexed
 from jiuzhang_cli.time_limit import LimitExceeded, time_limit
@@ -260,3 +262,31 @@ def _has_grammar(schema: Schema) -> bool:
 
 def _unenforceable(problem: str) -> UsageError:
     return UsageError(f"The schema cannot be enforced: {problem.strip().splitlines()[0][:300]}")
+
+
+MOST_BUILDING_SECONDS = 2  # of CPU time
+LONGEST_UNTRIED = 2000  # characters, which spares ordinary schemas the start of a process
+TRIAL_PROGRAM = """
+import resource, sys
+import llguidance
+resource.setrlimit(resource.RLIMIT_CPU, (int(sys.argv[1]),) * 2)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+llguidance.LLMatcher.validate_grammar(sys.stdin.buffer.read().decode())
+"""
+
+
+def refuse_if_slow(grammar: str) -> None:
+    """Try a long grammar in a process of its own, where it can be stopped.
+
+    llguidance builds a grammar in native code that nothing interrupts, and its time can grow far faster than the
+    schema: 300 patterns for keys take seconds, and 2,000 would hold up a server's other answers for many minutes.
+    """
+    if len(grammar) > LONGEST_UNTRIED and _is_slow(grammar):
+        raise LimitExceeded(f"its grammar takes more than {MOST_BUILDING_SECONDS} seconds to build")
+
+
+@lru_cache(16)
+def _is_slow(grammar: str) -> bool:
+    command = [*PYTHON, "-c", TRIAL_PROGRAM, str(MOST_BUILDING_SECONDS)]
+    finished = subprocess.run(command, input=grammar.encode(), capture_output=True)
+    return -finished.returncode in (signal.SIGXCPU, signal.SIGKILL)

@@ -12,7 +12,7 @@ import jsonschema
 from referencing import Registry
 
 from jiuzhang_cli.errors import RunError, UsageError
-from jiuzhang_cli.text.schemas.keywords import Schema, subschemas
+from jiuzhang_cli.text.schemas.reading import Schema, subschemas
 from jiuzhang_cli.time_limit import LimitExceeded, time_limit
 
 # A check may take this long, and this much longer for each character of the answer.

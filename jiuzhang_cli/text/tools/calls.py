@@ -17,7 +17,7 @@ from jiuzhang_cli.text.schemas.guard import (
     fault_in_grammar,
     with_keys_listed,
 )
-from jiuzhang_cli.text.schemas.keywords import Schema
+from jiuzhang_cli.text.schemas.reading import Schema
 from jiuzhang_cli.text.schemas.validation import Validator
 from jiuzhang_cli.text.streaming import OpeningFilter
 from jiuzhang_cli.text.tools.definitions import Tool, name_of, schema_of

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jiuzhang_cli.errors import UsageError
 from jiuzhang_cli.text.schemas.branches import JSON_TYPES, branches
 from jiuzhang_cli.text.schemas.guard import GRAMMAR_OPTIONS, loosened
-from jiuzhang_cli.text.schemas.keywords import Schema
+from jiuzhang_cli.text.schemas.reading import Schema
 from jiuzhang_cli.text.tools.formats import (
     ID,
     ID_PATTERN,

@@ -21,7 +21,7 @@ from jiuzhang_cli.backends.cpu.kernels.products import CompiledProduct
 from jiuzhang_cli.backends.cpu.kernels.rowwise import OPERATIONS
 from jiuzhang_cli.backends.cpu.processor import has_spare_adders, target_processor
 from jiuzhang_cli.backends.cpu.program import HEAVY, Op
-from jiuzhang_cli.backends.passes.fusion import fuse
+from jiuzhang_cli.backends.passes.rewrites import fuse
 from jiuzhang_cli.engine.buffers import Buffer
 from jiuzhang_cli.engine.plan import Plan, Spec
 from jiuzhang_cli.machines.packing import matrix_size

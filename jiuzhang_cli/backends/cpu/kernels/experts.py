@@ -20,8 +20,7 @@ from jiuzhang_cli.backends.cpu.compiled.sizes import (
 from jiuzhang_cli.backends.cpu.kernels.kernel import Kernel, Operands, Regions, Work, are_float32, format_of
 from jiuzhang_cli.backends.cpu.kernels.products import OUTPUT_WORK, narrow_routine_reads
 from jiuzhang_cli.backends.cpu.program import HEAVY, LARGEST_CHUNK, Op
-from jiuzhang_cli.engine.buffers import Buffer
-from jiuzhang_cli.engine.pieces import OnDemand
+from jiuzhang_cli.engine.buffers import Buffer, OnDemand
 from jiuzhang_cli.engine.plan import Spec
 from jiuzhang_cli.machines.experts import Mixture, in_turn
 from jiuzhang_cli.machines.packing import matrix_size
