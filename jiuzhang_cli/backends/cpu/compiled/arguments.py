@@ -311,7 +311,10 @@ class GroupNorm(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """A choice is one of a token's `top` experts, and gets a row. A run is up to ROW_BLOCK rows of one expert."""
+    """Where a mixture's tokens go.
+
+    A choice is one of a token's `top` experts, and gets a row. A run is up to ROW_BLOCK rows of one expert.
+    """
 
     out: Address
     scores: Address
@@ -332,7 +335,7 @@ class Routing(NamedTuple):
 
 
 class ExpertRows(NamedTuple):
-    """Fill each run's inputs with rows that are `width` long."""
+    """The rows, each `width` long, that fill the inputs of an expert's runs."""
 
     inputs: Address
     source: Address  # the tokens, or the results of the gate and up matrices

@@ -105,7 +105,7 @@ def emit_run_sums(builder: Builder, vectors: list[Value], add: Callable[[Value, 
 
 
 def emit_run_reach(builder: Builder, vectors: list[Value]) -> Value:
-    """Give sizes that the largest byte must also stand for, so that no run's 16-bit sum overflows.
+    """Compute lower bounds for the peak by which inputs are scaled, so that no run's 16-bit sum overflows.
 
     They alternate in sign, so that the limit on neighbours does not add them up.
     """

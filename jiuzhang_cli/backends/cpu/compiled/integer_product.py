@@ -9,7 +9,6 @@ from itertools import product
 from typing import NamedTuple
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format, Product
-from jiuzhang_cli.backends.cpu.compiled.epilogue import write_outputs
 from jiuzhang_cli.backends.cpu.compiled.instruction_sets import QUAD, best_set
 from jiuzhang_cli.backends.cpu.compiled.language import (
     F32,
@@ -26,6 +25,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     primitive,
     rolled_loop,
 )
+from jiuzhang_cli.backends.cpu.compiled.products import write_outputs
 from jiuzhang_cli.backends.cpu.compiled.rounding import (
     SPAN_EXTRA_BYTES,
     SPANS,
@@ -78,7 +78,7 @@ SUMS_BYTES = 4 * INTEGER_ROWS * TILE_ROWS
 
 
 class Span(NamedTuple):
-    """Of a vector of a tile's rows."""
+    """The weights of some neighbouring columns that share a scale, for a vector of a tile's rows."""
 
     quads: list[Value]
     scale: Value

@@ -3,8 +3,8 @@
 from jiuzhang_cli.backends.cpu.compiled import integer_product
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format, Product
 from jiuzhang_cli.backends.cpu.compiled.dots import STREAMED_OUTPUTS, STREAMED_ROWS, dots, streamed_dots
-from jiuzhang_cli.backends.cpu.compiled.epilogue import write_outputs
 from jiuzhang_cli.backends.cpu.compiled.language import by_format, compiled
+from jiuzhang_cli.backends.cpu.compiled.products import write_outputs
 from jiuzhang_cli.backends.cpu.compiled.scalars import stack_floats
 from jiuzhang_cli.backends.cpu.compiled.sizes import NARROW_ROWS, OUTPUT_BLOCK
 from jiuzhang_cli.backends.cpu.compiled.vectors import element_bytes

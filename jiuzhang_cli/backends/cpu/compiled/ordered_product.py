@@ -9,7 +9,6 @@ from typing import Any
 from numba.core import cgutils
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import Product, TurnRows
-from jiuzhang_cli.backends.cpu.compiled.epilogue import write_outputs
 from jiuzhang_cli.backends.cpu.compiled.language import (
     I64,
     INT,
@@ -20,6 +19,7 @@ from jiuzhang_cli.backends.cpu.compiled.language import (
     ceil_divide,
     compiled,
     even_stretch,
+    inlined,
     primitive,
 )
 from jiuzhang_cli.backends.cpu.compiled.panels import (
@@ -28,15 +28,15 @@ from jiuzhang_cli.backends.cpu.compiled.panels import (
     MOST_ROWS,
     NEAR_BYTES,
     Tile,
-    clear_sums,
     emit_put_tile,
     emit_tile,
     emit_tile_loop,
     transposer,
 )
+from jiuzhang_cli.backends.cpu.compiled.products import blocked_product
 from jiuzhang_cli.backends.cpu.compiled.scalars import stack_floats
-from jiuzhang_cli.backends.cpu.compiled.sizes import LONGEST_STRETCH, PANEL, PANELS_AT_ONCE, ROW_BLOCK, SKEW
-from jiuzhang_cli.backends.cpu.compiled.vectors import LANES, element_bytes, emit_get, prefetch
+from jiuzhang_cli.backends.cpu.compiled.sizes import LONGEST_STRETCH, PANEL, SKEW
+from jiuzhang_cli.backends.cpu.compiled.vectors import LANES, emit_get, prefetch
 
 HALVINGS = LANES.bit_length() - 1
 # Lanes are stored and taken so that the two halves of every sum follow each other: 0, 8, 4, 12 and so on.
@@ -49,9 +49,6 @@ ROWS_STRIDE = LONGEST_STRETCH + SKEW
 WEIGHTS_STRIDE = LONGEST_STRETCH // LANES * PANEL + SKEW
 TILE_BYTES = 4 * LANES * ROWS_STRIDE
 WAITING_BYTES = 4 * MOST_ROWS * PANEL
-# A thread's scratch holds sums [slot, row, PANEL], and then one panel of weights. A gated panel takes two slots.
-SUMS_BYTES = 4 * ROW_BLOCK * PANEL
-WEIGHTS_AT = PANELS_AT_ONCE * SUMS_BYTES
 
 turn_tile = transposer(1, ROWS_STRIDE, vector_stride=LANES, order=LANE_ORDER)
 turn_panel = transposer(PANEL // LANES, WEIGHTS_STRIDE, vector_stride=PANEL, order=LANE_ORDER)
@@ -132,35 +129,11 @@ def multiply_panel(
                     fewest_rows(out, waiting + 4 * column, MERGES[turn], left, right, depth)
 
 
-def multiply(start: int, end: int, a: Product, scratch: int) -> None:
-    """Multiply items that are each a block of rows by a block of panels. `x` is as `turn_rows` leaves it."""
-    output_blocks = ceil_divide(a.outputs, a.panel_block * PANEL)
-    stretch = even_stretch(a.width)
+@inlined
+def rows_at(a: Product, first_row: int, first_column: int, stretch: int) -> int:
+    """Find a block of rows where `turn_rows` has left it."""
     tiles = ceil_divide(a.rows, MOST_ROWS)
-    sides = 2 if a.up else 1
-    size = element_bytes(a.format)
-    weights = scratch + WEIGHTS_AT
-    for item in range(start, end):
-        first_row = item // output_blocks * a.row_block
-        first_output = item % output_blocks * a.panel_block * PANEL
-        rows = min(a.row_block, a.rows - first_row)
-        slots = sides * min(a.panel_block, ceil_divide(a.outputs - first_output, PANEL))
-        for slot in range(slots):
-            clear_sums(scratch + slot * SUMS_BYTES, rows)
-        for first in range(0, a.width, stretch):
-            length = min(stretch, a.width - first)
-            x = a.x + (first // stretch * tiles + first_row // MOST_ROWS) * TILE_BYTES
-            for slot in range(slots):
-                output = first_output + slot // sides * PANEL
-                matrix = a.up if slot % sides else a.weight
-                count = min(PANEL, a.outputs - output)
-                turn_panel(a.format, weights, matrix, output * a.width + first, a.width, count, length)
-                next_slot = (slot + 1) % slots
-                next_output = first_output + next_slot // sides * PANEL
-                next_first = first if next_slot else first + stretch
-                upcoming = (a.up if next_slot % sides else a.weight) + size * (next_output * a.width + next_first)
-                multiply_panel(scratch + slot * SUMS_BYTES, x, weights, rows, length, upcoming, size, a.width)
-        for slot in range(0, slots, sides):
-            output = first_output + slot // sides * PANEL
-            sums = scratch + slot * SUMS_BYTES
-            write_outputs(a, sums, sums + SUMS_BYTES, PANEL, first_row, rows, output, min(PANEL, a.outputs - output))
+    return a.x + (first_column // stretch * tiles + first_row // MOST_ROWS) * TILE_BYTES
+
+
+multiply = blocked_product(even_stretch, rows_at, turn_panel, multiply_panel)

@@ -60,7 +60,7 @@ def short_convolution(start: int, end: int, a: ShortConvolution, scratch: int) -
 
 
 def keep_recent(start: int, end: int, a: ShortConvolution, scratch: int) -> None:
-    """Write the states of items that are each a row."""
+    """Keep the last few tokens' inputs, which the next convolution reads. An item is a row."""
     for number in range(start, end):
         row = read_row(a.rows, a.columns, number)
         for token in range(row.tokens):

@@ -1,21 +1,27 @@
-"""The small steps between the products."""
+"""The small steps between the products: copies, arithmetic on each element, lookups, edits and gathered patches."""
 
 import math
 
 import numpy as np
 
-from jiuzhang_cli.backends.cpu.compiled.activations import gelu, silu, tanh_gelu, times_sigmoid
+from jiuzhang_cli.backends.cpu.compiled.activations import exp, gelu, silu, tanh_gelu, times_sigmoid
 from jiuzhang_cli.backends.cpu.compiled.arguments import (
     ADD,
+    EDIT_ADD,
+    EDIT_MULTIPLY,
+    EDIT_SET,
     GELU,
     MULTIPLY,
     SILU,
     Copy,
+    Edit,
     Elementwise,
     Embedding,
     Format,
     Gate,
+    Patches,
     Rope,
+    Scaling,
     Sinusoids,
     Swiglu,
 )
@@ -27,6 +33,7 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
     LANES,
     copy_floats,
     fill,
+    larger,
     load,
     load_stored,
     splat,
@@ -126,3 +133,60 @@ def sinusoids(start: int, end: int, a: Sinusoids, scratch: int) -> None:
             angle = np.float32(position) * read(a.frequencies, first + index)
             write(a.out, 2 * token * a.frequency_count + index, math.cos(angle) * scale)
             write(a.out, (2 * token + 1) * a.frequency_count + index, math.sin(angle) * scale)
+
+
+# Past this, tanh is 1 to float32's precision.
+TANH_LIMIT = 20.0
+
+
+def scale(start: int, end: int, a: Scaling, scratch: int) -> None:
+    factor = splat(read(a.number, 0))
+    for index in range(start * ELEMENT_BLOCK, min(end * ELEMENT_BLOCK, a.floats), LANES):
+        left = a.floats - index
+        store(a.out, index, left, load(a.x, index, left) * factor)
+
+
+def soft_cap(start: int, end: int, a: Scaling, scratch: int) -> None:
+    cap = splat(read(a.number, 0))
+    for index in range(start * ELEMENT_BLOCK, min(end * ELEMENT_BLOCK, a.floats), LANES):
+        left = a.floats - index
+        decay = exp(splat(-2.0) * larger(splat(-TANH_LIMIT), load(a.x, index, left) / cap))
+        store(a.out, index, left, cap * (splat(1.0) - decay) / (splat(1.0) + decay))
+
+
+def edit(start: int, end: int, a: Edit, scratch: int) -> None:
+    for item in range(start, end):
+        is_chosen = read_int(a.chosen, item) != 0
+        first = item * a.group_width
+        first_value = item // a.groups * a.values_stride + item % a.groups * a.group_width
+        for index in range(0, a.group_width, LANES):
+            left = a.group_width - index
+            result = load(a.x, first + index, left)
+            value = load(a.values, first_value + index, left)
+            if is_chosen and a.operation == EDIT_SET:
+                result = value
+            elif is_chosen and a.operation == EDIT_ADD:
+                result = result + value
+            elif is_chosen and a.operation == EDIT_MULTIPLY:
+                result = result * value
+            store(a.out, first + index, left, result)
+
+
+def gather_patches(start: int, end: int, a: Patches, scratch: int) -> None:
+    """Gather the patches of a 3x3 kernel with a stride of 2.
+
+    An item is a pixel of the output, whose patch is ordered as a weight is.
+    """
+    for item in range(start, end):
+        pixel = a.first_pixel + item
+        picture = pixel // a.out_width // a.out_height
+        top = 2 * (pixel // a.out_width % a.out_height) - a.padding
+        left = 2 * (pixel % a.out_width) - a.padding
+        for tap in range(9):
+            y = top + tap // 3
+            x = left + tap % 3
+            is_inside = 0 <= y < a.height and 0 <= x < a.width
+            source = a.x + 4 * ((picture * a.height + y) * a.width + x) * a.channels
+            target = a.out + 4 * (9 * item * a.channels + tap)
+            for channel in range(a.channels):
+                write(target, 9 * channel, read(source, channel) if is_inside else 0)

@@ -14,7 +14,6 @@ In a gated product, the gate's matrix is the left half of B and the other matrix
 """
 
 from jiuzhang_cli.backends.cpu.compiled.arguments import Format, Product, QuarterRows
-from jiuzhang_cli.backends.cpu.compiled.epilogue import write_outputs
 from jiuzhang_cli.backends.cpu.compiled.language import (
     FORMAT,
     I64,
@@ -35,6 +34,7 @@ from jiuzhang_cli.backends.cpu.compiled.panels import (
     fetched_beside,
     panel_product,
 )
+from jiuzhang_cli.backends.cpu.compiled.products import write_outputs
 from jiuzhang_cli.backends.cpu.compiled.sizes import (
     FACTOR_STRIDE,
     PANEL,

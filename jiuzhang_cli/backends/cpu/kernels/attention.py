@@ -131,7 +131,7 @@ class PackedAttention(Kernel):
             item_tokens=PACKED_ITEM_TOKENS,
         )
         items = attention.heads * ceil_divide(attention.tokens, PACKED_ITEM_TOKENS)
-        return [Op(Routine("packed_attention.attend", attention.format), attention, items, HEAVY)]
+        return [Op(Routine("wide_attention.attend_packed", attention.format), attention, items, HEAVY)]
 
 
 class UnmaskedAttention(Kernel):

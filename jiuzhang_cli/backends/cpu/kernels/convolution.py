@@ -138,7 +138,7 @@ class Strided(Kernel):
                 out_width=out.shape[2],
                 padding=self.options["padding"][0],
             )
-            work.append(Op(Routine("patches.gather"), gathering, pixels, 4 * pixels * self.patch))
+            work.append(Op(Routine("rowwise.gather_patches"), gathering, pixels, 4 * pixels * self.patch))
             part = out.view(Spec((pixels, self.outputs)), 4 * first_pixel * self.outputs)
             work += self.products[pixels].bind(part, [patches, weight, bias], self.regions.buffer(workspace, "product"))
         return work

@@ -199,7 +199,7 @@ class Scaling(Float32Kernel):
         constant = np.array(self.options.get("cap" if is_cap else "scale", ()), np.float32)
         number = factor[0].address if factor else constant.ctypes.data
         scaling = arguments.Scaling(out=out.address, x=x.address, number=number, floats=self.level)
-        routine = Routine("scaling.soft_cap" if is_cap else "scaling.scale")
+        routine = Routine("rowwise.soft_cap" if is_cap else "rowwise.scale")
         return [Op(routine, scaling, ceil_divide(self.level, ELEMENT_BLOCK), 4 * self.level, table=constant)]
 
 
@@ -229,4 +229,4 @@ class Edit(Kernel):
             groups=groups,
             group_width=width // groups,
         )
-        return [Op(Routine("editing.edit"), edit, self.level // edit.group_width, 4 * self.level)]
+        return [Op(Routine("rowwise.edit"), edit, self.level // edit.group_width, 4 * self.level)]
