@@ -159,6 +159,9 @@ def word_kinds() -> dict[str, str]:
         "reference": used_in("it", "first", "second", "both", "together", "add_below"),
         "pointer": used_in("pointer_words"),
         "classifier": used_in("classifier_words"),
+        "late_pointer": used_in("late_pointer_words"),
+        "adding": used_in("adding_words"),
+        "change": used_in("change_words"),
         "copy": used_in("copy_words"),
         "arrangement": used_in("arrangement_words"),
     }

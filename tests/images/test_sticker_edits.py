@@ -140,6 +140,10 @@ def test_with_no_known_instruction_it_copies_and_says_so(sticker, prompt):
         ("make it red and blue", 1, "could not draw 'blue'"),
         ("make it huge and blue", 1, "could not draw 'huge'"),
         ("add a hat", 2, "at most two subjects, so it left out 'hat'"),
+        ("turn it into a cat", 1, "cannot turn a reference into 'cat'"),
+        ("把它变成猫", 1, "cannot turn a reference into '猫'"),
+        ("biến nó thành mèo", 1, "cannot turn a reference into 'mèo'"),
+        ("make the fish red", 2, "cannot tell which reference is 'fish'"),
         ("zzz", 2, "put the references side by side"),
     ],
 )
@@ -147,8 +151,27 @@ def test_a_warning_names_what_an_edit_leaves_out(sticker, prompt, count, expecte
     assert expected in " ".join(warnings(sticker, prompt, *[arrow()] * count))
 
 
-def test_painting_an_opaque_reference_is_warned_of(sticker):
-    (warning,) = warnings(sticker, "add a blue background", arrow().convert("RGB"))
+@pytest.mark.parametrize(
+    ("prompt", "count"),
+    [
+        ("three orange copies", 1),
+        ("make it orange and add a hat", 1),
+        ("make the second orange", 2),
+        ("add the cat", 1),
+        ("give it the crown", 1),
+        ("turn it into blue and add a hat", 1),
+        ("我的鱼重复四次", 1),
+        ("vẽ con cá này ba lần", 1),
+        ("ảnh thứ nhất bên cạnh ảnh thứ hai", 2),
+    ],
+)
+def test_an_edit_that_is_drawn_whole_has_no_warning(sticker, prompt, count):
+    assert not warnings(sticker, prompt, *[arrow()] * count)
+
+
+@pytest.mark.parametrize("prompt", ["add a blue background", "make it orange"])
+def test_painting_an_opaque_reference_is_warned_of(sticker, prompt):
+    (warning,) = warnings(sticker, prompt, arrow().convert("RGB"))
     assert "no transparency" in warning
 
 
@@ -174,6 +197,16 @@ def test_two_references_are_drawn_as_diffusers_draws_them(jz, cached):
     options = [] if cached else ["--no-prefix-cache"]
     assert jz("gen-image", prompt, "--image", "a.png", "--image", "b.png", "--seed", 11, "-o", "out.png", *options).text
     assert np.abs(np.array(Image.open("out.png")).astype(int) - expected).max() <= 2
+
+
+def test_the_mask_has_a_block_for_each_reference(jz):
+    arrow().save("a.png")
+    ring(90).save("b.png")
+    edit = ["--prompt", "stack them", "--image", "a.png", "--image", "b.png"]
+    report = jz("mask", "-m", "sticker", *edit, "--json").json
+    blocks = [(part["name"], part["end"] - part["start"]) for part in report["segments"] if part["kind"] != "text"]
+    assert blocks == [("img0", 64), ("img1", 64), ("target", 64)]
+    assert report["prefix_length"] == report["length"] - 64
 
 
 def test_the_picture_attends_to_each_reference_where_it_copies_it(jz):

@@ -72,7 +72,7 @@ class TrainingLimits:
     ) -> list[str]:
         warnings = []
         if self.known_words:
-            phrases = self.known_words.phrases(tokenizer.tokens(prompt))
+            phrases = self.known_words.phrases(tokenizer.tokens(prompt), has_references=bool(references))
             if references:
                 warnings = editing_warnings(prompt, phrases, references)
             else:

@@ -17,6 +17,11 @@ SURPLUS = "The model draws at most two subjects, so it left out {}."
 NOT_ALONE = "The model counts only a subject that it draws alone, so it left out {}."
 TOO_MANY = "The model counts only up to four, so it drew four for {}."
 UNDRAWN = "The model could not draw {} in this picture."
+COPIED = "The model found no instruction that it knows, so it copied the reference."
+PAIRED = "The model found no instruction that it knows, so it put the references side by side."
+UNRECOGNISED = "The model cannot tell which reference is {}. Say 'the first' or 'the second'."
+UNCHANGED = "The model cannot turn a reference into {}."
+OPAQUE = "A reference has no transparency, so a colour paints its backdrop too, and no background shows through it."
 
 
 def drawing_warnings(prompt: str, phrases: Sequence[Phrase]) -> list[str]:
@@ -73,12 +78,8 @@ def _drawn_counts(phrases: Sequence[Phrase], drawn: Sequence[Word]) -> list[Word
     return of_kind(phrase[: phrase.index(subject)], Kind.COUNT, Kind.LARGE_COUNT)[-1:]
 
 
-COPIED = "The model found no instruction that it knows, so it copied the reference."
-PAIRED = "The model found no instruction that it knows, so it put the references side by side."
-OPAQUE = "A reference has no transparency, so its backdrop takes any colour that it does, and hides any background."
-
-
 def editing_warnings(prompt: str, phrases: Sequence[Phrase], references: Sequence[Image.Image]) -> list[str]:
+    """Say which words an edit leaves out, and what it shows if the prompt has no known instruction."""
     words = [word for phrase in phrases for word in phrase]
     subjects = named_subjects(words)
     added = [subject for subject in subjects if not _names_a_reference(subject, words)]
@@ -93,13 +94,15 @@ def editing_warnings(prompt: str, phrases: Sequence[Phrase], references: Sequenc
 
     omissions = {
         UNKNOWN: of_kind(words, Kind.UNKNOWN),
+        UNRECOGNISED: [subject for subject in subjects if subject not in added] if len(references) == 2 else [],
+        UNCHANGED: [subject for subject in subjects if _follows_a_change(subject, words)],
         SURPLUS: added[room:],
         NOT_ALONE: [] if is_alone else counts,
         TOO_MANY: of_kind(counts, Kind.LARGE_COUNT) if is_alone else [],
         UNDRAWN: sorted([*idle, *defied, *colours[paintable:]]),
     }
     warnings = worded(prompt, omissions)
-    links = [word for word in of_kind(words, Kind.LINK) if prompt[word.start : word.end].isalpha()]
+    links = [word for word in of_kind(words, Kind.LINK) if prompt[word.start].isalpha()]  # not commas
     if len(references) == 2 and not (colours or links or of_kind(words, Kind.ARRANGEMENT)):
         warnings.insert(0, PAIRED)
     if is_alone and not (colours or counts or of_kind(words, Kind.COPY) or (subjects and links)):
@@ -110,8 +113,18 @@ def editing_warnings(prompt: str, phrases: Sequence[Phrase], references: Sequenc
 
 
 def _names_a_reference(subject: Word, words: Sequence[Word]) -> bool:
+    """Tell whether the subject is a name for a reference, as in "make the cat blue", and not a thing to add."""
     before = [word for word in words[: subject.place] if not word.is_a(Kind.CLASSIFIER, Kind.SUBJECT)]
-    return bool(of_kind(before[-1:], Kind.POINTER))
+    after = [word for word in words[subject.place :] if not word.is_a(Kind.SUBJECT)]
+    if of_kind(before[-1:], Kind.POINTER):
+        return not of_kind(before[-2:-1], Kind.ADDING)
+    return bool(of_kind(after[:1], Kind.LATE_POINTER)) and not of_kind(before[-1:], Kind.ADDING)
+
+
+def _follows_a_change(subject: Word, words: Sequence[Word]) -> bool:
+    """Tell whether a word such as "into" leads to the subject, and not to a colour or a count before it."""
+    before = of_kind(words[: subject.place], Kind.CHANGE, Kind.COLOUR, Kind.COUNT, Kind.LARGE_COUNT, Kind.LINK)
+    return bool(of_kind(before[-1:], Kind.CHANGE))
 
 
 def _is_opaque(picture: Image.Image) -> bool:

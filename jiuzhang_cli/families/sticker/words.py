@@ -32,6 +32,9 @@ class Kind(StrEnum):
     REFERENCE = auto()  # helps to speak of a reference, or of its place: "photo"
     POINTER = auto()  # makes the subject just after it a name for a reference: "the cat"
     CLASSIFIER = auto()  # may stand between the two
+    LATE_POINTER = auto()  # does the same for the subject just before it: "con mèo này"
+    ADDING = auto()  # undoes a pointer that follows it: "add the cat", "give it the hat"
+    CHANGE = auto()  # may lead to a colour or a count, but to no subject: "into"
     COPY = auto()  # asks for a lone reference as it is, or twice: "keep", "duplicate"
     ARRANGEMENT = auto()  # says how two references stand: "stack"
 
@@ -56,26 +59,26 @@ class KnownWords:
     def __init__(self, config: Config) -> None:
         self._tokens = {kind: set(config.get(kind, str, "").split()) for kind in Kind}
 
-    def phrases(self, tokens: Sequence[Token]) -> list[Phrase]:
+    def phrases(self, tokens: Sequence[Token], has_references: bool) -> list[Phrase]:
         phrases: list[Phrase] = []
         for place, token in enumerate(tokens):
             kinds = frozenset(kind for kind, spellings in self._tokens.items() if token.spelling in spellings)
             if not phrases or Kind.LINK in kinds:
                 phrases.append([])
             phrases[-1].append(Word(place, token.start, token.end, kinds))
-        return [[_in_one_sense(word, phrase) for word in phrase] for phrase in phrases]
+        return [[_in_one_sense(word, phrase, has_references) for word in phrase] for phrase in phrases]
 
 
 def of_kind(words: Iterable[Word], *kinds: Kind) -> list[Word]:
     return [word for word in words if word.is_a(*kinds)]
 
 
-def _in_one_sense(word: Word, phrase: Phrase) -> Word:
-    """Take a word that is both a colour and a subject as a colour if its phrase has something else to paint."""
+def _in_one_sense(word: Word, phrase: Phrase, has_references: bool) -> Word:
+    """Take a word that is both a colour and a subject as a colour if there is something else to paint."""
     if not {Kind.COLOUR, Kind.SUBJECT} <= word.kinds:
         return word
     nouns = [other for other in of_kind(phrase, Kind.SUBJECT, Kind.BACKGROUND) if not other.is_a(Kind.COLOUR)]
-    is_colour = nouns or is_bare_colour(phrase) or phrase[-1].is_a(Kind.UNKNOWN, Kind.HINT)
+    is_colour = has_references or nouns or is_bare_colour(phrase) or phrase[-1].is_a(Kind.UNKNOWN, Kind.HINT)
     return Word(word.place, word.start, word.end, frozenset([Kind.COLOUR if is_colour else Kind.SUBJECT]))
 
 
