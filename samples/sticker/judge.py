@@ -20,31 +20,31 @@ LEAST_OVERLAP = 0.85
 LEAST_CONTRAST = 0.15
 
 
-def nearest(made: Tensor, references: Tensor) -> Tensor:
-    """Return the number of the nearest reference, for each picture in `made`."""
-    return torch.cdist(on_grey(made).flatten(1), on_grey(references).flatten(1)).argmin(1)
+def nearest(made: Tensor, ideals: Tensor) -> Tensor:
+    """Return the number of the nearest ideal picture, for each picture in `made`."""
+    return torch.cdist(on_grey(made).flatten(1), on_grey(ideals).flatten(1)).argmin(1)
 
 
 def cropped(made: Tensor, place: Placement) -> Tensor:
     return made[:, place.top : place.top + place.size, place.left : place.left + place.size]
 
 
-def reference_sprites(figures: list[Figure], size: int, background: str | None, given: Sequence[Tensor] = ()) -> Tensor:
+def ideal_sprites(figures: list[Figure], size: int, background: str | None, given: Sequence[Tensor] = ()) -> Tensor:
     return torch.stack([on_background(figure_sprite(figure, size, given), background) for figure in figures])
 
 
 def subjects_right(pictures: Tensor, scenes: list[Scene]) -> list[bool]:
     """Tell, for each picture, whether every sprite is nearest to its own subject among all in that colour."""
-    # Sprites that share a size, a colour and a background share their references, which are slow to make.
+    # Sprites that share a size, a colour and a background share their ideals, which are slow to make.
     groups = defaultdict(list)
     for row, scene in enumerate(scenes):
         for place in scene.placements():
             groups[place.size, place.figure.colour, scene.background].append((row, place))
     right = [True] * len(scenes)
     for (size, colour, background), members in groups.items():
-        references = reference_sprites([Figure(n, colour) for n in range(len(subjects()))], size, background)
+        ideals = ideal_sprites([Figure(n, colour) for n in range(len(subjects()))], size, background)
         crops = torch.stack([cropped(pictures[row], place) for row, place in members])
-        for (row, place), found in zip(members, nearest(crops, references).tolist(), strict=True):
+        for (row, place), found in zip(members, nearest(crops, ideals).tolist(), strict=True):
             right[row] &= found == place.figure.subject
     return right
 
@@ -53,15 +53,15 @@ def colours_right(made: Tensor, scene: Scene, given: Sequence[Tensor] = ()) -> b
     """Tell whether every sprite is nearest to its colour, among the eleven tints and the subject's own."""
     for place in scene.placements():
         figures = [Figure(place.figure.subject, colour) for colour in COLOUR_CHOICES]
-        found = nearest(cropped(made, place)[None], reference_sprites(figures, place.size, scene.background, given))
+        found = nearest(cropped(made, place)[None], ideal_sprites(figures, place.size, scene.background, given))
         if figures[int(found)] != place.figure:
             return False
     return True
 
 
 def is_nearest(made: Tensor, scene: Scene, rivals: list[Scene], given: Sequence[Tensor]) -> bool:
-    references = torch.stack([picture(rival.placements(), rival.background, given) for rival in rivals])
-    return rivals[int(nearest(made[None], references))] == scene
+    ideals = torch.stack([picture(rival.placements(), rival.background, given) for rival in rivals])
+    return rivals[int(nearest(made[None], ideals))] == scene
 
 
 def layout_right(made: Tensor, scene: Scene, given: Sequence[Tensor] = ()) -> bool:

@@ -1,4 +1,4 @@
-"""The picture that a scene should give. It is the target in training, and the reference in evaluation."""
+"""The picture that a scene should give. It is the target in training, and the ideal in evaluation."""
 
 from collections.abc import Sequence
 
@@ -61,5 +61,5 @@ def on_grey(images: Tensor) -> Tensor:
 
 
 def decibels(made: Tensor, wanted: Tensor) -> Tensor:
-    """Measure the peak signal-to-noise ratio of a batch of pictures."""
+    """Measure the peak signal-to-noise ratio of a batch of pictures, in their colours over grey and their alpha."""
     return -10 * ((on_grey(made) - on_grey(wanted)) / 2).square().mean().log10()

@@ -90,20 +90,27 @@ def code_for(reader: Reader, prompt: str, references: int, tokens: slice) -> Ten
 
 
 @torch.no_grad()
-@torch.compiler.set_stance("force_eager")
-def prepare(run: Path, folder: Path = BUNDLED) -> None:
-    """Save each part's weights, and what the model knows of each subject."""
+def save_starting_weights(run: Path, folder: Path = BUNDLED) -> tuple[Reader, Painter]:
+    """Save the weights that each stage starts from, and return them."""
     reader = starting_reader(folder)
     painter = Painter()
     painter.student = starting_student(folder)
     painter.vae = starting_vae(folder)
+    (run / "start").mkdir(parents=True, exist_ok=True)
+    for name, model in {"text": reader, "transformer": painter}.items():
+        torch.save({"model": model.state_dict()}, run / "start" / f"{name}.pt")
+    return reader, painter
+
+
+@torch.no_grad()
+@torch.compiler.set_stance("force_eager")
+def prepare(run: Path, folder: Path = BUNDLED) -> None:
+    """Save each part's weights, and what the model knows of each subject."""
+    reader, painter = save_starting_weights(run, folder)
     named = [code_for(reader, subject.emoji, 0, FIRST_CODE) for subject in subjects()]
     codes = torch.stack([*named, code_for(reader, "", 2, SECOND_CODE), code_for(reader, "", 2, FIRST_CODE)])
     figures = [Figure(subject) for subject in range(len(subjects()))]
     once = drawn(painter.student, [Scene("one", (figure,)) for figure in figures], codes)
     twice = drawn(painter.student, [Scene("two", (figure,)) for figure in figures], codes)
     known = {"codes": codes, "full": once.clone(), "half": twice[..., 2:6, :4].clone()}
-    (run / "start").mkdir(parents=True, exist_ok=True)
-    for name, model in {"text": reader, "transformer": painter}.items():
-        torch.save({"model": model.state_dict()}, run / "start" / f"{name}.pt")
     torch.save(known | {"empty": twice[:, :, 0].mean((0, 2))}, run / "start" / "knowledge.pt")

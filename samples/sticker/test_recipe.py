@@ -1,6 +1,8 @@
 """Checks of the recipe that need no training run. Run `pytest` in this folder."""
 
+import json
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from artwork import trained_subjects
 from captions import random_prompt
 from decoding import half_sheet
 from evaluate import SUITES, held_out_trials
+from export import export
 from features import SCENE_TOKENS, USER_TURN
 from instructions import random_instruction
 from judge import background_right, colours_right, layout_right, shape_right, subjects_right
@@ -24,6 +27,7 @@ from scenes import (
     is_held_out_pair,
     is_held_out_reference,
 )
+from start import BUNDLED, save_starting_weights, weights
 from subjects import LANGUAGES, SIZE, sprites, subject_numbers, subjects
 from torch import Tensor, nn
 from trainer import restored, train
@@ -36,7 +40,7 @@ DOG = subject_numbers()["🐕"]
 HAT = subject_numbers()["🎩"]
 
 
-def reference(scene: Scene) -> Tensor:
+def ideal(scene: Scene) -> Tensor:
     return picture(scene.placements(), scene.background)
 
 
@@ -97,6 +101,19 @@ def test_trials_are_held_out(suite: str) -> None:
     assert all(is_held_out(trial.scene.figures) for trial in held_out_trials(SUITES[suite], 60))
 
 
+def test_a_run_with_no_training_exports_the_bundled_model(tmp_path: Path) -> None:
+    save_starting_weights(tmp_path / "run")
+    export(tmp_path / "run", tmp_path)
+    for part in ("text_encoder", "transformer", "vae"):
+        exported = weights(tmp_path, part)
+        for name, weight in weights(BUNDLED, part).items():
+            # Only the bias that ends the vision tower has any effect, so the rest of it is left random.
+            if ".visual." not in name or "merger.linear_fc2" in name:
+                torch.testing.assert_close(exported[name], weight, rtol=2e-3, atol=2e-3, msg=name)
+    for name in ("jiuzhang.json", "model_index.json", "processor/tokenizer.json"):
+        assert json.loads((tmp_path / name).read_bytes()) == json.loads((BUNDLED / name).read_bytes())
+
+
 def test_every_word_is_one_token() -> None:
     assert [word for word in lexicon() if tokenizer().encode(word).tokens != [word]] == []
 
@@ -111,15 +128,15 @@ def test_only_the_template_gives_the_slots(prompt: str) -> None:
 def test_the_judge_passes_the_right_picture_and_names_each_fault() -> None:
     wanted = Scene("below", (Figure(CAT, "blue"), Figure(HAT)), "yellow")
     wrong_subject = Scene("below", (Figure(DOG, "blue"), Figure(HAT)), "yellow")
-    assert subjects_right(torch.stack([reference(wanted), reference(wrong_subject)]), [wanted] * 2) == [True, False]
+    assert subjects_right(torch.stack([ideal(wanted), ideal(wrong_subject)]), [wanted] * 2) == [True, False]
     faults = {
         colours_right: Scene("below", (Figure(CAT, "purple"), Figure(HAT)), "yellow"),
         layout_right: Scene("above", wanted.figures, "yellow"),
         background_right: Scene("below", wanted.figures, None),
     }
     for is_right, wrong in faults.items():
-        assert is_right(reference(wanted), wanted)
-        assert not is_right(reference(wrong), wanted)
+        assert is_right(ideal(wanted), wanted)
+        assert not is_right(ideal(wrong), wanted)
 
 
 @pytest.mark.parametrize("background", [None, "yellow"])
@@ -130,6 +147,16 @@ def test_the_judge_names_swapped_references(background: str | None) -> None:
     for is_right in (shape_right, layout_right):
         assert is_right(picture(wanted.placements(), background, given), wanted, given)
         assert not is_right(picture(swapped.placements(), background, given), wanted, given)
+
+
+def test_the_judge_fails_a_shifted_or_repainted_copy() -> None:
+    given = [sprites(SIZE)[CAT]]
+    wanted = Scene("one", (Figure(FIRST_REFERENCE),))
+    copy = picture(wanted.placements(), None, given)
+    orange = picture(Scene("one", (Figure(FIRST_REFERENCE, "orange"),)).placements(), None, given)
+    assert shape_right(copy, wanted, given) and colours_right(copy, wanted, given)
+    assert not shape_right(copy.roll(4, dims=2), wanted, given)
+    assert not colours_right(orange, wanted, given)
 
 
 def test_a_stage_resumes_where_it_stopped(tmp_path_factory: pytest.TempPathFactory) -> None:

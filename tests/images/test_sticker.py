@@ -29,6 +29,13 @@ def test_a_cat_has_three_separate_whiskers_on_its_cheek(sticker):
     assert np.count_nonzero(is_grey[1:] & ~is_grey[:-1]) == 3
 
 
+@pytest.mark.parametrize("prompt", ["a pond", "池塘", "cái ao"])
+def test_a_pond_is_blue_water_in_a_green_bank(sticker, prompt):
+    pond = drawn(sticker, prompt)
+    assert np.abs(colour(pond[64:72, 56:72]) - (79, 195, 247)).max() < 25
+    assert np.abs(colour(pond[113:117, 56:72]) - (124, 179, 66)).max() < 25
+
+
 @pytest.mark.parametrize("prompt", ["a blue apple", "蓝色的苹果", "một quả táo màu xanh dương"])
 def test_a_colour_paints_the_subject(sticker, prompt):
     apple = drawn(sticker, prompt)
