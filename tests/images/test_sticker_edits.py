@@ -199,6 +199,14 @@ def test_two_references_are_drawn_as_diffusers_draws_them(jz, cached):
     assert np.abs(np.array(Image.open("out.png")).astype(int) - expected).max() <= 2
 
 
+def test_an_edit_of_references_of_any_shape_agrees_with_diffusers_layer_by_layer(jz, in_process):
+    arrow().resize((300, 100)).save("a.png")
+    ring(90).save("b.png")
+    edit = ["gen-image", "stack them", "--image", "a.png", "--image", "b.png", "--steps", 2, "--seed", 1]
+    report = jz("trace", "--against", "diffusers", "--json", *edit).json
+    assert report["first_difference"] is None and report["compared"] > 100
+
+
 def test_the_mask_has_a_block_for_each_reference(jz):
     arrow().save("a.png")
     ring(90).save("b.png")
