@@ -20,10 +20,9 @@ from jiuzhang_cli.inspection.tracing.statistics import statistics, statistics_of
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# Ponds of one shape are measured together, as many as the processor's cache holds. Their lines wait for that.
-MEASURED_BYTES = 1 << 19
-MOST_WAITING_STEPS = 2000
-MOST_WAITING_BYTES = 8 << 20
+# Ponds are measured together, about a decoding step's worth at a time.
+MOST_WAITING_STEPS = 400
+MOST_WAITING_BYTES = 1 << 20
 
 
 class LogWriter:
@@ -37,20 +36,22 @@ class LogWriter:
         self.steps = 0
         self._waiting: list[Record] = []
         self._unmeasured: dict[tuple[int, ...], list[tuple[Record, np.ndarray]]] = defaultdict(list)  # by shape
-        self._waiting_bytes = 0  # of the ponds whose lines wait
+        self._unmeasured_bytes = 0
         header = {"format": FORMAT, "model": model, "conditions": conditions, "marks_end": True}
         self.stream.write_line(json.dumps(header))
 
     def add(self, record: Record, values: np.ndarray | None = None) -> None:
         """Log a step, with the statistics of the values that it wrote, if those are given."""
         record = record.copy()
-        is_enough_to_measure = values is not None and self._set_aside(record, values)
+        can_wait = False
+        if values is not None:
+            self._unmeasured_bytes += values.nbytes
+            can_wait = self._unmeasured_bytes < MOST_WAITING_BYTES and len(self._waiting) < MOST_WAITING_STEPS
+            self._unmeasured[values.shape].append((record, values.copy() if can_wait else values))
         self._waiting.append(record)
         self.steps += 1
-        if values is None or self._waiting_bytes >= MOST_WAITING_BYTES or len(self._waiting) >= MOST_WAITING_STEPS:
+        if not can_wait:
             self._write_waiting(held_back=1)
-        elif is_enough_to_measure:
-            self._measure(values.shape)
 
     def mark_end(self, results: Sequence[Any]) -> None:
         """End the log with the run's token ids or pictures. A dry run has none."""
@@ -63,9 +64,7 @@ class LogWriter:
             self._write_waiting()
 
     def _write_waiting(self, held_back: int = 0) -> None:
-        for shape in list(self._unmeasured):
-            self._measure(shape)
-        self._waiting_bytes = 0
+        self._measure()
         # Nothing waits during the writes. If they are interrupted, `close` then adds no step after those that are lost.
         records, self._waiting = self._waiting, []
         count = len(records) - held_back
@@ -73,22 +72,15 @@ class LogWriter:
             self.stream.write_line(msgspec.json.format(msgspec.json.encode(record), indent=0).decode())
         self._waiting = records[count:]
 
-    def _set_aside(self, record: Record, values: np.ndarray) -> bool:
-        """Put values with others of their shape. Say whether those must be measured now, which spares these a copy."""
-        same_shape = self._unmeasured[values.shape]
-        is_enough = (len(same_shape) + 1) * values.nbytes >= MEASURED_BYTES
-        same_shape.append((record, values if is_enough else values.copy()))
-        self._waiting_bytes += values.nbytes
-        return is_enough
-
-    def _measure(self, shape: tuple[int, ...]) -> None:
-        """Put their statistics into the records whose values have this shape."""
-        same_shape = self._unmeasured[shape]
-        arrays = [values for _, values in same_shape]
-        measured = statistics_of_each(np.array(arrays) if len(arrays) > 1 else arrays[0][None])
-        for (record, values), stats in zip(same_shape, measured, strict=True):
-            record.update(with_statistics(record, values, stats))
-        del self._unmeasured[shape]
+    def _measure(self) -> None:
+        """Put their statistics into the waiting records."""
+        for same_shape in self._unmeasured.values():
+            arrays = [values for _, values in same_shape]
+            measured = statistics_of_each(np.array(arrays) if len(arrays) > 1 else arrays[0][None])
+            for (record, values), stats in zip(same_shape, measured, strict=True):
+                record.update(with_statistics(record, values, stats))
+        self._unmeasured.clear()
+        self._unmeasured_bytes = 0
 
 
 def _described(results: Sequence[Any]) -> dict[str, Any]:

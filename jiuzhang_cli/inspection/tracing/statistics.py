@@ -117,7 +117,7 @@ def _sums(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = values[:, : whole_rows * ROW_LENGTH].reshape(len(values), whole_rows, ROW_LENGTH)
     last_row = values[:, None, whole_rows * ROW_LENGTH :]
     squares = np.vecdot(rows, rows).sum(axis=1, dtype=np.float64) + np.vecdot(last_row, last_row)[:, 0]
-    totals = np.einsum("prd,rd->pd", rows @ within, across[:whole_rows])
+    totals = (rows @ within * across[:whole_rows]).sum(axis=1)
     totals += (last_row @ within[: last_row.shape[-1]])[:, 0] * across[whole_rows]
     return squares, totals
 
