@@ -44,7 +44,7 @@ def generation_jobs(program, gguf):
         ours = f"{ask} --schema {size}.schema.json {saved}"
         yield Job(f"schema, {name}", ours, "no schema", f"{ask} {EXACTLY} {AS_MANY}")
     for tools in (2, 20):
-        ours = f"{ask} --tools {tools}-tools.json --tool-choice pond_1 {saved}"
+        ours = f"{ask} --tools {tools}-tools.json --tool-choice required {saved}"
         theirs = f"{ask} {EXACTLY} {AS_MANY} < {tools}-tools.json"
         yield Job(f"tool call, {tools} tools", ours, "the tools as text", theirs)
     for tokens in (32, 80):
