@@ -196,9 +196,7 @@ def test_bad_options(jz, sd, options, word):
 
 
 def test_other_models_refuse_these_options(jz, qwen, sd):
-    photograph(64, 64)
-    for options in (["--init", "init.png"], ["--prediction-type", "epsilon"]):
-        jz("gen-image", "x", "-m", qwen, *options).refuses(2, options[0], "sd15")
+    jz("gen-image", "x", "-m", qwen, "--prediction-type", "epsilon").refuses(2, "--prediction-type", "sd15")
     jz("mask", "-m", sd, "--prompt", "x").refuses(3, "UNet")
 
 

@@ -20,7 +20,6 @@ from tests.helpers.processes import ROOT
 PEERS = {
     "transformers",
     "diffusers",
-    "gguf",
     "llama_cpp",
     "openvino",
     "onnxruntime",

@@ -403,7 +403,7 @@ def test_a_request_is_one_line_of_the_log_with_none_of_its_text(server):
 
 @pytest.mark.parametrize("place", ["server.routes.text.Job", "text.engine.begin_answer"], ids=["route", "worker"])
 def test_an_unforeseen_error_is_logged_by_its_place_and_not_its_words(folder, monkeypatch, capfd, caplog, place):
-    def fail(*given):
+    def fail(*given, **named):
         raise KeyError("my " + "secret")
 
     lines = []

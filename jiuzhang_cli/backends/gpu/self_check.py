@@ -11,14 +11,12 @@ from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 
 from jiuzhang_cli import __version__
 from jiuzhang_cli.backends.gpu.backend import GpuBackend
-from jiuzhang_cli.backends.gpu.devices import Gpu
 from jiuzhang_cli.backends.reference.backend import ReferenceBackend
 from jiuzhang_cli.engine.buffers import WHOLE, Buffer, Piece
 from jiuzhang_cli.engine.builder import Builder, Scope, Value, call
@@ -31,6 +29,9 @@ from jiuzhang_cli.files import write_whole
 from jiuzhang_cli.machines.blocks import OWN_BLOCKS
 from jiuzhang_cli.machines.packing import TILE_ROWS, packed_spec
 from jiuzhang_cli.system import cache_folder
+
+if TYPE_CHECKING:
+    from jiuzhang_cli.backends.gpu.devices import Gpu
 
 DOMAIN = "self_check"
 WIDTH = 64
@@ -262,8 +263,10 @@ def _prefixed() -> Trial:
     )
 
 
-def fault_of(gpu: Gpu) -> str | None:
+def fault_of(gpu: "Gpu") -> str | None:
     """Say what the GPU gets wrong, or return None. Torch's own errors may not last, so they are raised."""
+    import torch
+
     gpu.allocate(Spec((1,)))  # a virtual machine may report a GPU on which it cannot allocate
     subject = {"device": gpu.description, "driver": gpu.driver(), "torch": torch.__version__, "jz": __version__}
     file = cache_folder() / "devices" / f"{sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
