@@ -13,6 +13,7 @@ from jiuzhang_cli.cli.main import run
 from jiuzhang_cli.engine import streaming
 from jiuzhang_cli.engine.device import Device
 from jiuzhang_cli.runtime import budget, loading
+from jiuzhang_cli.text import drafting, lookahead
 from tests.helpers import checkpoints, klein_checkpoints, sd_checkpoints
 
 os.environ["JZ_DEVICE"] = "cpu"  # test_gpu.py asks for a card by name
@@ -125,3 +126,12 @@ def in_process(monkeypatch):
     from tests.helpers.traces import ReferenceHere
 
     monkeypatch.setattr(against, "Child", ReferenceHere)
+
+
+@pytest.fixture
+def reckless(monkeypatch):
+    """Every guess is checked, and one token is enough to guess from, so that random weights meet hits and misses."""
+    monkeypatch.setattr(lookahead, "NGRAM", 1)
+    monkeypatch.setattr(lookahead, "LEAST_HIT_RATE", 0)
+    monkeypatch.setattr(lookahead.Costs, "rate", 0)
+    monkeypatch.setattr(drafting, "READING_SHARE", 0)

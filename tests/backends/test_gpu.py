@@ -1,5 +1,6 @@
 """The GPU backend's results. Each test runs on a GPU if there is one, and always with the CPU in its place."""
 
+import random
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -21,15 +22,18 @@ from jiuzhang_cli.runtime.devices import find_device
 from jiuzhang_cli.runtime.session import Session
 from tests.helpers import (
     checkpoints,
+    encoder_checkpoints,
     gemma_checkpoints,
     gguf_files,
     gpt_oss_checkpoints,
+    head_checkpoints,
     hunyuan_checkpoints,
     long_checkpoints,
     qwen_checkpoints,
     sd_checkpoints,
     z_image_checkpoints,
 )
+from tests.helpers.engines import plain_runs, requests_of_every_way, steered_requests, tickets_in_a_small_pool
 from tests.helpers.processes import pixels, results
 
 # CUDA is named, so that one which fails the self-check fails these tests and does not skip them.
@@ -100,6 +104,40 @@ def test_a_quantised_gguf_file_in_float32_is_the_reference_backends(jz, device, 
     model = checkpoints.llama(tmp_path / "model", hidden_size=96, intermediate_size=64, head_dim=16)
     file = gguf_files.convert(model, tmp_path / "model.gguf", gguf_files.Type.Q5_1)
     assert_answers_as_the_reference_backend(jz, device, file)
+
+
+def with_its_draft(kind, folder):
+    """Write a model, and give it with the `draft` that guesses for it."""
+    if kind == "head":
+        return head_checkpoints.qwen_with_head(folder, "qwen3_5"), "auto"
+    if kind == "assistant":
+        model = gemma_checkpoints.gemma(folder / "model", "gemma 4 e2b")
+        return model, head_checkpoints.assistant(folder / "assistant", model)
+    model = checkpoints.llama(folder, **checkpoints.FAMILIES["mistral"])
+    return model, model
+
+
+@pytest.mark.parametrize("kind", ["draft model", "head", "assistant"])
+def test_answers_that_share_a_pool_and_are_guessed_ahead_are_the_reference_backends(device, reckless, tmp_path, kind):
+    """One request samples, one follows a schema, one has penalties, and one is edited."""
+    folder, draft = with_its_draft(kind, tmp_path)
+    chance = random.Random(kind)
+    requests = [*requests_of_every_way(chance), *steered_requests(chance)][1::2]
+    model = load(folder, draft=str(draft), device=device, dtype="float32").text
+    found = [ticket.result() for ticket in tickets_in_a_small_pool(model, requests)]
+    exact = plain_runs(load(folder, draft="none", device="cpu", backend="reference").text, requests)
+    assert sum(result.drafted for result in found) > 0
+    for result, ticket in zip(found, exact, strict=True):
+        assert result.token_ids == ticket.result().token_ids
+        np.testing.assert_allclose(result.token_logprobs, ticket.result().token_logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", encoder_checkpoints.FAMILIES)
+def test_embeddings_in_float32_are_the_reference_backends(jz, device, tmp_path, family):
+    model = encoder_checkpoints.encoder(tmp_path / "model", family)
+    command = ["embed", "why do ponds freeze?", "ice", "-m", model, "--json"]
+    found = jz(*command, "--device", device, "--dtype", "float32").json["embeddings"]
+    np.testing.assert_allclose(found, jz(*command, *EXACT).json["embeddings"], atol=1e-5)
 
 
 @pytest.mark.parametrize(

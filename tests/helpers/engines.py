@@ -73,13 +73,19 @@ def steered_requests(chance):
     return [TextRequest(ids=prompt, **common, **way) for prompt, way in zip(prompts, ways, strict=True)]
 
 
-def run_together(model, requests, plain):
-    """Run the requests in a pool that is too small for them all, and compare each with its plain run."""
+def tickets_in_a_small_pool(model, requests):
+    """Run the requests in a pool that is too small for them all, and give their tickets."""
     engine = TextEngine(model, "model", Sizes(70, 384, rows=3, logit_tokens=20, pages=9, windows=3, states=24))
     tickets = [engine.submit(request) for request in requests]
     while engine.tickets:
         engine.step()
         check_pages(engine)
+    return tickets
+
+
+def run_together(model, requests, plain):
+    """Run the requests in a small pool, and compare each with its plain run."""
+    tickets = tickets_in_a_small_pool(model, requests)
     assert [*map(said, tickets)] == [*map(said, plain)]
     return [ticket.result() for ticket in tickets]
 
