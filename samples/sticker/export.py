@@ -161,6 +161,7 @@ def word_kinds() -> dict[str, str]:
         "classifier": used_in("classifier_words"),
         "late_pointer": used_in("late_pointer_words"),
         "adding": used_in("adding_words"),
+        "giving": used_in("giving_words"),
         "change": used_in("change_words"),
         "copy": used_in("copy_words"),
         "arrangement": used_in("arrangement_words"),

@@ -117,13 +117,13 @@ def _names_a_reference(subject: Word, words: Sequence[Word]) -> bool:
     before = [word for word in words[: subject.place] if not word.is_a(Kind.CLASSIFIER, Kind.SUBJECT)]
     after = [word for word in words[subject.place :] if not word.is_a(Kind.SUBJECT)]
     if of_kind(before[-1:], Kind.POINTER):
-        return not of_kind(before[-2:-1], Kind.ADDING)
+        return not (of_kind(before[-2:-1], Kind.ADDING) or of_kind(before[-3:-2], Kind.GIVING))
     return bool(of_kind(after[:1], Kind.LATE_POINTER)) and not of_kind(before[-1:], Kind.ADDING)
 
 
 def _follows_a_change(subject: Word, words: Sequence[Word]) -> bool:
-    """Tell whether a word such as "into" leads to the subject, and not to a colour or a count before it."""
-    before = of_kind(words[: subject.place], Kind.CHANGE, Kind.COLOUR, Kind.COUNT, Kind.LARGE_COUNT, Kind.LINK)
+    """Tell whether a word such as "into" leads to the subject, with no new instruction between them."""
+    before = of_kind(words[: subject.place], Kind.CHANGE, Kind.LINK, Kind.ADDING, Kind.GIVING)
     return bool(of_kind(before[-1:], Kind.CHANGE))
 
 

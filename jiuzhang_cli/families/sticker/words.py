@@ -33,7 +33,8 @@ class Kind(StrEnum):
     POINTER = auto()  # makes the subject just after it a name for a reference: "the cat"
     CLASSIFIER = auto()  # may stand between the two
     LATE_POINTER = auto()  # does the same for the subject just before it: "con mèo này"
-    ADDING = auto()  # undoes a pointer that follows it: "add the cat", "give it the hat"
+    ADDING = auto()  # undoes a pointer that follows it: "add the cat"
+    GIVING = auto()  # does the same from one word further back: "give it the hat"
     CHANGE = auto()  # may lead to a colour or a count, but to no subject: "into"
     COPY = auto()  # asks for a lone reference as it is, or twice: "keep", "duplicate"
     ARRANGEMENT = auto()  # says how two references stand: "stack"
@@ -78,6 +79,8 @@ def _in_one_sense(word: Word, phrase: Phrase, has_references: bool) -> Word:
     if not {Kind.COLOUR, Kind.SUBJECT} <= word.kinds:
         return word
     nouns = [other for other in of_kind(phrase, Kind.SUBJECT, Kind.BACKGROUND) if not other.is_a(Kind.COLOUR)]
+    if has_references and not nouns and word == phrase[-1] and of_kind(phrase, Kind.ADDING):
+        return Word(word.place, word.start, word.end, frozenset([Kind.IGNORED]))  # an edit never adds the fruit
     is_colour = has_references or nouns or is_bare_colour(phrase) or phrase[-1].is_a(Kind.UNKNOWN, Kind.HINT)
     return Word(word.place, word.start, word.end, frozenset([Kind.COLOUR if is_colour else Kind.SUBJECT]))
 
