@@ -276,7 +276,10 @@ def test_the_cache_is_keyed_by_the_processor_and_the_routines_source_alone(tmp_p
     assert len({*keys, key()}) == 5
 
 
-def test_the_cache_is_keyed_by_the_tables_that_the_compiler_imports():
+@pytest.mark.parametrize("is_in_site_packages", [True, False])
+def test_the_cache_is_keyed_by_the_tables_that_the_compiler_imports(is_in_site_packages, monkeypatch):
     from gguf import quants
 
+    if not is_in_site_packages:
+        monkeypatch.setattr("site.getsitepackages", list)
     assert cache._tables_source() == Path(quants.__file__).read_bytes()
