@@ -37,7 +37,7 @@ class LensResult:
     """What each layer would answer, with the fields of `jz lens --json`."""
 
     model: str
-    tokens: list[int]  # of the prompt
+    tokens: list[int]  # of the whole prompt, at whose end the lists by position also end
     layers: list[list[list[tuple[int, float]]]]  # by layer and position: the likeliest ids, with log-probabilities
     follow: dict[str, Any] | None  # its `token_id`, and by layer and position its `logprobs` and its `ranks` from 1
     pieces: dict[int, str]  # the text of each token that is named above
