@@ -126,14 +126,27 @@ def test_compiled_strassen_products(machine, rows, width, outputs, in_pairs, mon
 
 @pytest.mark.parametrize("row_size", [0, 1e-8, 1e8])
 @pytest.mark.parametrize("weight_size", [0, 1e-8, 1e4])
-def test_strassen_in_pairs_is_as_exact_whatever_the_sizes_of_rows_and_weights(row_size, weight_size, monkeypatch):
+def test_strassen_in_pairs_is_as_exact_on_small_and_large_rows_and_weights(row_size, weight_size, monkeypatch):
     monkeypatch.setattr(strassen, "uses_pairs", lambda: True)
     d = Draw(1)
     x = d.floats(1, 384, 320) * row_size
     weight = (d.floats(256, 320) * weight_size).bfloat16()
     exact = x.double() @ weight.double().T
     error = Trial("linear", Case([x, weight]), "denoise").run(StrassenProduct) - exact
-    assert error.abs().max() <= (3e-6 * exact.abs().max() or 1e-10)
+    assert error.abs().max() <= (3e-6 * exact.abs().max() or 1e-10)  # a line of zeros is given a least size
+
+
+@pytest.mark.parametrize("in_pairs", [False, True])
+@pytest.mark.parametrize("outliers", [[7], [7, 327]])
+def test_strassen_loses_at_most_two_digits_to_channels_a_thousand_times_the_rest(in_pairs, outliers, monkeypatch):
+    monkeypatch.setattr(strassen, "uses_pairs", lambda: in_pairs)
+    d = Draw(1)
+    x, weight = d.floats(1, 384, 640), d.floats(256, 640)
+    x[..., outliers] *= 1000
+    weight[:, outliers] /= 1000
+    exact = x.double() @ weight.double().T
+    error = Trial("linear", Case([x, weight]), "denoise").run(StrassenProduct) - exact
+    assert error.norm() <= 3e-5 * exact.norm()
 
 
 def test_strassen_takes_only_a_denoisers_large_even_products():

@@ -11,7 +11,7 @@ from numba.core import cgutils
 
 from jiuzhang_cli.backends.cpu.compiled.encoder_product import TILE_OUTPUTS, Tile
 from jiuzhang_cli.backends.cpu.compiled.language import I64, INT, VOID, Builder, Value, compiled, inlined, primitive
-from jiuzhang_cli.backends.cpu.compiled.paired_product import emit_add_pair, root
+from jiuzhang_cli.backends.cpu.compiled.paired_product import emit_add_pair, scale_outputs
 from jiuzhang_cli.backends.cpu.compiled.panels import ROW_RUN
 from jiuzhang_cli.backends.cpu.compiled.scalars import write
 from jiuzhang_cli.backends.cpu.compiled.sizes import FACTOR_STRIDE, PANEL, QUARTER_DEPTH
@@ -53,6 +53,7 @@ def squares_and_pairs(line: int, fifth: int, step: int) -> tuple[Vector, Vector]
 
 @inlined
 def scale_row(row: int) -> None:
+    """Scale a row to a size of one in place, and write its two more values after it."""
     squares, pairs = squares_and_pairs(row, FIFTH, LANES)
     size = math.sqrt(total(squares) * (1 / QUARTER_DEPTH) + LEAST_SCALE)
     gain = splat(1 / size)
@@ -64,18 +65,15 @@ def scale_row(row: int) -> None:
 
 @compiled
 def scale_panel(panel: int) -> None:
+    """Scale each column of a panel to a size of one in place, and write its two more values after it."""
     for columns in range(panel, panel + 4 * PANEL, 4 * LANES):
         squares, pairs = squares_and_pairs(columns, FIFTH * PANEL, PANEL)
-        size = root(squares * splat(1 / QUARTER_DEPTH) + splat(LEAST_SCALE))
-        gain = splat(1.0) / size
-        for index in range(0, QUARTER_DEPTH * PANEL, PANEL):
-            put(columns, index, get(columns, index) * gain)
-        put(columns, SIZE_AT * PANEL, size)
-        put(columns, OWN_SUM_AT * PANEL, pairs * gain * gain)
+        scale_outputs(columns, QUARTER_DEPTH, PANEL, squares, pairs)
 
 
 @primitive(VOID, *[INT] * 4)
 def add_tile(builder: Builder, sums: Value, x: Value, weights: Value, upcoming: Value) -> None:
+    """Add a tile's products to its sums, each brought back to the sizes that its row and its column had."""
     tile = Tile(builder, ROWS, x, I64(ROWS), I64(FACTOR_STRIDE), weights, PANEL)
     with cgutils.for_range(builder, I64(FIFTH)) as loop:
         ahead = builder.add(upcoming, builder.mul(loop.index, I64(SHARE_BYTES // FIFTH)))

@@ -66,18 +66,19 @@ def scale_rows(start: int, end: int, a: EncoderProduct, scratch: int) -> None:
 
 
 @compiled
-def scale_outputs(turned: int, width: int, squares: Vector, own: Vector) -> None:
+def scale_outputs(turned: int, width: int, stride: int, squares: Vector, own: Vector) -> None:
+    """Scale a vector of outputs' weights to a size of one. After them come their sizes, and then their w0 w1."""
     size = root(squares / splat(width) + splat(LEAST_SCALE))
     gain = splat(1.0) / size
-    for index in range(0, width * TILE_OUTPUTS, TILE_OUTPUTS):
+    for index in range(0, width * stride, stride):
         put(turned, index, get(turned, index) * gain)
-    put(turned, width * TILE_OUTPUTS, size)
-    put(turned, (width + 1) * TILE_OUTPUTS, own * gain * gain)
+    put(turned, width * stride, size)
+    put(turned, (width + 1) * stride, own * gain * gain)
 
 
 @compiled
 def prepare_outputs(a: EncoderProduct, turned: int, first: int) -> None:
-    """Turn a tile's weights, and scale each output's to a size of one. After them come their sizes and their w0 w1."""
+    """Turn a tile's weights, and scale each output's to a size of one."""
     turn_outputs(a, turned, first)
     left_squares = left_own = left_signed = right_squares = right_own = right_signed = splat(0.0)
     for column in range(a.width):
@@ -87,8 +88,8 @@ def prepare_outputs(a: EncoderProduct, turned: int, first: int) -> None:
         left_squares, right_squares = fma(left, left, left_squares), fma(right, right, right_squares)
         left_own, right_own = fma(left_signed, left, left_own), fma(right_signed, right, right_own)
         left_signed, right_signed = left * sign, right * sign
-    scale_outputs(turned, a.width, left_squares, left_own)
-    scale_outputs(turned + 4 * LANES, a.width, right_squares, right_own)
+    scale_outputs(turned, a.width, TILE_OUTPUTS, left_squares, left_own)
+    scale_outputs(turned + 4 * LANES, a.width, TILE_OUTPUTS, right_squares, right_own)
 
 
 def emit_add_pair(tile: Tile, column: Value, partner: Value, sign: int) -> None:

@@ -41,6 +41,9 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
 )
 from jiuzhang_cli.machines.packing import TILE_ROWS
 
+# Past this, tanh is 1 to float32's precision.
+TANH_LIMIT = 20.0
+
 
 def copy(start: int, end: int, a: Copy, scratch: int) -> None:
     for run in range(start, end):
@@ -133,10 +136,6 @@ def sinusoids(start: int, end: int, a: Sinusoids, scratch: int) -> None:
             angle = np.float32(position) * read(a.frequencies, first + index)
             write(a.out, 2 * token * a.frequency_count + index, math.cos(angle) * scale)
             write(a.out, (2 * token + 1) * a.frequency_count + index, math.sin(angle) * scale)
-
-
-# Past this, tanh is 1 to float32's precision.
-TANH_LIMIT = 20.0
 
 
 def scale(start: int, end: int, a: Scaling, scratch: int) -> None:

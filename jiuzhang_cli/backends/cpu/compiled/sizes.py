@@ -37,7 +37,7 @@ PANELS_AT_ONCE = 8
 DEPTH_BLOCK = 128
 # The same for each quarter of a product by Strassen's method. Half of a UNet's usual least width is one such block.
 QUARTER_PANELS = 5
-QUARTER_DEPTH = 160
+QUARTER_DEPTH = 160  # a paired product cuts it into five runs of whole vectors
 # A row of a left factor's block has room after it for what a paired product keeps there.
 FACTOR_STRIDE = QUARTER_DEPTH + 16
 

@@ -42,11 +42,11 @@ class StrassenProduct(CompiledProduct):
     def __init__(self, operands: Operands) -> None:
         super().__init__(operands)
         self.panels = ceil_divide(self.outputs if self.is_gated else self.outputs // 2, PANEL)
-        self.pairs = ceil_divide(self.rows, 2)  # of rows
-        self.row_block = even_row_block(self.pairs, ROW_BLOCK)
+        self.half_rows = ceil_divide(self.rows, 2)
+        self.row_block = even_row_block(self.half_rows, ROW_BLOCK)
         block = Spec((FACTORS, ceil_divide(self.width, 2 * QUARTER_DEPTH), self.row_block, FACTOR_STRIDE))
-        row_blocks = min(ceil_divide(PASS_BYTES, block.nbytes), ceil_divide(self.pairs, self.row_block))
-        self.pairs_in_a_pass = row_blocks * self.row_block
+        row_blocks = min(ceil_divide(PASS_BYTES, block.nbytes), ceil_divide(self.half_rows, self.row_block))
+        self.half_rows_in_a_pass = row_blocks * self.row_block
         self.regions = Regions(factors=Spec((row_blocks, *block.shape)))
 
     def accepts(self) -> bool:
@@ -61,20 +61,20 @@ class StrassenProduct(CompiledProduct):
         whole = self.arguments(out, reads)._replace(is_paired=uses_pairs())
         factors = self.regions.addresses(workspace)["factors"]
         ops = []
-        for first_pair in range(0, self.pairs, self.pairs_in_a_pass):
-            pairs = min(self.pairs_in_a_pass, self.pairs - first_pair)
-            part = self.of_rows(whole, 2 * first_pair, 2 * pairs)
+        for first in range(0, self.half_rows, self.half_rows_in_a_pass):
+            half_rows = min(self.half_rows_in_a_pass, self.half_rows - first)
+            part = self.of_rows(whole, 2 * first, 2 * half_rows)
             combining = QuarterRows(
                 out=factors,
                 x=part.x,
-                half_rows=pairs,
+                half_rows=half_rows,
                 width=self.width,
                 row_block=self.row_block,
                 is_paired=part.is_paired,
             )
-            row_blocks = ceil_divide(pairs, self.row_block)
+            row_blocks = ceil_divide(half_rows, self.row_block)
             panel_block = self.even_panel_block(row_blocks, self.panels, QUARTER_PANELS)
             product = part._replace(x=factors, row_block=self.row_block, panel_block=panel_block)
-            ops.append(Op(Routine("strassen.combine_rows"), combining, pairs, 8 * pairs * self.width))
+            ops.append(Op(Routine("strassen.combine_rows"), combining, half_rows, 8 * half_rows * self.width))
             ops.append(Op(self.routine, product, row_blocks * ceil_divide(self.panels, panel_block), HEAVY))
         return ops
