@@ -33,9 +33,10 @@ def test_segments_equal_the_dense_mask(mask_rows, monkeypatch):
 
 
 def test_a_window_equals_the_dense_mask(monkeypatch):
+    """A sink is one more key, with a given score and a value of zero."""
     monkeypatch.setattr(machines, "MASK_ROWS", 4)
     for case in cases("cached_attention", 100):
-        q, keys, values, rows = case.reads
+        q, keys, values, *sinks, rows = case.reads
         *pages, start, end = rows[0].tolist()
         positions = torch.arange(end)
         gaps = positions[start:, None] - positions
@@ -43,7 +44,11 @@ def test_a_window_equals_the_dense_mask(monkeypatch):
         places = torch.tensor(pages)[positions // 64 % len(pages)], slice(None), positions % 64
         held = [cache[places].transpose(0, 1)[None].nan_to_num() for cache in (keys, values)]
         queries = machines.split_heads(q[:, : end - start], keys.shape[3])
-        expected = F.scaled_dot_product_attention(queries, *held, seen, enable_gqa=True).transpose(1, 2).flatten(2)
+        biases = torch.where(seen, 0.0, -torch.inf).expand(queries.shape[1], -1, -1)
+        for sink in sinks:
+            held = [F.pad(cache, (0, 0, 0, 1)) for cache in held]
+            biases = torch.cat([biases, sink.float().view(-1, 1, 1).expand(-1, end - start, 1)], dim=-1)
+        expected = F.scaled_dot_product_attention(queries, *held, biases, enable_gqa=True).transpose(1, 2).flatten(2)
         torch.testing.assert_close(
             machines.cached_attention(*case.reads, **case.attributes)[:, : end - start], expected
         )
