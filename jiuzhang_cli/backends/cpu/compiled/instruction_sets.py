@@ -9,7 +9,6 @@ import ctypes
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
-from itertools import product
 from typing import NamedTuple
 
 import numba
@@ -17,7 +16,7 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils
 
-from jiuzhang_cli.backends.cpu.compiled.language import I8, I16, I32, I64, Builder, Value, call, pointer, rolled_loop
+from jiuzhang_cli.backends.cpu.compiled.language import I8, I16, I32, I64, Builder, Value, call, pointer
 from jiuzhang_cli.backends.cpu.compiled.scalars import emit_stack
 from jiuzhang_cli.backends.cpu.compiled.vectors import FEATURES, INTS, LANES, emit_put, ints
 
@@ -180,46 +179,47 @@ def turned(builder: Builder, quad: Value) -> Value:
     return reordered(builder, quad, quad, [QUAD * lane + place for place in range(QUAD) for lane in range(QUAD)])
 
 
-def emit_copy_entries(
-    builder: Builder, entries: Sequence[bytes], groups: range, indexes: Callable[[int], tuple[Value, Value]]
-) -> Value:
-    """Copy a table's entries to the stack one by one, and return their address. Most processors' gathers are slower.
+def emit_store_indexes(builder: Builder, groups: Sequence[tuple[Value, Value]]) -> Value:
+    """Store groups of four indexes on the stack in 16 bits, and return their address. Each has its low and high bytes.
 
-    `indexes` gives the low and the high bytes of a group of four. All the groups are copied before any is used, since
-    a vector that is read soon after its parts were stored has to wait for them.
+    All are stored before any is read, since a load that closely follows its store has to wait for it.
     """
-    size = len(entries[0])
-    entry = ir.IntType(8 * size)
-    staged, found = (emit_stack(builder, len(groups) * BYTES.count * nbytes) for nbytes in (2, size))
+    stored = emit_stack(builder, 2 * len(groups) * BYTES.count)
     for number, group in enumerate(groups):
-        halves = interleaved(builder, BYTES, *(turned(builder, quad) for quad in indexes(group)))
-        emit_put(builder, staged, I64(2 * number * LANES), emit_joined(builder, halves))
+        halves = interleaved(builder, BYTES, *(turned(builder, quad) for quad in group))
+        emit_put(builder, stored, I64(2 * number * LANES), emit_joined(builder, halves))
+    # This says that they may have changed. Otherwise LLVM picks each out of its vector, which is slower than a load.
+    builder.asm(ir.FunctionType(ir.VoidType(), [I64]), "", "r,~{memory}", [stored], side_effect=True)
+    return stored
+
+
+def emit_load_indexes(builder: Builder, stored: Value, number: int) -> list[Value]:
+    """Load each lane's index of that number, from what `emit_store_indexes` wrote."""
+    group, place = divmod(number, QUAD)
+    order = interleaved_places(BYTES.count, 16)
+    indexes = []
+    for lane in range(0, LANES, 2):  # loads are scarce, so each takes two indexes
+        first = group * BYTES.count + order.index(lane // QUAD * 16 + place * QUAD + lane % QUAD)
+        pair = builder.load(pointer(builder, stored, I32, I64(first // 2)), typ=I32)
+        indexes += [builder.zext(index, I64) for index in (builder.trunc(pair, I16), builder.lshr(pair, I32(16)))]
+    return indexes
+
+
+def emit_loaded_entry(builder: Builder, entries: Sequence[bytes], stored: Value, number: int) -> list[Value]:
+    """Load each lane's entry for one of the `stored` indexes, as quads. Most processors' gathers are slower."""
+    indexes = emit_load_indexes(builder, stored, number)
     table = emit_table(builder, b"".join(entries))
-    staging = interleaved_places(BYTES.count, 16)
-    lanes = range(LANES) if size == QUAD else interleaved_places(LANES, QUAD)
-    with rolled_loop(builder, I64(len(groups))) as number:
-        source = builder.add(staged, builder.mul(number, I64(2 * BYTES.count)))
-        target = builder.add(found, builder.mul(number, I64(size * BYTES.count)))
-        for slot, (place, lane) in enumerate(product(range(QUAD), lanes)):
-            if slot % 2 == 0:  # loads are scarce, so each takes two indexes
-                first = staging.index(lane // QUAD * 16 + place * QUAD + lane % QUAD)
-                pair = builder.load(pointer(builder, source, I32, I64(first // 2)), typ=I32)
-            index = builder.lshr(pair, I32(16)) if slot % 2 else builder.trunc(pair, I16)
-            value = builder.load(pointer(builder, table, entry, builder.zext(index, I64)), typ=entry)
-            builder.store(value, pointer(builder, target, entry, I64(slot)))
-    return found
-
-
-def emit_copied_quad(builder: Builder, entries: Sequence[bytes], found: Value, number: int) -> Value:
-    """Load one quad of what `emit_copy_entries` found."""
-
-    def vector(index: int) -> Value:
-        return builder.load(pointer(builder, found, INTS, I64(index)), typ=INTS, align=4)
-
-    if len(entries[0]) == QUAD:
-        return vector(number)
-    half = number % 2
-    return reordered(builder, vector(number - half), vector(number - half + 1), range(half, 2 * QUAD, 2))
+    entry = ir.IntType(8 * len(entries[0]))
+    is_one_quad = entry == I32
+    found = ir.VectorType(entry, LANES)(ir.Undefined)
+    for slot, lane in enumerate(range(LANES) if is_one_quad else interleaved_places(LANES, QUAD)):
+        value = builder.load(pointer(builder, table, entry, indexes[lane]), typ=entry)
+        found = builder.insert_element(found, value, I32(slot))
+    if is_one_quad:
+        return [found]
+    words = builder.bitcast(found, ir.VectorType(I32, 2 * LANES))
+    low, high = (builder.shuffle_vector(words, words, INTS(list(range(first, first + LANES)))) for first in (0, LANES))
+    return [reordered(builder, low, high, range(quad, 2 * QUAD, 2)) for quad in (0, 1)]
 
 
 def vbmi_bytes(builder: Builder, table: bytes, low: Value, high: Value) -> Value:
@@ -316,8 +316,9 @@ def trial_module(tried: InstructionSet) -> ir.Module:
     if tried.look_up_entries:
         results += tried.look_up_entries(builder, TRIAL_ENTRIES, *indexes)
     else:
-        found = emit_copy_entries(builder, TRIAL_ENTRIES, range(1), lambda _: indexes)
-        results += [emit_copied_quad(builder, TRIAL_ENTRIES, found, number) for number in range(QUAD)]
+        stored = emit_store_indexes(builder, [indexes])
+        for number in range(QUAD):
+            results += emit_loaded_entry(builder, TRIAL_ENTRIES, stored, number)
     for index, result in enumerate(results):
         emit_put(builder, out, I64(index * LANES), result)
     builder.ret_void()

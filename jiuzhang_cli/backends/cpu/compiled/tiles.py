@@ -18,9 +18,9 @@ from jiuzhang_cli.backends.cpu.compiled.instruction_sets import (
     QUAD,
     SIGNED_BITS,
     best_set,
-    emit_copied_quad,
-    emit_copy_entries,
     emit_joined,
+    emit_loaded_entry,
+    emit_store_indexes,
     reordered,
 )
 from jiuzhang_cli.backends.cpu.compiled.language import (
@@ -148,8 +148,8 @@ class TileReader:
     tile: Value
     lane: Value
     columns: range | None = None  # those that will be read, if not all
-    permuted: dict[int, list[Value]] = field(default_factory=dict)  # the quads of each four entries of a grid
-    copied: Value = None  # the address of the entries, where they are not permuted
+    found: dict[int, Value] = field(default_factory=dict)  # the quads that were looked up, by their first columns
+    stored_indexes: Value = None  # their address, where entries are loaded one by one
 
     def unit_at(self, byte: int) -> tuple[Value, int]:
         """Load the word, or part of one, that holds this byte of the block. Also give the byte's first bit in it."""
@@ -234,20 +234,26 @@ class TileReader:
         return low, high[0] if high else ints(0)
 
     def entry_quad(self, grid: Grid, column: int) -> Value:
-        """Look up four columns in the grid: a group of entries at a time in registers, or else all at once."""
+        """Look up four columns in the grid, and keep the neighbours that are found with them."""
+        if column not in self.found:
+            quads = self.looked_up(grid, column)
+            first = column - column % (QUAD * len(quads))
+            self.found.update({first + QUAD * number: quad for number, quad in enumerate(quads)})
+        return self.found[column]
+
+    def looked_up(self, grid: Grid, column: int) -> list[Value]:
+        """Find the quads around a column: those of a group of entries in registers, or else of one entry in memory."""
         entries = grid_bytes(grid, self.block.integers.zero)
         group_columns = QUAD * grid.width
         permute = best_set().look_up_entries
         if permute and len(entries) * grid.width <= LARGEST_PERMUTED_TABLE:
-            group, within = divmod(column, group_columns)
-            if group not in self.permuted:
-                self.permuted[group] = permute(self.builder, entries, *self.indexes(group))
-            return self.permuted[group][within // QUAD]
+            return permute(self.builder, entries, *self.indexes(column // group_columns))
         columns = self.columns or range(self.block.columns)
         groups = range(columns[0] // group_columns, columns[-1] // group_columns + 1)
-        if self.copied is None:
-            self.copied = emit_copy_entries(self.builder, entries, groups, self.indexes)
-        return emit_copied_quad(self.builder, entries, self.copied, (column - groups[0] * group_columns) // QUAD)
+        if self.stored_indexes is None:
+            self.stored_indexes = emit_store_indexes(self.builder, [self.indexes(group) for group in groups])
+        number = (column - groups[0] * group_columns) // grid.width
+        return emit_loaded_entry(self.builder, entries, self.stored_indexes, number)
 
     def block_float(self, place: int | Integers | None) -> Value:
         """Read the block's scale or offset."""
