@@ -27,6 +27,7 @@ from jiuzhang_cli.models.config import Config
 from jiuzhang_cli.models.text import text_architecture
 from tests.helpers import checkpoints, gguf_files
 from tests.helpers.budgets import tightest
+from tests.helpers.cases import random_blocks
 from tests.helpers.checkpoints import FAMILIES
 from tests.helpers.gguf_files import Type
 from tests.helpers.imports import HEAVY, modules_after
@@ -123,7 +124,7 @@ def mixed_and_exact(tmp_path, types, pieces=1, **settings):
         assert len(matrices) >= len(types)
         for seed, (name, kind) in enumerate(zip(matrices, cycle(types))):
             *rows, columns = tensors[name].shape
-            blocks = gguf_files.random_blocks(kind, np.prod(rows), columns, seed).reshape(*rows, -1)
+            blocks = random_blocks(kind, np.prod(rows), columns, seed).reshape(*rows, -1)
             tensors[name] = blocks, Type[kind]
             values[name] = gguf.dequantize(blocks, Type[kind])
             if kind == "NVFP4":

@@ -4,16 +4,36 @@ import random
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+import numpy as np
 import torch
 
 from jiuzhang_cli.backends.cpu.packer import Packer
 from jiuzhang_cli.engine.buffers import Buffer, spec_of
 from jiuzhang_cli.engine.machine import MACHINES
 from jiuzhang_cli.engine.states import PAGE_TOKENS, first_seen, page_span
+from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
 from jiuzhang_cli.machines.packing import matrix_size, packed_spec
 
 WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 PACKER = Packer(1, print)
+
+
+def random_blocks(type_name, rows, columns, seed=0):
+    """Make a matrix of random bits, as [row, byte]. Its scales are small, of either sign where the type has one."""
+    random = np.random.default_rng(seed)
+    block = GGUF_BLOCKS[type_name]
+    shape = (rows, columns // block.columns)
+    blocks = random.integers(0, 256, (*shape, block.nbytes), np.uint8)
+    if type_name == "MXFP4":
+        blocks[..., 0] = random.integers(116, 122, shape)
+    elif type_name == "NVFP4":
+        blocks[..., :4] = random.integers(0, 16, (*shape, 4))
+    elif type_name == "IQ1_M":
+        blocks[..., -1] &= 0x9F  # the two highest bits of the scale's exponent
+    else:
+        for start in {block.scale, block.offset} - {None}:
+            blocks[..., start : start + 2] = random.normal(0, 1e-3, (*shape, 1)).astype(np.float16).view(np.uint8)
+    return blocks.reshape(rows, -1)
 
 
 @dataclass

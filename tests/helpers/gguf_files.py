@@ -10,8 +10,6 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
-from jiuzhang_cli.machines.blocks import GGUF_BLOCKS
-
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "mistral": gguf.MODEL_ARCH.LLAMA,
@@ -37,24 +35,6 @@ def convert(folder, target, matrix_type=Type.F32, pieces=1, metadata=None, chang
         change(tensors)
     keys = {f"{architecture}.{key}": value for key, value in _settings(config).items()} | vocabulary(folder)
     return write(target, architecture, keys | (metadata or {}), tensors, matrix_type, pieces)
-
-
-def random_blocks(type_name, rows, columns, seed=0):
-    """Make a matrix of random bits, as [row, byte]. Its scales are small, of either sign where the type has one."""
-    random = np.random.default_rng(seed)
-    block = GGUF_BLOCKS[type_name]
-    shape = (rows, columns // block.columns)
-    blocks = random.integers(0, 256, (*shape, block.nbytes), np.uint8)
-    if type_name == "MXFP4":
-        blocks[..., 0] = random.integers(116, 122, shape)
-    elif type_name == "NVFP4":
-        blocks[..., :4] = random.integers(0, 16, (*shape, 4))
-    elif type_name == "IQ1_M":
-        blocks[..., -1] &= 0x9F  # the two highest bits of the scale's exponent
-    else:
-        for start in {block.scale, block.offset} - {None}:
-            blocks[..., start : start + 2] = random.normal(0, 1e-3, (*shape, 1)).astype(np.float16).view(np.uint8)
-    return blocks.reshape(rows, -1)
 
 
 def write(target, architecture, metadata, tensors=(), matrix_type=Type.F32, pieces=1):

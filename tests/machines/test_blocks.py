@@ -25,8 +25,8 @@ from jiuzhang_cli.machines.blocks import GGUF_BLOCKS, grid_entries, table_levels
 from jiuzhang_cli.machines.lookups import embedding
 from jiuzhang_cli.machines.packing import TILED, stored_spec, tiled_spec, widened
 from jiuzhang_cli.machines.products import linear
-from tests.helpers import comfy_files, gguf_files
-from tests.helpers.cases import PACKER, Case, Draw
+from tests.helpers import comfy_files
+from tests.helpers.cases import PACKER, Case, Draw, random_blocks
 from tests.helpers.kernel_trials import Trial, assert_agrees
 
 
@@ -40,7 +40,7 @@ def dequantised(blocks, name):
 def random_matrix(name, rows, columns, seed=0):
     """Make random bits with small scales, and the values that the `gguf` package reads in them."""
     spec = stored_spec(rows, columns, name)
-    blocks = gguf_files.random_blocks(name, rows, columns, seed)
+    blocks = random_blocks(name, rows, columns, seed)
     return Buffer(spec, blocks.reshape(-1)), dequantised(blocks, name)
 
 
@@ -113,7 +113,7 @@ def test_the_kernels_read_the_values_that_gguf_gives(routines, format_name):
 @pytest.mark.parametrize("name", ["MXFP4", "NVFP4"])
 def test_every_byte_of_a_scale_has_the_value_that_gguf_gives(routines, name):
     spec = stored_spec(256, 64, name)
-    blocks = gguf_files.random_blocks(name, 256, 64).reshape(spec.shape)
+    blocks = random_blocks(name, 256, 64).reshape(spec.shape)
     blocks[..., 0] = np.arange(256)[:, None]
     matrix = Buffer(spec, blocks.reshape(-1))
     looked_up = Trial("embedding", Case([torch.arange(256), PACKER.pack(matrix, tiled_spec(spec))])).run(Embedding)
@@ -124,7 +124,7 @@ def test_every_byte_of_a_scale_has_the_value_that_gguf_gives(routines, name):
 def test_a_matrix_scale_does_not_change_how_the_scales_of_nvfp4_are_read():
     """The converter keeps a source's NaN, as 0x7F, which llama.cpp reads as zero. It never writes 0xFF."""
     spec = stored_spec(255, 64, "NVFP4")
-    blocks = gguf_files.random_blocks("NVFP4", 255, 64)
+    blocks = random_blocks("NVFP4", 255, 64)
     blocks[:, :4] = (np.arange(255)[:, None] + np.arange(4)) % 255
     buffers = {"a.weight": Buffer(spec, blocks.reshape(-1)), "a.scale": Buffer.of(torch.tensor([0.25]))}
     stored = {name: StoredTensor(buffer.spec, lambda buffer=buffer: buffer) for name, buffer in buffers.items()}

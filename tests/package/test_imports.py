@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.by_hand.check_arm import KERNEL_TESTS
 from tests.helpers import checkpoints
 from tests.helpers.imports import HEAVY, modules_after
 from tests.helpers.processes import ROOT, SAMPLES
@@ -181,3 +182,9 @@ command.main = count_faults
 start.main()
 """
     assert int(run_python(script).stdout) < 100
+
+
+def test_the_kernel_tests_that_run_under_emulation_need_no_peer():
+    modules = ", ".join(file.removesuffix(".py").replace("/", ".") for file in KERNEL_TESTS)
+    script = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import {modules}; print(*sys.modules)"
+    assert not {"transformers", "diffusers"} & set(run_python(script).stdout.split())
