@@ -93,13 +93,14 @@ def configured(folder, config):
 
 
 def text_model(folder, config):
-    model = jz.load(configured(folder, config))
+    configured(folder, config)
     if not (folder / "model.safetensors").exists():
-        shapes = {name: spec.shape for name, spec in manifest([model.text.architecture.plan(Sizes(1, 1))]).items()}
+        plan = jz.load(folder).text.architecture.plan(Sizes(1, 1))
+        shapes = {name: spec.shape for name, spec in manifest([plan]).items()}
         tensors = drawn(shapes, config["hidden_size"])
         tensors["model.embed_tokens.weight"] = 32 * tensors["model.embed_tokens.weight"]  # so tokens stay distinct
         write(folder / "model.safetensors", tensors)
-    return model
+    return jz.load(folder)  # a model sees only the files that it was loaded from
 
 
 def mixture(folder, rounds):

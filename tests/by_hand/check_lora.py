@@ -1,7 +1,7 @@
 """Compare a LoRA on a real model with PEFT, and time it.
 
-    python -m tests.by_hand.check_lora FOLDER [--gguf FILE]... [--llama-cpp SOURCE]
-    python -m tests.by_hand.check_lora FOLDER [--gguf FILE]... --time
+    python -m tests.by_hand.check_lora MODEL_FOLDER [--gguf FILE]... [--llama-cpp SOURCE]
+    python -m tests.by_hand.check_lora MODEL_FOLDER [--gguf FILE]... --time
 
 The adapter is random, of rank 16 on every linear layer. With llama.cpp's source, its converter also makes a GGUF one.
 """

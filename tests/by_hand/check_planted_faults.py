@@ -83,7 +83,7 @@ def main(sound, scratch):
         (faulty / "model.safetensors").unlink(missing_ok=True)
         save_file(weights | {name: changed}, faulty / "model.safetensors")
         with (
-            patch.object(against, "Process", ReferenceHere),
+            patch.object(against, "Child", ReferenceHere),
             patch.object(against.Against, "_files", lambda self: Files(sound, None)),
         ):
             options = ["--json", "--log", logs["faulty"], "--against", "transformers", "--isolate"]
