@@ -1,9 +1,9 @@
 """Writes a GGUF file of random blocks, for `jz bench text -m FILE.gguf --against llama.cpp`.
 
-python -m tests.by_hand.random_gguf Q4_K_M|Q8_0|mixed|gpt-oss FILE.gguf
+python -m tests.by_hand.random_gguf Q4_K_M|Q8_0|mixed|TYPE|gpt-oss FILE.gguf
 
-The first three are the 1B shape. In `mixed`, the layers' matrices take the IQ1 to IQ3 types in turn, as in Unsloth's
-smallest files.
+The first four are the 1B shape. In `mixed`, the layers' matrices take the IQ1 to IQ3 types in turn, as in Unsloth's
+smallest files. TYPE is one of those, such as IQ2_XS, for all of them.
 The last is a sixth of gpt-oss-20b: 4 layers, and that share of its vocabulary.
 """
 
@@ -55,6 +55,8 @@ def make(mix, path):
         type_name = mix if mix == "Q8_0" else "Q6_K" if is_finer else "Q4_K"
         if mix == "mixed" and name.startswith("blk."):
             type_name = RARE_TYPES[len(writer.tensors[0]) % len(RARE_TYPES)]
+        elif mix in RARE_TYPES and name.startswith("blk."):
+            type_name = mix
         blocks = random_blocks(type_name, rows, columns)
         writer.add_tensor(f"{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[type_name])
 
