@@ -144,7 +144,6 @@ def test_with_no_known_instruction_it_copies_and_says_so(sticker, prompt):
         ("turn it into a red cat", 1, "cannot turn a reference into 'cat'"),
         ("把它变成红色的猫", 1, "cannot turn a reference into '猫'"),
         ("make it the cat", 1, "copied the reference"),
-        ("add an orange", 1, "could not draw 'orange'"),
         ("把它变成猫", 1, "cannot turn a reference into '猫'"),
         ("biến nó thành mèo", 1, "cannot turn a reference into 'mèo'"),
         ("make the fish red", 2, "cannot tell which reference is 'fish'"),
@@ -165,6 +164,8 @@ def test_a_warning_names_what_an_edit_leaves_out(sticker, prompt, count, expecte
         ("give it the crown", 1),
         ("give the cat a crown", 1),
         ("add an orange hat", 1),
+        ("give me three orange copies", 1),
+        ("give me the cat three times", 1),
         ("把它变成蓝色再加上帽子", 1),
         ("turn it into blue and add a hat", 1),
         ("我的鱼重复四次", 1),
@@ -174,6 +175,11 @@ def test_a_warning_names_what_an_edit_leaves_out(sticker, prompt, count, expecte
 )
 def test_an_edit_that_is_drawn_whole_has_no_warning(sticker, prompt, count):
     assert not warnings(sticker, prompt, *[arrow()] * count)
+
+
+@pytest.mark.parametrize("prompt", ["add an orange", "add an orange to it", "give it an orange"])
+def test_an_orange_to_add_is_said_to_be_read_as_a_colour(sticker, prompt):
+    assert warnings(sticker, prompt, arrow()) == ["The model reads 'orange' as a colour, and not as a thing to add."]
 
 
 @pytest.mark.parametrize("prompt", ["add a blue background", "make it orange"])

@@ -21,6 +21,7 @@ COPIED = "The model found no instruction that it knows, so it copied the referen
 PAIRED = "The model found no instruction that it knows, so it put the references side by side."
 UNRECOGNISED = "The model cannot tell which reference is {}. Say 'the first' or 'the second'."
 UNCHANGED = "The model cannot turn a reference into {}."
+AS_COLOUR = "The model reads {} as a colour, and not as a thing to add."
 OPAQUE = "A reference has no transparency, so a colour paints its backdrop too, and no background shows through it."
 
 
@@ -96,6 +97,7 @@ def editing_warnings(prompt: str, phrases: Sequence[Phrase], references: Sequenc
         UNKNOWN: of_kind(words, Kind.UNKNOWN),
         UNRECOGNISED: [subject for subject in subjects if subject not in added] if len(references) == 2 else [],
         UNCHANGED: [subject for subject in subjects if _follows_a_change(subject, words)],
+        AS_COLOUR: of_kind(words, Kind.DOUBTFUL),
         SURPLUS: added[room:],
         NOT_ALONE: [] if is_alone else counts,
         TOO_MANY: of_kind(counts, Kind.LARGE_COUNT) if is_alone else [],
@@ -117,7 +119,8 @@ def _names_a_reference(subject: Word, words: Sequence[Word]) -> bool:
     before = [word for word in words[: subject.place] if not word.is_a(Kind.CLASSIFIER, Kind.SUBJECT)]
     after = [word for word in words[subject.place :] if not word.is_a(Kind.SUBJECT)]
     if of_kind(before[-1:], Kind.POINTER):
-        return not (of_kind(before[-2:-1], Kind.ADDING) or of_kind(before[-3:-2], Kind.GIVING))
+        is_given = of_kind(before[-3:-2], Kind.GIVING) and of_kind(before[-2:-1], Kind.REFERENCE)
+        return not (is_given or of_kind(before[-2:-1], Kind.ADDING))
     return bool(of_kind(after[:1], Kind.LATE_POINTER)) and not of_kind(before[-1:], Kind.ADDING)
 
 

@@ -20,6 +20,7 @@ class Kind(StrEnum):
     HEAD_FIRST = auto()  # a subject in a language whose compounds start with their main noun
     HINT = auto()  # drawn only if the prompt has no subject: "happy"
     COLOUR = auto()
+    DOUBTFUL = auto()  # a colour that may have been meant as a subject: "add an orange"
     BACKGROUND = auto()
     COUNT = auto()  # two to four
     LARGE_COUNT = auto()
@@ -79,8 +80,9 @@ def _in_one_sense(word: Word, phrase: Phrase, has_references: bool) -> Word:
     if not {Kind.COLOUR, Kind.SUBJECT} <= word.kinds:
         return word
     nouns = [other for other in of_kind(phrase, Kind.SUBJECT, Kind.BACKGROUND) if not other.is_a(Kind.COLOUR)]
-    if has_references and not nouns and word == phrase[-1] and of_kind(phrase, Kind.ADDING):
-        return Word(word.place, word.start, word.end, frozenset([Kind.IGNORED]))  # an edit never adds the fruit
+    adds_one_thing = of_kind(phrase, Kind.ADDING, Kind.GIVING) and not of_kind(phrase, Kind.COUNT)
+    if has_references and adds_one_thing and not nouns:
+        return Word(word.place, word.start, word.end, frozenset([Kind.COLOUR, Kind.DOUBTFUL]))
     is_colour = has_references or nouns or is_bare_colour(phrase) or phrase[-1].is_a(Kind.UNKNOWN, Kind.HINT)
     return Word(word.place, word.start, word.end, frozenset([Kind.COLOUR if is_colour else Kind.SUBJECT]))
 
