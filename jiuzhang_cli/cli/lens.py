@@ -48,8 +48,8 @@ def command(
 ) -> None:
     """Show what each layer of a language model would answer.
 
-    The table is for the prompt's last token. The plot has its last 24 tokens, and the JSON all of them. With no
-    PROMPT, or -, the prompt is read from stdin.
+    The table is for the prompt's last token. The plot also has the latest tokens before it, and the JSON has them
+    all. With no PROMPT, or -, the prompt is read from stdin.
     """
     from jiuzhang_cli.inspection.probes.view import MOST_LENS_COLUMNS, lens_table
 

@@ -149,4 +149,6 @@ def add_byte_vocabulary(writer, size):
 
 if __name__ == "__main__":
     kind, file = sys.argv[1:]
+    if kind not in ("Q4_K_M", "Q8_0", "mixed", *RARE_TYPES, "gpt-oss"):
+        sys.exit(__doc__)
     make_gpt_oss(file) if kind == "gpt-oss" else make(kind, file)

@@ -56,7 +56,7 @@ def _tables_source() -> bytes:
     """Read the file of the `gguf` package whose lookup tables are compiled in, without importing it.
 
     It is sought where the compiler's process would find it, as a script may have put another on its own `sys.path`.
-    That comes last, for a package that a .pth file adds.
+    This process's path is tried last, since only it shows a package that a .pth file adds.
     """
     named = child_environment().get("PYTHONPATH", "").split(os.pathsep)
     users = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []

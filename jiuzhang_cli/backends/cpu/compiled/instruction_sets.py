@@ -180,15 +180,16 @@ def turned(builder: Builder, quad: Value) -> Value:
 
 
 def emit_store_indexes(builder: Builder, groups: Sequence[tuple[Value, Value]]) -> Value:
-    """Store groups of four indexes on the stack in 16 bits, and return their address. Each has its low and high bytes.
+    """Store groups of four indexes on the stack in 16 bits, and return their address.
 
-    All are stored before any is read, since a load that closely follows its store has to wait for it.
+    A group is a quad of low bytes and a quad of high bytes. All are stored before any is read, since a load that
+    closely follows its store has to wait for it.
     """
     stored = emit_stack(builder, 2 * len(groups) * BYTES.count)
     for number, group in enumerate(groups):
         halves = interleaved(builder, BYTES, *(turned(builder, quad) for quad in group))
         emit_put(builder, stored, I64(2 * number * LANES), emit_joined(builder, halves))
-    # This says that they may have changed. Otherwise LLVM picks each out of its vector, which is slower than a load.
+    # This empty assembly tells LLVM that they may have changed. Otherwise it picks each out of its vector, slowly.
     builder.asm(ir.FunctionType(ir.VoidType(), [I64]), "", "r,~{memory}", [stored], side_effect=True)
     return stored
 

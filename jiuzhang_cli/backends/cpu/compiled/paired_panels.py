@@ -32,6 +32,7 @@ from jiuzhang_cli.backends.cpu.compiled.vectors import (
 
 ROWS = 4  # of a tile, which is as many as AVX2's registers have room for
 FIFTH = QUARTER_DEPTH // 5
+# A line's two more values lie just past its end, which is where `scale_outputs` writes them.
 SIZE_AT = QUARTER_DEPTH
 OWN_SUM_AT = QUARTER_DEPTH + 1
 # A tile fetches its share of the next rows while it works.
